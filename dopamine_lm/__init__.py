@@ -1,0 +1,61 @@
+"""Q-learning on pixels and language. The names in `__all__` are the public Python surface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+if TYPE_CHECKING:
+    from dopamine_lm.agents.agent import DQNAgent
+    from dopamine_lm.agents.losses import Loss
+    from dopamine_lm.api import load_gin_configs, load_policy, train
+    from dopamine_lm.envs.factory import create_environment
+    from dopamine_lm.networks.q_network import Encoder, TextEncoder
+    from dopamine_lm.replay.buffer import Batch
+    from dopamine_lm.runner import Runner, create_runner
+    from dopamine_lm.runs.metrics import load_metrics
+
+__all__ = [
+    "Batch",
+    "DQNAgent",
+    "Encoder",
+    "Loss",
+    "Runner",
+    "TextEncoder",
+    "create_environment",
+    "create_runner",
+    "load_gin_configs",
+    "load_metrics",
+    "load_policy",
+    "train",
+]
+
+# Imported on first use, because TensorFlow takes seconds to load.
+_HOMES = {
+    "Batch": "replay.buffer",
+    "DQNAgent": "agents.agent",
+    "Encoder": "networks.q_network",
+    "Loss": "agents.losses",
+    "Runner": "runner",
+    "TextEncoder": "networks.q_network",
+    "create_environment": "envs.factory",
+    "create_runner": "runner",
+    "load_gin_configs": "api",
+    "load_metrics": "runs.metrics",
+    "load_policy": "api",
+    "train": "api",
+}
+
+gymnasium.register("dopamine_lm/Maze-v0", "dopamine_lm.envs.maze:Maze", max_episode_steps=100)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOMES[name].startswith(("agents", "networks", "runner")):
+        importlib.import_module(f"{__name__}.backend").require_eager_tensorflow()
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

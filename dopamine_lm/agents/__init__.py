@@ -1,0 +1,1 @@
+"""The agent and its parts: acting, exploring, losses and the compiled update."""

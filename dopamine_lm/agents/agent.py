@@ -1,0 +1,168 @@
+"""The one agent. DQN, Rainbow and the text agents are choices of its parts."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from dopamine_lm.agents import exploration
+from dopamine_lm.agents.actor import Actor, Percept
+from dopamine_lm.agents.learner import Learner, NotFinite
+from dopamine_lm.agents.losses import QLearningLoss
+from dopamine_lm.agents.optimizers import Adam
+from dopamine_lm.config.parts import configurable, instance
+from dopamine_lm.config.values import Count, Fraction, PositiveCount
+from dopamine_lm.envs.lanes import TimeStep
+from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.errors import UserError
+from dopamine_lm.networks.heads import QHead
+from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.networks.scope import building
+from dopamine_lm.replay import chunks, stores
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.replay.samplers import UniformSampler
+from dopamine_lm.seeding import derive_seed, run_seed
+from dopamine_lm.tally import Tally
+
+_UPDATES_PER_CALL = 32  # bounds the memory that the sampled batches take
+
+
+@configurable("environment")
+class DQNAgent:
+    """A Q-learning agent for an environment's spaces. Its methods are the Runner's, and internal.
+
+    Every period counts agent steps, summed over lanes. docs/configuration.md describes the parameters.
+    """
+
+    def __init__(
+        self,
+        environment: Any,
+        *,
+        gamma: Fraction = 0.99,
+        update_horizon: PositiveCount = 1,
+        min_replay_history: Count = 20_000,
+        update_period: PositiveCount = 4,
+        target_update_period: PositiveCount = 8_000,
+        batch_size: PositiveCount = 32,
+        replay_capacity: PositiveCount = 1_000_000,
+        stack_size: PositiveCount = 1,
+        epsilon_train: Fraction = 0.01,
+        epsilon_eval: Fraction = 0.001,
+        epsilon_decay_period: Count = 250_000,
+        optimizer: Callable[[], Any] | keras.optimizers.Optimizer = Adam,
+        encoder: Callable[..., Any] | None = None,
+        head: Callable[..., Any] = QHead,
+        loss: Callable[..., Any] = QLearningLoss,
+        sampler: Any = UniformSampler,
+        jit_compile: bool = True,
+    ) -> None:
+        self.steps = 0
+        self.epsilon_eval = epsilon_eval
+        self.tally = Tally()
+        self._min_replay_history, self._batch_size = min_replay_history, batch_size
+        self._update_period, self._target_update_period = update_period, target_update_period
+        self._epsilon_schedule = (min_replay_history, epsilon_decay_period, epsilon_train)
+        self._learned_up_to = 0  # the step count at the last call of `learn`
+
+        spec, seed = EnvSpec.of(environment), run_seed.get()
+        self._rng = np.random.default_rng(derive_seed(seed, "agent"))
+        self._acting_seed = derive_seed(seed, "acting")
+        with building():
+            self.actor = Actor(
+                spec, encoder=encoder, head=head, stack_size=stack_size, jit_compile=jit_compile, seed=seed
+            )
+            texts, blank = self.actor.texts, self.actor.blank
+            self.replay = Replay(
+                stores.array_store(blank) if texts is None else stores.TextStore(texts),
+                instance(sampler, "DQNAgent.sampler", "sample"),
+                blank,
+                capacity=replay_capacity,
+                num_actions=spec.num_actions,
+                stack_size=stack_size,
+                horizon=update_horizon,
+                gamma=gamma,
+            )
+            target = QNetwork(spec, encoder, head, derive_seed(seed, "target"))
+            target.build(self.actor.states([self.actor.empty_stack]))
+            self.learner = Learner(
+                self.actor.network,
+                target,
+                loss if inspect.isfunction(loss) else instance(loss, "DQNAgent.loss", "__call__"),
+                instance(optimizer, "DQNAgent.optimizer", "apply"),
+                derive_seed(seed, "learning"),
+                jit_compile,
+            )
+
+    @property
+    def epsilon(self) -> float:
+        return exploration.linear_epsilon(self.steps, *self._epsilon_schedule)
+
+    def begin(self, lane: int, first: TimeStep) -> None:
+        self.replay.begin_episode(lane, self._perceive(first), first.action_mask)
+
+    def act(self) -> list[int]:
+        """Returns an action for each lane."""
+        allowed = self.replay.current_masks()
+        explores = self._rng.random(len(allowed)) < self.epsilon
+        if explores.all():
+            return exploration.random_allowed(allowed, self._rng).tolist()
+        q_values = self.actor.q_values(self.replay.current_states(), (self._acting_seed, self.steps))
+        actions = exploration.best_allowed(q_values, allowed)
+        if explores.any():
+            actions[explores] = exploration.random_allowed(allowed[explores], self._rng)
+        return actions.tolist()
+
+    def observe(self, lane: int, action: int, step: TimeStep) -> None:
+        self.steps += 1
+        self.replay.add(lane, action, step.reward, self._perceive(step), step.action_mask, step.terminal, step.last)
+
+    def learn(self) -> None:
+        """Makes the updates and the target sync that have fallen due since the last call."""
+        since, self._learned_up_to = max(self._learned_up_to, self._min_replay_history), self.steps
+        if self.steps <= since or not len(self.replay):
+            return
+        due = self.steps // self._update_period - since // self._update_period
+        for done in range(0, due, _UPDATES_PER_CALL):
+            self._update(min(due - done, _UPDATES_PER_CALL))
+        if self.steps // self._target_update_period > since // self._target_update_period:
+            self.learner.sync_target()
+
+    def state(self) -> dict[str, Any]:
+        """Returns everything but the online weights and replay's rows."""
+        return {
+            "steps": self.steps,
+            "rng": self._rng.bit_generator.state,
+            "tally": self.tally.state(),
+            "learner": self.learner.state(),
+            "replay": self.replay.state(),
+        }
+
+    def restore(self, state: dict[str, Any], replay_chunks: chunks.Chunks) -> None:
+        self.steps = self._learned_up_to = state["steps"]
+        self._rng.bit_generator.state = state["rng"]
+        self.tally = Tally(state["tally"])
+        self.learner.restore(state["learner"])
+        chunks.restore_chunks(self.replay, replay_chunks)
+        self.replay.restore(state["replay"])
+
+    def _perceive(self, step: TimeStep) -> Percept:
+        percept = self.actor.perceive(step.observation)
+        if getattr(percept, "truncated", False):
+            self.tally.add("truncated_texts", 1)
+        return percept
+
+    def _update(self, count: int) -> None:
+        slots, batches = self.replay.sample(count, self._batch_size, self._rng)
+        try:
+            errors, metrics = self.learner.update(batches)
+        except NotFinite as error:
+            raise UserError(
+                f"Training stopped at step {self.steps}: {error}. That update was not applied, and the checkpoints "
+                "are intact. Likely causes: a learning rate that is too high, very large rewards or observations "
+                "(scale them, or set Runner.clip_rewards), float16, or a custom loss or encoder."
+            ) from None
+        self.replay.update_priorities(slots, errors)
+        for name, values in metrics.items():
+            self.tally.add(name, sum(values.tolist()), count)

@@ -1,0 +1,125 @@
+"""The compiled update: the loss, its gradients, a check that they are finite, and the optimizer."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.agents.compiled import Compiled
+from dopamine_lm.agents.losses import Loss
+from dopamine_lm.errors import UserError
+from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.networks.scope import building
+from dopamine_lm.replay.buffer import Batch
+
+_FIRST_LOSS_SCALE = 2.0**12
+_LOSS_SCALE_GROWTH = 2.0 ** (1 / 2000)  # doubles over 2,000 updates that do not overflow
+
+
+class NotFinite(ArithmeticError):
+    """An update was withheld from the weights, because its loss or gradient was NaN or infinite."""
+
+
+class Learner:
+    def __init__(
+        self,
+        online: QNetwork,
+        target: QNetwork,
+        loss: Loss,
+        optimizer: keras.optimizers.Optimizer,
+        seed: int,
+        jit_compile: bool,
+    ) -> None:
+        self.online, self.target = online, target
+        self.updates = 0
+        self._loss, self._optimizer, self._seed = loss, optimizer, seed
+        self._trainable = online.trainable_variables
+        self._scales_loss = online.computes_in_float16  # small gradients vanish in float16
+        with building():
+            optimizer.build(self._trainable)
+            self._loss_scale = tf.Variable(_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
+        self._metric_names: list[str] = []
+        self._update_each = Compiled(self._update_in_a_loop, jit_compile)
+        self.sync_target = Compiled(self._copy_to_target, jit_compile=False)
+        self.sync_target()
+
+    def update(self, batches: Batch) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Learns from U batches in turn. Returns the errors [U, B], and metrics [U] by name."""
+        errors, scalars = self._update_each(np.array([self._seed, self.updates], np.int64), *batches)
+        self.updates += len(errors)
+        sound, *columns = scalars.T
+        metrics = dict(zip(self._metric_names, columns, strict=True))
+        if not sound.all():
+            first = sound.argmin()
+            raise NotFinite(
+                f"the loss is {metrics['loss'][first]} and the gradient norm {metrics['gradient_norm'][first]}"
+            )
+        return errors, metrics
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "updates": self.updates,
+            "target": self.target.weights(),
+            "optimizer": [np.array(variable.numpy()) for variable in self._optimizer.variables],
+            "loss_scale": float(self._loss_scale),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.updates = state["updates"]
+        self.target.load(state["target"])
+        self._optimizer.set_weights(state["optimizer"])
+        self._loss_scale.assign(state["loss_scale"])
+
+    def _update(self, seed: tf.Tensor, *arrays: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        batch = Batch(*arrays)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch([v.value if isinstance(v, keras.Variable) else v for v in self._trainable])
+            loss, errors, metrics = _checked(self._loss(self.online, self.target, batch, seed), batch)
+        scale = tf.identity(self._loss_scale) if self._scales_loss else 1.0
+        gradients = tape.gradient(loss, self._trainable, tf.convert_to_tensor(scale), unconnected_gradients="zero")
+        gradients = [tf.convert_to_tensor(gradient) / scale for gradient in gradients]
+        norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in gradients]))
+        loss_is_finite = tf.math.is_finite(loss) & tf.reduce_all(tf.math.is_finite(errors))
+        sound = loss_is_finite & tf.math.is_finite(norm)
+        tf.cond(sound, lambda: self._optimizer.apply(gradients, self._trainable), lambda: None)
+        if self._scales_loss:
+            # An overflow is how the scale finds its limit: that update is skipped, and the run goes on.
+            self._loss_scale.assign(tf.where(sound, scale * _LOSS_SCALE_GROWTH, scale / 2))
+            overflowed = ~sound & loss_is_finite & (scale > 1)
+            sound, norm = sound | overflowed, tf.where(overflowed, 0.0, norm)
+        metrics = {**metrics, "loss": loss, "gradient_norm": norm}
+        self._metric_names = list(metrics)
+        return errors, tf.stack([tf.cast(scalar, tf.float32) for scalar in (sound, *metrics.values())])
+
+    def _update_in_a_loop(self, first_seed: tf.Tensor, *batches: tf.Tensor) -> list[tf.Tensor]:
+        """One call for all the updates that are due: for a small network, a call costs more than an update."""
+        count = batches[0].shape[0]
+        if count == 1:
+            return [output[None] for output in self._update(first_seed, *(array[0] for array in batches))]
+        seeds = first_seed + np.array([[0, index] for index in range(count)], np.int64)
+        outputs = tf.map_fn(
+            lambda inputs: self._update(*inputs),
+            (seeds, *batches),
+            fn_output_signature=(tf.float32, tf.float32),
+            parallel_iterations=1,
+        )
+        return list(outputs)
+
+    def _copy_to_target(self) -> list[tf.Tensor]:
+        for source, copy in zip(self.online.variables.values(), self.target.variables.values(), strict=True):
+            copy.assign(source)
+        return []
+
+
+def _checked(output: Any, batch: Batch) -> tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
+    match output:
+        case (loss, errors, dict() as metrics) if (
+            getattr(loss, "shape", None) == ()
+            and getattr(errors, "shape", None) == batch.actions.shape
+            and all(tf.convert_to_tensor(metric).shape == () for metric in metrics.values())
+        ):
+            return tf.cast(loss, tf.float32), tf.cast(errors, tf.float32), metrics
+    raise UserError(
+        f"DQNAgent.loss must return a scalar loss, an error for each transition and a dict of scalars, not {output}."
+    )

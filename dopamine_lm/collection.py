@@ -1,0 +1,115 @@
+"""Gathers an agent's training experience from environment lanes."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dopamine_lm.envs.lanes import Episode, Lanes, TimeStep, logged_info
+from dopamine_lm.seeding import derive_seed
+from dopamine_lm.tally import Tally
+
+if TYPE_CHECKING:
+    from dopamine_lm.agents.agent import DQNAgent
+
+_PROBE_STEPS = 32
+
+
+class LaneCollector:
+    def __init__(
+        self, lanes: Lanes, agent: "DQNAgent", seed: int, clip_rewards: bool, info_keys: Sequence[str]
+    ) -> None:
+        self.tally = Tally()  # of finished episodes
+        self._lanes, self._agent = lanes, agent
+        self._seed, self._clip_rewards, self._info_keys = seed, clip_rewards, info_keys
+        self._episodes_begun = 0
+        self._newest: dict[int, TimeStep] = {}
+
+    def start(self) -> None:
+        for lane in range(len(self._lanes)):
+            self._begin_episode(lane)
+
+    def step(self) -> None:
+        """Takes one step in every lane."""
+        actions = self._agent.act()
+        self._newest = self._lanes.step(actions)
+        for lane, step in list(self._newest.items()):
+            if self._clip_rewards:
+                step = step._replace(reward=max(-1.0, min(1.0, step.reward)))
+            self._agent.observe(lane, actions[lane], step)
+            if step.last:
+                episode = self._lanes.episodes[lane]
+                self.tally.add("return", episode.score)
+                self.tally.add("length", len(episode.actions))
+                for key, value in logged_info(step.info, self._info_keys).items():
+                    self.tally.add(key, value)
+                self._begin_episode(lane)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "tally": self.tally.state(),
+            "episodes_begun": self._episodes_begun,
+            "episodes": [dataclasses.asdict(episode) for episode in self._lanes.episodes],
+            "fingerprints": [_fingerprint(self._newest[lane]) for lane in range(len(self._lanes))],
+        }
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Plays the open episodes again. Returns whether that is exact; if not, new episodes begin."""
+        self.tally = Tally(state["tally"])
+        self._episodes_begun = state["episodes_begun"]
+        episodes = [Episode(**episode) for episode in state["episodes"]]
+        exact = (
+            self._probe() == self._probe()
+            and self._play_again(episodes)
+            and self.state()["fingerprints"] == state["fingerprints"]
+            and self._lanes.episodes == episodes
+        )
+        self._lanes.steps = self._agent.steps
+        if not exact:
+            self.start()
+        return exact
+
+    def _begin_episode(self, lane: int) -> None:
+        # Each episode has a seed of its own, so that its seed and its actions are all there is to save.
+        self._newest[lane] = self._lanes.reset(lane, derive_seed(self._seed, "episode", self._episodes_begun))
+        self._episodes_begun += 1
+        self._agent.begin(lane, self._newest[lane])
+
+    def _play_again(self, episodes: list[Episode]) -> bool:
+        """Starts the episodes at staggered times, so that lanes which can only step together all arrive at once."""
+        for steps_left in range(max(len(episode.actions) for episode in episodes), -1, -1):
+            actions: list[int | None] = [None] * len(episodes)
+            for lane, episode in enumerate(episodes):
+                if len(episode.actions) == steps_left:
+                    self._newest[lane] = self._lanes.reset(lane, episode.seed)
+                if 0 < steps_left <= len(episode.actions):
+                    action = actions[lane] = episode.actions[-steps_left]
+                    step = self._newest[lane]
+                    if step.last or (step.action_mask is not None and not step.action_mask[action]):
+                        return False
+            if steps_left:
+                self._newest.update(self._lanes.step(actions))
+        return not any(step.last for step in self._newest.values())
+
+    def _probe(self) -> list[str]:
+        """Plays fixed seeds and actions. An open episode can be too short to show unseeded randomness."""
+        trace = []
+        step = self._lanes.reset(0, seed=0)
+        for index in range(1, _PROBE_STEPS):
+            trace.append(_fingerprint(step))
+            if step.last:
+                step = self._lanes.reset(0, seed=index)
+                continue
+            mask = step.action_mask
+            allowed = np.arange(self._lanes.spec.num_actions) if mask is None else np.flatnonzero(mask)
+            step = self._lanes.step([int(allowed[index % len(allowed)]), *[None] * (len(self._lanes) - 1)])[0]
+        return trace
+
+
+def _fingerprint(step: TimeStep) -> str:
+    observation = step.observation
+    content = observation.encode(errors="replace") if isinstance(observation, str) else observation.tobytes()
+    mask = b"" if step.action_mask is None else step.action_mask.tobytes()
+    return hashlib.blake2b(content + mask + repr(step.reward).encode(), digest_size=8).hexdigest()

@@ -1,0 +1,1 @@
+"""Gin configuration: reading files, binding and checking values, and what took effect."""

@@ -1,0 +1,167 @@
+"""Hands statements to gin, and refuses the misspellings that gin would let pass."""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import gin
+
+from dopamine_lm import user_code
+from dopamine_lm.config import state
+from dopamine_lm.config.statements import Binding, Import, Macro, Origin, Reference, Statement
+from dopamine_lm.errors import UserError, did_you_mean
+
+PYTHON_OBJECT = "python."  # config.gin writes what only Python can supply as %python.name
+
+
+@dataclasses.dataclass(frozen=True)
+class Unavailable:
+    """Stands for a stored value that this process lacks. It fails only if the value is needed."""
+
+    reason: str
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:  # gin copies each value that it passes on
+        raise UserError(self.reason)
+
+
+def replace_config(statements: Sequence[Statement], stored: Sequence[Statement] = ()) -> None:
+    """Makes a run's `stored` statements, and then the user's, the whole configuration.
+
+    If one of them is wrong, the earlier configuration stays.
+    """
+    if "ipykernel" in sys.modules:
+        gin.enter_interactive_mode()  # lets a cell that registers a part run twice
+    skipped = _run_imports(statements, stored)
+    earlier = state.snapshot()
+    state.install()
+    try:
+        state.imports.update({s.module: s.origin for s in (*stored, *statements) if isinstance(s, Import)})
+        with gin.unlock_config():
+            _bind_stored([s for s in stored if isinstance(s, Binding)], skipped)
+            _bind_checked([s for s in statements if isinstance(s, Binding)])
+    except BaseException:
+        state.install(earlier)
+        raise
+
+
+def _run_imports(statements: Sequence[Statement], stored: Sequence[Statement]) -> list[str]:
+    """Returns the stored modules that were not imported for lack of trust."""
+    stored_modules = [s.module for s in stored if isinstance(s, Import)]
+    for module in filter(user_code.may_import, stored_modules):
+        user_code.import_module(module)
+    with user_code.trusted.set_to(True):
+        for statement in statements:
+            if isinstance(statement, Import):
+                file = statement.origin.file
+                user_code.import_module(statement.module, file.resolve().parent if file else None)
+    return [module for module in stored_modules if not user_code.may_import(module)]
+
+
+def _bind_stored(bindings: list[Binding], skipped_modules: list[str]) -> None:
+    advice = "Import the code that registers it first."
+    if skipped_modules:
+        advice = f"It may come from {', '.join(skipped_modules)}, not imported. {user_code.TRUST_ADVICE}"
+    for binding in bindings:
+        if not state.registry.matching_selectors(binding.part):
+            continue  # whatever refers to this part becomes Unavailable
+        try:
+            value = _resolve(binding.value, {})
+        except UserError as error:
+            reason = str(error) if PYTHON_OBJECT in str(error) else f"{error} {advice}"
+            value = Unavailable(f"This run needs {binding.name}. {reason}")
+        _bind(dataclasses.replace(binding, origin=Origin(binding.origin.label, stored=True)), value)
+
+
+def _bind_checked(bindings: list[Binding]) -> None:
+    macros = {binding.name: binding for binding in bindings if not binding.parameter}
+    used_macros = {macro.name for binding in bindings for macro in _macros_in(binding.value)}
+    for binding in bindings:
+        if binding.parameter:
+            try:
+                _bind(binding, _resolve(binding.value, macros))
+            except UserError as error:
+                raise UserError(f"In {binding.origin.label}: {error}") from None
+    for name in macros.keys() - used_macros:
+        parameters = [f"{part.name}.{parameter}" for part in _parts() for parameter in _parameters(part)]
+        raise UserError(
+            f"In {macros[name].origin.label}: this defines the macro {name!r}, which nothing uses."
+            + (did_you_mean(name, used_macros) or did_you_mean(name, parameters))
+        )
+
+
+def _bind(binding: Binding, value: Any) -> None:
+    part = _find_part(binding.part)
+    known = _parameters(part)
+    if binding.parameter not in known:
+        suggestion = did_you_mean(binding.parameter, known)
+        takes_any_name = any(p.kind is p.VAR_KEYWORD for p in _signature(part).parameters.values())
+        if suggestion or not takes_any_name:
+            choices = suggestion or f" It has: {', '.join(known) or 'none'}."
+            raise UserError(f"{part.name} has no parameter {binding.parameter!r}.{choices}")
+    key = (binding.scope, part.selector, binding.parameter)
+    gin.bind_parameter(key, value)
+    state.origins[key] = binding.origin
+
+
+def _resolve(value: Any, macros: dict[str, Binding]) -> Any:
+    """Expands macros, and turns references into gin's."""
+    match value:
+        case Reference(name, called):
+            _find_part(name.rsplit("/", 1)[-1])
+            return gin.config.ConfigurableReference(name, called)
+        case Macro(name) if name in macros:
+            # Without the macro itself, so that a circular definition ends in an error.
+            return _resolve(macros[name].value, {key: macros[key] for key in macros.keys() - {name}})
+        case Macro(name) if name.startswith(PYTHON_OBJECT):
+            raise UserError(
+                f"%{name} stands for an object that a Python program passed in. Use that program, "
+                "or register the object with @gin.configurable and bind it by name."
+            )
+        case Macro("gin.REQUIRED"):
+            return Unavailable("A binding marked %gin.REQUIRED was never given a value.")
+        case Macro(name):
+            if len(state.constants.matching_selectors(name)) != 1:
+                raise UserError(f"The macro %{name} is not defined.{did_you_mean(name, macros)}")
+            return gin.config.ParserDelegate().macro(name)
+        case list() | tuple():
+            return type(value)(_resolve(item, macros) for item in value)
+        case dict():
+            return {_resolve(key, macros): _resolve(item, macros) for key, item in value.items()}
+    return value
+
+
+def _macros_in(value: Any) -> list[Macro]:
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return [macro for item in value for macro in _macros_in(item)]
+    return [value] if isinstance(value, Macro) else []
+
+
+def _parts() -> list[Any]:
+    return [part for _, part in state.registry.items() if part.module != "gin"]
+
+
+def _find_part(name: str) -> Any:
+    matches = state.registry.matching_selectors(name)
+    if not matches:
+        raise UserError(f"Nothing is registered as {name!r}.{did_you_mean(name, (p.name for p in _parts()))}")
+    if len(matches) > 1:
+        raise UserError(f"{name!r} could be any of {', '.join(sorted(matches))}. Write one of those.")
+    return state.registry[matches[0]]
+
+
+def _signature(part: Any) -> inspect.Signature:
+    return inspect.signature(part.wrapped.__init__ if inspect.isclass(part.wrapped) else part.wrapped)
+
+
+def _parameters(part: Any) -> list[str]:
+    return [
+        name
+        for name, parameter in _signature(part).parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        and name not in ("self", *(part.denylist or ()))
+        and name in (part.allowlist or [name])
+    ]

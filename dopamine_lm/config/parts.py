@@ -1,0 +1,88 @@
+"""Registers this package's classes and functions with gin."""
+
+import ast
+import copy
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import gin
+
+from dopamine_lm.config import state, values
+from dopamine_lm.errors import UserError
+
+MODULE = "dopamine_lm"  # one gin module for all, so that moving a class changes no gin name
+
+Part = TypeVar("Part", bound=Callable[..., Any])
+
+
+def configurable(*inputs: str) -> Callable[[Part], Part]:
+    """Like `gin.configurable`, and also checks and records every argument, whoever passes it.
+
+    Args:
+        inputs: the parameters that are no settings, which gin cannot bind.
+    """
+
+    def register(part: Any) -> Any:
+        if inspect.isclass(part):
+            part.__init__ = _checking(part.__init__, part.__name__, ("self", *inputs))
+        else:
+            part = _checking(part, part.__name__, inputs)
+        return gin.configurable(module=MODULE, denylist=list(inputs))(part)
+
+    return register
+
+
+def record(part: str, parameter: str, value: Any) -> None:
+    """Notes the value that took effect, for config.gin."""
+    state.received.setdefault((gin.current_scope_str(), f"{MODULE}.{part}"), {})[parameter] = value
+
+
+def resumed_value(part: str, parameter: str) -> Any:
+    """Returns the literal that the run being continued had for this parameter, or None."""
+    scope = gin.current_scope_str()
+    return ast.literal_eval(state.resumed.get(f"{scope}/{part}.{parameter}".lstrip("/"), "None"))
+
+
+def bound_arguments(part: Any, *names: str) -> dict[str, Any]:
+    """Returns what `part` would be given for these parameters, without building it."""
+    defaults = inspect.signature(part.__init__).parameters
+    hints = typing.get_type_hints(part.__init__, include_extras=True)
+    key = ("", f"{MODULE}.{part.__name__}")
+    bound = state.bindings.get(key, {})
+    state.operative.setdefault(key, {}).update({name: bound[name] for name in names if name in bound})
+    return {
+        name: values.checked(
+            f"{part.__name__}.{name}", hints[name], copy.deepcopy(bound.get(name, defaults[name].default))
+        )
+        for name in names
+    }
+
+
+def instance(part: Any, setting: str, method: str) -> Any:
+    """Lets a gin file write either @Adam or @Adam(), and checks that the result has `method`."""
+    if inspect.isclass(part) or inspect.isfunction(part) or isinstance(part, functools.partial):
+        part = part()
+    if not hasattr(part, method):
+        raise UserError(f"{setting} must be a part that has `{method}` (in gin: @Name), not {part!r}.")
+    return part
+
+
+def _checking(function: Callable[..., Any], part: str, inputs: tuple[str, ...]) -> Callable[..., Any]:
+    signature = inspect.signature(function)
+    hints = typing.get_type_hints(function, include_extras=True)
+
+    @functools.wraps(function)
+    def checking(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        for name, value in call.arguments.items():
+            if name not in inputs:
+                call.arguments[name] = values.checked(f"{part}.{name}", hints[name], value)
+                record(part, name, call.arguments[name])
+        return function(*call.args, **call.kwargs)
+
+    checking.__signature__ = signature  # type: ignore[attr-defined]  # gin does not follow __wrapped__
+    return checking

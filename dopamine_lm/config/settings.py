@@ -1,0 +1,159 @@
+"""The settings that took effect, as gin text: for config.gin, and to compare a run with its past."""
+
+import copy
+import enum
+import functools
+import inspect
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import gin
+import numpy as np
+
+from dopamine_lm.config import parts, state
+from dopamine_lm.config.binding import PYTHON_OBJECT
+from dopamine_lm.errors import UserError, did_you_mean, warn
+
+Settings = dict[str, str]  # 'scope/Part.parameter' -> its value in gin's syntax
+
+# These do not change what is learned, so they may differ when a run continues.
+SAFE_TO_CHANGE = frozenset(
+    {
+        "Runner.num_iterations",
+        "Runner.evaluation_episodes",
+        "Runner.checkpoint_period",
+        "Runner.keep_every",
+        "Runner.log_info_keys",
+        "Runner.callbacks",
+        "DQNAgent.epsilon_eval",
+        "create_environment.eval_kwargs",
+        "create_runner.schedule",
+    }
+)
+
+
+def forget_built_parts(*, but: tuple[str, ...]) -> None:
+    """Drops the record of our parts that the process built before this run."""
+    for table in (state.operative, state.received):
+        for scope, selector in list(table):
+            module, _, name = selector.rpartition(".")
+            if module == parts.MODULE and name not in but:
+                del table[scope, selector]
+
+
+def effective() -> Settings:
+    settings = {}
+    for key in _built_parts():
+        passed_by_gin = state.operative.get(key, {})
+        for parameter, value in {**passed_by_gin, **state.received.get(key, {})}.items():
+            if any(gin.config.iterate_references(passed_by_gin.get(parameter))):
+                value = passed_by_gin[parameter]  # the reference says more than the object made from it
+            settings[_name(*key, parameter)] = _render(value)
+    return dict(sorted(settings.items()))
+
+
+def as_gin(settings: Settings) -> str:
+    homes = {state.registry[selector].wrapped.__module__ for _, selector in _built_parts()}
+    outside = {module for module in homes if module.split(".")[0] not in (parts.MODULE, "gin", "__main__")}
+    paragraphs = {"": [f"import {module}" for module in sorted(outside | state.imports.keys())]}
+    for name, value in settings.items():
+        paragraphs.setdefault(name.rpartition(".")[0], []).append(f"{name} = {value}")
+    return "\n".join("\n".join(lines) + "\n" for lines in paragraphs.values() if lines)
+
+
+def unsafe_differences(stored: Settings, current: Settings) -> list[str]:
+    """Describes each change that would make a continued run another experiment."""
+    defaults = _defaults()
+    differences = []
+    for name, value in current.items():
+        part, _, parameter = name.rpartition(".")
+        # A parameter that a later release added is absent from `stored`, where it had its default.
+        before = stored.get(name, defaults.get(name))
+        revision = f"{part}.revision"
+        is_moved_model = parameter == "model_name" and stored.get(revision, "") == current.get(revision)
+        if before != value and name not in SAFE_TO_CHANGE and not is_moved_model:
+            differences.append(f"{name}: was {before or 'not set'}, now {value}")
+    current_parts = {name.rpartition(".")[0] for name in current}
+    for name in sorted(stored.keys() - current.keys() - SAFE_TO_CHANGE):
+        if name.rpartition(".")[0] in current_parts:
+            differences.append(f"{name}: was {stored[name]}, now not set")
+    return differences
+
+
+def report_idle_bindings() -> None:
+    """Call once everything is built: names each binding of the user's that had no effect."""
+    entered = {scope for scope, _ in state.operative}
+    entered |= {"/".join(reference.scopes) for reference in gin.config.iterate_references(state.bindings)}
+    for (scope, selector), bound in state.bindings.items():
+        builds = [passed for (_, built), passed in state.operative.items() if built == selector]
+        for parameter, value in bound.items():
+            origin = state.origins.get((scope, selector, parameter))
+            if selector.startswith("gin.") or (origin and (origin.shipped or origin.stored)):
+                continue
+            name = _name(scope, selector, parameter) + (f" (in {origin.label})" if origin else "")
+            if scope and not any(f"{known}/".startswith(f"{scope}/") for known in entered):
+                raise UserError(f"{name}: nothing uses the scope {scope!r}.{did_you_mean(scope, entered)}")
+            if not builds:
+                warn(f"{name} has no effect: this run never builds {state.registry[selector].name}.")
+            elif not any(parameter in passed and passed[parameter] is value for passed in builds):
+                warn(f"{name} has no effect: it is overridden by Python code or a scoped binding, or not used here.")
+
+
+def _built_parts() -> list[state.PartKey]:
+    return [key for key in {**state.operative, **state.received} if not key[1].startswith("gin.")]
+
+
+def _defaults() -> Settings:
+    defaults = {}
+    for scope, selector in _built_parts():
+        part = state.registry[selector].wrapped
+        for name, parameter in inspect.signature(part.__init__ if inspect.isclass(part) else part).parameters.items():
+            if parameter.default is not parameter.empty:
+                defaults[_name(scope, selector, name)] = _render(parameter.default)
+    return defaults
+
+
+def _name(scope: str, selector: str, parameter: str) -> str:
+    return f"{scope}/{state.registry.minimal_selector(selector)}.{parameter}".lstrip("/")
+
+
+def _render(value: Any) -> str:
+    match value:
+        case gin.config.ConfigurableReference():
+            if value.configurable.selector in ("gin.macro", "gin.constant"):
+                return _render(copy.deepcopy(value))
+            name = "/".join([*value.scopes, state.registry.minimal_selector(value.configurable.selector)])
+            return f"@{name}()" if value.evaluate else f"@{name}"
+        case enum.Enum():
+            return f"%{type(value).__name__}.{value.name}"
+        case np.generic() | np.ndarray():
+            return _render(value.tolist())
+        case float() if math.isinf(value):
+            return "1e999" if value > 0 else "-1e999"
+        case None | bool() | int() | float() | str() | bytes() if value == value:
+            return repr(value)
+        case os.PathLike():
+            return repr(os.fspath(value))
+        case list():
+            return f"[{', '.join(map(_render, value))}]"
+        case tuple():
+            return f"({', '.join(map(_render, value))}{',' if len(value) == 1 else ''})"
+        case Mapping():
+            items = sorted(f"{_render(key)}: {_render(item)}" for key, item in value.items())
+            return f"{{{', '.join(items)}}}"
+        case functools.partial() if _is_our_part(value.func):
+            return _render(value.func)  # the part records the partial's arguments itself
+    if _is_our_part(type(value)):
+        return f"{_render(type(value))}()"
+    if (inspect.isclass(value) or inspect.isfunction(value)) and (part := state.registration(value)):
+        return f"@{state.registry.minimal_selector(part.selector)}"
+    name = getattr(value, "__name__", type(value).__name__)
+    return f"%{PYTHON_OBJECT}{re.sub(r'[^A-Za-z0-9_]', '', name) or 'object'}"
+
+
+def _is_our_part(value: Any) -> bool:
+    part = state.registration(value)
+    return part is not None and part.module == parts.MODULE

@@ -1,0 +1,138 @@
+"""Reads gin files into statements, without running or binding anything."""
+
+import dataclasses
+import os
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gin import config_parser
+
+from dopamine_lm.errors import UserError, did_you_mean
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package once installed, beside it in a checkout.
+SHIPPED = _PACKAGE / "gin_configs" if (_PACKAGE / "gin_configs").is_dir() else _PACKAGE.parent / "gin_configs"
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    name: str  # with its scopes
+    called: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Macro:
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    label: str
+    file: Path | None = None
+    stored: bool = False  # in a run's own config.gin
+
+    @property
+    def shipped(self) -> bool:
+        return self.file is not None and self.file.resolve().is_relative_to(SHIPPED)
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    scope: str
+    part: str
+    parameter: str  # empty where the statement defines a macro
+    value: Any
+    origin: Origin
+
+    @property
+    def name(self) -> str:
+        scoped = f"{self.scope}/{self.part}" if self.scope else self.part
+        return f"{scoped}.{self.parameter}" if self.parameter else scoped
+
+
+@dataclasses.dataclass(frozen=True)
+class Import:
+    module: str
+    origin: Origin
+
+
+Statement = Binding | Import
+
+
+def shipped_configs() -> list[str]:
+    return sorted(path.relative_to(SHIPPED).as_posix() for path in SHIPPED.rglob("*.gin"))
+
+
+def read_file(name: str | os.PathLike[str], includers: tuple[Path, ...] = ()) -> Iterator[Statement]:
+    """Yields the statements of a path or a shipped config, with its includes expanded."""
+    path = _locate(name, includers)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    yield from _parse(text, str(path), (*includers, path))
+
+
+def read_binding(text: str) -> Iterator[Statement]:
+    return _parse(text.strip(), f"the binding {text!r}", ())
+
+
+def _locate(name: str | os.PathLike[str], includers: tuple[Path, ...]) -> Path:
+    folders = [Path(), SHIPPED]
+    if includers:
+        in_shipped_config = Origin("", includers[-1]).shipped
+        folders = [SHIPPED] if in_shipped_config else [includers[-1].parent, *folders]
+    found = [path for folder in folders if (path := folder / Path(name).expanduser()).is_file()]
+    open_files = [path.resolve() for path in includers]
+    for path in found:
+        # A user's classic/dqn.gin may include the shipped file of the same name.
+        if path.resolve() not in open_files:
+            return path
+    if found:
+        raise UserError(f"{includers[-1]} includes {name}, which includes it in turn.")
+    neighbours = (folders[0] / name).parent.glob("*.gin")
+    known = [*shipped_configs(), *(str(Path(name).with_name(path.name)) for path in neighbours)]
+    included_by = f" (included by {includers[-1]})" if includers else ""
+    raise UserError(
+        f"There is no gin file {str(name)!r}{included_by}.{did_you_mean(str(name), known)} "
+        "`dopamine-lm configs` lists the shipped ones."
+    )
+
+
+class _InertValues(config_parser.ParserDelegate):
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
+        return Reference(scoped_configurable_name, evaluate)
+
+    def macro(self, macro_name: str) -> Macro:
+        return Macro(macro_name)
+
+
+def _parse(text: str, source: str, files: tuple[Path, ...]) -> Iterator[Statement]:
+    def origin(line: int | None) -> Origin:
+        return Origin(f"{source}, line {line}", files[-1]) if files else Origin(source)
+
+    try:
+        parsed = list(config_parser.ConfigParser(text, _InertValues()))
+    except SyntaxError as error:
+        raise UserError(
+            f"Cannot parse {origin(error.lineno).label}: {error.msg.splitlines()[0]} "
+            "A binding reads Part.parameter = value, with strings in quotes and parts as @Name."
+        ) from None
+    except (tokenize.TokenError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot parse {source}: {error.args[0]}. Check its quotes and brackets.") from None
+    for statement in parsed:
+        where = origin(statement.location.line_num)
+        match statement:
+            case config_parser.BindingStatement(scope, part, parameter, value, _):
+                yield Binding(scope, part, parameter, value, where)
+            case config_parser.IncludeStatement(filename, _):
+                yield from read_file(filename, files)
+            case config_parser.ImportStatement(module, _, _, _):
+                if module.startswith("__gin__"):
+                    raise UserError(
+                        f"{where.label}: dynamic registration is not supported. "
+                        "Register your parts with @gin.configurable."
+                    )
+                yield Import(module, where)

@@ -1,0 +1,1 @@
+"""Environments, and the adapter that steps them in lanes. No TensorFlow here."""

@@ -1,0 +1,116 @@
+"""Atari games under Dopamine's protocol, on ale-py's vector environment."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ale_py
+import gymnasium
+import numpy as np
+from ale_py import roms
+
+from dopamine_lm.config.values import checked
+from dopamine_lm.errors import UserError
+
+Outcome = tuple[Any, Any, Any, Any, dict[str, Any]]  # what Gymnasium's `step` returns
+
+# ale-py ships these ROMs but has no one-player mode for them, and loading one ends the process.
+_TWO_PLAYER_GAMES = ("combat", "joust", "maze_craze", "warlords")
+
+
+def games() -> dict[str, str]:
+    """Maps 'MsPacman' to 'ms_pacman', for every game."""
+    return {rom.title().replace("_", ""): rom for rom in roms.get_all_rom_ids()}
+
+
+def find_rom(name: str) -> str | None:
+    """Accepts 'MsPacman', 'ms_pacman' and 'ALE/MsPacman-v5'."""
+    bare = re.sub(r"^ALE/(\w+)-v5$", r"\1", name).replace("_", "").lower()
+    return next((rom for game, rom in games().items() if game.lower() == bare), None)
+
+
+class AtariLanes:
+    """Several copies of one game, which step together on ale-py's threads."""
+
+    def __init__(self, rom: str, count: int, sticky_actions: bool, terminal_on_life_loss: bool) -> None:
+        # Every argument is spelled out, because ale-py's defaults are another protocol.
+        self._games = ale_py.AtariVectorEnv(
+            rom,
+            count,
+            frameskip=4,
+            maxpool=True,
+            grayscale=True,
+            img_height=84,
+            img_width=84,
+            stack_num=1,  # the agent stacks, so that replay holds each frame once
+            repeat_action_probability=0.25 if sticky_actions else 0.0,
+            full_action_space=False,
+            noop_max=0,
+            use_fire_reset=False,
+            reward_clipping=False,
+            episodic_life=False,  # it would restart the whole game at the first lost life
+            life_loss_info=False,
+            max_num_frames_per_episode=2**31 - 1,  # the Runner cuts episodes, and gets the true last frame
+            autoreset_mode="NextStep",  # `reset` comes first, so no lane in use restarts by itself
+        )
+        self.action_space = self._games.single_action_space
+        self._terminal_on_life_loss = terminal_on_life_loss
+        self._lives = self._games.reset()[1]["lives"].copy()  # ale-py wants a full reset before a partial one
+
+    def reset(self, lane: int, seed: int) -> tuple[np.ndarray, dict[str, Any]]:
+        only_this_lane = np.arange(len(self._lives)) == lane
+        frames, info = self._games.reset(seed=seed, options={"reset_mask": only_this_lane})
+        self._lives[lane] = info["lives"][lane]
+        return frames[lane, 0], {"lives": int(self._lives[lane])}
+
+    def step(self, actions: Sequence[int | None]) -> Iterator[Outcome]:
+        """Yields an outcome for each action that is not None. The other lanes play a no-op."""
+        frames, rewards, terminated, truncated, info = self._games.step(
+            np.array([action or 0 for action in actions], np.int32)
+        )
+        life_lost = (info["lives"] < self._lives) & self._terminal_on_life_loss
+        self._lives = info["lives"].copy()
+        for lane, action in enumerate(actions):
+            if action is not None:
+                lane_info = {"lives": int(self._lives[lane]), "life_lost": bool(life_lost[lane])}
+                yield (
+                    frames[lane, 0],
+                    float(rewards[lane]),
+                    bool(terminated[lane]),
+                    bool(truncated[lane]),
+                    lane_info,
+                )
+
+    def close(self) -> None:
+        self._games.close()
+
+
+class AtariGame(gymnasium.Env[np.ndarray, int]):
+    """One game as a plain Gymnasium environment, whose observation is one 84x84 frame."""
+
+    def __init__(self, rom: str, sticky_actions: bool = True, terminal_on_life_loss: bool = False) -> None:
+        if rom in _TWO_PLAYER_GAMES:
+            raise UserError(f"The Atari game {rom!r} needs two players, which ale-py cannot emulate.")
+        self.rom = rom
+        self._sticky_actions = checked("sticky_actions", bool, sticky_actions)
+        self._terminal_on_life_loss = checked("terminal_on_life_loss", bool, terminal_on_life_loss)
+        self._lane = self.lanes(1)
+        self.observation_space = gymnasium.spaces.Box(0, 255, (84, 84), np.uint8)
+        self.action_space = self._lane.action_space
+
+    def lanes(self, count: int) -> AtariLanes:
+        return AtariLanes(self.rom, count, self._sticky_actions, self._terminal_on_life_loss)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._lane.reset(0, int(self.np_random.integers(2**31)) if seed is None else int(seed) % 2**31)
+
+    def step(self, action: int) -> Outcome:
+        if not self.action_space.contains(action):  # ale-py would hang
+            raise ValueError(f"{self.rom} has the actions {self.action_space}, and was given {action!r}.")
+        return next(self._lane.step([int(action)]))
+
+    def close(self) -> None:
+        self._lane.close()

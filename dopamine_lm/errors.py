@@ -1,0 +1,29 @@
+"""The errors and warnings that are addressed to users."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A problem that the user can mend. The command line prints it without a traceback."""
+
+
+class EnvironmentCrash(RuntimeError):
+    """The user's environment raised an exception, which is this one's `__cause__`."""
+
+
+class RunWarning(UserWarning):
+    """The run goes on, but not quite as the user may think."""
+
+
+def warn(message: str) -> None:
+    # A fresh registry each time: Python would hide the repeat when a notebook cell runs again.
+    warnings.warn_explicit(message, RunWarning, "dopamine_lm", 0, registry={})
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Returns a sentence that suggests the nearest known name, or nothing."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""

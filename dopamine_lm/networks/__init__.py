@@ -1,0 +1,1 @@
+"""Encoders and heads. The only package that imports transformers or tf_keras."""

@@ -1,0 +1,132 @@
+"""Finds a Hugging Face model's files, and vets them before transformers reads any."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from dopamine_lm.errors import UserError, did_you_mean
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    model_class: str
+    layers_key: str  # these three name entries of config.json
+    width_key: str
+    positions_key: str | None  # None where positions are relative
+    block_prefix: str  # before a block's number in a variable's name
+    final_norm: str | None = None  # a layer after the last block
+    has_pooler: bool = False
+    reserved_positions: int = 0
+    bears_float16: bool = True
+
+
+_BERT = ("num_hidden_layers", "hidden_size", "max_position_embeddings", "layer_._")
+FAMILIES = {
+    "bert": Family("TFBertModel", *_BERT, has_pooler=True),
+    "distilbert": Family("TFDistilBertModel", "n_layers", "dim", "max_position_embeddings", "layer_._"),
+    "roberta": Family("TFRobertaModel", *_BERT, has_pooler=True, reserved_positions=2),
+    "xlm-roberta": Family("TFXLMRobertaModel", *_BERT, has_pooler=True, reserved_positions=2),
+    "gpt2": Family("TFGPT2Model", "n_layer", "n_embd", "n_positions", "h_._", "ln_f"),
+    "t5": Family(
+        "TFT5EncoderModel", "num_layers", "d_model", None, "block_._", "final_layer_norm", bears_float16=False
+    ),
+}
+
+KNOWN_MODELS = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/all-MiniLM-L12-v2",
+    "google-bert/bert-base-uncased",
+    "distilbert/distilbert-base-uncased",
+    "FacebookAI/roberta-base",
+    "distilbert/distilgpt2",
+    "openai-community/gpt2",
+    "google-t5/t5-small",
+    "google/flan-t5-small",
+)
+
+_FILES = (
+    "config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFiles:
+    name: str  # a Hub name or an absolute path
+    revision: str  # a Hub commit, or a digest of the folder's files
+    folder: Path
+    config: dict[str, Any]
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.config["model_type"]]
+
+
+def find_model(name: str, revision: str | None) -> ModelFiles:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        name, config, digest = str(folder.resolve()), _vetted_config(name, folder), _digest(folder)
+        if revision not in (None, digest):
+            raise UserError(
+                f"The model in {name} is not the one that TransformerEncoder.revision names: its files have the "
+                f"digest {digest}, not {revision}. Put that model back, or name the folder that holds it."
+            )
+        revision = digest
+    else:
+        # The configuration alone comes first, so that an unsupported model costs no download.
+        folder = _download(name, revision, ["config.json"])
+        config, revision = _vetted_config(name, folder), folder.name
+        _download(name, revision, list(_FILES))
+    if not any(folder.glob("model*.safetensors")):
+        raise UserError(
+            f"{name} has no model.safetensors, and other weight formats can run code as they load. "
+            "Save it with save_pretrained(folder, safe_serialization=True)."
+        )
+    return ModelFiles(name, revision, folder, config)
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        suggestion = "" if name in KNOWN_MODELS else did_you_mean(name, KNOWN_MODELS)
+        at = f" at revision {revision}" if revision else ""
+        raise UserError(
+            f"The model {name!r}{at} is not a folder, and could not be fetched from the Hugging Face Hub "
+            f"({type(error).__name__}).{suggestion} Check the name and the connection."
+        ) from None
+
+
+def _vetted_config(name: str, folder: Path) -> dict[str, Any]:
+    # As plain JSON: a model_type that transformers' Auto classes act on can run code (CVE-2026-5241).
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name} has no readable config.json: {error}") from None
+    model_type = config.get("model_type") if isinstance(config, dict) else None
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise UserError(
+            f"{name} is of the family {model_type!r}, which is not supported. The supported families are "
+            f"{', '.join(FAMILIES)}: for example {KNOWN_MODELS[0]}."
+        )
+    return dict(config)
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in _FILES for path in folder.glob(pattern)}):
+        with path.open("rb") as file:
+            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return f"sha256:{digest.hexdigest()[:32]}"

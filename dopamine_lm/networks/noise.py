@@ -1,0 +1,38 @@
+"""Stateless noise. XLA ignores the seeds of stateful ops, and a checkpoint could not hold their state."""
+
+import math
+
+import keras
+import tensorflow as tf
+
+
+def fold_in(seed: tf.Tensor | None, index: int) -> tf.Tensor | None:
+    """Returns the seed of an independent stream, for an `index` below 256. A seed is two int64."""
+    return None if seed is None else seed * [257, 1] + [index + 1, 0]
+
+
+class NoisyDense(keras.layers.Layer):
+    """A dense layer with factorized Gaussian noise on its weights (Fortunato et al. 2018)."""
+
+    def __init__(self, units: int, initial_noise: float, name: str) -> None:
+        super().__init__(name=name)
+        self.units = units
+        self.initial_noise = initial_noise
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        bound = 1 / math.sqrt(shape[-1])
+        scale = keras.initializers.Constant(self.initial_noise * bound)
+        kernel_shape, bias_shape = (shape[-1], self.units), (self.units,)
+        self.kernel = self.add_weight(kernel_shape, keras.initializers.RandomUniform(-bound, bound), name="kernel")
+        self.bias = self.add_weight(bias_shape, keras.initializers.RandomUniform(-bound, bound), name="bias")
+        self.kernel_noise = self.add_weight(kernel_shape, scale, name="kernel_noise")
+        self.bias_noise = self.add_weight(bias_shape, scale, name="bias_noise")
+
+    def call(self, inputs: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
+        """Without a seed, the weights are their means."""
+        outputs = inputs @ self.kernel + self.bias
+        if seed is None:
+            return outputs
+        normal = tf.random.stateless_normal([inputs.shape[-1] + self.units], seed)
+        noise_in, noise_out = tf.split(tf.sign(normal) * tf.sqrt(tf.abs(normal)), [-1, self.units])
+        return outputs + ((inputs * noise_in) @ self.kernel_noise + self.bias_noise) * noise_out

@@ -1,0 +1,40 @@
+"""From a transformer's hidden states to one vector that a small head can learn from."""
+
+import keras
+import tensorflow as tf
+
+_SLOWEST_RATE = 1e-4
+_LARGEST_GAIN = 100.0
+
+
+def mean_over_tokens(hidden_states: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Averages [batch, length, width] over the positions where `mask` is true."""
+    total = tf.reduce_sum(tf.where(mask[..., None], hidden_states, 0.0), axis=1)
+    return total / tf.reduce_sum(tf.cast(mask, tf.float32), axis=1, keepdims=True)
+
+
+class Standardize(keras.layers.Layer):
+    """Centres embeddings and gives them unit spread, by running averages over the training batches.
+
+    One task's texts are much alike, and so are their embeddings: what tells them apart is a small
+    part of the vector. Unlike batch norm, this treats a text the same in training and in acting.
+    """
+
+    def __init__(self, adapts: bool) -> None:
+        super().__init__(dtype="float32")
+        self.adapts = adapts
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        self.batches = self.add_weight((), "zeros", trainable=False)
+        self.mean = self.add_weight(shape[-1:], "zeros", trainable=False)
+        self.variance = self.add_weight((), "ones", trainable=False)
+
+    def call(self, embeddings: tf.Tensor, training: bool = False) -> tf.Tensor:
+        if training and self.adapts:
+            self.batches.assign_add(1.0)
+            rate = tf.maximum(1.0 / self.batches, _SLOWEST_RATE)
+            self.mean.assign_add(rate * (tf.reduce_mean(embeddings, axis=0) - self.mean))
+            self.variance.assign_add(rate * (tf.reduce_mean(tf.square(embeddings - self.mean)) - self.variance))
+        # The floor bounds the gain while all the texts so far are one and the same.
+        floor = tf.reduce_mean(tf.square(self.mean)) / _LARGEST_GAIN**2 + 1e-12
+        return (embeddings - self.mean) * tf.math.rsqrt(self.variance + floor)

@@ -1,0 +1,135 @@
+"""An encoder and a head, and what we ask of an encoder."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.errors import UserError
+from dopamine_lm.networks.encoders import MLP, SMALLEST_IMAGE, NatureCNN
+from dopamine_lm.networks.heads import Values
+from dopamine_lm.networks.scope import building
+from dopamine_lm.networks.transformer import TransformerEncoder
+from dopamine_lm.seeding import derive_seed, seeded
+
+
+class Encoder(Protocol):
+    """A Keras 3 layer that can be made without arguments.
+
+    It may also have `backbone_variables`, a dict of `tf.Variable` by name that Keras 3 does not track
+    (those of a Hugging Face model). They are trained, copied to the target network and saved.
+    """
+
+    def call(self, observations: tf.Tensor) -> tf.Tensor:
+        """Maps [batch, ...] to [batch, features]. Images are uint8; a stack is on the last axis."""
+
+
+@runtime_checkable
+class TextEncoder(Encoder, Protocol):
+    """An encoder with a fixed first stage, which runs once for each distinct text, in front of replay."""
+
+    def prepare(self, text: str) -> tuple[np.ndarray, bool]:
+        """Returns a vector, and whether the text was cut to make it.
+
+        Float vectors have one length. Integer vectors are token ids, and reach `call` padded with -1.
+        """
+
+
+class QNetwork:
+    def __init__(self, spec: EnvSpec, encoder: Callable[[], Any] | None, head: Callable[..., Any], seed: int) -> None:
+        """Makes the layers. `build` makes their weights."""
+        self._seed = seed
+        with building():
+            with seeded(derive_seed(seed, "encoder")):
+                self.encoder = _make("encoder", encoder or _default_encoder(spec))
+            with seeded(derive_seed(seed, "head")):
+                self.head = _make("head", head, spec.num_actions)
+        if isinstance(self.encoder, TextEncoder) != spec.is_text:
+            given, remedy = ("text", "@TransformerEncoder") if spec.is_text else ("arrays", "@MLP or @NatureCNN")
+            raise UserError(
+                f"The observations are {given}, which {type(self.encoder).__name__} cannot read. "
+                f"Set DQNAgent.encoder to {remedy}."
+            )
+
+    def build(self, example_states: np.ndarray) -> None:
+        with building(), seeded(derive_seed(self._seed, "weights")), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`build\\(\\)` was called on layer")
+            self(tf.constant(example_states))
+
+    def __call__(self, states: tf.Tensor, seed: tf.Tensor | None = None, training: bool = False) -> Values:
+        """Evaluates states, [batch, stack, ...]. Noisy layers add noise only when given a seed."""
+        features = self.encoder(_stack_last(states), training=training)
+        if features.shape.rank != 2:
+            raise UserError(f"{type(self.encoder).__name__} must return [batch, features], not {features.shape}.")
+        return self.head(tf.cast(features, tf.float32), seed)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """All that changes in training, by names that are the same in every process."""
+        encoder = {f"encoder/{index}": variable for index, variable in enumerate(self.encoder.variables)}
+        backbone = {f"backbone/{name}": v for name, v in getattr(self.encoder, "backbone_variables", {}).items()}
+        head = {"head/" + "/".join(variable.path.split("/")[-2:]): variable for variable in self.head.variables}
+        if len(head) < len(self.head.variables):
+            raise UserError(f"The layers and weights of {type(self.head).__name__} need distinct names.")
+        return encoder | backbone | head
+
+    @property
+    def trainable_variables(self) -> list[Any]:
+        return [variable for variable in self.variables.values() if variable.trainable]
+
+    @property
+    def computes_in_float16(self) -> bool:
+        return bool(self.encoder.compute_dtype == "float16")
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return {name: np.array(variable.numpy()) for name, variable in self.variables.items()}
+
+    def load_matching(self, weights: Mapping[str, np.ndarray]) -> list[str]:
+        """Takes each weight whose name and shape fit. Returns the variables that got none."""
+        unmatched = []
+        for name, variable in self.variables.items():
+            if name in weights and weights[name].shape == tuple(variable.shape):
+                variable.assign(weights[name])
+            else:
+                unmatched.append(name)
+        return unmatched
+
+    def load(self, weights: Mapping[str, np.ndarray]) -> None:
+        misfits = [*self.load_matching(weights), *sorted(weights.keys() - self.variables.keys())]
+        if misfits:
+            raise UserError(
+                f"The saved weights do not fit the configured network: {', '.join(misfits[:5])} "
+                "are missing, left over or of another shape."
+            )
+
+
+def _default_encoder(spec: EnvSpec) -> Callable[[], Any]:
+    blank = spec.blank_observation()
+    if isinstance(blank, str):
+        return TransformerEncoder
+    return NatureCNN if blank.ndim in (2, 3) and min(blank.shape[:2]) >= SMALLEST_IMAGE else MLP
+
+
+def _make(role: str, factory: Callable[..., Any], *arguments: Any) -> Any:
+    if isinstance(factory, keras.layers.Layer):
+        raise UserError(
+            f"DQNAgent.{role} takes a class, because the target network needs a layer of its own. "
+            f"Write @{type(factory).__name__} without parentheses."
+        )
+    layer = factory(*arguments)
+    if not isinstance(layer, keras.layers.Layer):
+        raise UserError(f"DQNAgent.{role} must make a Keras 3 layer, and made a {type(layer).__name__}.")
+    return layer
+
+
+def _stack_last(states: tf.Tensor) -> tf.Tensor:
+    """[batch, stack, ...] to [batch, ..., stack]. A stack of one has no axis, and colours join the stack's."""
+    if states.shape[1] == 1:
+        return states[:, 0]
+    rank = states.shape.rank
+    stacked = tf.transpose(states, [0, *range(2, rank), 1])
+    return tf.reshape(stacked, [-1, *stacked.shape[1:3], stacked.shape[3] * stacked.shape[4]]) if rank == 5 else stacked

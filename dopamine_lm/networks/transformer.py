@@ -1,0 +1,82 @@
+"""Text through a pretrained transformer: frozen in front of replay, or trainable behind it."""
+
+import os
+from typing import Literal
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.config import parts
+from dopamine_lm.config.values import Count, PositiveCount
+from dopamine_lm.errors import UserError
+from dopamine_lm.networks.backbone import Backbone
+from dopamine_lm.networks.model_files import KNOWN_MODELS, find_model
+from dopamine_lm.networks.pooling import Standardize, mean_over_tokens
+from dopamine_lm.replay.texts import PADDING
+
+DtypePolicy = Literal["float32", "mixed_bfloat16", "mixed_float16"]
+
+
+@parts.configurable()
+class TransformerEncoder(keras.layers.Layer):
+    """The mean of a Hugging Face model's last hidden states.
+
+    Args:
+        model_name: a Hub name or a folder.
+        revision: a Hub commit or tag. The run records the one that it got, and keeps to it.
+        trainable_layers: how many of the top blocks learn. 'all' trains the embeddings too.
+        max_length: in tokens; a longer text loses its beginning. None is the model's limit, up to 512.
+        dtype_policy: what the transformer computes in. Its output is float32.
+    """
+
+    def __init__(
+        self,
+        model_name: str | os.PathLike = KNOWN_MODELS[0],
+        revision: str | None = None,
+        trainable_layers: Count | Literal["all"] = 0,
+        max_length: PositiveCount | None = None,
+        dtype_policy: DtypePolicy = "float32",
+    ) -> None:
+        self.frozen = trainable_layers == 0
+        # The policy tells the learner whether to scale the loss, which a frozen model does not need.
+        super().__init__(dtype="float32" if self.frozen else dtype_policy, autocast=False)
+        name = os.fspath(model_name)
+        if name == parts.resumed_value("TransformerEncoder", "model_name"):
+            revision = revision or parts.resumed_value("TransformerEncoder", "revision")
+        files = find_model(name, revision)
+        parts.record("TransformerEncoder", "model_name", files.name)
+        parts.record("TransformerEncoder", "revision", files.revision)
+        self.backbone = Backbone(files, max_length, dtype_policy)
+        if trainable_layers != "all" and trainable_layers > self.backbone.num_layers:
+            raise UserError(
+                f"TransformerEncoder.trainable_layers is {trainable_layers}, and {name} has {self.backbone.num_layers}."
+            )
+        self.trainable_layers = None if trainable_layers == "all" else trainable_layers
+        self.standardize = Standardize(adapts=self.frozen)
+        # One text at a time, at its own length: in a batch, its last bits would depend on its neighbours.
+        self._embed_one = tf.function(self._embed, [tf.TensorSpec([1, None], tf.int32)], autograph=False)
+
+    @property
+    def backbone_variables(self) -> dict[str, tf.Variable]:
+        return {} if self.frozen else self.backbone.top_variables(self.trainable_layers)
+
+    def prepare(self, text: str) -> tuple[np.ndarray, bool]:
+        tokens, truncated = self.backbone.tokenize(text)
+        if not self.frozen:
+            return tokens, truncated
+        embedding = self._embed_one(tokens[None]).numpy()[0]
+        if not np.isfinite(embedding).all():
+            raise UserError(
+                f"The transformer gave NaN or infinity for {text[:80]!r}. "
+                "Set TransformerEncoder.dtype_policy to 'mixed_bfloat16' or 'float32'."
+            )
+        return embedding, truncated
+
+    def call(self, prepared: tf.Tensor, training: bool = False) -> tf.Tensor:
+        embeddings = prepared if self.frozen else self._embed(prepared[:, : self.backbone.max_length])
+        return self.standardize(embeddings, training=training)
+
+    def _embed(self, tokens: tf.Tensor) -> tf.Tensor:
+        mask = tokens != PADDING
+        return mean_over_tokens(self.backbone.hidden_states(tf.maximum(tokens, 0), mask), mask)

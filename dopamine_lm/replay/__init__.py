@@ -1,0 +1,1 @@
+"""Experience storage and sampling, in NumPy. No TensorFlow here."""

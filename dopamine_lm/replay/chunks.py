@@ -1,0 +1,36 @@
+"""Cuts replay's rows into chunks that are written once."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from dopamine_lm.replay.buffer import Replay
+
+Chunks = Mapping[str, Callable[[], dict[str, Any]]]  # 'ring-start-stop' -> a function that yields its rows
+
+_ROWS_PER_CHUNK = 16384  # bounds the memory that saving takes
+
+
+def live_chunks(replay: Replay, saved: Iterable[str]) -> Chunks:
+    """Returns the saved chunks that still hold a live row, and new ones for the rows since."""
+    saved_spans = [_parse(name) for name in saved]
+    chunks = {}
+    for ring in ("observations", "transitions"):
+        live = replay.live_rows(ring)
+        spans = [rows for saved_ring, rows in saved_spans if saved_ring == ring and rows.stop > live.start]
+        unsaved = range(max((rows.stop for rows in spans), default=live.start), live.stop)
+        spans += [unsaved[start : start + _ROWS_PER_CHUNK] for start in range(0, len(unsaved), _ROWS_PER_CHUNK)]
+        for rows in spans:
+            chunks[f"{ring}-{rows.start}-{rows.stop}"] = functools.partial(replay.export_rows, ring, rows)
+    return chunks
+
+
+def restore_chunks(replay: Replay, chunks: Chunks) -> None:
+    # Oldest first: where a chunk is partly evicted, the later ones overwrite those slots.
+    for name in sorted(chunks, key=lambda name: _parse(name)[1].start):
+        replay.restore_rows(*_parse(name), chunks[name]())
+
+
+def _parse(name: str) -> tuple[str, range]:
+    ring, start, stop = name.split("-")
+    return ring, range(int(start), int(stop))

@@ -1,0 +1,26 @@
+"""Refuses a replay that the machine cannot hold."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+from dopamine_lm.errors import UserError
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def machine_bytes() -> int:
+    total = int(psutil.virtual_memory().total)
+    with contextlib.suppress(OSError, ValueError):  # no container, or no limit
+        total = min(total, int(_CONTAINER_LIMIT.read_text()))
+    return total
+
+
+def require_memory(capacity: int, bytes_per_row: int) -> None:
+    needed, available = capacity * bytes_per_row, machine_bytes()
+    if needed > available:
+        raise UserError(
+            f"A replay of {capacity:,} observations needs about {needed / 1e9:,.1f} GB, and this machine has "
+            f"{available / 1e9:,.1f} GB. Set DQNAgent.replay_capacity well below {available // bytes_per_row:,}."
+        )

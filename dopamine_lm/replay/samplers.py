@@ -1,0 +1,105 @@
+"""Chooses which transitions to learn from.
+
+Transitions are numbered as they are completed. Number n lies in slot n % capacity.
+"""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import Fraction
+from dopamine_lm.replay.sum_tree import SumTree
+
+_SMALLEST_ERROR = 1e-10  # keeps every transition reachable, and its weight finite
+
+
+class Sampler(Protocol):
+    def allocate(self, capacity: int) -> None: ...
+
+    def sample(self, live: range, shape: tuple[int, int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Returns slots and importance weights, both [batches, batch size]."""
+
+    def update(self, slots: np.ndarray, errors: np.ndarray) -> None: ...
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: dict[str, Any]) -> None: ...
+
+
+@configurable()
+class UniformSampler:
+    def __init__(self) -> None:
+        self._capacity = 0
+
+    def allocate(self, capacity: int) -> None:
+        self._capacity = capacity
+
+    def sample(self, live: range, shape: tuple[int, int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        return rng.integers(live.start, live.stop, shape) % self._capacity, np.ones(shape, np.float32)
+
+    def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        """Errors do not matter to uniform sampling."""
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """There is no state."""
+
+
+@configurable()
+class PrioritizedSampler:
+    """Stratified proportional sampling (Schaul et al. 2016). The defaults are Dopamine's.
+
+    Args:
+        priority_exponent: a transition's priority is its loss to this power.
+        importance_exponent: its weight is its priority to minus this power, over the batch's largest.
+    """
+
+    def __init__(self, priority_exponent: Fraction = 0.5, importance_exponent: Fraction = 0.5) -> None:
+        self._priority_exponent = priority_exponent
+        self._importance_exponent = importance_exponent
+        self._largest_priority = 1.0
+        self._known = range(0)  # the transitions that the tree has heard of
+
+    def allocate(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._tree = SumTree(capacity)
+
+    def sample(self, live: range, shape: tuple[int, int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        self._catch_up(live)
+        strata = (np.arange(shape[1]) + rng.random(shape)) / shape[1]
+        slots = self._tree.find(strata.ravel() * self._tree.total).reshape(shape)
+        weights = self._tree.priorities[slots] ** -self._importance_exponent
+        return slots, (weights / weights.max(axis=1, keepdims=True)).astype(np.float32)
+
+    def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        priorities = (np.abs(errors.astype(np.float64)) + _SMALLEST_ERROR) ** self._priority_exponent
+        self._largest_priority = max(self._largest_priority, float(priorities.max()))
+        self._tree.set(slots.ravel(), priorities.ravel())
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "known": [self._known.start, self._known.stop],
+            "priorities": self._tree.priorities[self._slots(self._known.start, self._known.stop)],
+            "largest_priority": self._largest_priority,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._known = range(*state["known"])
+        self._largest_priority = state["largest_priority"]
+        self._tree.set(self._slots(*state["known"]), state["priorities"])
+
+    def _catch_up(self, live: range) -> None:
+        """Forgets evicted transitions, and gives new ones the largest priority seen."""
+        evicted = self._slots(self._known.start, min(self._known.stop, live.start))
+        added = self._slots(max(self._known.stop, live.start), live.stop)
+        self._tree.priorities[evicted] = 0
+        self._tree.priorities[added] = self._largest_priority
+        changed = np.concatenate([evicted, added])
+        self._tree.set(changed, self._tree.priorities[changed])
+        self._known = live
+
+    def _slots(self, start: int, stop: int) -> np.ndarray:
+        return np.arange(start, stop) % self._capacity

@@ -1,0 +1,61 @@
+"""Encodes each distinct text once."""
+
+import collections
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+PADDING = -1  # follows the token ids of a short text in a batch
+RECENT_TEXTS = 4096  # kept even when replay does not hold them, which serves evaluation
+_SHORTEST_BUCKET = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class EncodedText:
+    text: str
+    features: np.ndarray  # a float32 embedding, or int32 token ids
+    truncated: bool
+
+
+class TextCache:
+    """Finds a text for as long as anything refers to it, so replay's texts are never evicted."""
+
+    def __init__(self, encode: Callable[[str], tuple[np.ndarray, bool]]) -> None:
+        self._encode = encode
+        self._alive: weakref.WeakValueDictionary[str, EncodedText] = weakref.WeakValueDictionary()
+        self._recent: collections.deque[EncodedText] = collections.deque(maxlen=RECENT_TEXTS)
+        self._hits = self._misses = 0
+
+    def __getitem__(self, text: str) -> EncodedText:
+        encoded = self._alive.get(text)
+        if encoded is not None:
+            self._hits += 1
+            return encoded
+        self._misses += 1
+        features, truncated = self._encode(text)
+        dtype = np.int32 if np.issubdtype(np.asarray(features).dtype, np.integer) else np.float32
+        encoded = self._alive[text] = EncodedText(text, np.array(features, dtype), bool(truncated))
+        self._recent.append(encoded)
+        return encoded
+
+    def pop_counts(self) -> tuple[int, int]:
+        """Returns the hits and the misses since the last call."""
+        counts, self._hits, self._misses = (self._hits, self._misses), 0, 0
+        return counts
+
+    def adopt(self, encoded: EncodedText) -> EncodedText:
+        """Takes in a text from a checkpoint, and returns the one copy to refer to."""
+        return self._alive.setdefault(encoded.text, encoded)
+
+
+def batch_features(texts: Sequence[EncodedText]) -> np.ndarray:
+    """Stacks embeddings, or pads token ids to a power of two so that few shapes are compiled."""
+    if texts[0].features.dtype != np.int32:
+        return np.array([text.features for text in texts])
+    longest = max(_SHORTEST_BUCKET, *(len(text.features) for text in texts))
+    tokens = np.full((len(texts), 1 << (longest - 1).bit_length()), PADDING, np.int32)
+    for row, text in zip(tokens, texts, strict=True):
+        row[: len(text.features)] = text.features
+    return tokens

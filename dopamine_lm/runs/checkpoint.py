@@ -1,0 +1,72 @@
+"""Reads one checkpoint, and checks every file against its manifest."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import lz4.frame
+import numpy as np
+import safetensors.numpy
+
+from dopamine_lm.replay.chunks import Chunks
+from dopamine_lm.runs import files
+
+MANIFEST, POLICY, TRAINING = "manifest.json", "policy.safetensors", "training.safetensors"
+
+
+class Damaged(Exception):
+    """A checkpoint's file is missing, unreadable or not what was written."""
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def sealed(manifest: dict[str, Any]) -> bytes:
+    """Returns the manifest as a file that holds its own checksum."""
+    return json.dumps({"sha256": checksum(json.dumps(manifest).encode()), **manifest}, indent=1).encode()
+
+
+class Checkpoint:
+    """docs/run_folder.md describes the manifest. Its paths are relative to checkpoints/."""
+
+    def __init__(self, folder: Path) -> None:
+        self.name = folder.name
+        self._root = folder.parent
+        try:
+            self.manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+            intact = self.manifest.pop("sha256") == checksum(json.dumps(self.manifest).encode())
+        except OSError as error:
+            raise Damaged(f"{folder / MANIFEST}: {error.strerror}") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            intact = False
+        if not intact:
+            raise Damaged(f"{folder / MANIFEST} does not match its checksum")
+
+    def verify(self) -> None:
+        """Reads all that a run needs to continue from here."""
+        for path in self.manifest["checksums"]:
+            self._read(path)
+
+    def policy(self) -> dict[str, np.ndarray]:
+        return safetensors.numpy.load(self._read(f"{self.name}/{POLICY}"))
+
+    def training(self) -> dict[str, Any]:
+        return dict(files.unpack(self._read(f"{self.name}/{TRAINING}")))
+
+    def replay_chunks(self) -> Chunks:
+        return {name: functools.partial(self._chunk, path) for name, path in self.manifest["chunks"].items()}
+
+    def _chunk(self, path: str) -> dict[str, Any]:
+        return dict(files.unpack(lz4.frame.decompress(self._read(path))))
+
+    def _read(self, path: str) -> bytes:
+        try:
+            content = (self._root / path).read_bytes()
+        except OSError as error:
+            raise Damaged(f"{self._root / path}: {error.strerror}") from None
+        if checksum(content) != self.manifest["checksums"].get(path):
+            raise Damaged(f"{self._root / path} does not match its checksum")
+        return content

@@ -1,0 +1,56 @@
+"""Durable writes, and the one format that checkpoint files have: arrays and JSON in safetensors."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+PARTIAL = ".partial"  # marks what is still being written
+
+
+def write_durably(path: Path, content: bytes, mode: str = "wb") -> None:
+    with path.open(mode) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes a folder's entries survive a power cut. Windows has no call for that."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def replace_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(PARTIAL)  # not the file's own name, by which TensorBoard would pick it up
+    write_durably(partial, content)
+    partial.replace(path)
+    sync_folder(path.parent)
+
+
+def pack(tree: Any) -> bytes:
+    """Serializes JSON values with NumPy arrays among them."""
+    arrays: dict[str, np.ndarray] = {}
+
+    def set_aside(array: np.ndarray) -> dict[str, str]:
+        key = str(len(arrays))
+        arrays[key] = np.require(array, requirements="C")
+        return {"$array": key}
+
+    text = json.dumps(tree, default=set_aside)
+    return safetensors.numpy.save({**arrays, "json": np.frombuffer(text.encode(), np.uint8)})
+
+
+def unpack(content: bytes) -> Any:
+    arrays = safetensors.numpy.load(content)
+    return json.loads(
+        arrays["json"].tobytes(),
+        object_hook=lambda item: arrays[item["$array"]] if "$array" in item else item,
+    )

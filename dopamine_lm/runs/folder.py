@@ -1,0 +1,99 @@
+"""A run folder: its format version, its lock and its config.gin."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from dopamine_lm.errors import UserError
+from dopamine_lm.runs import files
+from dopamine_lm.runs.checkpoint import Checkpoint
+from dopamine_lm.runs.checkpoints import Checkpoints
+
+FORMAT_VERSION = 1
+
+_CONFIG_HEADER = "# The settings that took effect in this run.\n\n"
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config_file = self.path / "config.gin"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._format_file = self.path / "format.json"
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        folder = cls(path)
+        if not folder.holds_run():
+            raise UserError(f"There is no run in {folder.path}: it has no format.json.")
+        return folder
+
+    def holds_run(self) -> bool:
+        """Also refuses a run whose format this release cannot read."""
+        if not self._format_file.is_file():
+            return False
+        try:
+            version = int(json.loads(self._format_file.read_bytes())["format_version"])
+        except (ValueError, KeyError, TypeError):
+            raise UserError(
+                f'{self._format_file} is damaged. This release writes it as {{"format_version": {FORMAT_VERSION}}}.'
+            ) from None
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format version {version}, which is newer than the {FORMAT_VERSION} "
+                "that this release reads. Upgrade dopamine_lm."
+            )
+        return True
+
+    def resume(self) -> Checkpoint | None:
+        """Returns the checkpoint to continue from. None means that nothing was ever saved here."""
+        if self.checkpoints.any_saved():
+            return self.checkpoints.resume()
+        if self.metrics_file.exists() and self.metrics_file.stat().st_size:
+            raise UserError(
+                f"{self.path} has metrics and no checkpoint, so it cannot be continued, and we will not restart it "
+                "from zero. Restore its checkpoints folder, or use a new base_dir."
+            )
+        return None
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the folder for this process. The system frees the lock when the process dies."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+        except filelock.Timeout:
+            raise UserError(f"{self.path} is in use by another process. Stop it, or use another base_dir.") from None
+        except OSError as error:
+            raise UserError(f"{self.path} cannot be the base_dir: {error.strerror}.") from None
+        with lock:
+            if not self.holds_run():
+                ours = (self.config_file, self.metrics_file, self.path / "checkpoints")
+                if foreign := [path.name for path in ours if path.exists()]:
+                    raise UserError(
+                        f"{self.path} has {' and '.join(foreign)} but no format.json, so it is not a run of ours "
+                        "and we will not write over it. Use another base_dir."
+                    )
+            yield
+
+    def write_config(self, gin_text: str) -> None:
+        with self.writing():
+            if not self._format_file.exists():
+                files.replace_atomically(self._format_file, json.dumps({"format_version": FORMAT_VERSION}).encode())
+            files.replace_atomically(self.config_file, (_CONFIG_HEADER + gin_text).encode())
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"Writing to {self.path} failed: {error.strerror or error}. What was saved before is intact. "
+                "Mend that, and run the same command again to continue."
+            ) from error

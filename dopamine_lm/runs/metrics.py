@@ -1,0 +1,103 @@
+"""metrics.jsonl and TensorBoard. Both are made from the history that the newest checkpoint holds."""
+
+import io
+import json
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from dopamine_lm.errors import UserError
+from dopamine_lm.runs import files
+from dopamine_lm.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    import pandas
+
+Metrics = dict[str, Any]
+History = list[tuple[float, Metrics]]  # an entry for each iteration: when it ended, and its metrics
+
+_TAGS = {
+    # Dopamine's
+    "train_return": "Train/AverageReturns",
+    "train_episodes": "Train/NumEpisodes",
+    "steps_per_second": "Train/AverageStepsPerSecond",
+    "eval_return": "Eval/AverageReturns",
+    "eval_episodes": "Eval/NumEpisodes",
+    # ours
+    "loss": "Train/Loss",
+    "mean_q": "Train/MeanQ",
+    "epsilon": "Train/Epsilon",
+    "gradient_norm": "Train/GradientNorm",
+}
+
+
+class MetricsLog:
+    def __init__(self, folder: RunFolder) -> None:
+        self._lines = folder.metrics_file
+        self._events = folder.tensorboard / "events.out.tfevents.0.dopamine_lm"
+
+    def match(self, history: History) -> None:
+        """Makes both logs say exactly what `history` does, however the last process left them."""
+        self._events.parent.mkdir(exist_ok=True)
+        header = _record(Event(file_version="brain.Event:2"))
+        for path, expected in (
+            (self._lines, b"".join(_line(metrics) for _, metrics in history)),
+            (self._events, header + b"".join(_event(*entry) for entry in history)),
+        ):
+            found = path.read_bytes() if path.exists() else b""
+            if expected.startswith(found):  # appending keeps an open TensorBoard following the file
+                files.write_durably(path, expected[len(found) :], "ab")
+            else:
+                files.replace_atomically(path, expected)
+
+    def append(self, wall_time: float, metrics: Metrics) -> None:
+        files.write_durably(self._lines, _line(metrics), "ab")
+        files.write_durably(self._events, _event(wall_time, metrics), "ab")
+
+
+def load_metrics(base_dir: str | os.PathLike[str]) -> "pandas.DataFrame":
+    """Returns a run's metrics.jsonl, a row for each iteration."""
+    import pandas
+
+    path = RunFolder.existing(base_dir).metrics_file
+    text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+    rows = []
+    for number, line in enumerate(text.splitlines(keepends=True), start=1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            if line.endswith("\n"):  # a last line without one is still being written
+                raise UserError(f"{path}, line {number}, is damaged. Training there again restores it.") from None
+    return pandas.DataFrame(
+        [{name: math.nan if value is None else value for name, value in row.items()} for row in rows]
+    )
+
+
+def _line(metrics: Metrics) -> bytes:
+    finite = {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
+    return json.dumps(finite).encode() + b"\n"
+
+
+def _event(wall_time: float, metrics: Metrics) -> bytes:
+    values = [
+        Summary.Value(tag=_tag(name), simple_value=value)
+        for name, value in metrics.items()
+        if value is not None and name not in ("iteration", "steps")
+    ]
+    return _record(Event(wall_time=wall_time, step=metrics["steps"], summary=Summary(value=values)))
+
+
+def _tag(name: str) -> str:
+    if name in _TAGS:
+        return _TAGS[name]
+    return f"Eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"Train/{name.removeprefix('train_')}"
+
+
+def _record(event: Event) -> bytes:
+    buffer = io.BytesIO()
+    RecordWriter(buffer).write(event.SerializeToString())
+    return buffer.getvalue()

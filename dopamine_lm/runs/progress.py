@@ -1,0 +1,40 @@
+"""What a run shows on standard error: a progress bar, and a line for each iteration."""
+
+from rich import progress
+from rich.console import Console
+
+from dopamine_lm.runs.metrics import Metrics
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(
+            stderr=True, force_jupyter=False, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=self._console,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("steps")
+
+    def say(self, message: str) -> None:
+        self._console.print(message)
+
+    def bar(self, steps: int, total: int) -> progress.Progress:
+        """Returns a context manager that shows the bar."""
+        self._bar.reset(self._task, completed=steps, total=total)
+        return self._bar
+
+    def advance_to(self, steps: int) -> None:
+        self._bar.update(self._task, completed=steps)
+
+    def iteration(self, metrics: Metrics) -> None:
+        shown = ("train_return", "eval_return", "loss", "steps_per_second")
+        figures = "  ".join(f"{name} {metrics[name]:.5g}" for name in shown if metrics[name] is not None)
+        self.say(f"iteration {metrics['iteration']}  steps {metrics['steps']}  {figures}")

@@ -1,0 +1,41 @@
+"""Turns Ctrl-C and SIGTERM into a request to stop, which the run honours between two steps."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+
+class StopRequested(Exception):
+    pass
+
+
+class StopSignals:
+    """A context manager. A second Ctrl-C stops at once, which the atomic saves can bear."""
+
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self._outer_handlers: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> "StopSignals":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._outer_handlers[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._outer_handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def check(self) -> None:
+        if self.received:
+            raise StopRequested
+
+    def exception(self) -> BaseException:
+        """What the signal would have done to the caller."""
+        return KeyboardInterrupt() if self.received == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = self.received or signal.Signals(number)

@@ -1,0 +1,28 @@
+"""Every random stream of a run derives from its one seed, by name."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+
+from dopamine_lm.context import ContextValue
+
+run_seed = ContextValue(0)
+
+
+def derive_seed(*path: int | str) -> int:
+    """Returns a seed below 2**30, which leaves ale-py's int32 room for an episode number."""
+    digest = hashlib.blake2b("/".join(map(str, path)).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little") >> 2
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Sets `run_seed`, and seeds `random`, from which Keras's initializers draw. Restores both."""
+    outer_state = random.getstate()
+    random.seed(seed)
+    try:
+        with run_seed.set_to(seed):
+            yield
+    finally:
+        random.setstate(outer_state)

@@ -1,0 +1,35 @@
+"""Imports the modules that a configuration names, where the caller allows it."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from dopamine_lm.context import ContextValue
+from dopamine_lm.errors import UserError
+
+# False while the configuration comes from a run folder that the caller has not vouched for.
+trusted = ContextValue(True)
+
+TRUST_ADVICE = "If you trust the run folder, pass --trust_code (in Python, trust_code=True)."
+
+
+def may_import(module: str) -> bool:
+    return trusted.get() or module.split(".")[0] == "dopamine_lm"
+
+
+def import_module(module: str, beside: Path | None = None) -> None:
+    """Imports `module` from Python's path, the folder `beside`, or the working directory."""
+    if not may_import(module):
+        raise UserError(f"This run names the module {module!r}, and importing it runs code. {TRUST_ADVICE}")
+    folders = [str(folder) for folder in (beside, Path.cwd()) if folder]
+    sys.path.extend(folders)
+    importlib.invalidate_caches()
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise UserError(f"There is no module {module!r} on Python's path or in {' or '.join(folders)}.") from None
+    finally:
+        for folder in folders:
+            sys.path.remove(folder)
