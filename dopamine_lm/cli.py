@@ -134,6 +134,6 @@ def _own_message(error: Exception) -> str:
     return message.split("\x1b[1m")[-1].split("\x1b[0m")[0]
 
 
-def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
+def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any, **others: Any) -> None:
     ours = issubclass(category, RunWarning)
     sys.stderr.write(f"Warning: {message}\n" if ours else warnings.formatwarning(message, category, filename, lineno))

@@ -21,8 +21,8 @@ class Outcome:
 def play_episodes(
     actor: Actor, lanes: Lanes, seeds: range, epsilon: float, before_step: Callable[[], None] = lambda: None
 ) -> list[Outcome]:
-    """Plays one episode for each seed, to its end, so that short episodes weigh no more than long ones."""
-    unplayed = iter(seeds)
+    """Plays one episode for each seed, a fixed share to a lane, so that short episodes weigh no more than long ones."""
+    unplayed = [iter(seeds[lane :: len(lanes)]) for lane in range(len(lanes))]
     outcomes: dict[int, Outcome] = {}
     stacks = [actor.empty_stack] * len(lanes)
     allowed = np.ones((len(lanes), actor.spec.num_actions), bool)
@@ -34,7 +34,7 @@ def play_episodes(
 
     def begin_next_episode(lane: int) -> None:
         rngs.pop(lane, None)
-        if (seed := next(unplayed, None)) is not None:
+        if (seed := next(unplayed[lane], None)) is not None:
             rngs[lane] = np.random.default_rng([seed, 1])  # not the environment's own stream
             stacks[lane] = actor.empty_stack
             see(lane, lanes.reset(lane, seed))

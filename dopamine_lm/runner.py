@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-import dopamine_lm.networks.scratch  # noqa: F401  (registers its gin name)
+import dopamine_lm.agents.schedules
+import dopamine_lm.networks.scratch  # noqa: F401  (nothing else imports these two, and they register gin names)
 from dopamine_lm.agents.agent import DQNAgent
 from dopamine_lm.backend import require_eager_tensorflow
 from dopamine_lm.collection import LaneCollector
@@ -139,9 +140,7 @@ class Runner:
         if len(unmatched) == len(network.variables):
             raise UserError(f"Runner.init_from: none of the weights in {self._init_from} fits this run's network.")
         if unmatched:
-            warn(
-                f"Runner.init_from: {self._init_from} has no weights that fit {', '.join(unmatched)}, which start afresh."
-            )
+            warn(f"Runner.init_from: nothing in {self._init_from} fits {', '.join(unmatched)}, which start afresh.")
         agent.learner.sync_target()
 
 

@@ -10,6 +10,7 @@ from dopamine_lm.envs.spec import EnvSpec, Observation
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.replay.texts import EncodedText, TextCache, batch_features
+from dopamine_lm.seeding import seeded
 
 Percept = np.ndarray | EncodedText  # an observation as replay keeps it
 Stack = tuple[Any, ...]  # an episode's newest percepts, oldest first
@@ -31,7 +32,8 @@ class Actor:
         self.spec = spec
         self.network = QNetwork(spec, encoder, head, seed)
         self.texts = TextCache(self.network.encoder.prepare) if spec.is_text else None
-        self.blank = self.perceive(spec.blank_observation())
+        with seeded(seed):  # a transformer loads here, and would draw from the caller's `random`
+            self.blank = self.perceive(spec.blank_observation())
         self.empty_stack: Stack = (self.blank,) * stack_size
         self.network.build(self.states([self.empty_stack]))
         self._q_values = Compiled(lambda *inputs: [self.network(*inputs).q_values], jit_compile)

@@ -52,6 +52,7 @@ class DQNAgent:
         epsilon_eval: Fraction = 0.001,
         epsilon_decay_period: Count = 250_000,
         optimizer: Callable[[], Any] | keras.optimizers.Optimizer = Adam,
+        learning_rate_schedule: Any = None,
         encoder: Callable[..., Any] | None = None,
         head: Callable[..., Any] = QHead,
         loss: Callable[..., Any] = QLearningLoss,
@@ -64,6 +65,9 @@ class DQNAgent:
         self._min_replay_history, self._batch_size = min_replay_history, batch_size
         self._update_period, self._target_update_period = update_period, target_update_period
         self._epsilon_schedule = (min_replay_history, epsilon_decay_period, epsilon_train)
+        self._schedule = learning_rate_schedule and instance(
+            learning_rate_schedule, "DQNAgent.learning_rate_schedule", "factor"
+        )
         self._learned_up_to = 0  # the step count at the last call of `learn`
 
         spec, seed = EnvSpec.of(environment), run_seed.get()
@@ -75,7 +79,7 @@ class DQNAgent:
             )
             texts, blank = self.actor.texts, self.actor.blank
             self.replay = Replay(
-                stores.array_store(blank) if texts is None else stores.TextStore(texts),
+                stores.array_store(np.asarray(blank)) if texts is None else stores.TextStore(texts),
                 instance(sampler, "DQNAgent.sampler", "sample"),
                 blank,
                 capacity=replay_capacity,
@@ -156,7 +160,7 @@ class DQNAgent:
     def _update(self, count: int) -> None:
         slots, batches = self.replay.sample(count, self._batch_size, self._rng)
         try:
-            errors, metrics = self.learner.update(batches)
+            errors, metrics = self.learner.update(batches, self._schedule.factor(self.steps) if self._schedule else 1.0)
         except NotFinite as error:
             raise UserError(
                 f"Training stopped at step {self.steps}: {error}. That update was not applied, and the checkpoints "

@@ -1,17 +1,20 @@
 """Calls a TensorFlow function from NumPy with as little overhead as TensorFlow allows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+# Making a tensor costs as much as copying this many bytes, so smaller arrays travel as one tensor.
+_PACK_BELOW_BYTES = 200_000
 
 
 class Compiled:
     """A function of arrays that returns a list of tensors, traced once for each set of shapes."""
 
     def __init__(self, function: Callable[..., list[tf.Tensor]], jit_compile: bool) -> None:
-        self._function = tf.function(function, jit_compile=jit_compile, autograph=False)
+        self._function, self._jit_compile = function, jit_compile
         self._traces: dict[tuple[tuple[int, ...], ...], Any] = {}
 
     @property
@@ -19,8 +22,27 @@ class Compiled:
         return len(self._traces)
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        packed = b"".join([array.tobytes() for array in arrays if array.nbytes < _PACK_BELOW_BYTES])
+        tensors = [tf.constant(np.frombuffer(packed, np.uint8))]
+        tensors += [tf.constant(array) for array in arrays if array.nbytes >= _PACK_BELOW_BYTES]
         shapes = tuple(array.shape for array in arrays)
-        tensors = [tf.constant(array) for array in arrays]
         if shapes not in self._traces:
-            self._traces[shapes] = self._function.get_concrete_function(*tensors)
+            self._traces[shapes] = self._trace(arrays, tensors)
         return [output.numpy() for output in self._traces[shapes](*tensors)]
+
+    def _trace(self, arrays: Sequence[np.ndarray], tensors: Sequence[tf.Tensor]) -> Any:
+        layouts = [(array.shape, array.dtype, array.nbytes) for array in arrays]
+
+        def unpacking(packed: tf.Tensor, *large: tf.Tensor) -> list[tf.Tensor]:
+            inputs, offset, unpacked = [], 0, iter(large)
+            for shape, dtype, size in layouts:
+                if size >= _PACK_BELOW_BYTES:
+                    inputs.append(next(unpacked))
+                    continue
+                items = tf.reshape(packed[offset : offset + size], [-1, dtype.itemsize])
+                inputs.append(tf.reshape(items != 0 if dtype == bool else tf.bitcast(items, dtype), shape))
+                offset += size
+            with tf.name_scope("compiled"):  # outside a scope, a layer class named _Block is an invalid name
+                return self._function(*inputs)
+
+        return tf.function(unpacking, jit_compile=self._jit_compile, autograph=False).get_concrete_function(*tensors)

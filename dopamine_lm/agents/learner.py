@@ -37,6 +37,9 @@ class Learner:
         self._trainable = online.trainable_variables
         self._scales_loss = online.computes_in_float16  # small gradients vanish in float16
         with building():
+            if not isinstance(optimizer.learning_rate, keras.Variable):
+                raise UserError("Give the optimizer a number as its rate, and use DQNAgent.learning_rate_schedule.")
+            self._base_rate = float(optimizer.learning_rate)
             optimizer.build(self._trainable)
             self._loss_scale = tf.Variable(_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
         self._metric_names: list[str] = []
@@ -44,9 +47,10 @@ class Learner:
         self.sync_target = Compiled(self._copy_to_target, jit_compile=False)
         self.sync_target()
 
-    def update(self, batches: Batch) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def update(self, batches: Batch, rate_factor: float = 1.0) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Learns from U batches in turn. Returns the errors [U, B], and metrics [U] by name."""
-        errors, scalars = self._update_each(np.array([self._seed, self.updates], np.int64), *batches)
+        seed, rate = np.array([self._seed, self.updates], np.int64), np.array(self._base_rate * rate_factor, np.float32)
+        errors, scalars = self._update_each(seed, rate, *batches)
         self.updates += len(errors)
         sound, *columns = scalars.T
         metrics = dict(zip(self._metric_names, columns, strict=True))
@@ -92,8 +96,9 @@ class Learner:
         self._metric_names = list(metrics)
         return errors, tf.stack([tf.cast(scalar, tf.float32) for scalar in (sound, *metrics.values())])
 
-    def _update_in_a_loop(self, first_seed: tf.Tensor, *batches: tf.Tensor) -> list[tf.Tensor]:
+    def _update_in_a_loop(self, first_seed: tf.Tensor, rate: tf.Tensor, *batches: tf.Tensor) -> list[tf.Tensor]:
         """One call for all the updates that are due: for a small network, a call costs more than an update."""
+        self._optimizer.learning_rate = tf.cast(rate, self._optimizer.learning_rate.dtype)
         count = batches[0].shape[0]
         if count == 1:
             return [output[None] for output in self._update(first_seed, *(array[0] for array in batches))]

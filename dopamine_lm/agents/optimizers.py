@@ -6,12 +6,10 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Decay, Fraction, NonNegative, Positive, PositiveCount
 from dopamine_lm.errors import UserError
 
-LearningRate = NonNegative | keras.optimizers.schedules.LearningRateSchedule
-
 
 @configurable()
 def Adam(
-    learning_rate: LearningRate = 1e-3,
+    learning_rate: NonNegative = 1e-3,
     beta_1: Decay = 0.9,
     beta_2: Decay = 0.999,
     epsilon: Positive = 1e-7,
@@ -30,7 +28,7 @@ def Adam(
 
 @configurable()
 def RMSprop(
-    learning_rate: LearningRate = 1e-3,
+    learning_rate: NonNegative = 1e-3,
     rho: Decay = 0.9,
     momentum: Fraction = 0.0,
     epsilon: Positive = 1e-7,

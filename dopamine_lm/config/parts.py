@@ -27,7 +27,7 @@ def configurable(*inputs: str) -> Callable[[Part], Part]:
 
     def register(part: Any) -> Any:
         if inspect.isclass(part):
-            part.__init__ = _checking(part.__init__, part.__name__, ("self", *inputs))
+            part.__init__ = _checking(part.__init__, part.__name__, ("self", *inputs))  # type: ignore[method-assign]
         else:
             part = _checking(part, part.__name__, inputs)
         return gin.configurable(module=MODULE, denylist=list(inputs))(part)

@@ -64,11 +64,13 @@ class Lanes:
         self._simulators: AtariLanes | GymnasiumLanes
         if isinstance(self.env, AtariGame):
             self._simulators = self.env.lanes(count)
+            self._names = [env_name(self.env)] * count
         else:
             envs = [self.env, *(create_env() for _ in range(count - 1))]
             if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
                 raise UserError("Runner.create_environment_fn must return a new environment at each call.")
             self._simulators = GymnasiumLanes(envs, self.spec.first_action)
+            self._names = [env_name(env) for env in envs]
 
     def __len__(self) -> int:
         return len(self.episodes)
@@ -126,7 +128,7 @@ class Lanes:
     def _place(self, lane: int) -> str:
         episode = self.episodes[lane]
         return (
-            f"{env_name(self.env)}, lane {lane}, step {self.steps} "
+            f"{self._names[lane]}, lane {lane}, step {self.steps} "
             f"(step {len(episode.actions)} of the episode with seed {episode.seed})"
         )
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -23,9 +24,12 @@ class EnvSpec:
     def of(cls, env: Any) -> "EnvSpec":
         actions = getattr(env, "action_space", None)
         if isinstance(actions, spaces.Box):
+            discrete_version = env_name(env).replace("Continuous", "")
+            has_one = discrete_version != env_name(env) and discrete_version in gymnasium.registry
             raise UserError(
                 f"{env_name(env)} has a continuous action space, {actions}, and Q-learning needs Discrete "
-                "actions. Use the task's discrete version, or discretize it with create_environment.wrappers."
+                "actions. A wrapper in create_environment.wrappers can discretize it."
+                + (f" Did you mean {discrete_version!r}?" if has_one else "")
             )
         if not isinstance(actions, spaces.Discrete):
             raise UserError(

@@ -15,6 +15,7 @@ from dopamine_lm.networks.model_files import ModelFiles
 from dopamine_lm.networks.scope import building
 
 _LONGEST_DEFAULT = 512
+_UNUSED = "pooler"  # a layer of the BERT families, which many checkpoints lack
 
 
 class Backbone:
@@ -66,6 +67,8 @@ class Backbone:
         chosen = {}
         for variable in self.model.weights:
             name = variable.name.split("/", 1)[1].removesuffix(":0")  # the model's own name has a counter
+            if _UNUSED in name:
+                continue
             block = re.search(rf"{re.escape(family.block_prefix)}(\d+)/", name)
             after_last_block = family.final_norm is not None and f"/{family.final_norm}/" in name
             if layers is None or after_last_block or (block and int(block[1]) >= self.num_layers - layers):
@@ -77,7 +80,6 @@ class Backbone:
         from tf_keras.src.mixed_precision.policy import Policy, policy_scope
 
         name = self._files.name
-        without_pooler = {"add_pooling_layer": False} if self._files.family.has_pooler else {}
         with building(), policy_scope(Policy(self._dtype_policy)), _quiet_transformers():
             try:
                 model, report = self._model_class.from_pretrained(
@@ -85,7 +87,6 @@ class Backbone:
                     config=self._config,
                     use_safetensors=True,
                     output_loading_info=True,
-                    **without_pooler,
                 )
             except (
                 OSError,
@@ -94,7 +95,8 @@ class Backbone:
                 tf.errors.InvalidArgumentError,
             ) as error:
                 raise UserError(f"The weights of {name} cannot be loaded: {error}") from None
-        if lacking := sorted(report["missing_keys"]):  # transformers would only warn, and use random ones
+        # transformers would only warn, and use random ones.
+        if lacking := sorted(key for key in report["missing_keys"] if _UNUSED not in key):
             raise UserError(
                 f"The checkpoint of {name} lacks {len(lacking)} tensors that we use: {', '.join(lacking[:3])}"
             )
@@ -112,7 +114,7 @@ class Backbone:
             raise UserError(f"{self._files.name} has no usable tokenizer; it needs a tokenizer.json: {error}") from None
         if len(tokenizer) > self._config.vocab_size:
             raise UserError(
-                f"The tokenizer of {self._files.name} has {len(tokenizer)} tokens, and its model {self._config.vocab_size}."
+                f"{self._files.name} has {len(tokenizer)} tokens and only {self._config.vocab_size} embeddings."
             )
         if self.max_length <= tokenizer.num_special_tokens_to_add():
             raise UserError(f"TransformerEncoder.max_length is {self.max_length}, which special tokens alone fill.")

@@ -1,6 +1,7 @@
 """From an encoder's features to a value for each action."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -10,7 +11,7 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable, instance
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.noise import NoisyDense, fold_in
+from dopamine_lm.networks.noise import NoisyDense, draw_noise
 
 
 class Values(NamedTuple):
@@ -75,15 +76,25 @@ class QHead(keras.layers.Layer):
         self.state_stream = stream("state", self.width) if dueling else []
 
     def call(self, features: tf.Tensor, seed: tf.Tensor | None = None) -> Values:
-        outputs = self._through(self.action_stream, features, fold_in(seed, 0))
-        outputs = tf.reshape(outputs, [-1, self.num_actions, self.width])
+        noises = self._noises(features.shape[-1], seed)
+        outputs = tf.reshape(_through(self.action_stream, features, noises), [-1, self.num_actions, self.width])
         if self.state_stream:
-            state_values = self._through(self.state_stream, features, fold_in(seed, 1))
+            state_values = _through(self.state_stream, features, noises)
             outputs += state_values[:, None] - tf.reduce_mean(outputs, axis=1, keepdims=True)
         return self.distribution.values(outputs) if self.distribution else Values(outputs[..., 0])
 
-    def _through(self, stream: list[keras.layers.Layer], features: tf.Tensor, seed: tf.Tensor | None) -> tf.Tensor:
-        for index, layer in enumerate(stream):
-            features = tf.nn.relu(features) if index else features
-            features = layer(features, fold_in(seed, index)) if self.noisy else layer(features)
-        return features
+    def _noises(self, feature_count: int, seed: tf.Tensor | None) -> Iterator[tf.Tensor] | None:
+        if not self.noisy or seed is None:
+            return None
+        sizes = []
+        for stream in (self.action_stream, self.state_stream):
+            widths = [feature_count, *(layer.units for layer in stream)]
+            sizes += [inputs + units for inputs, units in itertools.pairwise(widths)]
+        return iter(draw_noise(sizes, seed))
+
+
+def _through(stream: list[keras.layers.Layer], features: tf.Tensor, noises: Iterator[tf.Tensor] | None) -> tf.Tensor:
+    for index, layer in enumerate(stream):
+        features = tf.nn.relu(features) if index else features
+        features = layer(features) if noises is None else layer(features, next(noises))
+    return features

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.utils
 
 from dopamine_lm.errors import UserError, did_you_mean
 
@@ -19,17 +20,16 @@ class Family:
     positions_key: str | None  # None where positions are relative
     block_prefix: str  # before a block's number in a variable's name
     final_norm: str | None = None  # a layer after the last block
-    has_pooler: bool = False
     reserved_positions: int = 0
     bears_float16: bool = True
 
 
 _BERT = ("num_hidden_layers", "hidden_size", "max_position_embeddings", "layer_._")
 FAMILIES = {
-    "bert": Family("TFBertModel", *_BERT, has_pooler=True),
+    "bert": Family("TFBertModel", *_BERT),
     "distilbert": Family("TFDistilBertModel", "n_layers", "dim", "max_position_embeddings", "layer_._"),
-    "roberta": Family("TFRobertaModel", *_BERT, has_pooler=True, reserved_positions=2),
-    "xlm-roberta": Family("TFXLMRobertaModel", *_BERT, has_pooler=True, reserved_positions=2),
+    "roberta": Family("TFRobertaModel", *_BERT, reserved_positions=2),
+    "xlm-roberta": Family("TFXLMRobertaModel", *_BERT, reserved_positions=2),
     "gpt2": Family("TFGPT2Model", "n_layer", "n_embd", "n_positions", "h_._", "ln_f"),
     "t5": Family(
         "TFT5EncoderModel", "num_layers", "d_model", None, "block_._", "final_layer_norm", bears_float16=False
@@ -74,6 +74,13 @@ class ModelFiles:
         return FAMILIES[self.config["model_type"]]
 
 
+class _NoBar(huggingface_hub.utils.tqdm):
+    """Hides the count of files, which shows even when all are cached. A real download has its own bar."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})
+
+
 def find_model(name: str, revision: str | None) -> ModelFiles:
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -99,7 +106,9 @@ def find_model(name: str, revision: str | None) -> ModelFiles:
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar)
+        )
     except (OSError, ValueError) as error:
         suggestion = "" if name in KNOWN_MODELS else did_you_mean(name, KNOWN_MODELS)
         at = f" at revision {revision}" if revision else ""

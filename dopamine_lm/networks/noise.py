@@ -6,9 +6,9 @@ import keras
 import tensorflow as tf
 
 
-def fold_in(seed: tf.Tensor | None, index: int) -> tf.Tensor | None:
+def fold_in(seed: tf.Tensor, index: int) -> tf.Tensor:
     """Returns the seed of an independent stream, for an `index` below 256. A seed is two int64."""
-    return None if seed is None else seed * [257, 1] + [index + 1, 0]
+    return seed * [257, 1] + [index + 1, 0]
 
 
 class NoisyDense(keras.layers.Layer):
@@ -28,11 +28,16 @@ class NoisyDense(keras.layers.Layer):
         self.kernel_noise = self.add_weight(kernel_shape, scale, name="kernel_noise")
         self.bias_noise = self.add_weight(bias_shape, scale, name="bias_noise")
 
-    def call(self, inputs: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
-        """Without a seed, the weights are their means."""
+    def call(self, inputs: tf.Tensor, noise: tf.Tensor | None = None) -> tf.Tensor:
+        """`noise` has an entry for each input and each unit. Without it, the weights are their means."""
         outputs = inputs @ self.kernel + self.bias
-        if seed is None:
+        if noise is None:
             return outputs
-        normal = tf.random.stateless_normal([inputs.shape[-1] + self.units], seed)
-        noise_in, noise_out = tf.split(tf.sign(normal) * tf.sqrt(tf.abs(normal)), [-1, self.units])
+        noise_in, noise_out = noise[: -self.units], noise[-self.units :]
         return outputs + ((inputs * noise_in) @ self.kernel_noise + self.bias_noise) * noise_out
+
+
+def draw_noise(sizes: list[int], seed: tf.Tensor) -> list[tf.Tensor]:
+    """Returns noise for several layers from one draw, because each random op is slow to compile."""
+    normal = tf.random.stateless_normal([sum(sizes)], seed, alg="philox")
+    return tf.split(tf.sign(normal) * tf.sqrt(tf.abs(normal)), sizes)

@@ -1,0 +1,83 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import dopamine_lm as dlm
+from dopamine_lm.collection import LaneCollector
+from dopamine_lm.envs.lanes import Lanes
+
+TESTS = Path(__file__).parent
+CHECKOUT = TESTS.parent
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+# A run of a second or two that still updates, syncs its target and wraps its replay.
+SHORT = {
+    "Runner.num_envs": 2,
+    "Runner.num_iterations": 2,
+    "Runner.training_steps": 100,
+    "Runner.evaluation_episodes": 2,
+    "Runner.max_steps_per_episode": 30,
+    "DQNAgent.min_replay_history": 20,
+    "DQNAgent.batch_size": 16,
+    "DQNAgent.replay_capacity": 150,
+    "DQNAgent.target_update_period": 24,
+    "DQNAgent.epsilon_decay_period": 50,
+}
+CARTPOLE = {**SHORT, "create_environment.name": "CartPole-v1", "MLP.hidden_sizes": (16,)}
+
+
+def bindings(settings):
+    """Turns a dict into gin bindings. A string that starts with @ is a reference."""
+    return [f"{name} = {value if str(value).startswith('@') else repr(value)}" for name, value in settings.items()]
+
+
+def flags(settings):
+    return [f"--gin_bindings={binding}" for binding in bindings(settings)]
+
+
+def train(folder, settings, files=("agents/dqn.gin",), seed=0):
+    dlm.train(folder, files, bindings(settings), seed)
+
+
+def rows(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def process_environment(**variables):
+    return {**os.environ, "PYTHONPATH": str(TESTS), **variables}
+
+
+def python(*arguments, cwd=None, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=process_environment(**variables))
+
+
+def cli(*arguments, **options):
+    return python(Path(sys.executable).with_name("dopamine-lm"), *arguments, **options)
+
+
+def collecting(create_env, *, lanes=1, max_steps=1000, clip_rewards=False, **agent_arguments):
+    """Returns an agent and a started collector, without a Runner."""
+    envs = Lanes(create_env, lanes, max_steps)
+    agent = dlm.DQNAgent(envs.env, **{"replay_capacity": 1000, **agent_arguments})
+    collector = LaneCollector(envs, agent, 0, clip_rewards, ())
+    collector.start()
+    return agent, collector
+
+
+def run_steps(agent, collector, steps):
+    while agent.steps < steps:
+        collector.step()
+        agent.learn()
+
+
+def all_transitions(replay):
+    return replay.transitions(np.array(replay.live_rows("transitions")) % replay.capacity)

@@ -1,0 +1,48 @@
+"""Reads all that a run folder holds, less what may differ between two runs that are the same."""
+
+import itertools
+
+import numpy as np
+from helpers import rows
+
+from dopamine_lm.runs.folder import RunFolder
+
+MAY_DIFFER = ("steps_per_second", "cache_hits", "cache_misses")
+
+
+def run_contents(folder):
+    checkpoint = RunFolder.existing(folder).resume()
+    training = checkpoint.training()
+    return {
+        "policy": checkpoint.policy(),
+        "agent": training["agent"],  # target network, optimizer, generators, priorities
+        "collector": training["collector"],
+        "replay": replay_rows(checkpoint, training["agent"]["replay"]),
+        "metrics": [{name: row[name] for name in row if name not in MAY_DIFFER} for row in rows(folder)],
+    }
+
+
+def assert_same_run(folder, reference):
+    np.testing.assert_equal(run_contents(folder), run_contents(reference))
+
+
+def replay_rows(checkpoint, replay_state):
+    """The live rows by number, however they were cut into chunks."""
+    capacity = int(checkpoint.manifest["settings"]["DQNAgent.replay_capacity"])
+    first = {
+        "observations": replay_state["observation_count"] - capacity,
+        "transitions": replay_state["first_transition"],
+    }
+    live = {}
+    for name, read in checkpoint.replay_chunks().items():
+        ring, start, _ = name.split("-")
+        columns = read()
+        if "joined" in columns:
+            columns["joined"] = np.split(columns["joined"], np.cumsum(columns.pop("lengths"))[:-1])
+        if (indices := columns.pop("indices", None)) is not None:
+            for column in ("joined", "texts", "truncated"):
+                columns[column] = [columns[column][index] for index in indices]
+        for number, row in zip(itertools.count(int(start)), zip(*columns.values(), strict=True)):
+            if number >= first[ring]:
+                live[ring, number] = b"".join(np.asarray(value).tobytes() for value in row)
+    return live

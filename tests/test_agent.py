@@ -1,0 +1,170 @@
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+from helpers import collecting, run_steps
+from toy_envs import Bandit, Endless, Scripted
+
+from dopamine_lm.agents.losses import QLearningLoss
+from dopamine_lm.agents.optimizers import Adam, RMSprop
+from dopamine_lm.agents.schedules import LinearDecay
+from dopamine_lm.errors import UserError
+from dopamine_lm.networks.encoders import MLP
+from dopamine_lm.networks.heads import Categorical, QHead
+from dopamine_lm.policy import Policy
+from dopamine_lm.replay.samplers import PrioritizedSampler
+
+
+def learner_of(create_env, **arguments):
+    quick = {
+        "lanes": 4,
+        "min_replay_history": 16,
+        "update_period": 2,
+        "target_update_period": 16,
+        "epsilon_decay_period": 200,
+        "epsilon_train": 0.3,
+        "optimizer": Adam(0.01),
+        "encoder": functools.partial(MLP, (16,)),
+    }
+    return collecting(create_env, **{**quick, **arguments})
+
+
+def trained_policy(create_env, steps=400, **arguments):
+    agent, collector = learner_of(create_env, **arguments)
+    run_steps(agent, collector, steps)
+    return Policy(agent.actor)
+
+
+def test_a_time_limit_bootstraps():
+    policy = trained_policy(Endless, 2400, max_steps=5, gamma=0.9)
+    assert policy.q_values([1.0]) == pytest.approx([10, 10], abs=0.3)
+
+
+def test_a_true_ending_does_not():
+    policy = trained_policy(lambda: Endless(ends_after=1), gamma=0.9)
+    assert policy.q_values([1.0]) == pytest.approx([1, 1], abs=0.05)
+
+
+PARTS = {
+    "dqn": lambda: {},
+    "rmsprop": lambda: {"optimizer": RMSprop(0.003, centered=True)},
+    "double": lambda: {"loss": QLearningLoss(double=True)},
+    "dueling": lambda: {"head": functools.partial(QHead, dueling=True)},
+    "noisy": lambda: {"head": functools.partial(QHead, noisy=True), "epsilon_train": 0},
+    "c51": lambda: {"head": functools.partial(QHead, distribution=Categorical(11, vmax=2))},
+    "prioritized": lambda: {"sampler": PrioritizedSampler},
+    "without XLA": lambda: {"jit_compile": False},
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_each_part_learns_a_bandit(part):
+    policy = trained_policy(Bandit, 800, **PARTS[part]())
+    assert np.array([policy.q_values([0.0]), policy.q_values([1.0])]) == pytest.approx(np.eye(2), abs=0.2)
+
+
+OBSERVATIONS = {
+    "int64": (spaces.Box(0, 9, (2,), np.int64), [np.array([0, 1]), np.array([1, 0])]),
+    "float64": (spaces.Box(0, 1, (), np.float64), [np.float64(0), np.float64(1)]),
+    "discrete": (spaces.Discrete(2, start=5), [5, 6]),
+    "tuple": (
+        spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]),
+        [([0, 2], [0, 1]), ([1, 2], [0, 1])],
+    ),
+    "dict": (spaces.Dict(a=spaces.Box(0, 1, (1,)), b=spaces.Discrete(2)), [{"b": 0, "a": [1]}, {"a": [1], "b": 1}]),
+}
+
+
+@pytest.mark.parametrize("kind", OBSERVATIONS)
+def test_every_kind_of_space_trains(kind):
+    space, observations = OBSERVATIONS[kind]
+    env = Bandit(observations, space, spaces.Discrete(3, start=-1))
+    policy = trained_policy(lambda: env, lanes=1)
+    assert env.actions_seen == {-1, 0, 1}
+    assert [policy.act(observation) for observation in observations] == [-1, 1]
+
+
+def test_stacked_colour_images_train_with_the_default_encoder():
+    images = [np.full((36, 36, 3), shade, np.uint8) for shade in (0, 255)]
+    space = spaces.Box(0, 255, (36, 36, 3), np.uint8)
+    policy = trained_policy(lambda: Bandit(images, space), 300, encoder=None, stack_size=2, optimizer=Adam(1e-3))
+    for action, image in enumerate(images):
+        policy.reset()
+        assert policy.act(image) == action
+
+
+def test_a_masked_action_is_never_taken():
+    env = Bandit(action_space=spaces.Discrete(3), mask=np.array([0, 1, 1], np.int8))
+    policy = trained_policy(lambda: env, 200, lanes=1)
+    assert env.actions_seen == {1, 2}
+    assert [policy.act([1.0], mask) for mask in ([0, 1, 1], [0, 1, 0])] == [2, 1]
+    with pytest.raises(UserError, match="a 0 or 1 for each of 3 actions"):
+        policy.act([1.0], [1, 2])
+
+
+def test_the_policy_stacks_as_training_does_and_q_values_changes_nothing():
+    agent, collector = learner_of(lambda: Scripted([0] * 9), lanes=1, stack_size=3)
+    policy = Policy(agent.actor)
+    for step in range(4):
+        expected = agent.actor.q_values(agent.replay.current_states())[0]
+        assert policy.q_values([step]).tolist() == policy.q_values([step]).tolist() == expected.tolist()
+        policy.act([step])
+        collector.step()
+
+
+def test_target_sync_copies_every_weight_and_shares_none():
+    def encoder():
+        return keras.Sequential([keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)])
+
+    agent, collector = learner_of(Bandit, encoder=encoder, target_update_period=40)
+    online, target = agent.learner.online, agent.learner.target
+
+    def differing():
+        return [name for name, array in online.weights().items() if (array != target.weights()[name]).any()]
+
+    assert not differing()
+    run_steps(agent, collector, 36)
+    assert {"encoder/0", "encoder/4", "encoder/5", "encoder/6"} <= set(differing())  # statistics and dropout's seed too
+    run_steps(agent, collector, 40)
+    assert not differing()
+    states = tf.ones([4, 1, 1])
+    assert (target(states).q_values.numpy() == target(states).q_values.numpy()).all()
+
+
+@pytest.mark.parametrize("lanes", [1, 3, 80])
+def test_periods_count_steps_summed_over_lanes(lanes):
+    agent, collector = learner_of(Bandit, lanes=lanes, min_replay_history=40)
+    run_steps(agent, collector, 240)
+    assert agent.learner.updates == agent.learner.state()["optimizer"][0] == (240 - 40) // 2
+
+
+def test_the_schedule_scales_the_learning_rate():
+    agent, collector = learner_of(Bandit, learning_rate_schedule=LinearDecay(100, final_factor=0))
+    run_steps(agent, collector, 60)
+    midway = agent.actor.network.weights()["encoder/0"]
+    run_steps(agent, collector, 100)
+    at_zero = agent.actor.network.weights()["encoder/0"]
+    run_steps(agent, collector, 140)
+    assert (midway != at_zero).any() and (agent.actor.network.weights()["encoder/0"] == at_zero).all()
+
+
+@pytest.mark.parametrize("spoil", [lambda q: q * np.nan, lambda q: tf.sqrt(q - q)], ids=["loss", "gradient"])
+def test_a_non_finite_update_never_reaches_the_weights(spoil):
+    def loss(online, target, batch, seed):
+        errors = spoil(online(batch.observations).q_values[:, 0])
+        return tf.reduce_mean(errors), errors, {}
+
+    agent, collector = learner_of(Bandit, loss=loss)
+    before = agent.actor.network.weights()
+    with pytest.raises(UserError, match=r"at step 20: the loss is .* learning rate"):
+        run_steps(agent, collector, 100)
+    np.testing.assert_equal(agent.actor.network.weights(), before)
+    assert not any(array.any() for array in agent.learner.state()["optimizer"][2:])
+
+
+def test_a_loss_of_the_wrong_form_is_named():
+    with pytest.raises(UserError, match=r"DQNAgent\.loss must return"):
+        trained_policy(Bandit, loss=lambda online, target, batch, seed: tf.constant(0.0))

@@ -1,0 +1,190 @@
+import collections
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import all_transitions, collecting
+from toy_envs import Bandit, Endless, Faulty, Scripted
+
+import dopamine_lm as dlm
+from dopamine_lm.envs import atari, maze
+from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.errors import EnvironmentCrash, UserError
+from dopamine_lm.evaluation import play_episodes
+
+
+def one_after_another(*envs):
+    return iter(envs).__next__
+
+
+def test_replay_and_the_step_count_hold_real_transitions_only():
+    agent, collector = collecting(one_after_another(Scripted([1] * 2), Scripted([1] * 3)), lanes=2)
+    for _ in range(6):
+        collector.step()
+    batch = all_transitions(agent.replay)
+    assert agent.steps == len(batch.rewards) == batch.rewards.sum() == 12
+    assert (batch.next_observations == batch.observations + 1).all()
+    assert collector.tally.count("return") == (batch.discounts == 0).sum() == 5
+
+
+def test_rewards_of_any_type_are_cast():
+    agent, collector = collecting(lambda: Scripted([2, True, np.int64(3), np.float64(0.5), np.array([4.0])]))
+    for _ in range(5):
+        collector.step()
+    batch = all_transitions(agent.replay)
+    assert batch.rewards.tolist() == [2, 1, 3, 0.5, 4]
+    assert batch.rewards.dtype == batch.observations.dtype == np.float32
+
+
+def test_clipping_is_for_the_learner_and_not_for_the_log():
+    agent, collector = collecting(lambda: Scripted([5, 30]), clip_rewards=True)
+    collector.step()
+    collector.step()
+    assert all_transitions(agent.replay).rewards.tolist() == [1, 1]
+    assert collector.tally.pop_means()["return"] == 35
+
+
+def test_an_observation_buffer_that_the_env_reuses_is_copied():
+    buffer = np.zeros(1, np.float32)
+    step = Lanes(lambda: Bandit([buffer, buffer]), 1, 10).reset(0, 0)
+    buffer += 1
+    assert step.observation == 0
+
+
+def test_evaluation_gives_each_lane_a_quota():
+    agent, _ = collecting(Endless)
+    lanes = Lanes(one_after_another(Endless(ends_after=1), Endless(ends_after=10)), 2, 100)
+    assert np.mean([outcome.score for outcome in play_episodes(agent.actor, lanes, range(4), 0.0)]) == 5.5
+
+
+def test_evaluation_stops_at_the_cap():
+    agent, _ = collecting(Endless)
+    assert [outcome.length for outcome in play_episodes(agent.actor, Lanes(Endless, 2, 7), range(3), 0.0)] == [7] * 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("nan_reward", "reward is NaN"),
+        ("no_reward", "should be one number, and is None"),
+        ("nan_observation", "holds NaN"),
+        ("new_shape", r"shape \(2,\), and its space has \(1,\)"),
+        ("text", "does not fit"),
+        ("old_gym", "terminated, truncated"),
+        ("empty_mask", "allows nothing"),
+        ("short_mask", "for each of 2 actions"),
+        ("raises", "ZeroDivisionError"),
+    ],
+)
+def test_a_fault_names_the_env_the_lane_and_the_step(fault, cause):
+    lanes = Lanes(one_after_another(Endless(), Faulty(fault)), 2, 100)
+    lanes.reset(0, 0)
+    lanes.reset(1, 9)
+    with pytest.raises(
+        (UserError, EnvironmentCrash), match=rf"Faulty, lane 1, step 6 \(step 3 .*seed 9\).*{cause}"
+    ) as caught:
+        for _ in range(3):
+            lanes.step([0, 0])
+    assert isinstance(caught.value.__cause__, ZeroDivisionError) == (fault == "raises")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": "Cartpole-v1"}, "Did you mean 'CartPole-v1'"),
+        ({"name": "Breakot"}, "Did you mean 'Breakout'"),
+        ({"name": "Joust"}, "two players"),
+        ({"name": "no_such_module:Env-v0"}, "no module 'no_such_module'"),
+        ({"name": "Pendulum-v1"}, "Pendulum-v1 has a continuous action space"),
+        ({"name": "MountainCarContinuous-v0"}, "continuous action space.*Did you mean 'MountainCar-v0'"),
+        ({"name": "Pong", "kwargs": {"sticky": False}}, "sticky_actions"),
+        ({"name": "CartPole-v1", "kwargs": {"gravty": 1}}, "gravty"),
+        ({"name": "toy/Bandit-v0", "kwargs": {"action_space": spaces.MultiBinary(2)}}, "MultiBinary.*Discrete"),
+        ({"name": "toy/Bandit-v0", "kwargs": {"observation_space": spaces.Dict(a=spaces.Text(5))}}, "Text space"),
+        ({}, "create_environment.name"),
+    ],
+)
+def test_an_unusable_environment_is_named(arguments, message):
+    with pytest.raises(UserError, match=message):
+        Lanes(lambda: dlm.create_environment(**arguments), 1, 10)
+
+
+def test_the_mazes_optimum_is_the_published_one():
+    env = gymnasium.make("dopamine_lm/Maze-v0")
+
+    def best_return(seed):
+        paths, seen = collections.deque([[]]), set()
+        while True:
+            path = paths.popleft()
+            for action in range(4):
+                env.reset(seed=seed)
+                steps = [env.step(move) for move in [*path, action]]
+                if steps[-1][2]:
+                    return sum(step[1] for step in steps)
+                if steps[-1][0] not in seen:
+                    seen.add(steps[-1][0])
+                    paths.append([*path, action])
+
+    assert len({env.reset(seed=seed)[0] for seed in range(1000, 1025)}) == len(maze.STARTS) == 25
+    assert np.mean([best_return(seed) for seed in range(25)]) == pytest.approx(-6.84)
+
+
+def test_a_wall_leaves_you_in_place_until_the_hundredth_move():
+    env = gymnasium.make("dopamine_lm/Maze-v0")
+    text, _ = env.reset(seed=0)
+    assert text == "The goal is at row 8, column 6. You are at row 1, column 1. Walls: up, down, left."
+    assert [env.step(0)[:4] for _ in range(100)] == [(text, -1, False, False)] * 99 + [(text, -1, False, True)]
+
+
+@pytest.mark.parametrize("name", ["SpaceInvaders", "space_invaders", "ALE/SpaceInvaders-v5"])
+def test_an_atari_game_is_a_plain_env_of_single_frames(name):
+    env = dlm.create_environment(name)
+    frame, _ = env.reset(seed=0)
+    assert (frame.shape, frame.dtype, env.action_space.n) == ((84, 84), np.uint8, 6)
+    with pytest.raises(ValueError, match="was given 6"):
+        env.step(6)
+
+
+def test_atari_has_sticky_actions_no_noop_starts_no_fire_and_raw_rewards():
+    def play(game, seed, actions, **kwargs):
+        env = dlm.create_environment(game, kwargs)
+        env.reset(seed=seed)
+        steps = [env.step(action) for action in actions]
+        return np.array([step[0] for step in steps]), [step[1] for step in steps], steps[-1][4]
+
+    moves = [1, 2, 3] * 30
+    assert (play("Breakout", 0, moves)[0] == play("Breakout", 0, moves)[0]).all()
+    assert (play("Breakout", 0, moves)[0] != play("Breakout", 1, moves)[0]).any()
+    unsticky = [play("Breakout", seed, moves, sticky_actions=False)[0] for seed in (0, 1)]
+    assert (unsticky[0] == unsticky[1]).all()
+    assert play("Breakout", 0, [0] * 100)[2]["lives"] == 5  # the ball was never served
+    assert max(play("SpaceInvaders", 0, [1] * 300)[1]) >= 5
+
+
+@pytest.mark.parametrize("wrappers", [(), (gymnasium.Wrapper,)], ids=["vector", "wrapped"])
+def test_a_lost_life_ends_the_return_and_not_the_game(wrappers):
+    def create_env():
+        return dlm.create_environment("Breakout", {"terminal_on_life_loss": True}, wrappers=wrappers)
+
+    lanes = Lanes(create_env, 2, 1000)
+    steps = [lanes.reset(1, 0)]
+    while not steps[-1].last:
+        steps.append(lanes.step([None, 1])[1])
+    assert list(dict.fromkeys(step.info["lives"] for step in steps[:-1])) == [5, 4, 3, 2, 1]
+    assert sum(step.terminal for step in steps) == 5
+
+    agent, collector = collecting(create_env)
+    while not collector.tally.count("return"):
+        collector.step()
+    batch = all_transitions(agent.replay)
+    assert (batch.discounts == 0).sum() == 5
+    assert collector.tally.pop_means() == {"return": batch.rewards.sum(), "length": agent.steps}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("game", sorted(set(atari.games()) - {"Combat", "Joust", "MazeCraze", "Warlords"}))
+def test_every_atari_game_steps(game):
+    lanes = Lanes(lambda: dlm.create_environment(game), 1, 100)
+    lanes.reset(0, 0)
+    assert lanes.step([lanes.spec.num_actions - 1])[0].observation.shape == (84, 84)

@@ -1,0 +1,100 @@
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from dopamine_lm import Batch
+from dopamine_lm.agents import exploration, losses
+from dopamine_lm.agents.schedules import LinearDecay
+from dopamine_lm.networks.heads import Categorical, QHead, Values
+
+
+def network(now, after=None):
+    """Stands for a network whose observations are the strings 'now' and 'after'."""
+    outputs = {"now": now, "after": after}
+    return lambda observations, seed, training=False: outputs[observations]
+
+
+def q(*values):
+    return Values(tf.constant([values], tf.float32))
+
+
+def loss_of(loss, online, target, reward=0.0, discount=0.5, next_mask=(1, 1, 1), weight=1.0):
+    rewards, discounts, weights = (tf.constant([value], tf.float32) for value in (reward, discount, weight))
+    batch = Batch("now", None, tf.constant([0]), rewards, discounts, "after", np.array([next_mask], bool), weights)
+    total, errors, metrics = loss(online, target, batch, tf.constant([0, 0], tf.int64))
+    return float(total), float(errors[0]), float(metrics["mean_q"])
+
+
+def test_dqn_loss_is_weighted_and_its_priority_is_not():
+    # The target is 1 + 0.5 * 9, the error 3.5, and its Huber loss 3.
+    result = loss_of(losses.QLearningLoss(), network(q(2, 0, 0)), network(None, q(9, 1, 2)), reward=1, weight=0.5)
+    assert result == (1.5, 3.0, 2.0)
+
+
+def test_double_dqn_values_the_online_choice_with_the_target():
+    online, target = network(q(0, 0, 0), q(0, 7, 1)), network(None, q(9, 1, 2))
+    assert loss_of(losses.QLearningLoss(double=True), online, target)[0] == 0.5 * 0.5**2
+
+
+def test_the_target_ignores_masked_actions():
+    online, target = network(q(0, 0, 0)), network(None, q(9, 1, 2))
+    assert loss_of(losses.QLearningLoss(), online, target, next_mask=(0, 1, 1))[0] == 0.5 * 1.0**2
+
+
+def test_a_terminal_state_with_nothing_allowed_has_the_reward_as_its_target():
+    values = QHead(3, dueling=True)(tf.ones([1, 4]))
+    loss = losses.QLearningLoss(double=True, huber_delta=None)
+    total, _, taken = loss_of(loss, network(values, values), network(None, values), 5, 0, next_mask=(0, 0, 0))
+    assert total == pytest.approx(0.5 * (5 - taken) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("reward", "expected"), [(1, [0, 0, 0, 1, 0]), (0.5, [0, 0, 0.5, 0.5, 0]), (7, [0, 0, 0, 0, 1])]
+)
+def test_projection_of_a_terminal_reward(reward, expected):
+    projected = losses.project(tf.fill([1, 5], float(reward)), tf.fill([1, 5], 0.2), tf.range(-2.0, 3.0))
+    assert projected[0].numpy() == pytest.approx(expected)
+
+
+def test_categorical_loss():
+    def distributions(*probabilities):
+        return Categorical(3, vmin=0, vmax=2).values(tf.math.log([probabilities]))
+
+    # The greedy next action has atoms 0 and 2 at 1/4 and 3/4. They move to 0.5 and 1.5: (1/8, 1/2, 3/8).
+    target = network(None, distributions([0.8, 0.1, 0.1], [0.25, 1e-30, 0.75]))
+    online = network(distributions([0.5, 0.25, 0.25], [0.2, 0.4, 0.4]))
+    total, _, mean_q = loss_of(losses.QLearningLoss(), online, target, reward=0.5, next_mask=(1, 1))
+    assert total == pytest.approx(math.log(2) / 8 + 7 / 8 * math.log(4))
+    assert mean_q == pytest.approx(0.75)
+
+
+def test_dueling_adds_centred_advantages_to_the_state_value():
+    head = QHead(3, dueling=True)
+    head(tf.ones([1, 1]))
+    head.action_stream[0].kernel.assign([[1, 2, 6]])
+    head.state_stream[0].kernel.assign([[10]])
+    assert head(tf.ones([1, 1])).q_values.numpy().tolist() == [[8, 9, 13]]
+
+
+def test_noise_follows_its_seed_and_is_off_without_one():
+    head = QHead(3, hidden_sizes=(8,), dueling=True, noisy=True)
+
+    def values(counter):
+        seed = None if counter is None else tf.constant([0, counter], tf.int64)
+        return tuple(head(tf.ones([1, 4]), seed).q_values[0].numpy())
+
+    assert values(None) == values(None) and values(1) == values(1)
+    assert len({values(None), values(1), values(2)}) == 3
+
+
+def test_exploration_draws_every_allowed_action_and_no_other():
+    drawn = exploration.random_allowed(np.tile([False, True, True], (500, 1)), np.random.default_rng(0))
+    assert set(drawn) == {1, 2}
+
+
+def test_schedules():
+    epsilons = [exploration.linear_epsilon(step, 100, 200, 0.2) for step in (0, 100, 200, 300, 999)]
+    assert epsilons == pytest.approx([1, 1, 0.6, 0.2, 0.2])
+    assert [LinearDecay(100, 0.2).factor(step) for step in (0, 50, 100, 999)] == pytest.approx([1, 0.6, 0.2, 0.2])

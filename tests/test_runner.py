@@ -1,0 +1,117 @@
+import gin
+import numpy as np
+import pytest
+from helpers import CARTPOLE, SHORT, bindings, rows, train
+from run_contents import assert_same_run
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from toy_envs import Endless
+
+import dopamine_lm as dlm
+from dopamine_lm.config.statements import shipped_configs
+from dopamine_lm.errors import RunWarning, UserError
+
+pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
+
+
+@pytest.mark.parametrize("config", shipped_configs())
+def test_every_shipped_config_makes_real_updates(tmp_path, config):
+    settings = {**SHORT, "Runner.training_steps": 20, "Runner.max_steps_per_episode": 10}
+    if config.startswith("agents/"):
+        settings["create_environment.name"] = "CartPole-v1"
+    train(tmp_path, settings, [config])
+    last = rows(tmp_path)[-1]
+    assert last["updates"] >= 5 and last["loss"] > 0 and last["gradient_norm"] > 0
+    env = dlm.load_gin_configs(tmp_path / "config.gin") or dlm.create_environment()
+    observation, _ = env.reset(seed=0)
+    before, after = (dlm.load_policy(tmp_path, iteration).q_values(observation) for iteration in (0, 1))
+    assert after.shape == (env.action_space.n,) and after.dtype == np.float32 and (before != after).any()
+
+
+def test_metrics_tensorboard_and_callbacks_agree(tmp_path, capsys):
+    settings = {
+        **SHORT,
+        "create_environment.name": "toy/Scripted-v0",
+        "create_environment.kwargs": {"rewards": [1, 2]},
+        "create_environment.eval_kwargs": {"rewards": [4, 5, 6]},
+        "Runner.log_info_keys": ["won"],
+    }
+    dlm.load_gin_configs([], bindings(settings))
+    heard = []
+    dlm.Runner(tmp_path, callbacks=[heard.append]).run_experiment()
+    assert heard == rows(tmp_path)
+    expected = {"iteration": 1, "steps": 200, "train_return": 3, "train_episodes": 50, "eval_return": 15, "eval_won": 1}
+    assert expected.items() <= heard[1].items()
+    assert dlm.load_metrics(tmp_path).to_dict("records") == heard
+
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    for tag, name in {
+        "Train/AverageReturns": "train_return",
+        "Train/NumEpisodes": "train_episodes",
+        "Train/AverageStepsPerSecond": "steps_per_second",
+        "Eval/AverageReturns": "eval_return",
+        "Eval/NumEpisodes": "eval_episodes",
+        "Train/Loss": "loss",
+        "Train/MeanQ": "mean_q",
+        "Train/Epsilon": "epsilon",
+        "Train/GradientNorm": "gradient_norm",
+    }.items():
+        assert [event.value for event in events.Scalars(tag)] == pytest.approx([row[name] for row in heard])
+    output = capsys.readouterr()
+    assert output.out == "" and "100% 200/200" in output.err
+
+
+def test_a_return_with_no_finished_episode_is_null(tmp_path):
+    settings = {**SHORT, "create_environment.name": "toy/Endless-v0", "Runner.max_steps_per_episode": 70}
+    del settings["Runner.evaluation_episodes"]
+    dlm.load_gin_configs([], bindings({**settings, "Runner.num_envs": 3, "DQNAgent.min_replay_history": 999}))
+    dlm.create_runner(tmp_path, schedule="continuous_train").run_experiment()
+    assert [(row["steps"], row["train_return"], row["eval_return"]) for row in rows(tmp_path)] == [
+        (102, None, None),
+        (201, None, None),
+    ]
+    assert dlm.load_metrics(tmp_path).train_return.isna().all()
+    with pytest.raises(UserError, match="nothing has been evaluated"):
+        dlm.load_policy(tmp_path, "best")
+
+
+def test_runs_in_one_process_do_not_affect_each_other(tmp_path):
+    dlm.load_gin_configs([], ["DQNAgent.gamma = 0.25"])
+    train(tmp_path / "first", CARTPOLE, [])
+    train(tmp_path / "rainbow", CARTPOLE, ["agents/rainbow.gin"])
+    dlm.load_policy(tmp_path / "rainbow")
+    for _ in range(2):  # as when a cell is run again
+        train(tmp_path / "second", CARTPOLE, [])
+    assert_same_run(tmp_path / "first", tmp_path / "second")
+    assert gin.query_parameter("DQNAgent.gamma") == 0.25
+
+
+def test_a_factorys_arguments_reach_the_saved_policy(tmp_path):
+    agents = []
+
+    def create_agent(sess, environment, summary_writer=None):
+        agents.append(dlm.DQNAgent(environment, stack_size=3, replay_capacity=100))
+        return agents[0]
+
+    dlm.Runner(
+        tmp_path, create_agent, Endless, num_iterations=1, training_steps=9, evaluation_episodes=0
+    ).run_experiment()
+    expected = agents[0].actor.q_values(np.array([[[0], [0], [1]]], np.float32))[0]
+    assert (dlm.load_policy(tmp_path).q_values([1]) == expected).all()
+
+
+def test_an_info_key_that_never_comes_is_reported(tmp_path):
+    with pytest.warns(RunWarning, match="episode ended with wonn"):
+        train(tmp_path, {**CARTPOLE, "Runner.log_info_keys": ["wonn"]})
+
+
+def test_a_folder_with_the_users_own_config_gin_is_not_written_over(tmp_path):
+    (tmp_path / "config.gin").write_text("include 'classic/dqn.gin'")
+    with pytest.raises(UserError, match="will not write over it"):
+        train(tmp_path, CARTPOLE, [tmp_path / "config.gin"])
+    assert (tmp_path / "config.gin").read_text() == "include 'classic/dqn.gin'"
+
+
+def test_a_diverging_run_keeps_its_last_good_checkpoint(tmp_path):
+    with pytest.raises(UserError, match=r"Training stopped at step 1\d\d"):
+        train(tmp_path, {**CARTPOLE, "DQNAgent.min_replay_history": 110, "Adam.learning_rate": 1e30})
+    assert len(rows(tmp_path)) == 1 and np.isfinite(dlm.load_policy(tmp_path).q_values([0.1] * 4)).all()

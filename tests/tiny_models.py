@@ -1,0 +1,40 @@
+"""Makes two-layer random Hugging Face models, with a word-level tokenizer."""
+
+import json
+
+FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "gpt2", "t5")
+POSITIONS = 40
+WORDS = ["[UNK]", "[PAD]", "[END]", "[START]", "go", "north", "south", "red", "blue", "door", "the", "open"]
+
+
+def save(family, folder):
+    import tf_keras
+    import tokenizers
+    import transformers
+
+    bert = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    sizes = {
+        "bert": {**bert, "max_position_embeddings": POSITIONS},
+        "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 32, "max_position_embeddings": POSITIONS},
+        "roberta": {**bert, "max_position_embeddings": POSITIONS + 2},
+        "xlm-roberta": {**bert, "max_position_embeddings": POSITIONS + 2},
+        "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": POSITIONS},
+        "t5": {"d_model": 16, "num_layers": 2, "num_heads": 2, "d_kv": 8, "d_ff": 32},
+    }[family]
+    config = transformers.AutoConfig.for_model(family, vocab_size=len(WORDS), **sizes)
+    tf_keras.utils.set_random_seed(0)
+    model = transformers.TFAutoModel.from_config(config)
+    model.build_in_name_scope()
+    if family == "t5":  # its default embeddings are all near 1, so that all texts would look alike
+        model.shared.embeddings.assign(20 * (model.shared.embeddings - 1))
+    model.save_pretrained(folder, safe_serialization=True)
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[UNK]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    if family != "gpt2":  # GPT-2 adds no special token, and has none for padding
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            single="[START] $A [END]", special_tokens=[("[START]", 3), ("[END]", 2)]
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "[END]"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -1,0 +1,138 @@
+"""Small environments with known answers, registered as toy/<Class>-v0."""
+
+import os
+import random
+import signal
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Toy(gymnasium.Env):
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init_subclass__(cls):
+        gymnasium.register(f"toy/{cls.__name__}-v0", cls)
+
+
+class Endless(Toy):
+    """One state and a reward of 1. It really ends after `ends_after` steps, if ever."""
+
+    def __init__(self, ends_after=None):
+        self.ends_after = ends_after
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return [1.0], {}
+
+    def step(self, action):
+        self.steps += 1
+        return [1.0], 1.0, self.steps == self.ends_after, False, {}
+
+
+class Scripted(Toy):
+    """Pays `rewards` in turn and ends. The observation is 100 * episode + step."""
+
+    def __init__(self, rewards=(1, 1)):
+        self.rewards, self.episode = rewards, -1
+
+    def reset(self, *, seed=None, options=None):
+        self.episode, self.steps = self.episode + 1, 0
+        return [100 * self.episode], {}
+
+    def step(self, action):
+        self.steps += 1
+        done = self.steps == len(self.rewards)
+        return [100 * self.episode + self.steps], self.rewards[self.steps - 1], done, False, {"won": done}
+
+
+class Bandit(Toy):
+    """Shows one of two observations, and pays 1 for the first action on the first, the last on the second."""
+
+    def __init__(self, observations=([0.0], [1.0]), observation_space=None, action_space=None, mask=None):
+        self.observations, self.info = observations, {} if mask is None else {"action_mask": mask}
+        self.observation_space = spaces.Text(99) if isinstance(observations[0], str) else self.observation_space
+        self.observation_space = self.observation_space if observation_space is None else observation_space
+        self.action_space = action_space or self.action_space
+        self.actions_seen = set()
+
+    def reset(self, *, seed=None, options=None):
+        self.shown = seed % 2
+        return self.observations[self.shown], self.info
+
+    def step(self, action):
+        self.actions_seen.add(action)
+        right = self.action_space.start + self.shown * (self.action_space.n - 1)
+        return self.observations[self.shown], action == right, True, False, {}
+
+
+class Faulty(Toy):
+    """Does one thing wrong at an episode's third step."""
+
+    def __init__(self, fault):
+        self.fault = fault
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return [0.0], {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps < 3:
+            return [0.0], 0.0, False, False, {}
+        if self.fault == "raises":
+            return 1 / 0
+        return {
+            "nan_reward": ([0.0], float("nan"), False, False, {}),
+            "no_reward": ([0.0], None, False, False, {}),
+            "nan_observation": ([np.nan], 0.0, False, False, {}),
+            "new_shape": ([0.0, 0.0], 0.0, False, False, {}),
+            "text": ("north", 0.0, False, False, {}),
+            "old_gym": ([0.0], 0.0, False, {}),
+            "empty_mask": ([0.0], 0.0, False, False, {"action_mask": [0, 0]}),
+            "short_mask": ([0.0], 0.0, False, False, {"action_mask": [1]}),
+        }[self.fault]
+
+
+class Unseeded(Toy):
+    """Only its rewards ignore the seed, and each episode is one step, so an open episode shows nothing."""
+
+    def reset(self, *, seed=None, options=None):
+        return [0.0], {}
+
+    def step(self, action):
+        return [0.0], random.SystemRandom().random(), True, False, {}
+
+
+class NovelText(Toy):
+    """Texts that never repeat, of 1 to `longest` words."""
+
+    observation_space = spaces.Text(10_000)
+
+    def __init__(self, longest=8):
+        self.longest = longest
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._text(), {}
+
+    def step(self, action):
+        return self._text(), float(action), self.np_random.random() < 0.1, False, {}
+
+    def _text(self):
+        words = self.np_random.choice(["go", "north", "south", "red", "blue"], self.np_random.integers(self.longest))
+        return " ".join([*words, str(self.np_random.integers(10**9))])
+
+
+class Alarm(gymnasium.Wrapper):
+    """Sends this process a signal when `Alarm.countdown` steps have passed, in any lane."""
+
+    countdown, number = -1, signal.SIGINT
+
+    def step(self, action):
+        Alarm.countdown -= 1
+        if Alarm.countdown == 0:
+            os.kill(os.getpid(), Alarm.number)
+        return super().step(action)
