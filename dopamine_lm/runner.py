@@ -10,6 +10,7 @@ import tensorflow as tf
 import dopamine_lm.agents.schedules
 import dopamine_lm.networks.scratch  # noqa: F401  (nothing else imports these two, and they register gin names)
 from dopamine_lm.agents.agent import DQNAgent
+from dopamine_lm.allocator import reusing_large_blocks
 from dopamine_lm.backend import require_eager_tensorflow
 from dopamine_lm.collection import LaneCollector
 from dopamine_lm.config import parts, settings, state
@@ -103,7 +104,8 @@ class Runner:
                 self._initialize_weights(agent)
                 collector.start()
             folder.write_config(settings.as_gin(effective))
-            experiment.run()
+            with reusing_large_blocks():
+                experiment.run()
 
     def _build_lanes(self, resources: contextlib.ExitStack) -> tuple[Lanes, Lanes | None]:
         def build(count: int) -> Lanes:

@@ -26,8 +26,6 @@ from dopamine_lm.replay.samplers import UniformSampler
 from dopamine_lm.seeding import derive_seed, run_seed
 from dopamine_lm.tally import Tally
 
-_UPDATES_PER_CALL = 32  # bounds the memory that the sampled batches take
-
 
 @configurable("environment")
 class DQNAgent:
@@ -128,8 +126,8 @@ class DQNAgent:
         if self.steps <= since or not len(self.replay):
             return
         due = self.steps // self._update_period - since // self._update_period
-        for done in range(0, due, _UPDATES_PER_CALL):
-            self._update(min(due - done, _UPDATES_PER_CALL))
+        for done in range(0, due, self.learner.updates_per_call):
+            self._update(min(due - done, self.learner.updates_per_call))
         if self.steps // self._target_update_period > since // self._target_update_period:
             self.learner.sync_target()
 

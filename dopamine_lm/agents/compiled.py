@@ -40,7 +40,7 @@ class Compiled:
                     inputs.append(next(unpacked))
                     continue
                 items = tf.reshape(packed[offset : offset + size], [-1, dtype.itemsize])
-                inputs.append(tf.reshape(items != 0 if dtype == bool else tf.bitcast(items, dtype), shape))
+                inputs.append(tf.reshape(items != 0 if dtype == np.bool_ else tf.bitcast(items, dtype), shape))
                 offset += size
             with tf.name_scope("compiled"):  # outside a scope, a layer class named _Block is an invalid name
                 return self._function(*inputs)

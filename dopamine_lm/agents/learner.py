@@ -1,5 +1,6 @@
 """The compiled update: the loss, its gradients, a check that they are finite, and the optimizer."""
 
+import math
 from typing import Any
 
 import keras
@@ -13,6 +14,8 @@ from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.scope import building
 from dopamine_lm.replay.buffer import Batch
 
+_UPDATES_PER_LOOP = 32  # bounds the memory that the sampled batches take
+_LOOP_BELOW_PARAMETERS = 500_000
 _FIRST_LOSS_SCALE = 2.0**12
 _LOSS_SCALE_GROWTH = 2.0 ** (1 / 2000)  # doubles over 2,000 updates that do not overflow
 
@@ -35,6 +38,10 @@ class Learner:
         self.updates = 0
         self._loss, self._optimizer, self._seed = loss, optimizer, seed
         self._trainable = online.trainable_variables
+        # A loop saves a small network the cost of a call. It makes convolutions ten times slower on a CPU.
+        is_small = sum(math.prod(variable.shape) for variable in self._trainable) < _LOOP_BELOW_PARAMETERS
+        is_dense = all(len(variable.shape) <= 2 for variable in self._trainable)
+        self.updates_per_call = _UPDATES_PER_LOOP if is_small and is_dense else 1
         self._scales_loss = online.computes_in_float16  # small gradients vanish in float16
         with building():
             if not isinstance(optimizer.learning_rate, keras.Variable):
@@ -97,7 +104,6 @@ class Learner:
         return errors, tf.stack([tf.cast(scalar, tf.float32) for scalar in (sound, *metrics.values())])
 
     def _update_in_a_loop(self, first_seed: tf.Tensor, rate: tf.Tensor, *batches: tf.Tensor) -> list[tf.Tensor]:
-        """One call for all the updates that are due: for a small network, a call costs more than an update."""
         self._optimizer.learning_rate = tf.cast(rate, self._optimizer.learning_rate.dtype)
         count = batches[0].shape[0]
         if count == 1:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError
+from dopamine_lm.networks.convolution import convolve, in_slices
 
 SMALLEST_IMAGE = 36  # what the Nature CNN's three convolutions reduce to one pixel
 
@@ -43,16 +44,19 @@ class NatureCNN(keras.layers.Layer):
     def __init__(self, padding: Literal["same", "valid"] = "same") -> None:
         super().__init__()
         self.convolutions = [
-            keras.layers.Conv2D(filters, size, stride, padding, activation="relu")
+            keras.layers.Conv2D(filters, size, stride, padding, "channels_last", activation="relu")
             for filters, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1))
         ]
 
     def call(self, observations: tf.Tensor) -> tf.Tensor:
+        return in_slices(self._features, observations)
+
+    def _features(self, observations: tf.Tensor) -> tf.Tensor:
         features = as_float(observations)
         if features.shape.rank == 3:
             features = features[..., None]
         for convolution in self.convolutions:
-            features = convolution(features)
+            features = convolve(convolution, features)
         return tf.reshape(features, [-1, features.shape[1:].num_elements()])
 
     def build(self, shape: tuple[int, ...]) -> None:

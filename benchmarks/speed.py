@@ -1,0 +1,89 @@
+"""Times dopamine_lm and its peers in turn on the same work, and prints the median ratios.
+
+python benchmarks/speed.py [--only pong_valid maze] [--rounds 3]
+
+The peers are installed from PyPI into environments of their own. Run nothing else meanwhile.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+import venv
+from pathlib import Path
+
+WORKERS = Path(__file__).parent / "workers"
+PEER_PACKAGES = {
+    "sb3": ["torch==2.13.0", "stable-baselines3==2.9.2", "ale-py", "opencv-python-headless", "transformers"],
+    "dopamine_agents": ["dopamine-rl==4.1.2", "setuptools<76"],
+}
+DOPAMINE = [("dopamine_agents", "tf"), ("dopamine_agents", "jax")]
+# For each work: our workers, and the peers, of which the fastest counts. Dopamine steps one environment only.
+CONTESTS = {
+    "cartpole_32": ([("ours",)], [("sb3",)]),
+    "cartpole_1": ([("ours",)], [("sb3",)]),
+    "pong_valid": ([("ours",)], [("sb3",)]),
+    "pong_dqn": ([("ours", "1"), ("ours", "8")], DOPAMINE),
+    "pong_rainbow": ([("ours", "1"), ("ours", "8")], DOPAMINE),
+    "maze": ([("ours",)], [("sb3",)]),
+}
+SOLVE_SEEDS = range(5)
+
+
+def interpreter(worker: str, peers_dir: Path) -> str:
+    if worker == "ours":
+        return sys.executable
+    python, installed = peers_dir / worker / "bin/python", peers_dir / worker / "installed"
+    if not installed.exists():
+        venv.create(peers_dir / worker, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES[worker]], check=True)
+        installed.touch()
+    return str(python)
+
+
+def run(peers_dir: Path, work: str, worker: str, *arguments: str) -> float:
+    command = [interpreter(worker, peers_dir), str(WORKERS / f"{worker}.py"), work, *arguments]
+    cpu_only = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    launched = time.time()
+    result = subprocess.run(command, capture_output=True, text=True, env=cpu_only)
+    if result.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
+    figure = float(result.stdout.split()[-1]) - (launched if work == "solve" else 0)
+    print(f"  {work} {' '.join((worker, *arguments))}: {figure:.1f}", flush=True)
+    return figure
+
+
+def compare_speed(peers_dir: Path, work: str, rounds: int) -> None:
+    ours, peers = CONTESTS[work]
+    results = [{worker: run(peers_dir, work, *worker) for worker in (*ours, *peers)} for _ in range(rounds)]
+    best_peer = [max(result[peer] for peer in peers) for result in results]
+    for worker in ours:
+        rates = [result[worker] for result in results]
+        ratios = [rate / peer for rate, peer in zip(rates, best_peer, strict=True)]
+        print(
+            f"{work} {' '.join(worker)}: {statistics.median(ratios):.2f}x "
+            f"({', '.join(f'{ratio:.2f}' for ratio in ratios)}); "
+            f"{statistics.median(rates):.0f} against {statistics.median(best_peer):.0f} steps/s",
+            flush=True,
+        )
+
+
+def compare_time_to_solve(peers_dir: Path) -> None:
+    seconds = [[run(peers_dir, "solve", worker, str(seed)) for worker in ("ours", "sb3")] for seed in SOLVE_SEEDS]
+    ours, peer = map(statistics.median, zip(*seconds, strict=True))
+    print(f"solve: {peer / ours:.2f}x; {ours:.1f} against {peer:.1f} s from launch")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=[*CONTESTS, "solve"], default=[*CONTESTS, "solve"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peers_dir", type=Path, default=WORKERS.parent / ".peers")
+    options = parser.parse_args()
+    for name in options.only:
+        if name == "solve":
+            compare_time_to_solve(options.peers_dir)
+        else:
+            compare_speed(options.peers_dir, name, options.rounds)

@@ -1,0 +1,70 @@
+"""dopamine_lm, through its public functions: `ours.py WORK [LANES]` or `ours.py solve SEED`."""
+
+import sys
+import tempfile
+import time
+
+import work
+
+import dopamine_lm as dlm
+
+PLAIN_DQN = ["DQNAgent.update_horizon = 1", "QLearningLoss.double = False", "QLearningLoss.huber_delta = 1.0"]
+CARTPOLE = ("classic/dqn.gin", [*PLAIN_DQN, "MLP.hidden_sizes = (64, 64)"])
+CONFIGS = {
+    "cartpole_32": CARTPOLE,
+    "cartpole_1": CARTPOLE,
+    "pong_valid": ("atari/dqn.gin", ["NatureCNN.padding = 'valid'", "DQNAgent.optimizer = @Adam"]),
+    "pong_dqn": ("atari/dqn.gin", []),
+    # Dopamine's Rainbow has three of the six parts.
+    "pong_rainbow": (
+        "atari/rainbow.gin",
+        ["QLearningLoss.double = False", "QHead.dueling = False", "QHead.noisy = False"],
+    ),
+    "maze": ("text/maze.gin", [*PLAIN_DQN, "QHead.hidden_sizes = (64, 64)"]),
+}
+
+
+def speed(folder: str, name: str, lanes: int | None) -> None:
+    job, (config, bindings) = work.WORK[name], CONFIGS[name]
+    settings = {
+        "Runner.num_envs": lanes or job.lanes,
+        "Runner.training_steps": job.warm_up_steps,
+        "Runner.num_iterations": 1 + job.timed_steps // job.warm_up_steps,
+        "Runner.evaluation_episodes": 0,
+        "DQNAgent.batch_size": work.BATCH_SIZE,
+        "DQNAgent.update_period": work.UPDATE_PERIOD,
+        "DQNAgent.replay_capacity": work.REPLAY_CAPACITY,
+        "DQNAgent.min_replay_history": job.random_steps,
+        "DQNAgent.target_update_period": job.target_update_period,
+        "DQNAgent.epsilon_train": work.EPSILON,
+        "DQNAgent.epsilon_decay_period": 0,
+    }
+    dlm.train(folder, [config], [*bindings, *(f"{name} = {value}" for name, value in settings.items())])
+    rates = dlm.load_metrics(folder).steps_per_second[1:]
+    print(len(rates) / (1 / rates).sum())
+
+
+def solve(folder: str, seed: int) -> None:
+    def stop_when_solved(metrics: dict) -> None:
+        if metrics["eval_return"] >= work.SOLVED_RETURN:
+            print(time.time())
+            sys.exit()
+
+    dlm.load_gin_configs(["classic/dqn.gin"])
+    dlm.Runner(
+        folder,
+        num_iterations=100_000 // work.SOLVE_EVALUATION_PERIOD,
+        training_steps=work.SOLVE_EVALUATION_PERIOD,
+        evaluation_episodes=work.SOLVE_EVALUATION_EPISODES,
+        callbacks=[stop_when_solved],
+        seed=seed,
+    ).run_experiment()
+    print("inf")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        if sys.argv[1] == "solve":
+            solve(scratch, int(sys.argv[2]))
+        else:
+            speed(scratch, sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else None)

@@ -1,0 +1,48 @@
+"""The work that every framework is timed on. Each worker runs in its own environment and prints one number."""
+
+import dataclasses
+import time
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+BATCH_SIZE = 32
+UPDATE_PERIOD = 4
+REPLAY_CAPACITY = 50_000
+EPSILON = 0.01  # from the end of the random steps on, so that the network acts
+
+SOLVED_RETURN = 475
+SOLVE_EVALUATION_PERIOD = 2_500
+SOLVE_EVALUATION_EPISODES = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    lanes: int
+    random_steps: int  # no updates yet
+    warm_up_steps: int  # untimed, with updates; includes the random steps
+    timed_steps: int  # a multiple of the warm-up
+    target_update_period: int
+
+
+WORK = {
+    "cartpole_32": Work(32, 1024, 3200, 16_000, 512),
+    "cartpole_1": Work(1, 500, 1000, 6000, 512),
+    "pong_valid": Work(8, 160, 320, 640, 8000),
+    "pong_dqn": Work(1, 160, 240, 480, 8000),
+    "pong_rainbow": Work(1, 160, 240, 480, 8000),
+    "maze": Work(8, 400, 800, 1600, 400),
+}
+
+
+class Stopwatch:
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._start = 0.0
+
+    def finished(self, steps: int) -> bool:
+        """Call after every step. Prints the steps a second when the timed ones are over."""
+        if steps == self._work.warm_up_steps:
+            self._start = time.perf_counter()
+        done = steps == self._work.warm_up_steps + self._work.timed_steps
+        if done:
+            print(self._work.timed_steps / (time.perf_counter() - self._start))
+        return done

@@ -1,0 +1,26 @@
+"""Keeps glibc from handing an update's working memory back to the system after every call."""
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
+_WHILE_TRAINING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 1 << 30}
+_AFTERWARDS = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}  # where glibc settles itself
+
+
+@contextlib.contextmanager
+def reusing_large_blocks() -> Iterator[None]:
+    """Blocks over 32 MB are otherwise mapped afresh, and their page faults slow a large update by a third."""
+    _tune(_WHILE_TRAINING)
+    try:
+        yield
+    finally:
+        _tune(_AFTERWARDS)
+
+
+def _tune(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for parameter, value in options.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
