@@ -37,7 +37,7 @@ def interpreter(worker: str, peers_dir: Path) -> str:
         return sys.executable
     python, installed = peers_dir / worker / "bin/python", peers_dir / worker / "installed"
     if not installed.exists():
-        venv.create(peers_dir / worker, with_pip=True)
+        venv.create((peers_dir / worker).resolve(), symlinks=True, with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES[worker]], check=True)
         installed.touch()
     return str(python)

@@ -10,7 +10,7 @@ from dopamine_lm import user_code
 from dopamine_lm.backend import require_eager_tensorflow
 from dopamine_lm.config import state, statements
 from dopamine_lm.config.binding import replace_config
-from dopamine_lm.config.statements import Statement
+from dopamine_lm.config.statements import Import, Statement
 from dopamine_lm.config.values import Count, checked
 from dopamine_lm.errors import UserError
 from dopamine_lm.runs.folder import RunFolder
@@ -48,8 +48,7 @@ def train(
     if seed is not None:
         given += statements.read_binding(f"Runner.seed = {checked('seed', Count, seed)}")
     stored = _read_stored(folder) if folder.holds_run() and not gin_files and folder.checkpoints.any_saved() else []
-    with state.isolated(), user_code.trusted.set_to(trust_code or not stored):
-        _configure(given, stored)
+    with _configured(given, stored, trust_code):
         from dopamine_lm.runner import create_runner
 
         create_runner(base_dir).run_experiment()
@@ -85,8 +84,7 @@ def evaluate(
 def _opened(base_dir: Path, checkpoint: str | int, gin_bindings: Bindings, trust_code: bool) -> Iterator["Actor"]:
     folder = RunFolder.existing(base_dir)
     manifest, weights = folder.checkpoints.policy(checkpoint)
-    with state.isolated(), user_code.trusted.set_to(trust_code):
-        _configure(_read((), gin_bindings), _read_stored(folder))
+    with _configured(_read((), gin_bindings), _read_stored(folder), trust_code):
         from dopamine_lm.saved import restore_actor
 
         yield restore_actor(manifest, weights)
@@ -105,6 +103,18 @@ def _read_stored(folder: RunFolder) -> list[Statement]:
     if not folder.config_file.is_file():
         raise UserError(f"{folder.config_file} is missing. Running the run's train command again restores it.")
     return list(statements.read_file(folder.config_file))
+
+
+@contextlib.contextmanager
+def _configured(given: Sequence[Statement], stored: Sequence[Statement], trust_code: bool) -> Iterator[None]:
+    """Runs a block under a configuration of its own."""
+    named = frozenset(
+        statement.module if isinstance(statement, Import) else str(statement.value).rpartition(":")[0]
+        for statement in given
+    )
+    with state.isolated(), user_code.only_modules.set_to(named if stored and not trust_code else None):
+        _configure(given, stored)
+        yield
 
 
 def _configure(given: Sequence[Statement], stored: Sequence[Statement] = ()) -> None:

@@ -32,8 +32,12 @@ class LaneCollector:
             self._begin_episode(lane)
 
     def step(self) -> None:
-        """Takes one step in every lane."""
+        """Takes one step in every lane, while the agent learns from the steps before."""
         actions = self._agent.act()
+        with self._agent.learning():
+            self._take(actions)
+
+    def _take(self, actions: list[int]) -> None:
         self._newest = self._lanes.step(actions)
         for lane, step in list(self._newest.items()):
             if self._clip_rewards:

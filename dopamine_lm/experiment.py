@@ -134,7 +134,8 @@ class Experiment:
                 self._save()
             started = time.perf_counter()
             self._collector.step()
-            agent.learn()
+            if agent.steps >= until:
+                agent.learn()  # what the iteration's last steps made due
             self._training_seconds += time.perf_counter() - started
             self._display.advance_to(agent.steps)
 
@@ -216,7 +217,7 @@ def _machine() -> dict[str, Any]:
     threads = tf.config.threading.get_intra_op_parallelism_threads() or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0))
     return {
         "the thread count": threads or cores,
-        "the processor": platform.machine(),
+        "the processor": " ".join([platform.machine(), *np.show_config("dicts")["SIMD Extensions"].get("found", [])]),
         "the accelerator count": sum(device.device_type != "CPU" for device in tf.config.get_visible_devices()),
         "TensorFlow": tf.__version__,
         "NumPy": np.__version__,

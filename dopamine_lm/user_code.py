@@ -7,14 +7,15 @@ from pathlib import Path
 from dopamine_lm.context import ContextValue
 from dopamine_lm.errors import UserError
 
-# False while the configuration comes from a run folder that the caller has not vouched for.
-trusted = ContextValue(True)
+# While a run folder that is not trusted supplies the configuration: the modules that the caller named itself.
+only_modules: ContextValue[frozenset[str] | None] = ContextValue(None)
 
 TRUST_ADVICE = "If you trust the run folder, pass --trust_code (in Python, trust_code=True)."
 
 
 def may_import(module: str) -> bool:
-    return trusted.get() or module.split(".")[0] == "dopamine_lm"
+    allowed = only_modules.get()
+    return allowed is None or module in allowed or module.split(".")[0] == "dopamine_lm"
 
 
 def import_module(module: str, beside: Path | None = None) -> None:

@@ -76,7 +76,7 @@ def collecting(create_env, *, lanes=1, max_steps=1000, clip_rewards=False, **age
 def run_steps(agent, collector, steps):
     while agent.steps < steps:
         collector.step()
-        agent.learn()
+    agent.learn()
 
 
 def all_transitions(replay):

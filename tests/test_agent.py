@@ -168,3 +168,14 @@ def test_a_non_finite_update_never_reaches_the_weights(spoil):
 def test_a_loss_of_the_wrong_form_is_named():
     with pytest.raises(UserError, match=r"DQNAgent\.loss must return"):
         trained_policy(Bandit, loss=lambda online, target, batch, seed: tf.constant(0.0))
+
+
+def test_an_op_that_xla_lacks_is_met_with_the_remedy():
+    def loss(online, target, batch, seed):
+        rewards = tf.strings.to_number(tf.as_string(batch.rewards))
+        errors = (online(batch.observations).q_values[:, 0] - rewards) ** 2
+        return tf.reduce_mean(errors), errors, {}
+
+    with pytest.raises(UserError, match="jit_compile = False"):
+        trained_policy(Bandit, 40, loss=loss)
+    assert trained_policy(Endless, 200, loss=loss, jit_compile=False).q_values([1.0])[0] == pytest.approx(1, abs=0.1)

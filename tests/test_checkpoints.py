@@ -130,6 +130,7 @@ def test_a_damaged_newest_checkpoint_is_skipped_and_never_deleted(run, pattern, 
     assert newest.items() <= files_in(root).items()
 
 
+@pytest.mark.filterwarnings("ignore:.*went past the checkpoint")
 def test_a_run_that_falls_back_still_ends_exactly(run, reference):
     flip_a_bit(run / "checkpoints/000003/policy.safetensors")
     with pytest.warns(RunWarning, match="damaged"):

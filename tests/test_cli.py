@@ -132,3 +132,11 @@ def test_load_metrics_skips_a_line_that_is_being_written_and_names_a_damaged_one
     metrics.write_text(metrics.read_text() + "\n")
     with pytest.raises(UserError, match="line 3"):
         dlm.load_metrics(metrics.parent)
+
+
+def test_a_module_that_the_command_itself_names_needs_no_trust(tmp_path):
+    settings = {**SHORT, "create_environment.name": "toy_envs:toy/Endless-v0", "DQNAgent.min_replay_history": 999}
+    for iterations in (1, 2):
+        assert main(["train", f"--base_dir={tmp_path}", *flags({**settings, "Runner.num_iterations": iterations})]) == 0
+    assert len(rows(tmp_path)) == 2
+    assert main(["train", f"--base_dir={tmp_path}"]) == 1

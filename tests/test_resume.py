@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 
+import gin
 import kill_and_resume
 import pytest
 from helpers import CARTPOLE, bindings, cli, files_in, flags, process_environment, rows, train
@@ -26,6 +27,11 @@ def reference(tmp_path_factory):
     return folder
 
 
+@gin.configurable
+def announce(prefix=""):
+    return lambda metrics: print(prefix, metrics["steps"])
+
+
 def logged_steps(folder):
     events = EventAccumulator(str(folder / "tensorboard"), purge_orphaned_data=False).Reload()
     steps = [row["steps"] for row in rows(folder)]
@@ -43,7 +49,7 @@ def test_stopping_anywhere_changes_nothing(tmp_path, reference, capsys):
     """Five rounds: in the warm-up, twice in training, in an evaluation, and after it."""
     dlm.load_gin_configs("agents/dqn.gin", bindings(CARTPOLE))
     runner = dlm.Runner(tmp_path, None, lambda: Alarm(dlm.create_environment()))
-    resumed_steps = []
+    resumed_steps, handler = [], signal.getsignal(signal.SIGINT)
     restore = experiment.Experiment.restore
     alarms = iter([30, 20, 43, 60, -1])  # steps after each restore
 
@@ -61,7 +67,7 @@ def test_stopping_anywhere_changes_nothing(tmp_path, reference, capsys):
         runner.run_experiment()
     assert resumed_steps[:4] == [(10, None), (40, None), (60, None), (100, None)] and 100 < resumed_steps[4][0] < 200
     assert "Stopped and saved at step 10. To continue, run the same command" in capsys.readouterr().err
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     assert logged_steps(tmp_path) == [100, 200]
     assert_same_run(tmp_path, reference)
 
@@ -97,7 +103,8 @@ def test_logs_that_a_crash_left_short_or_long_are_put_right(tmp_path, reference,
     (tmp_path / "metrics.jsonl").write_bytes((reference / "metrics.jsonl").read_bytes() + b'{"iterat')
     for events in (reference / "tensorboard").iterdir():
         (tmp_path / "tensorboard" / events.name).write_bytes(events.read_bytes()[:-3])
-    train(tmp_path, CARTPOLE)
+    with pytest.warns(RunWarning, match="went past the checkpoint"):
+        train(tmp_path, CARTPOLE)
     assert logged_steps(tmp_path) == [100, 200]
     assert_same_run(tmp_path, reference)
 
@@ -149,8 +156,9 @@ def test_safe_settings_may_change_and_the_seed_is_remembered(tmp_path):
         "DQNAgent.epsilon_eval": 0.5,
         "DQNAgent.replay_capacity": 1.5e2,  # the same, spelled otherwise
         "MLP.hidden_sizes": [16],
+        "announce.prefix": "Done:",
     }
-    train(tmp_path, {**CARTPOLE, **safe}, seed=None)
+    dlm.train(tmp_path, "agents/dqn.gin", [*bindings({**CARTPOLE, **safe}), "Runner.callbacks = [@announce()]"])
     assert [row["eval_episodes"] for row in rows(tmp_path)] == [2, 2, 1]
     assert "Runner.num_iterations = 3\n" in (tmp_path / "config.gin").read_text()
 

@@ -24,9 +24,9 @@ class Work:
 
 
 WORK = {
-    "cartpole_32": Work(32, 1024, 3200, 16_000, 512),
+    "cartpole_32": Work(32, 1024, 3200, 25_600, 512),
     "cartpole_1": Work(1, 500, 1000, 6000, 512),
-    "pong_valid": Work(8, 160, 320, 640, 8000),
+    "pong_valid": Work(8, 160, 320, 1920, 8000),
     "pong_dqn": Work(1, 160, 240, 480, 8000),
     "pong_rainbow": Work(1, 160, 240, 480, 8000),
     "maze": Work(8, 400, 800, 1600, 400),

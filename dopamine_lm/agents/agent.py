@@ -1,7 +1,8 @@
 """The one agent. DQN, Rainbow and the text agents are choices of its parts."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -66,7 +67,7 @@ class DQNAgent:
         self._schedule = learning_rate_schedule and instance(
             learning_rate_schedule, "DQNAgent.learning_rate_schedule", "factor"
         )
-        self._learned_up_to = 0  # the step count at the last call of `learn`
+        self._learned_up_to = 0  # the step count at the last call of `learning`
 
         spec, seed = EnvSpec.of(environment), run_seed.get()
         self._rng = np.random.default_rng(derive_seed(seed, "agent"))
@@ -120,21 +121,35 @@ class DQNAgent:
         self.steps += 1
         self.replay.add(lane, action, step.reward, self._perceive(step), step.action_mask, step.terminal, step.last)
 
-    def learn(self) -> None:
-        """Makes the updates and the target sync that have fallen due since the last call."""
-        since, self._learned_up_to = max(self._learned_up_to, self._min_replay_history), self.steps
-        if self.steps <= since or not len(self.replay):
-            return
-        due = self.steps // self._update_period - since // self._update_period
+    @contextlib.contextmanager
+    def learning(self) -> Iterator[None]:
+        """Makes the updates and the target sync that have fallen due, while the block steps the lanes.
+
+        The batches are drawn before the block and the weights are not read in it, so timing changes nothing.
+        """
+        since, until = max(self._learned_up_to, self._min_replay_history), self.steps
+        self._learned_up_to = until
+        due = until // self._update_period - since // self._update_period if len(self.replay) else 0
+        under_way: list[Callable[[], None]] = []
         for done in range(0, due, self.learner.updates_per_call):
-            self._update(min(due - done, self.learner.updates_per_call))
-        if self.steps // self._target_update_period > since // self._target_update_period:
+            if len(under_way) == 2:  # one runs and one waits, which leaves the cores no gap
+                under_way.pop(0)()
+            under_way.append(self._start_updates(min(due - done, self.learner.updates_per_call)))
+        yield
+        for finish in under_way:
+            finish()
+        if until // self._target_update_period > since // self._target_update_period:
             self.learner.sync_target()
+
+    def learn(self) -> None:
+        with self.learning():
+            pass
 
     def state(self) -> dict[str, Any]:
         """Returns everything but the online weights and replay's rows."""
         return {
             "steps": self.steps,
+            "learned_up_to": self._learned_up_to,
             "rng": self._rng.bit_generator.state,
             "tally": self.tally.state(),
             "learner": self.learner.state(),
@@ -142,7 +157,7 @@ class DQNAgent:
         }
 
     def restore(self, state: dict[str, Any], replay_chunks: chunks.Chunks) -> None:
-        self.steps = self._learned_up_to = state["steps"]
+        self.steps, self._learned_up_to = state["steps"], state["learned_up_to"]
         self._rng.bit_generator.state = state["rng"]
         self.tally = Tally(state["tally"])
         self.learner.restore(state["learner"])
@@ -155,16 +170,22 @@ class DQNAgent:
             self.tally.add("truncated_texts", 1)
         return percept
 
-    def _update(self, count: int) -> None:
+    def _start_updates(self, count: int) -> Callable[[], None]:
+        step = self.steps
         slots, batches = self.replay.sample(count, self._batch_size, self._rng)
-        try:
-            errors, metrics = self.learner.update(batches, self._schedule.factor(self.steps) if self._schedule else 1.0)
-        except NotFinite as error:
-            raise UserError(
-                f"Training stopped at step {self.steps}: {error}. That update was not applied, and the checkpoints "
-                "are intact. Likely causes: a learning rate that is too high, very large rewards or observations "
-                "(scale them, or set Runner.clip_rewards), float16, or a custom loss or encoder."
-            ) from None
-        self.replay.update_priorities(slots, errors)
-        for name, values in metrics.items():
-            self.tally.add(name, sum(values.tolist()), count)
+        wait = self.learner.start_updates(batches, self._schedule.factor(step) if self._schedule else 1.0)
+
+        def finish() -> None:
+            try:
+                errors, metrics = wait()
+            except NotFinite as error:
+                raise UserError(
+                    f"Training stopped at step {step}: {error}. That update was not applied, and the checkpoints "
+                    "are intact. Likely causes: a learning rate that is too high, very large rewards or observations "
+                    "(scale them, or set Runner.clip_rewards), float16, or a custom loss or encoder."
+                ) from None
+            self.replay.update_priorities(slots, errors)
+            for name, values in metrics.items():
+                self.tally.add(name, sum(values.tolist()), count)
+
+        return finish

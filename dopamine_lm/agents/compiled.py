@@ -1,10 +1,14 @@
 """Calls a TensorFlow function from NumPy with as little overhead as TensorFlow allows."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context, executor
+
+from dopamine_lm.errors import UserError
 
 # Making a tensor costs as much as copying this many bytes, so smaller arrays travel as one tensor.
 _PACK_BELOW_BYTES = 200_000
@@ -22,13 +26,29 @@ class Compiled:
         return len(self._traces)
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        function, tensors = self._prepare(arrays)
+        return _awaited(lambda: function(*tensors))
+
+    def start(self, *arrays: np.ndarray) -> Callable[[], list[np.ndarray]]:
+        """Begins the call on a thread of TensorFlow's, which needs no GIL. The result waits for its outputs."""
+        function, tensors = self._prepare(arrays)
+        # TensorFlow's public switch for this is for the whole thread, and starts a new worker each time.
+        with context.executor_scope(self._background):
+            outputs = function(*tensors)
+        return lambda: _awaited(lambda: outputs)
+
+    @functools.cached_property
+    def _background(self) -> Any:
+        return executor.new_executor(enable_async=True)
+
+    def _prepare(self, arrays: Sequence[np.ndarray]) -> tuple[Any, list[tf.Tensor]]:
         packed = b"".join([array.tobytes() for array in arrays if array.nbytes < _PACK_BELOW_BYTES])
         tensors = [tf.constant(np.frombuffer(packed, np.uint8))]
         tensors += [tf.constant(array) for array in arrays if array.nbytes >= _PACK_BELOW_BYTES]
         shapes = tuple(array.shape for array in arrays)
         if shapes not in self._traces:
             self._traces[shapes] = self._trace(arrays, tensors)
-        return [output.numpy() for output in self._traces[shapes](*tensors)]
+        return self._traces[shapes], tensors
 
     def _trace(self, arrays: Sequence[np.ndarray], tensors: Sequence[tf.Tensor]) -> Any:
         layouts = [(array.shape, array.dtype, array.nbytes) for array in arrays]
@@ -46,3 +66,12 @@ class Compiled:
                 return self._function(*inputs)
 
         return tf.function(unpacking, jit_compile=self._jit_compile, autograph=False).get_concrete_function(*tensors)
+
+
+def _awaited(outputs: Callable[[], list[tf.Tensor]]) -> list[np.ndarray]:
+    try:
+        return [output.numpy() for output in outputs()]
+    except tf.errors.InvalidArgumentError as error:
+        if "unsupported operations" not in error.message:
+            raise
+        raise UserError(f"XLA cannot compile this agent. Set DQNAgent.jit_compile = False.\n{error.message}") from None

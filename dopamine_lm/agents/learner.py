@@ -1,6 +1,7 @@
 """The compiled update: the loss, its gradients, a check that they are finite, and the optimizer."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -13,6 +14,8 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.scope import building
 from dopamine_lm.replay.buffer import Batch
+
+Outcome = tuple[np.ndarray, dict[str, np.ndarray]]  # the errors [U, B], and metrics [U] by name
 
 _UPDATES_PER_LOOP = 32  # bounds the memory that the sampled batches take
 _LOOP_BELOW_PARAMETERS = 500_000
@@ -54,19 +57,12 @@ class Learner:
         self.sync_target = Compiled(self._copy_to_target, jit_compile=False)
         self.sync_target()
 
-    def update(self, batches: Batch, rate_factor: float = 1.0) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Learns from U batches in turn. Returns the errors [U, B], and metrics [U] by name."""
-        seed, rate = np.array([self._seed, self.updates], np.int64), np.array(self._base_rate * rate_factor, np.float32)
-        errors, scalars = self._update_each(seed, rate, *batches)
-        self.updates += len(errors)
-        sound, *columns = scalars.T
-        metrics = dict(zip(self._metric_names, columns, strict=True))
-        if not sound.all():
-            first = sound.argmin()
-            raise NotFinite(
-                f"the loss is {metrics['loss'][first]} and the gradient norm {metrics['gradient_norm'][first]}"
-            )
-        return errors, metrics
+    def start_updates(self, batches: Batch, rate_factor: float) -> Callable[[], Outcome]:
+        """Begins to learn from U batches in turn, in the background. The result waits for the outcome."""
+        seed = np.array([self._seed, self.updates], np.int64)
+        wait = self._update_each.start(seed, np.array(self._base_rate * rate_factor, np.float32), *batches)
+        self.updates += len(batches.actions)
+        return lambda: self._outcome(*wait())
 
     def state(self) -> dict[str, Any]:
         return {
@@ -81,6 +77,14 @@ class Learner:
         self.target.load(state["target"])
         self._optimizer.set_weights(state["optimizer"])
         self._loss_scale.assign(state["loss_scale"])
+
+    def _outcome(self, errors: np.ndarray, scalars: np.ndarray) -> Outcome:
+        sound, *columns = scalars.T
+        metrics = dict(zip(self._metric_names, columns, strict=True))
+        if not sound.all():
+            loss, norm = (metrics[name][sound.argmin()] for name in ("loss", "gradient_norm"))
+            raise NotFinite(f"the loss is {loss} and the gradient norm {norm}")
+        return errors, metrics
 
     def _update(self, seed: tf.Tensor, *arrays: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         batch = Batch(*arrays)

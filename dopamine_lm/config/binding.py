@@ -48,14 +48,13 @@ def replace_config(statements: Sequence[Statement], stored: Sequence[Statement] 
 
 def _run_imports(statements: Sequence[Statement], stored: Sequence[Statement]) -> list[str]:
     """Returns the stored modules that were not imported for lack of trust."""
+    for statement in statements:
+        if isinstance(statement, Import):
+            file = statement.origin.file
+            user_code.import_module(statement.module, file.resolve().parent if file else None)
     stored_modules = [s.module for s in stored if isinstance(s, Import)]
     for module in filter(user_code.may_import, stored_modules):
         user_code.import_module(module)
-    with user_code.trusted.set_to(True):
-        for statement in statements:
-            if isinstance(statement, Import):
-                file = statement.origin.file
-                user_code.import_module(statement.module, file.resolve().parent if file else None)
     return [module for module in stored_modules if not user_code.may_import(module)]
 
 

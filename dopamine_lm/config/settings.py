@@ -67,6 +67,7 @@ def as_gin(settings: Settings) -> str:
 def unsafe_differences(stored: Settings, current: Settings) -> list[str]:
     """Describes each change that would make a continued run another experiment."""
     defaults = _defaults()
+    callbacks = re.findall(r"@([\w./]+)", current.get("Runner.callbacks", ""))
     differences = []
     for name, value in current.items():
         part, _, parameter = name.rpartition(".")
@@ -74,7 +75,7 @@ def unsafe_differences(stored: Settings, current: Settings) -> list[str]:
         before = stored.get(name, defaults.get(name))
         revision = f"{part}.revision"
         is_moved_model = parameter == "model_name" and stored.get(revision, "") == current.get(revision)
-        if before != value and name not in SAFE_TO_CHANGE and not is_moved_model:
+        if before != value and name not in SAFE_TO_CHANGE and part not in callbacks and not is_moved_model:
             differences.append(f"{name}: was {before or 'not set'}, now {value}")
     current_parts = {name.rpartition(".")[0] for name in current}
     for name in sorted(stored.keys() - current.keys() - SAFE_TO_CHANGE):

@@ -52,7 +52,11 @@ def _make_atari(rom: str, arguments: dict[str, Any]) -> gymnasium.Env:
 
 def _make_registered(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:
     if env_id not in gymnasium.registry:
-        untrusted = "" if user_code.trusted.get() else f" The run's imports may register it. {user_code.TRUST_ADVICE}"
+        untrusted = (
+            ""
+            if user_code.only_modules.get() is None
+            else f" The run's imports may register it. {user_code.TRUST_ADVICE}"
+        )
         raise UserError(
             f"{env_id!r} is neither a Gymnasium id nor an Atari game."
             f"{did_you_mean(env_id, [*gymnasium.registry, *atari.games()])}{untrusted}"

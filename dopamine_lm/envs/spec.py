@@ -125,6 +125,6 @@ def _array(layout: Layout, raw: Any) -> np.ndarray:
     array = np.array(raw, np.uint8 if is_bytes else np.float32, order="C", ndmin=1)
     if array.shape != _shape(layout):
         raise UserError(f"the observation has the shape {array.shape}, and its space has {_shape(layout)}")
-    if not is_bytes and not np.isfinite(array).all():
+    if not is_bytes and np.count_nonzero(np.isfinite(array)) < array.size:  # faster than .all()
         raise UserError("the observation holds NaN or infinity")
     return array.astype(layout["dtype"], copy=False)

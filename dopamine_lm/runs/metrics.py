@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, warn
 from dopamine_lm.runs import files
 from dopamine_lm.runs.folder import RunFolder
 
@@ -52,6 +52,10 @@ class MetricsLog:
             if expected.startswith(found):  # appending keeps an open TensorBoard following the file
                 files.write_durably(path, expected[len(found) :], "ab")
             else:
+                if path == self._lines and found.count(b"\n") > len(history):
+                    warn(
+                        f"{path} went past the checkpoint. Its rows from iteration {len(history)} on will be made again."
+                    )
                 files.replace_atomically(path, expected)
 
     def append(self, wall_time: float, metrics: Metrics) -> None:
