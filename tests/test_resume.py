@@ -16,6 +16,7 @@ from dopamine_lm import experiment
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.metrics import MetricsLog
+from dopamine_lm.runs.stopping import StopSignals
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -173,3 +174,11 @@ def test_init_from_starts_a_new_run_from_anothers_weights(tmp_path, reference):
         train(tmp_path / "b", {**frozen, "QHead.dueling": True})
     with pytest.raises(UserError, match="none of the weights"):
         train(tmp_path / "c", {**frozen, "MLP.hidden_sizes": (5,), "create_environment.name": "Acrobot-v1"})
+
+
+def test_a_second_ctrl_c_stops_at_once():
+    with StopSignals() as signals:
+        signal.raise_signal(signal.SIGINT)
+        assert signals.received == signal.SIGINT
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)

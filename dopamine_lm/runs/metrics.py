@@ -53,9 +53,7 @@ class MetricsLog:
                 files.write_durably(path, expected[len(found) :], "ab")
             else:
                 if path == self._lines and found.count(b"\n") > len(history):
-                    warn(
-                        f"{path} went past the checkpoint. Its rows from iteration {len(history)} on will be made again."
-                    )
+                    warn(f"{path} went past the checkpoint. Its rows from iteration {len(history)} on are dropped.")
                 files.replace_atomically(path, expected)
 
     def append(self, wall_time: float, metrics: Metrics) -> None:
