@@ -62,11 +62,8 @@ class Runner:
             raise UserError(f"Runner.log_info_keys cannot hold {taken.pop()!r}, which names a metric of ours.")
         self._base_dir = RunFolder(base_dir).path
         self._create_agent_fn, self._create_environment_fn = create_agent_fn, create_environment_fn
-        self._max_steps_per_episode, self._num_envs, self._clip_rewards = (
-            max_steps_per_episode,
-            num_envs,
-            clip_rewards,
-        )
+        self._max_steps_per_episode, self._num_envs = max_steps_per_episode, num_envs
+        self._clip_rewards = clip_rewards
         self._init_from, self._init_checkpoint, self._seed = init_from, init_checkpoint, seed
         self._schedule = Schedule(
             num_iterations,

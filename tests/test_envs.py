@@ -146,6 +146,11 @@ def test_an_atari_game_is_a_plain_env_of_single_frames(name):
         env.step(6)
 
 
+def test_a_users_env_is_not_hidden_by_the_atari_game_of_its_name(monkeypatch):
+    monkeypatch.setitem(gymnasium.registry, "Hangman", gymnasium.envs.registration.EnvSpec("Hangman", Endless))
+    assert isinstance(dlm.create_environment("Hangman").unwrapped, Endless)
+
+
 def test_atari_has_sticky_actions_no_noop_starts_no_fire_and_raw_rewards():
     def play(game, seed, actions, **kwargs):
         env = dlm.create_environment(game, kwargs)

@@ -36,7 +36,8 @@ def create_environment(
     module, _, env_id = name.rpartition(":")
     if module:
         user_code.import_module(module)
-    rom = None if module else atari.find_rom(name)
+    is_registered = env_id in gymnasium.registry and not env_id.startswith("ALE/")
+    rom = None if is_registered else atari.find_rom(env_id)
     env = _make_atari(rom, arguments) if rom else _make_registered(env_id, arguments)
     for wrapper in wrappers:
         env = wrapper(env)
