@@ -8,12 +8,11 @@ from gymnasium import spaces
 from helpers import collecting, run_steps
 from toy_envs import Bandit, Endless, Scripted
 
-from dopamine_lm.agents.losses import QLearningLoss
 from dopamine_lm.agents.optimizers import Adam, RMSprop
 from dopamine_lm.agents.schedules import LinearDecay
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.encoders import MLP
-from dopamine_lm.networks.heads import Categorical, QHead
+from dopamine_lm.networks.heads import QHead
 from dopamine_lm.policy import Policy
 from dopamine_lm.replay.samplers import PrioritizedSampler
 
@@ -51,10 +50,12 @@ def test_a_true_ending_does_not():
 PARTS = {
     "dqn": lambda: {},
     "rmsprop": lambda: {"optimizer": RMSprop(0.003, centered=True)},
-    "double": lambda: {"loss": QLearningLoss(double=True)},
-    "dueling": lambda: {"head": functools.partial(QHead, dueling=True)},
+    "norms": lambda: {
+        "encoder": functools.partial(MLP, (16,), layer_norm=True, spectral_norm=True),
+        "head": functools.partial(QHead, hidden_sizes=(8,), layer_norm=True),
+        "optimizer": Adam(0.003),
+    },
     "noisy": lambda: {"head": functools.partial(QHead, noisy=True), "epsilon_train": 0},
-    "c51": lambda: {"head": functools.partial(QHead, distribution=Categorical(11, vmax=2))},
     "prioritized": lambda: {"sampler": PrioritizedSampler},
     "without XLA": lambda: {"jit_compile": False},
 }
@@ -139,6 +140,35 @@ def test_periods_count_steps_summed_over_lanes(lanes):
     agent, collector = learner_of(Bandit, lanes=lanes, min_replay_history=40)
     run_steps(agent, collector, 240)
     assert agent.learner.updates == agent.learner.state()["optimizer"][0] == (240 - 40) // 2
+
+
+def test_several_updates_a_step():
+    agent, collector = learner_of(Bandit, lanes=1, update_period=1, updates_per_period=3)
+    run_steps(agent, collector, 26)
+    assert agent.learner.state()["optimizer"][0] == 3 * (26 - 16)
+
+
+@pytest.mark.parametrize(("lanes", "moved"), [(1, 0.25), (2, 1 - 0.75**2)])
+def test_a_soft_target_moves_its_share_for_each_period(lanes, moved):
+    agent, collector = learner_of(Bandit, lanes=lanes, target_update_period=1, target_update_rate=0.25)
+    run_steps(agent, collector, 30)
+    before = agent.learner.target.weights()["encoder/0"]
+    run_steps(agent, collector, 31)
+    online, after = (network.weights()["encoder/0"] for network in (agent.learner.online, agent.learner.target))
+    assert abs(online - before).max() > 0.01 and after == pytest.approx(before + moved * (online - before), abs=1e-6)
+
+
+def test_clipping_and_tf1s_mean_square_set_the_size_of_the_first_step():
+    def loss(online, target, batch, seed):
+        total = 30 * online.variables["head/action_0/bias"][0] + 40 * online.variables["head/action_0/bias"][1]
+        return total, batch.rewards, {}
+
+    # The gradient is cut to (3, 4), and the mean squares become 0.5 + 0.5 * (9, 16).
+    optimizer = RMSprop(1.0, rho=0.5, global_clipnorm=5, initial_mean_square=1)
+    agent, collector = learner_of(Bandit, lanes=1, loss=loss, optimizer=optimizer)
+    run_steps(agent, collector, 18)
+    assert agent.actor.network.weights()["head/action_0/bias"] == pytest.approx([-3 / 5**0.5, -4 / 8.5**0.5])
+    assert agent.tally.pop_means()["gradient_norm"] == 50
 
 
 def test_the_schedule_scales_the_learning_rate():

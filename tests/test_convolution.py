@@ -6,16 +6,16 @@ from dopamine_lm.networks.encoders import NatureCNN
 from dopamine_lm.networks.heads import QHead
 
 
-@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize("arguments", [["same"], ["valid"], ["valid", [(32, 5, 5), (64, 5, 5)]], ["same", [(4, 3, 2)]]])
 @pytest.mark.parametrize("shape", [(19, 84, 84, 4), (2, 37, 50, 3), (33, 39, 36, 1)])
-def test_the_rearranged_convolutions_equal_plain_ones_and_so_do_their_gradients(padding, shape):
+def test_the_rearranged_convolutions_equal_plain_ones_and_so_do_their_gradients(arguments, shape):
     images = tf.constant(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
-    encoder = NatureCNN(padding)
+    encoder = NatureCNN(*arguments)
     encoder(images[:1])
     with tf.GradientTape(persistent=True) as tape:
         plain = tf.cast(images, tf.float32) / 255
         for layer in encoder.convolutions:
-            plain = layer(plain)
+            plain = tf.nn.relu(layer(plain))
         outputs = tf.reshape(plain, [shape[0], -1]), encoder(images)
         losses = [tf.reduce_mean(output**2) for output in outputs]
     np.testing.assert_allclose(*outputs, atol=1e-5)

@@ -5,9 +5,10 @@ import pytest
 import tensorflow as tf
 
 from dopamine_lm import Batch
-from dopamine_lm.agents import exploration, losses
-from dopamine_lm.agents.schedules import LinearDecay
-from dopamine_lm.networks.heads import Categorical, QHead, Values
+from dopamine_lm.agents import exploration, loss_math, losses
+from dopamine_lm.agents.schedules import CosineDecay, LinearDecay
+from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
+from dopamine_lm.networks.heads import QHead
 
 
 def network(now, after=None):
@@ -22,7 +23,8 @@ def q(*values):
 
 def loss_of(loss, online, target, reward=0.0, discount=0.5, next_mask=(1, 1, 1), weight=1.0):
     rewards, discounts, weights = (tf.constant([value], tf.float32) for value in (reward, discount, weight))
-    batch = Batch("now", None, tf.constant([0]), rewards, discounts, "after", np.array([next_mask], bool), weights)
+    masks = np.ones((1, len(next_mask)), bool), np.array([next_mask], bool)
+    batch = Batch("now", masks[0], tf.constant([0]), rewards, discounts, "after", masks[1], weights)
     total, errors, metrics = loss(online, target, batch, tf.constant([0, 0], tf.int64))
     return float(total), float(errors[0]), float(metrics["mean_q"])
 
@@ -54,7 +56,7 @@ def test_a_terminal_state_with_nothing_allowed_has_the_reward_as_its_target():
     ("reward", "expected"), [(1, [0, 0, 0, 1, 0]), (0.5, [0, 0, 0.5, 0.5, 0]), (7, [0, 0, 0, 0, 1])]
 )
 def test_projection_of_a_terminal_reward(reward, expected):
-    projected = losses.project(tf.fill([1, 5], float(reward)), tf.fill([1, 5], 0.2), tf.range(-2.0, 3.0))
+    projected = loss_math.project(tf.fill([1, 5], float(reward)), tf.fill([1, 5], 0.2), tf.range(-2.0, 3.0))
     assert projected[0].numpy() == pytest.approx(expected)
 
 
@@ -68,6 +70,60 @@ def test_categorical_loss():
     total, _, mean_q = loss_of(losses.QLearningLoss(), online, target, reward=0.5, next_mask=(1, 1))
     assert total == pytest.approx(math.log(2) / 8 + 7 / 8 * math.log(4))
     assert mean_q == pytest.approx(0.75)
+
+
+def quantiles(*rows):
+    return Quantiles(len(rows[0])).values(tf.constant([rows], tf.float32))
+
+
+def test_quantile_loss():
+    # The greedy next action's quantiles (2, 6) become the targets (1, 3). Ours are 0 at 1/4 and 2 at 3/4.
+    # At 1/4 the errors 1 and 3 cost 1/4 of 0.5 and 2.5. At 3/4, -1 costs 1/4 of 0.5, and 1 costs 3/4 of it.
+    online, target = network(quantiles([0, 2], [9, 9])), network(None, quantiles([2, 6], [-9, 9]))
+    assert loss_of(losses.QLearningLoss(), online, target, next_mask=(1, 1)) == (0.375 + 0.25, 0.625, 1.0)
+
+
+def test_implicit_quantile_loss_weighs_by_the_drawn_fractions_and_chooses_by_the_separate_mean():
+    now = Values(None, quantiles=tf.constant([[[1.0], [0.0]]]), fractions=tf.constant([[0.9]]))
+    after = Values(tf.constant([[0.0, 1.0]]), quantiles=tf.constant([[[50.0, 50.0], [0.0, 10.0]]]))
+    # The targets are 0 and 5. With kappa 2, the errors -1 and 4 cost 0.1 * 0.5 and 0.9 * 6, over kappa.
+    total, _, _ = loss_of(losses.QLearningLoss(huber_delta=2), network(now), network(None, after), next_mask=(1, 1))
+    assert total == pytest.approx((0.05 + 5.4) / 2 / 2)
+
+
+LOG_2, LOG_3 = math.log(2), math.log(3)
+
+
+@pytest.mark.parametrize(
+    ("before", "next_mask", "discount", "expected_target"),
+    [
+        # The taken action had probability 1/4, and the next state's soft value is 2 log(1 + 3).
+        ((0, 2 * LOG_3), (1, 1), 0.5, 1 + 0.5 * -4 * LOG_2 + 0.5 * 4 * LOG_2),
+        ((0, 99), (1, 1), 0.5, 1 + 0.5 * -3 + 0.5 * 4 * LOG_2),  # the bonus is cut
+        ((0, 0), (1, 0), 0.5, 1 + 0.5 * -2 * LOG_2 + 0.5 * 0),  # the better next action is masked
+        ((0, 0), (0, 0), 0.0, 1 + 0.5 * -2 * LOG_2),  # an ending with nothing allowed
+    ],
+)
+def test_munchausen_loss(before, next_mask, discount, expected_target):
+    loss = losses.MunchausenLoss(temperature=2, bonus_scale=0.5, bonus_limit=3, huber_delta=None)
+    total, _, _ = loss_of(loss, network(q(5, 0)), network(q(*before), q(0, 2 * LOG_3)), 1, discount, next_mask)
+    assert total == pytest.approx(0.5 * (expected_target - 5) ** 2)
+
+
+def test_munchausen_quantile_loss():
+    # Both policies are even. The bonus, -log 2, cancels the entropy, and the next quantiles average to (1, 3).
+    loss = losses.MunchausenLoss(temperature=1, bonus_scale=1)
+    online, target = network(quantiles([0, 2], [9, 9])), network(quantiles([0, 2], [1, 1]), quantiles([0, 4], [2, 2]))
+    assert loss_of(loss, online, target, discount=1, next_mask=(1, 1))[0] == pytest.approx(0.625)
+
+
+def test_an_implicit_head_draws_its_fractions_from_the_seed_and_spaces_them_evenly_without_one():
+    head, seed = QHead(3, distribution=ImplicitQuantiles(5, 2, 2)), tf.constant([0, 1], tf.int64)
+    plain, drawn, again = (head(tf.ones([4, 6]), each) for each in (None, seed, seed))
+    assert plain.fractions.numpy().tolist() == [[0.25, 0.75]] * 4
+    assert plain.q_values.numpy() == pytest.approx(plain.quantiles.numpy().mean(axis=-1))
+    assert len(np.unique(drawn.fractions)) == 8 and (drawn.quantiles.numpy() == again.quantiles.numpy()).all()
+    assert head(tf.ones([4, 6]), seed, training=True).quantiles.shape == (4, 3, 5)
 
 
 def test_dueling_adds_centred_advantages_to_the_state_value():
@@ -98,3 +154,6 @@ def test_schedules():
     epsilons = [exploration.linear_epsilon(step, 100, 200, 0.2) for step in (0, 100, 200, 300, 999)]
     assert epsilons == pytest.approx([1, 1, 0.6, 0.2, 0.2])
     assert [LinearDecay(100, 0.2).factor(step) for step in (0, 50, 100, 999)] == pytest.approx([1, 0.6, 0.2, 0.2])
+    factors = [CosineDecay(100, 0.2, warm_up=10).factor(step) for step in (0, 5, 10, 40, 100, 999)]
+    assert factors == pytest.approx([0, 0.5, 1, 0.8, 0.2, 0.2])
+    assert exploration.linear_epsilon(0, 100, 200, 0.2, start=0.2) == 0.2

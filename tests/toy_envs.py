@@ -68,6 +68,31 @@ class Bandit(Toy):
         return self.observations[self.shown], action == right, True, False, {}
 
 
+class Fork(Toy):
+    """Two steps, and only the second pays: 1 if the first action named the cue, 1 three times in ten if not."""
+
+    def __init__(self, side=None):
+        shape = (side, side) if side else (3,)
+        self.observation_space = spaces.Box(0, 255, shape, np.uint8) if side else spaces.Box(0, 1, shape)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = seed % 2  # the cues are places 0 and 1; 2 follows the right action, and 3 the wrong one
+        return self.view(self.place), {}
+
+    def step(self, action):
+        if self.place < 2:
+            self.place = 2 if action == self.place else 3
+            return self.view(self.place), 0.0, False, False, {}
+        return self.view(self.place), float(self.place == 2 or self.np_random.random() < 0.3), True, False, {}
+
+    def view(self, place):
+        if len(self.observation_space.shape) == 1:
+            return np.eye(4)[place, :3]
+        y, x = np.indices(self.observation_space.shape)
+        return ([x, y, x + y, 0 * x][place] // 2 % 2 * 250).astype(np.uint8)  # stripes, which a shift leaves legible
+
+
 class Faulty(Toy):
     """Does one thing wrong at an episode's third step."""
 

@@ -14,7 +14,7 @@ from dopamine_lm.agents.learner import Learner, NotFinite
 from dopamine_lm.agents.losses import QLearningLoss
 from dopamine_lm.agents.optimizers import Adam
 from dopamine_lm.config.parts import configurable, instance
-from dopamine_lm.config.values import Count, Fraction, PositiveCount
+from dopamine_lm.config.values import Count, Fraction, PositiveCount, PositiveFraction
 from dopamine_lm.envs.lanes import TimeStep
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
@@ -43,10 +43,13 @@ class DQNAgent:
         update_horizon: PositiveCount = 1,
         min_replay_history: Count = 20_000,
         update_period: PositiveCount = 4,
+        updates_per_period: PositiveCount = 1,
         target_update_period: PositiveCount = 8_000,
+        target_update_rate: PositiveFraction = 1.0,
         batch_size: PositiveCount = 32,
         replay_capacity: PositiveCount = 1_000_000,
         stack_size: PositiveCount = 1,
+        epsilon_start: Fraction = 1.0,
         epsilon_train: Fraction = 0.01,
         epsilon_eval: Fraction = 0.001,
         epsilon_decay_period: Count = 250_000,
@@ -56,20 +59,24 @@ class DQNAgent:
         head: Callable[..., Any] = QHead,
         loss: Callable[..., Any] = QLearningLoss,
         sampler: Any = UniformSampler,
+        augmentation: Any = None,
         jit_compile: bool = True,
     ) -> None:
         self.steps = 0
         self.epsilon_eval = epsilon_eval
         self.tally = Tally()
         self._min_replay_history, self._batch_size = min_replay_history, batch_size
-        self._update_period, self._target_update_period = update_period, target_update_period
-        self._epsilon_schedule = (min_replay_history, epsilon_decay_period, epsilon_train)
+        self._update_period, self._updates_per_period = update_period, updates_per_period
+        self._target_update_period, self._target_update_rate = target_update_period, target_update_rate
+        self._epsilon_schedule = (min_replay_history, epsilon_decay_period, epsilon_train, epsilon_start)
         self._schedule = learning_rate_schedule and instance(
             learning_rate_schedule, "DQNAgent.learning_rate_schedule", "factor"
         )
         self._learned_up_to = 0  # the step count at the last call of `learning`
 
         spec, seed = EnvSpec.of(environment), run_seed.get()
+        if augmentation and not spec.is_image:
+            raise UserError("DQNAgent.augmentation needs observations that are images of uint8. Set it to None.")
         self._rng = np.random.default_rng(derive_seed(seed, "agent"))
         self._acting_seed = derive_seed(seed, "acting")
         with building():
@@ -94,6 +101,7 @@ class DQNAgent:
                 target,
                 loss if inspect.isfunction(loss) else instance(loss, "DQNAgent.loss", "__call__"),
                 instance(optimizer, "DQNAgent.optimizer", "apply"),
+                augmentation and instance(augmentation, "DQNAgent.augmentation", "augment"),
                 derive_seed(seed, "learning"),
                 jit_compile,
             )
@@ -129,7 +137,8 @@ class DQNAgent:
         """
         since, until = max(self._learned_up_to, self._min_replay_history), self.steps
         self._learned_up_to = until
-        due = until // self._update_period - since // self._update_period if len(self.replay) else 0
+        periods = until // self._update_period - since // self._update_period if len(self.replay) else 0
+        due = periods * self._updates_per_period
         under_way: list[Callable[[], None]] = []
         for done in range(0, due, self.learner.updates_per_call):
             if len(under_way) == 2:  # one runs and one waits, which leaves the cores no gap
@@ -138,8 +147,9 @@ class DQNAgent:
         yield
         for finish in under_way:
             finish()
-        if until // self._target_update_period > since // self._target_update_period:
-            self.learner.sync_target()
+        syncs = until // self._target_update_period - since // self._target_update_period
+        if syncs > 0:
+            self.learner.sync_target(1 - (1 - self._target_update_rate) ** syncs)
 
     def learn(self) -> None:
         with self.learning():

@@ -3,12 +3,12 @@
 import numpy as np
 
 
-def linear_epsilon(step: int, warm_up: int, decay_period: int, final: float) -> float:
-    """Dopamine's schedule: 1 through the warm-up, then a straight line down to `final`."""
+def linear_epsilon(step: int, warm_up: int, decay_period: int, final: float, start: float = 1.0) -> float:
+    """Dopamine's schedule: `start` through the warm-up, then a straight line down to `final`."""
     if step < warm_up:
-        return 1.0
+        return start
     remaining = max(0.0, 1.0 - (step - warm_up) / decay_period) if decay_period else 0.0
-    return final + (1.0 - final) * remaining
+    return final + (start - final) * remaining
 
 
 def best_allowed(scores: np.ndarray, allowed: np.ndarray) -> np.ndarray:

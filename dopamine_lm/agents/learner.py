@@ -8,9 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dopamine_lm.agents.augmentation import RandomShift
 from dopamine_lm.agents.compiled import Compiled
-from dopamine_lm.agents.losses import Loss
+from dopamine_lm.agents.losses import Loss, require_fitting_head
 from dopamine_lm.errors import UserError
+from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.scope import building
 from dopamine_lm.replay.buffer import Batch
@@ -34,12 +36,14 @@ class Learner:
         target: QNetwork,
         loss: Loss,
         optimizer: keras.optimizers.Optimizer,
+        augmentation: RandomShift | None,
         seed: int,
         jit_compile: bool,
     ) -> None:
+        require_fitting_head(loss, getattr(online.head, "distribution", None))
         self.online, self.target = online, target
         self.updates = 0
-        self._loss, self._optimizer, self._seed = loss, optimizer, seed
+        self._loss, self._optimizer, self._augmentation, self._seed = loss, optimizer, augmentation, seed
         self._trainable = online.trainable_variables
         # A loop saves a small network the cost of a call. It makes convolutions ten times slower on a CPU.
         is_small = sum(math.prod(variable.shape) for variable in self._trainable) < _LOOP_BELOW_PARAMETERS
@@ -54,8 +58,12 @@ class Learner:
             self._loss_scale = tf.Variable(_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
         self._metric_names: list[str] = []
         self._update_each = Compiled(self._update_in_a_loop, jit_compile)
-        self.sync_target = Compiled(self._copy_to_target, jit_compile=False)
+        self._move_target = Compiled(self._move_target_by, jit_compile=False)
         self.sync_target()
+
+    def sync_target(self, share: float = 1.0) -> None:
+        """Moves the target network this share of the way to the online one."""
+        self._move_target(*([] if share == 1 else [np.array(share, np.float32)]))
 
     def start_updates(self, batches: Batch, rate_factor: float) -> Callable[[], Outcome]:
         """Begins to learn from U batches in turn, in the background. The result waits for the outcome."""
@@ -88,11 +96,17 @@ class Learner:
 
     def _update(self, seed: tf.Tensor, *arrays: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         batch = Batch(*arrays)
+        if self._augmentation:
+            batch = batch._replace(
+                observations=self._augmentation.augment(batch.observations, fold_in(seed, 254)),
+                next_observations=self._augmentation.augment(batch.next_observations, fold_in(seed, 255)),
+            )
+        sources = [v.value if isinstance(v, keras.Variable) else v for v in self._trainable]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch([v.value if isinstance(v, keras.Variable) else v for v in self._trainable])
+            tape.watch(sources)
             loss, errors, metrics = _checked(self._loss(self.online, self.target, batch, seed), batch)
         scale = tf.identity(self._loss_scale) if self._scales_loss else 1.0
-        gradients = tape.gradient(loss, self._trainable, tf.convert_to_tensor(scale), unconnected_gradients="zero")
+        gradients = tape.gradient(loss, sources, tf.convert_to_tensor(scale), unconnected_gradients="zero")
         gradients = [tf.convert_to_tensor(gradient) / scale for gradient in gradients]
         norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in gradients]))
         loss_is_finite = tf.math.is_finite(loss) & tf.reduce_all(tf.math.is_finite(errors))
@@ -121,9 +135,10 @@ class Learner:
         )
         return list(outputs)
 
-    def _copy_to_target(self) -> list[tf.Tensor]:
+    def _move_target_by(self, share: tf.Tensor | None = None) -> list[tf.Tensor]:
         for source, copy in zip(self.online.variables.values(), self.target.variables.values(), strict=True):
-            copy.assign(source)
+            is_copied = share is None or not tf.as_dtype(copy.dtype).is_floating
+            copy.assign(source if is_copied else copy + tf.cast(share, copy.dtype) * (source - copy))
         return []
 
 

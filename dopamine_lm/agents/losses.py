@@ -1,20 +1,23 @@
-"""Losses, and the pure functions that they are made of. B is the batch, A the actions, K the atoms."""
+"""Losses. Each owns its forward passes. B is the batch, A the actions, K the atoms or quantiles."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import tensorflow as tf
 
+from dopamine_lm.agents.loss_math import greedy_actions, huber, project, quantile_huber, select, soft_policy
 from dopamine_lm.config.parts import configurable
-from dopamine_lm.config.values import Positive
+from dopamine_lm.config.values import Fraction, Positive
+from dopamine_lm.errors import UserError
+from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.replay.buffer import Batch
 
+LossOutput = tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]
+
 
 class Loss(Protocol):
-    def __call__(
-        self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         """Returns the scalar to minimize, each transition's error [B] for priorities, and scalars to log.
 
         `online(batch.observations, seed, training=True).q_values` is [B, A]. `seed` is two int64, new at
@@ -24,7 +27,7 @@ class Loss(Protocol):
 
 @configurable()
 class QLearningLoss:
-    """Regresses on the greedy next action: by Huber loss, or by cross-entropy if the head is categorical.
+    """Regresses on the greedy next action: by Huber loss, quantile Huber loss or cross-entropy, as the head needs.
 
     Args:
         double: the online network chooses that action (van Hasselt et al. 2016).
@@ -33,50 +36,81 @@ class QLearningLoss:
 
     def __init__(self, double: bool = False, huber_delta: Positive | None = 1.0) -> None:
         self._double = double
-        self._huber_delta = huber_delta
+        self.huber_delta = huber_delta
 
-    def __call__(
-        self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
         after = target(batch.next_observations, fold_in(seed, 1))
         chooser = online(batch.next_observations, fold_in(seed, 2)) if self._double else after
         next_actions = greedy_actions(chooser.q_values, batch.next_action_mask)
-        q_taken = select(now.q_values, batch.actions)
         if now.logits is None:
-            targets = batch.rewards + batch.discounts * select(after.q_values, next_actions)
-            errors = huber(tf.stop_gradient(targets) - q_taken, self._huber_delta)
-        else:
-            returns = batch.rewards[:, None] + batch.discounts[:, None] * now.atoms
-            targets = project(returns, tf.nn.softmax(select(after.logits, next_actions)), now.atoms)
-            log_probabilities = tf.nn.log_softmax(select(now.logits, batch.actions))
-            errors = -tf.reduce_sum(tf.stop_gradient(targets) * log_probabilities, axis=-1)
-        return tf.reduce_mean(batch.weights * errors), errors, {"mean_q": tf.reduce_mean(q_taken)}
+            targets = batch.rewards[:, None] + batch.discounts[:, None] * select(_returns(after), next_actions)
+            return _regression(now, targets, batch, self.huber_delta)
+        returns = batch.rewards[:, None] + batch.discounts[:, None] * now.atoms
+        targets = project(returns, tf.nn.softmax(select(after.logits, next_actions)), now.atoms)
+        log_probabilities = tf.nn.log_softmax(select(now.logits, batch.actions))
+        errors = -tf.reduce_sum(tf.stop_gradient(targets) * log_probabilities, axis=-1)
+        return _weighted(errors, select(now.q_values, batch.actions), batch)
 
 
-def greedy_actions(q_values: tf.Tensor, allowed: tf.Tensor) -> tf.Tensor:
-    """[B, A] to [B]. It only chooses, so no infinity reaches a target, even where nothing is allowed."""
-    return tf.argmax(tf.where(allowed, q_values, q_values.dtype.min), axis=1, output_type=tf.int32)
+@configurable()
+class MunchausenLoss:
+    """Soft Q-learning that adds the taken action's log-probability to the reward (Vieillard et al. 2020).
 
-
-def select(values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-    """Picks one action's entry in each row: [B, A, ...] and [B] to [B, ...]."""
-    chosen = actions[:, None] == tf.range(values.shape[1])
-    chosen = tf.reshape(chosen, [-1, values.shape[1], *[1] * (values.shape.rank - 2)])
-    return tf.reduce_sum(tf.where(chosen, values, 0.0), axis=1)
-
-
-def huber(errors: tf.Tensor, delta: float | None) -> tf.Tensor:
-    size = tf.abs(errors)
-    quadratic = size if delta is None else tf.minimum(size, delta)
-    return quadratic * (size - 0.5 * quadratic)
-
-
-def project(returns: tf.Tensor, probabilities: tf.Tensor, atoms: tf.Tensor) -> tf.Tensor:
-    """Shares each return's probability between its two nearest atoms (Bellemare et al. 2017, equation 7).
-
-    `returns` and `probabilities` are [B, K], `atoms` is [K] and evenly spaced, and the result is [B, K].
+    Args:
+        temperature: of the target network's softmax policy, the paper's tau.
+        bonus_scale: alpha. At 0 this is soft Q-learning.
+        bonus_limit: the bonus is cut at minus this before it is scaled.
     """
-    distances = tf.abs(tf.clip_by_value(returns, atoms[0], atoms[-1])[:, None, :] - atoms[:, None])
-    shares = tf.nn.relu(1.0 - distances / (atoms[1] - atoms[0]))
-    return tf.reduce_sum(shares * probabilities[:, None, :], axis=-1)
+
+    def __init__(
+        self,
+        temperature: Positive = 0.03,
+        bonus_scale: Fraction = 0.9,
+        bonus_limit: Positive = 1.0,
+        huber_delta: Positive | None = 1.0,
+    ) -> None:
+        self._temperature, self._bonus_scale, self._bonus_limit = temperature, bonus_scale, bonus_limit
+        self.huber_delta = huber_delta
+
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        now = online(batch.observations, fold_in(seed, 0), training=True)
+        before, after = (target(states, fold_in(seed, 1)) for states in (batch.observations, batch.next_observations))
+        _, log_policy = soft_policy(before.q_values, batch.action_mask, self._temperature)
+        rewards = batch.rewards + self._bonus_scale * tf.maximum(select(log_policy, batch.actions), -self._bonus_limit)
+        next_policy, next_log_policy = soft_policy(after.q_values, batch.next_action_mask, self._temperature)
+        next_values = tf.reduce_sum(next_policy[..., None] * (_returns(after) - next_log_policy[..., None]), axis=1)
+        return _regression(now, rewards[:, None] + batch.discounts[:, None] * next_values, batch, self.huber_delta)
+
+
+def require_fitting_head(loss: Any, distribution: Any) -> None:
+    """Refuses, before any training, a loss of ours that cannot train this kind of head."""
+    head = f"QHead.distribution = @{type(distribution).__name__}"
+    if isinstance(loss, MunchausenLoss) and isinstance(distribution, Categorical):
+        raise UserError(
+            f"MunchausenLoss regresses on values or quantiles, and cannot train {head}. "
+            "Set that to None, @Quantiles or @ImplicitQuantiles."
+        )
+    is_quadratic = isinstance(loss, QLearningLoss | MunchausenLoss) and loss.huber_delta is None
+    if is_quadratic and isinstance(distribution, Quantiles | ImplicitQuantiles):
+        raise UserError(
+            f"With {type(loss).__name__}.huber_delta = None, {head} would learn expectiles and not quantiles. "
+            "Set it to a number, such as 1."
+        )
+
+
+def _returns(values: Values) -> tf.Tensor:
+    """Equally likely returns, [B, A, K]: the quantiles, or the mean alone."""
+    return values.q_values[..., None] if values.quantiles is None else values.quantiles
+
+
+def _regression(now: Values, targets: tf.Tensor, batch: Batch, delta: float | None) -> LossOutput:
+    taken, targets = select(_returns(now), batch.actions), tf.stop_gradient(targets)
+    if now.quantiles is None:
+        return _weighted(huber(targets - taken, delta)[:, 0], taken, batch)
+    assert delta is not None
+    return _weighted(quantile_huber(taken, now.fractions, targets, delta), taken, batch)
+
+
+def _weighted(errors: tf.Tensor, taken: tf.Tensor, batch: Batch) -> LossOutput:
+    return tf.reduce_mean(batch.weights * errors), errors, {"mean_q": tf.reduce_mean(taken)}

@@ -1,5 +1,7 @@
 """Keras's optimizers under gin names. The arguments are spelled out so that a misspelt one is an error."""
 
+from typing import Any
+
 import keras
 
 from dopamine_lm.config.parts import configurable
@@ -41,12 +43,26 @@ def RMSprop(
     ema_momentum: Fraction = 0.99,
     ema_overwrite_frequency: PositiveCount | None = None,
     gradient_accumulation_steps: PositiveCount | None = None,
+    initial_mean_square: NonNegative = 0.0,
 ) -> keras.optimizers.Optimizer:
-    return _keras_optimizer(keras.optimizers.RMSprop, locals())
+    return _keras_optimizer(_RMSprop, locals())
+
+
+class _RMSprop(keras.optimizers.RMSprop):
+    """Keras starts the gradients' mean square at 0. TF1, and so Dopamine, starts it at 1."""
+
+    def __init__(self, initial_mean_square: float, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._initial_mean_square = initial_mean_square
+
+    def build(self, variables: list[Any]) -> None:
+        super().build(variables)
+        for mean_square in self._velocities:
+            mean_square.assign(keras.ops.full_like(mean_square, self._initial_mean_square))
 
 
 def _keras_optimizer(kind: type, arguments: dict[str, object]) -> keras.optimizers.Optimizer:
     try:
         return kind(**arguments)
     except ValueError as error:  # such as two kinds of clipping at once
-        raise UserError(f"{kind.__name__}: {error}") from None
+        raise UserError(f"{kind.__name__.lstrip('_')}: {error}") from None

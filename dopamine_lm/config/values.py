@@ -23,6 +23,7 @@ PositiveCount = Annotated[int, Bound("of 1 or more", lambda value: value >= 1)]
 Positive = Annotated[float, Bound("above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, Bound("of 0 or more", lambda value: value >= 0)]
 Fraction = Annotated[float, Bound("from 0 to 1", lambda value: 0 <= value <= 1)]
+PositiveFraction = Annotated[float, Bound("above 0, up to 1", lambda value: 0 < value <= 1)]
 Decay = Annotated[float, Bound("from 0 to below 1", lambda value: 0 <= value < 1)]
 
 _WORDING: dict[Any, str] = {

@@ -42,6 +42,10 @@ class EnvSpec:
     def is_text(self) -> bool:
         return bool(self.layout["kind"] == "text")
 
+    @property
+    def is_image(self) -> bool:
+        return bool(self.layout.get("dtype") == "uint8")
+
     def require_same(self, other: "EnvSpec", name: str, other_name: str) -> None:
         if self != other:
             raise UserError(f"{name} has other spaces than {other_name}: {self} against {other}.")

@@ -9,28 +9,45 @@ _SLICE = 8  # images whose activations fit a core's cache
 
 
 def convolve(layer: keras.layers.Conv2D, images: tf.Tensor) -> tf.Tensor:
-    """Applies a square layer whose stride divides its kernel, as an unpadded convolution of stride 1.
+    """Applies a square layer to floats, or to uint8 pixels as if they were scaled to [0, 1].
 
-    Each stride-by-stride block of pixels becomes one pixel of more channels. XLA has fast kernels for
-    that case only, above all for its gradients.
+    Where the stride divides the kernel, each stride-by-stride block of pixels becomes one pixel of more
+    channels, and the stride 1. XLA has fast kernels for that case only, above all for its gradients.
     """
-    if not layer.built:
-        return layer(images)
     size, stride = layer.kernel_size[0], layer.strides[0]
-    margins = []
-    for length in images.shape[1:3]:
+    are_bytes = images.dtype == tf.uint8
+    if not layer.built or size % stride:
+        return layer(tf.cast(images, tf.float32) / (255.0 if are_bytes else 1.0))
+    blocks = size // stride
+    kernel = tf.reshape(layer.kernel, [blocks, stride, blocks, stride, -1, layer.filters])
+    if are_bytes:
+        # Frames come from replay as planes. This transpose cancels the one that stacked them.
+        planes = _fitted(tf.transpose(images, [0, 3, 1, 2]), (2, 3), layer)
+        _, channels, height, width = planes.shape
+        planes = tf.reshape(planes, [-1, channels, height // stride, stride, width // stride, stride])
+        images = tf.reshape(
+            tf.transpose(planes, [0, 2, 4, 1, 3, 5]), [-1, height // stride, width // stride, channels * stride**2]
+        )
+        images, kernel = tf.cast(images, tf.float32), tf.transpose(kernel, [0, 2, 4, 1, 3, 5]) / 255.0
+    else:
+        images, kernel = _fitted(images, (1, 2), layer), tf.transpose(kernel, [0, 2, 1, 3, 4, 5])
+        images = tf.nn.space_to_depth(images, stride) if stride > 1 else images
+    kernel = tf.reshape(kernel, [blocks, blocks, -1, layer.filters])
+    outputs = tf.tensordot(images, kernel[0, 0], 1) if blocks == 1 else tf.nn.conv2d(images, kernel, 1, "VALID")
+    return layer.activation(outputs + layer.bias)
+
+
+def _fitted(images: tf.Tensor, axes: tuple[int, int], layer: keras.layers.Conv2D) -> tf.Tensor:
+    """Adds the layer's padding, and drops the last pixels if it never reads them."""
+    size, stride = layer.kernel_size[0], layer.strides[0]
+    kept, padding = [slice(None)] * 4, [[0, 0]] * 4
+    for axis in axes:
+        length = images.shape[axis]
         outputs = -(-length // stride) if layer.padding == "same" else (length - size) // stride + 1
-        extra = (outputs - 1) * stride + size - length  # negative where the last pixels go unread
-        margins.append((max(extra, 0) // 2, extra - max(extra, 0) // 2))
-    (top, bottom), (left, right) = margins
-    images = images[:, : images.shape[1] + min(bottom, 0), : images.shape[2] + min(right, 0)]
-    images = tf.pad(images, [[0, 0], [top, max(bottom, 0)], [left, max(right, 0)], [0, 0]])
-    kernel, blocks = layer.kernel, size // stride
-    if stride > 1:
-        images = tf.nn.space_to_depth(images, stride)
-        kernel = tf.transpose(tf.reshape(kernel, [blocks, stride, blocks, stride, -1]), [0, 2, 1, 3, 4])
-        kernel = tf.reshape(kernel, [blocks, blocks, -1, layer.filters])
-    return layer.activation(tf.nn.conv2d(images, kernel, 1, "VALID") + layer.bias)
+        read = (outputs - 1) * stride + size
+        extra = max(read - length, 0)
+        kept[axis], padding[axis] = slice(read), [extra // 2, extra - extra // 2]
+    return tf.pad(images[tuple(kept)], padding)
 
 
 def in_slices(function: Callable[[tf.Tensor], tf.Tensor], batch: tf.Tensor) -> tf.Tensor:

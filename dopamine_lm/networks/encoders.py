@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Literal
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
-from dopamine_lm.config.values import PositiveCount
+from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.convolution import convolve, in_slices
+from dopamine_lm.networks.weights import SpectralNorm, kernel_initializer
 
 SMALLEST_IMAGE = 36  # what the Nature CNN's three convolutions reduce to one pixel
 
@@ -20,16 +22,60 @@ def as_float(observations: tf.Tensor) -> tf.Tensor:
     return floats / 255.0 if observations.dtype == tf.uint8 else floats
 
 
+def as_images(observations: tf.Tensor) -> tf.Tensor:
+    return observations[..., None] if observations.shape.rank == 3 else observations
+
+
+def flattened(features: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(features, [-1, features.shape[1:].num_elements()])
+
+
+def require_images(encoder: keras.layers.Layer, shape: tuple[int, ...], smallest: int = 1) -> None:
+    if len(shape) not in (3, 4) or min(shape[1:3]) < smallest:
+        size = f" of {smallest} pixels a side or more" if smallest > 1 else ""
+        raise UserError(
+            f"{type(encoder).__name__} needs images{size}, and the observations have the shape "
+            f"{tuple(shape[1:])}. Set DQNAgent.encoder = @MLP."
+        )
+
+
 @configurable()
 class MLP(keras.layers.Layer):
-    def __init__(self, hidden_sizes: Sequence[PositiveCount] = (256, 256)) -> None:
-        super().__init__()
-        self.hidden = [keras.layers.Dense(size, "relu") for size in hidden_sizes]
+    """ReLU layers.
 
-    def call(self, observations: tf.Tensor) -> tf.Tensor:
-        features = tf.reshape(as_float(observations), [-1, observations.shape[1:].num_elements()])
-        for layer in self.hidden:
-            features = layer(features)
+    Args:
+        input_bounds: a (low, high) for each number of an observation, which is scaled from that to [-1, 1].
+    """
+
+    def __init__(
+        self,
+        hidden_sizes: Sequence[PositiveCount] = (256, 256),
+        input_bounds: Sequence[Sequence[float]] = (),
+        layer_norm: bool = False,
+        spectral_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        if not all(len(pair) == 2 and pair[0] < pair[1] for pair in input_bounds):
+            raise UserError(f"MLP.input_bounds must hold pairs (low, high) with low below high, not {input_bounds}.")
+        if (layer_norm or spectral_norm) and not hidden_sizes:
+            raise UserError("MLP.layer_norm and spectral_norm have nothing to normalize: MLP.hidden_sizes is empty.")
+        self.bounds = np.array(input_bounds, np.float32)
+        dense = [keras.layers.Dense(size) for size in hidden_sizes]
+        self.hidden = [SpectralNorm(layer) for layer in dense] if spectral_norm else dense
+        self.norms = [keras.layers.LayerNormalization() for _ in hidden_sizes if layer_norm]
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        if len(self.bounds) and len(self.bounds) != shape[1]:
+            raise UserError(f"MLP.input_bounds has {len(self.bounds)} pairs, and an observation {shape[1]} numbers.")
+
+    def call(self, observations: tf.Tensor, training: bool = False) -> tf.Tensor:
+        features = flattened(as_float(observations))
+        if len(self.bounds):
+            low, high = self.bounds.repeat(features.shape[1] // len(self.bounds), axis=0).T  # once for each in a stack
+            features = 2 * (features - low) / (high - low) - 1
+        for index, layer in enumerate(self.hidden):
+            features = layer(features, training=training)
+            features = tf.nn.relu(self.norms[index](features) if self.norms else features)
         return features
 
 
@@ -39,30 +85,43 @@ class NatureCNN(keras.layers.Layer):
 
     Args:
         padding: 'same' as in Dopamine, or 'valid' as in the paper.
+        convolutions: (filters, size, stride) for each.
+        layer_norm: over the channels, before each ReLU.
+        initial_variance: of the kernels, times their inputs. None is Glorot's.
     """
 
-    def __init__(self, padding: Literal["same", "valid"] = "same") -> None:
+    def __init__(
+        self,
+        padding: Literal["same", "valid"] = "same",
+        convolutions: Sequence[Sequence[PositiveCount]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+        layer_norm: bool = False,
+        initial_variance: Positive | None = None,
+    ) -> None:
         super().__init__()
+        if {len(numbers) for numbers in convolutions} != {3}:
+            raise UserError(f"NatureCNN.convolutions must hold triples (filters, size, stride), not {convolutions}.")
         self.convolutions = [
-            keras.layers.Conv2D(filters, size, stride, padding, "channels_last", activation="relu")
-            for filters, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+            keras.layers.Conv2D(
+                filters, size, stride, padding, "channels_last", kernel_initializer=kernel_initializer(initial_variance)
+            )
+            for filters, size, stride in convolutions
         ]
-
-    def call(self, observations: tf.Tensor) -> tf.Tensor:
-        return in_slices(self._features, observations)
-
-    def _features(self, observations: tf.Tensor) -> tf.Tensor:
-        features = as_float(observations)
-        if features.shape.rank == 3:
-            features = features[..., None]
-        for convolution in self.convolutions:
-            features = convolve(convolution, features)
-        return tf.reshape(features, [-1, features.shape[1:].num_elements()])
+        self.norms = [keras.layers.LayerNormalization() for _ in convolutions if layer_norm]
 
     def build(self, shape: tuple[int, ...]) -> None:
-        smallest = SMALLEST_IMAGE if self.convolutions[0].padding == "valid" else 1
-        if len(shape) not in (3, 4) or min(shape[1:3]) < smallest:
-            raise UserError(
-                f"NatureCNN needs images (of {SMALLEST_IMAGE} pixels a side, with 'valid' padding), and the "
-                f"observations have the shape {tuple(shape[1:])}. Set DQNAgent.encoder = @MLP."
-            )
+        smallest = 1
+        for layer in reversed(self.convolutions):
+            if layer.padding == "valid":
+                smallest = (smallest - 1) * layer.strides[0] + layer.kernel_size[0]
+        require_images(self, shape, smallest)
+
+    def call(self, observations: tf.Tensor) -> tf.Tensor:
+        is_padded = self.convolutions[0].padding == "same"  # slices were measured to slow that one down
+        return self._features(observations) if is_padded else in_slices(self._features, observations)
+
+    def _features(self, observations: tf.Tensor) -> tf.Tensor:
+        features = as_images(observations)
+        for index, convolution in enumerate(self.convolutions):
+            features = convolve(convolution, features)
+            features = tf.nn.relu(self.norms[index](features) if self.norms else features)
+        return flattened(features)

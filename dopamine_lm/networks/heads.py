@@ -1,42 +1,18 @@
 """From an encoder's features to a value for each action."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable, instance
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.noise import NoisyDense, draw_noise
-
-
-class Values(NamedTuple):
-    """What a network says of B states with A actions, in float32."""
-
-    q_values: tf.Tensor  # [B, A]
-    logits: tf.Tensor | None = None  # [B, A, K], from a categorical head
-    atoms: tf.Tensor | None = None  # [K], the returns that the logits are over
-
-
-@configurable()
-class Categorical:
-    """C51 (Bellemare et al. 2017): a distribution over `num_atoms` returns from `vmin` (or -vmax) to `vmax`."""
-
-    def __init__(self, num_atoms: PositiveCount = 51, vmin: float | None = None, vmax: float = 10.0) -> None:
-        vmin = -vmax if vmin is None else vmin
-        if num_atoms < 2 or vmin >= vmax:
-            raise UserError(
-                f"Categorical needs 2 or more atoms and vmin below vmax, not {num_atoms} from {vmin} to {vmax}."
-            )
-        self.atoms = np.linspace(vmin, vmax, num_atoms, dtype=np.float32)
-
-    def values(self, logits: tf.Tensor) -> Values:
-        atoms = tf.constant(self.atoms)
-        return Values(tf.reduce_sum(tf.nn.softmax(logits) * atoms, axis=-1), logits, atoms)
+from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
+from dopamine_lm.networks.noise import NoisyDense, draw_noise, fold_in
+from dopamine_lm.networks.weights import kernel_initializer
 
 
 @configurable("num_actions")
@@ -48,7 +24,9 @@ class QHead(keras.layers.Layer):
         dueling: a state value plus centred advantages (Wang et al. 2016).
         noisy: explore through noise on the weights.
         initial_noise: the noise's first scale, sigma zero in its paper.
-        distribution: None for plain Q-values, or @Categorical.
+        distribution: None for plain Q-values, or @Categorical, @Quantiles or @ImplicitQuantiles.
+        layer_norm: before each hidden layer's ReLU.
+        initial_variance: of the kernels that are not noisy, times their inputs. None is Glorot's.
     """
 
     def __init__(
@@ -58,43 +36,70 @@ class QHead(keras.layers.Layer):
         dueling: bool = False,
         noisy: bool = False,
         initial_noise: Positive = 0.5,
-        distribution: Callable[[], Any] | Categorical | None = None,
+        distribution: Callable[[], Any] | Categorical | Quantiles | ImplicitQuantiles | None = None,
+        layer_norm: bool = False,
+        initial_variance: Positive | None = None,
     ) -> None:
         super().__init__()
-        self.num_actions = num_actions
-        self.noisy = noisy
-        self.distribution = instance(distribution, "QHead.distribution", "values") if distribution else None
-        self.width = len(self.distribution.atoms) if self.distribution else 1
+        if layer_norm and not hidden_sizes:
+            raise UserError("QHead.layer_norm has nothing to normalize, because QHead.hidden_sizes is empty.")
+        self.num_actions, self.noisy, self.initial_variance = num_actions, noisy, initial_variance
+        self.distribution = instance(distribution, "QHead.distribution", "width") if distribution else None
+        self.width = self.distribution.width if self.distribution else 1
 
         def stream(name: str, outputs: int) -> list[keras.layers.Layer]:
-            named_sizes = {f"{name}_{index}": size for index, size in enumerate((*hidden_sizes, outputs))}
+            sizes = {f"{name}_{index}": size for index, size in enumerate((*hidden_sizes, outputs))}
             if noisy:
-                return [NoisyDense(size, initial_noise, name) for name, size in named_sizes.items()]
-            return [keras.layers.Dense(size, name=name) for name, size in named_sizes.items()]
+                return [NoisyDense(size, initial_noise, name) for name, size in sizes.items()]
+            return [self._dense(size, name) for name, size in sizes.items()]
 
         self.action_stream = stream("action", num_actions * self.width)
         self.state_stream = stream("state", self.width) if dueling else []
+        hidden = [*self.action_stream[:-1], *self.state_stream[:-1]] if layer_norm else []
+        self.norms = {layer.name: keras.layers.LayerNormalization(name=f"{layer.name}_norm") for layer in hidden}
 
-    def call(self, features: tf.Tensor, seed: tf.Tensor | None = None) -> Values:
+    def build(self, shape: tuple[int, ...]) -> None:
+        if isinstance(self.distribution, ImplicitQuantiles):
+            self.fraction_embedding = self._dense(shape[-1], "fraction_embedding")
+
+    def call(self, features: tf.Tensor, seed: tf.Tensor | None = None, training: bool = False) -> Values:
         noises = self._noises(features.shape[-1], seed)
-        outputs = tf.reshape(_through(self.action_stream, features, noises), [-1, self.num_actions, self.width])
+        if not isinstance(self.distribution, ImplicitQuantiles):
+            outputs = self._outputs(features, noises)
+            return self.distribution.values(outputs) if self.distribution else Values(outputs[..., 0])
+        fractions = self.distribution.fractions(features.shape[0], None if seed is None else fold_in(seed, 0), training)
+        # Whichever of the two the caller does not use is pruned from its graph.
+        for_mean, quantiles = (self._quantiles_at(each, features, noises) for each in fractions)
+        return Values(tf.reduce_mean(for_mean, axis=-1), quantiles=quantiles, fractions=fractions[1])
+
+    def _dense(self, units: int, name: str) -> keras.layers.Dense:
+        return keras.layers.Dense(units, kernel_initializer=kernel_initializer(self.initial_variance), name=name)
+
+    def _quantiles_at(self, fractions: tf.Tensor, features: tf.Tensor, noises: dict[str, tf.Tensor]) -> tf.Tensor:
+        assert self.distribution is not None
+        joined = features[:, None] * tf.nn.relu(self.fraction_embedding(self.distribution.cosines(fractions)))
+        outputs = self._outputs(tf.reshape(joined, [-1, features.shape[-1]]), noises)
+        return tf.transpose(tf.reshape(outputs, [*fractions.shape, self.num_actions]), [0, 2, 1])
+
+    def _outputs(self, features: tf.Tensor, noises: dict[str, tf.Tensor]) -> tf.Tensor:
+        outputs = tf.reshape(self._through(self.action_stream, features, noises), [-1, self.num_actions, self.width])
         if self.state_stream:
-            state_values = _through(self.state_stream, features, noises)
+            state_values = self._through(self.state_stream, features, noises)
             outputs += state_values[:, None] - tf.reduce_mean(outputs, axis=1, keepdims=True)
-        return self.distribution.values(outputs) if self.distribution else Values(outputs[..., 0])
+        return outputs
 
-    def _noises(self, feature_count: int, seed: tf.Tensor | None) -> Iterator[tf.Tensor] | None:
+    def _through(self, stream: list[Any], features: tf.Tensor, noises: dict[str, tf.Tensor]) -> tf.Tensor:
+        for index, layer in enumerate(stream):
+            features = tf.nn.relu(features) if index else features
+            features = layer(features, noises[layer.name]) if noises else layer(features)
+            features = self.norms[layer.name](features) if layer.name in self.norms else features
+        return features
+
+    def _noises(self, feature_count: int, seed: tf.Tensor | None) -> dict[str, tf.Tensor]:
         if not self.noisy or seed is None:
-            return None
-        sizes = []
+            return {}
+        sizes = {}
         for stream in (self.action_stream, self.state_stream):
-            widths = [feature_count, *(layer.units for layer in stream)]
-            sizes += [inputs + units for inputs, units in itertools.pairwise(widths)]
-        return iter(draw_noise(sizes, seed))
-
-
-def _through(stream: list[keras.layers.Layer], features: tf.Tensor, noises: Iterator[tf.Tensor] | None) -> tf.Tensor:
-    for index, layer in enumerate(stream):
-        features = tf.nn.relu(features) if index else features
-        features = layer(features) if noises is None else layer(features, next(noises))
-    return features
+            widths = itertools.pairwise([feature_count, *(layer.units for layer in stream)])
+            sizes |= {layer.name: sum(ends) for layer, ends in zip(stream, widths, strict=True)}
+        return dict(zip(sizes, draw_noise(list(sizes.values()), seed), strict=True))

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
+from dopamine_lm.networks.distributions import Values
 from dopamine_lm.networks.encoders import MLP, SMALLEST_IMAGE, NatureCNN
-from dopamine_lm.networks.heads import Values
 from dopamine_lm.networks.scope import building
 from dopamine_lm.networks.transformer import TransformerEncoder
 from dopamine_lm.seeding import derive_seed, seeded
@@ -61,11 +61,11 @@ class QNetwork:
             self(tf.constant(example_states))
 
     def __call__(self, states: tf.Tensor, seed: tf.Tensor | None = None, training: bool = False) -> Values:
-        """Evaluates states, [batch, stack, ...]. Noisy layers add noise only when given a seed."""
+        """Evaluates states, [batch, stack, ...]. Without a seed, no noise is added and no fraction is drawn."""
         features = self.encoder(_stack_last(states), training=training)
         if features.shape.rank != 2:
             raise UserError(f"{type(self.encoder).__name__} must return [batch, features], not {features.shape}.")
-        return self.head(tf.cast(features, tf.float32), seed)
+        return self.head(tf.cast(features, tf.float32), seed, training=training)
 
     @property
     def variables(self) -> dict[str, Any]:

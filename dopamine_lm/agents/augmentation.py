@@ -1,0 +1,34 @@
+"""Changes a batch's images a little before the loss sees them."""
+
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import Count, Fraction
+from dopamine_lm.networks.noise import fold_in
+
+
+@configurable()
+class RandomShift:
+    """DrQ's augmentation (Kostrikov et al. 2021). The frames of one state change alike.
+
+    Args:
+        max_shift: in pixels, each way. The edge is repeated into the gap.
+        brightness: the spread of a factor on all pixels, which is cut at twice that.
+    """
+
+    def __init__(self, max_shift: Count = 4, brightness: Fraction = 0.05) -> None:
+        self._max_shift, self._brightness = max_shift, brightness
+
+    def augment(self, states: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        """Maps uint8 [batch, stack, height, width, ...] to the same."""
+        size = states.shape[0]
+        shifts = tf.random.stateless_uniform(
+            [2, size, 1], fold_in(seed, 0), -self._max_shift, self._max_shift + 1, tf.int32, alg="philox"
+        )
+        for axis in (2, 3):
+            length = states.shape[axis]
+            sources = tf.clip_by_value(tf.range(length) + shifts[axis - 2], 0, length - 1)
+            states = tf.gather(states, sources, axis=axis, batch_dims=1)
+        noise = tf.random.stateless_normal([size, *[1] * (states.shape.rank - 1)], fold_in(seed, 1), alg="philox")
+        brighter = tf.cast(states, tf.float32) * (1 + self._brightness * tf.clip_by_value(noise, -2, 2))
+        return tf.cast(tf.clip_by_value(brighter + 0.5, 0, 255), tf.uint8)

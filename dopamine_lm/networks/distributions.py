@@ -1,0 +1,89 @@
+"""What a head says of an action's return: its mean, probabilities over atoms, or quantiles."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import PositiveCount
+from dopamine_lm.errors import UserError
+
+
+class Values(NamedTuple):
+    """What a network says of B states with A actions, in float32."""
+
+    q_values: tf.Tensor  # [B, A]
+    logits: tf.Tensor | None = None  # [B, A, K], from a categorical head
+    atoms: tf.Tensor | None = None  # [K], the returns that the logits are over
+    quantiles: tf.Tensor | None = None  # [B, A, K], from a quantile head
+    fractions: tf.Tensor | None = None  # [B, K], the cumulative probabilities that the quantiles are at
+
+
+@configurable()
+class Categorical:
+    """C51 (Bellemare et al. 2017): a distribution over `num_atoms` returns from `vmin` (or -vmax) to `vmax`."""
+
+    def __init__(self, num_atoms: PositiveCount = 51, vmin: float | None = None, vmax: float = 10.0) -> None:
+        vmin = -vmax if vmin is None else vmin
+        if num_atoms < 2 or vmin >= vmax:
+            raise UserError(
+                f"Categorical needs 2 or more atoms and vmin below vmax, not {num_atoms} from {vmin} to {vmax}."
+            )
+        self.width = num_atoms
+        self._atoms = np.linspace(vmin, vmax, num_atoms, dtype=np.float32)
+
+    def values(self, logits: tf.Tensor) -> Values:
+        atoms = tf.constant(self._atoms)
+        return Values(tf.reduce_sum(tf.nn.softmax(logits) * atoms, axis=-1), logits, atoms)
+
+
+@configurable()
+class Quantiles:
+    """QR-DQN (Dabney et al. 2018a): quantiles at evenly spaced fractions."""
+
+    def __init__(self, num_quantiles: PositiveCount = 200) -> None:
+        self.width = num_quantiles
+
+    def values(self, quantiles: tf.Tensor) -> Values:
+        fractions = _midpoints(quantiles.shape[0], self.width)
+        return Values(tf.reduce_mean(quantiles, axis=-1), quantiles=quantiles, fractions=fractions)
+
+
+@configurable()
+class ImplicitQuantiles:
+    """IQN (Dabney et al. 2018b): the head is asked for the quantile at random fractions, one at a time.
+
+    Args:
+        num_samples: fractions for the quantiles that learn, the paper's N.
+        num_target_samples: fractions for their targets, N'.
+        num_acting_samples: fractions whose mean is the Q-value, K.
+        embedding_size: how many cosines describe a fraction.
+    """
+
+    def __init__(
+        self,
+        num_samples: PositiveCount = 64,
+        num_target_samples: PositiveCount = 64,
+        num_acting_samples: PositiveCount = 32,
+        embedding_size: PositiveCount = 64,
+    ) -> None:
+        self.width = 1
+        self._num_samples, self._num_target_samples = num_samples, num_target_samples
+        self._num_acting_samples = num_acting_samples
+        self._frequencies = np.arange(1, embedding_size + 1, dtype=np.float32) * math.pi
+
+    def fractions(self, batch_size: int, seed: tf.Tensor | None, training: bool) -> list[tf.Tensor]:
+        """Returns those for the Q-values and those for the quantiles. Without a seed they are evenly spaced."""
+        counts = [self._num_acting_samples, self._num_samples if training else self._num_target_samples]
+        if seed is None:
+            return [_midpoints(batch_size, count) for count in counts]
+        return tf.split(tf.random.stateless_uniform([batch_size, sum(counts)], seed, alg="philox"), counts, axis=1)
+
+    def cosines(self, fractions: tf.Tensor) -> tf.Tensor:
+        return tf.cos(fractions[..., None] * self._frequencies)
+
+
+def _midpoints(batch_size: int, count: int) -> tf.Tensor:
+    return tf.broadcast_to((tf.range(count, dtype=tf.float32) + 0.5) / count, [batch_size, count])

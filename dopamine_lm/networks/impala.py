@@ -1,0 +1,68 @@
+"""The residual network of IMPALA (Espeholt et al. 2018), with the additions of Beyond the Rainbow."""
+
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import PositiveCount
+from dopamine_lm.networks.encoders import as_float, as_images, flattened, require_images
+from dopamine_lm.networks.weights import SpectralNorm
+
+
+@configurable()
+class ImpalaCNN(keras.layers.Layer):
+    """Stages of a convolution, a max-pool that halves the image, and two residual blocks.
+
+    Args:
+        channels: of each stage.
+        layer_norm: over the channels, after each stage's first convolution.
+        spectral_norm: on the residual blocks' convolutions.
+        pooled_size: the side that a last max-pool reduces the image to.
+    """
+
+    def __init__(
+        self,
+        channels: Sequence[PositiveCount] = (16, 32, 32),
+        layer_norm: bool = False,
+        spectral_norm: bool = False,
+        pooled_size: PositiveCount | None = None,
+    ) -> None:
+        super().__init__()
+        self.stages = [_Stage(count, layer_norm, spectral_norm) for count in channels]
+        self.pooled_size = pooled_size
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        require_images(self, shape)
+
+    def call(self, observations: tf.Tensor, training: bool = False) -> tf.Tensor:
+        features = as_float(as_images(observations))
+        for stage in self.stages:
+            features = stage(features, training=training)
+        if self.pooled_size:
+            features = adaptive_max_pool(features, self.pooled_size)
+        return flattened(tf.nn.relu(features))
+
+
+def adaptive_max_pool(images: tf.Tensor, side: int) -> tf.Tensor:
+    """[B, H, W, C] to [B, side, side, C]. A pixel on the border between two cells counts for both."""
+    for _ in ("rows", "columns"):
+        length = images.shape[1]
+        cells = [images[:, index * length // side : -(-(index + 1) * length // side)] for index in range(side)]
+        images = tf.stack([tf.reduce_max(cell, axis=1) for cell in cells], axis=2)  # swaps the two axes
+    return images
+
+
+class _Stage(keras.layers.Layer):
+    def __init__(self, channels: int, layer_norm: bool, spectral_norm: bool) -> None:
+        super().__init__()
+        self.entry, *residual = (keras.layers.Conv2D(channels, 3, 1, "same", "channels_last") for _ in range(5))
+        self.norm = keras.layers.LayerNormalization() if layer_norm else keras.layers.Identity()
+        self.residual = [SpectralNorm(layer) for layer in residual] if spectral_norm else residual
+
+    def call(self, features: tf.Tensor, training: bool = False) -> tf.Tensor:
+        features = tf.nn.max_pool2d(self.norm(self.entry(features)), 3, 2, "SAME")
+        for first, second in (self.residual[:2], self.residual[2:]):
+            features += second(tf.nn.relu(first(tf.nn.relu(features), training=training)), training=training)
+        return features

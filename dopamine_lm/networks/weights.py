@@ -1,0 +1,35 @@
+"""How a layer's kernel starts, and how its size is held in check."""
+
+import keras
+import tensorflow as tf
+
+
+def kernel_initializer(variance: float | None) -> keras.initializers.Initializer:
+    """Uniform, with that variance over the count of inputs, or else Glorot's."""
+    if variance is None:
+        return keras.initializers.GlorotUniform()
+    return keras.initializers.VarianceScaling(variance, "fan_in", "uniform")
+
+
+class SpectralNorm(keras.layers.Layer):
+    """Divides a linear layer's kernel by its largest singular value (Miyato et al. 2018).
+
+    Keras's own layer overwrites the kernel, so that no gradient passes through that value.
+    """
+
+    def __init__(self, layer: keras.layers.Dense | keras.layers.Conv2D) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        self.layer.build(shape)
+        self.direction = self.add_weight(self.layer.kernel.shape[-1:], "random_normal", trainable=False)
+
+    def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        matrix = tf.reshape(self.layer.kernel, [-1, self.direction.shape[0]])
+        # One step of power iteration, from where the last update left it.
+        left = tf.stop_gradient(tf.math.l2_normalize(tf.linalg.matvec(matrix, self.direction)))
+        right = tf.linalg.matvec(matrix, left, transpose_a=True)
+        if training:
+            self.direction.assign(tf.math.l2_normalize(right))
+        return (self.layer(inputs) - self.layer.bias) / tf.norm(right) + self.layer.bias

@@ -1,0 +1,67 @@
+"""Each agent's shipped config, with a small network and a high learning rate, learns a two-step task."""
+
+import gin
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import bindings, collecting, run_steps
+from toy_envs import Fork
+
+import dopamine_lm as dlm
+from dopamine_lm.policy import Policy
+from dopamine_lm.seeding import seeded
+
+QUICK = {
+    "DQNAgent.gamma": 0.9,
+    "DQNAgent.stack_size": 1,
+    "DQNAgent.batch_size": 32,
+    "DQNAgent.min_replay_history": 64,
+    "DQNAgent.update_period": 2,
+    "DQNAgent.target_update_period": 32,
+    "DQNAgent.epsilon_train": 0.7,
+    "DQNAgent.epsilon_decay_period": 0,
+    "DQNAgent.encoder": "@MLP",
+    "MLP.hidden_sizes": (32,),
+    "QHead.hidden_sizes": (16,),
+    "Categorical.vmax": 1.5,
+    "Quantiles.num_quantiles": 8,
+    "ImplicitQuantiles.num_samples": 8,
+    "ImplicitQuantiles.num_target_samples": 8,
+    "Adam.learning_rate": 3e-3,
+    "RMSprop.learning_rate": 3e-3,
+}
+# These two need images: the one for its augmentation, the other for its encoder.
+ON_IMAGES = {
+    "atari100k/drq.gin": {"DQNAgent.encoder": "@NatureCNN", "NatureCNN.convolutions": [(8, 3, 1), (8, 4, 2)]},
+    "atari/btr.gin": {"DQNAgent.encoder": "@ImpalaCNN", "ImpalaCNN.channels": (8,), "ImpalaCNN.pooled_size": 2},
+}
+ON_VECTORS = [
+    *(f"atari/{name}.gin" for name in ("dqn", "double", "dueling", "c51", "qr_dqn", "iqn", "m_dqn", "m_iqn")),
+    *("atari/rainbow.gin", "atari/dopamine_rainbow.gin", "atari100k/der.gin"),
+]
+
+
+@pytest.mark.parametrize("config", [*ON_VECTORS, *ON_IMAGES])
+def test_each_agent_learns(config):
+    dlm.load_gin_configs(config, bindings(QUICK | ON_IMAGES.get(config, {})))
+    env = Fork(16 if config in ON_IMAGES else None)
+    with seeded(0):
+        agent, collector = collecting(lambda: Fork(16 if config in ON_IMAGES else None), lanes=8)
+    run_steps(agent, collector, 1000)
+    policy = Policy(agent.actor)
+    q_values = np.array([policy.q_values(env.view(cue)) for cue in (0, 1)])
+    assert q_values.diagonal() == pytest.approx([0.9, 0.9], abs=0.15)
+    # Munchausen widens the gap below the best action, by design.
+    is_munchausen = "Munchausen" in str(gin.query_parameter("DQNAgent.loss"))
+    assert all((-1 if is_munchausen else 0.05) < value < 0.55 for value in q_values[[0, 1], [1, 0]])
+
+
+@pytest.mark.parametrize("distribution", ["Quantiles", "ImplicitQuantiles"])
+def test_quantile_heads_learn_the_spread_of_a_return(distribution):
+    settings = {"QHead.distribution": f"@{distribution}", "QLearningLoss.huber_delta": 0.01}
+    dlm.load_gin_configs("agents/dqn.gin", bindings(QUICK | settings))
+    with seeded(0):
+        agent, collector = collecting(Fork, lanes=8)
+    run_steps(agent, collector, 2000)
+    quantiles = agent.actor.network(tf.constant([[Fork().view(3).tolist()]])).quantiles.numpy()[0, 0]
+    assert quantiles[[0, 3, 7]] == pytest.approx([0, 0, 1], abs=0.2)  # it pays 1 three times in ten
