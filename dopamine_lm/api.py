@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from dopamine_lm import user_code
 from dopamine_lm.backend import require_eager_tensorflow
+from dopamine_lm.compat.recognition import is_dopamine_import
+from dopamine_lm.compat.translation import in_our_names
 from dopamine_lm.config import state, statements
-from dopamine_lm.config.binding import replace_config
+from dopamine_lm.config.binding import replace_config, run_imports
 from dopamine_lm.config.statements import Import, Statement
 from dopamine_lm.config.values import Count, checked
 from dopamine_lm.errors import UserError
@@ -84,6 +86,8 @@ def evaluate(
 def _opened(base_dir: Path, checkpoint: str | int, gin_bindings: Bindings, trust_code: bool) -> Iterator["Actor"]:
     folder = RunFolder.existing(base_dir)
     manifest, weights = folder.checkpoints.policy(checkpoint)
+    if foreign := manifest.get("foreign_agent"):
+        raise UserError(f"{folder.path} was trained by your own {foreign}, so it holds no policy that we can load.")
     with _configured(_read((), gin_bindings), _read_stored(folder), trust_code):
         from dopamine_lm.saved import restore_actor
 
@@ -120,4 +124,5 @@ def _configured(given: Sequence[Statement], stored: Sequence[Statement], trust_c
 def _configure(given: Sequence[Statement], stored: Sequence[Statement] = ()) -> None:
     require_eager_tensorflow()
     importlib.import_module("dopamine_lm.runner")  # registers every gin name
-    replace_config(given, stored)
+    run_imports([statement for statement in given if not is_dopamine_import(statement)], stored)
+    replace_config(in_our_names(given, stored), stored)

@@ -67,7 +67,7 @@ def _evaluate(values: flags.FlagValues) -> None:
 def _configs(values: flags.FlagValues) -> None:
     for name in statements.shipped_configs():
         first_line = (statements.SHIPPED / name).read_text(encoding="utf-8").splitlines()[0]
-        print(f"{name:<24}{first_line.removeprefix('# ')}")
+        print(f"{name:<28}{first_line.removeprefix('# ')}")
 
 
 COMMANDS = {

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dopamine_lm.envs.lanes import Episode, Lanes, TimeStep, logged_info
+from dopamine_lm.envs.lanes import Episode, Lanes, TimeStep
+from dopamine_lm.evaluation import Outcome
 from dopamine_lm.seeding import derive_seed
 from dopamine_lm.tally import Tally
 
@@ -40,15 +41,9 @@ class LaneCollector:
     def _take(self, actions: list[int]) -> None:
         self._newest = self._lanes.step(actions)
         for lane, step in list(self._newest.items()):
-            if self._clip_rewards:
-                step = step._replace(reward=max(-1.0, min(1.0, step.reward)))
-            self._agent.observe(lane, actions[lane], step)
+            self._agent.observe(lane, actions[lane], step.clipped() if self._clip_rewards else step)
             if step.last:
-                episode = self._lanes.episodes[lane]
-                self.tally.add("return", episode.score)
-                self.tally.add("length", len(episode.actions))
-                for key, value in logged_info(step.info, self._info_keys).items():
-                    self.tally.add(key, value)
+                Outcome.of(self._lanes.episodes[lane], step).add_to(self.tally, self._info_keys)
                 self._begin_episode(lane)
 
     def state(self) -> dict[str, Any]:
@@ -59,8 +54,8 @@ class LaneCollector:
             "fingerprints": [_fingerprint(self._newest[lane]) for lane in range(len(self._lanes))],
         }
 
-    def restore(self, state: dict[str, Any]) -> bool:
-        """Plays the open episodes again. Returns whether that is exact; if not, new episodes begin."""
+    def restore(self, state: dict[str, Any]) -> list[str]:
+        """Plays the open episodes again. If that is not exact, it begins new ones and returns why."""
         self.tally = Tally(state["tally"])
         self._episodes_begun = state["episodes_begun"]
         episodes = [Episode(**episode) for episode in state["episodes"]]
@@ -71,9 +66,10 @@ class LaneCollector:
             and self._lanes.episodes == episodes
         )
         self._lanes.steps = self._agent.steps
-        if not exact:
-            self.start()
-        return exact
+        if exact:
+            return []
+        self.start()
+        return ["its seed does not determine the environment, so the open episodes were cut and new ones begin"]
 
     def _begin_episode(self, lane: int) -> None:
         # Each episode has a seed of its own, so that its seed and its actions are all there is to save.

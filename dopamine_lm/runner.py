@@ -2,17 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
+import gymnasium
 import tensorflow as tf
 
 import dopamine_lm.agents.schedules
-import dopamine_lm.networks.scratch  # noqa: F401  (nothing else imports these two, and they register gin names)
+import dopamine_lm.networks.impala
+import dopamine_lm.networks.scratch  # noqa: F401  (nothing else imports these three, and they register gin names)
 from dopamine_lm.agents.agent import DQNAgent
-from dopamine_lm.allocator import reusing_large_blocks
 from dopamine_lm.backend import require_eager_tensorflow
 from dopamine_lm.collection import LaneCollector
+from dopamine_lm.compat.foreign_agent import ForeignTraining
+from dopamine_lm.compat.own_loop import DrivenAgent, HandedSteps, YourLoop
 from dopamine_lm.config import parts, settings, state
 from dopamine_lm.config.values import Count, PositiveCount
 from dopamine_lm.envs.factory import create_environment, for_evaluation
@@ -23,6 +26,16 @@ from dopamine_lm.experiment import Experiment, Schedule
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.seeding import seeded
+from dopamine_lm.training import AgentTraining, Training
+
+_ONLY_WITH_LANES = (
+    "create_environment_fn",
+    "num_envs",
+    "max_steps_per_episode",
+    "evaluation_episodes",
+    "evaluation_steps",
+    "log_info_keys",
+)
 
 
 @parts.configurable("base_dir", "create_agent_fn")
@@ -42,6 +55,7 @@ class Runner:
         num_iterations: PositiveCount = 200,
         training_steps: PositiveCount = 250_000,
         evaluation_episodes: Count = 10,
+        evaluation_steps: Count | None = None,
         max_steps_per_episode: PositiveCount = 27_000,
         num_envs: PositiveCount = 1,
         clip_rewards: bool = False,
@@ -69,6 +83,7 @@ class Runner:
             num_iterations,
             training_steps,
             evaluation_episodes,
+            evaluation_steps,
             checkpoint_period,
             keep_every,
             log_info_keys,
@@ -78,31 +93,68 @@ class Runner:
 
     def run_experiment(self) -> None:
         """Trains until the last iteration has ended. It is safe to call again."""
+        with contextlib.ExitStack() as resources, self._claimed(resources) as (folder, checkpoint, seed):
+            if self._schedule.evaluation_steps is not None:
+                settings.report_ignored("Runner", ["evaluation_episodes"], "Runner.evaluation_steps replaces it")
+            with seeded(seed):
+                lanes, evaluation_lanes = self._build_lanes(resources)
+                agent = self._build_agent(folder, lanes.env, resources)
+            training: Training
+            rest = (seed, self._clip_rewards, self._schedule.log_info_keys)
+            if isinstance(agent, DQNAgent):
+                collector = LaneCollector(lanes, agent, *rest)
+                training = AgentTraining(agent, collector, evaluation_lanes)
+                if not checkpoint:
+                    self._initialize_weights(agent)
+                    collector.start()
+            else:
+                training = ForeignTraining(agent, lanes, evaluation_lanes, folder.path / "checkpoints/agent", *rest)
+                self._require_fit_for_foreign_agent()
+            self._experiment(folder, checkpoint, seed, training).run()
+
+    @contextlib.contextmanager
+    def open_agent(self, observation_space: gymnasium.Space, action_space: gymnasium.Space) -> Iterator[DrivenAgent]:
+        """Yields the run's agent for your own loop to drive. It logs and saves as it goes, and at the block's end."""
+        with contextlib.ExitStack() as resources:
+            with self._claimed(resources) as (folder, checkpoint, seed):
+                settings.report_ignored("Runner", _ONLY_WITH_LANES, "your own loop plays the episodes")
+                parts.record("Runner", "num_envs", 1)
+                env = YourLoop(observation_space, action_space)
+                with seeded(seed):
+                    agent = self._build_agent(folder, env, resources)
+                if not isinstance(agent, DQNAgent):
+                    raise UserError(f"Runner.open_agent needs a DQNAgent, and create_agent_fn returned {agent!r}.")
+                if not checkpoint:
+                    self._initialize_weights(agent)
+                collector = HandedSteps(agent, self._clip_rewards)
+                experiment = self._experiment(folder, checkpoint, seed, AgentTraining(agent, collector, None))
+            driven = DrivenAgent(env, agent, collector, experiment, seed)
+            with driven.open():
+                yield driven
+
+    @contextlib.contextmanager
+    def _claimed(self, resources: contextlib.ExitStack) -> Iterator[tuple[RunFolder, Checkpoint | None, int]]:
+        """Locks the folder until `resources` close, and runs the block under the run's configuration."""
         require_eager_tensorflow()
         folder = RunFolder(self._base_dir)
-        with state.isolated(self._config), folder.claimed(), contextlib.ExitStack() as resources:
+        resources.enter_context(folder.claimed())
+        with state.isolated(self._config):
             checkpoint = folder.resume()
             state.resumed.update(checkpoint.manifest["settings"] if checkpoint else {})
             settings.forget_built_parts(but=("Runner", "create_runner"))
             seed = (parts.resumed_value("Runner", "seed") or 0) if self._seed is None else self._seed
             parts.record("Runner", "seed", seed)
+            yield folder, checkpoint, seed
 
-            with seeded(seed):
-                lanes, evaluation_lanes = self._build_lanes(resources)
-                agent = self._build_agent(folder, lanes, resources)
-            collector = LaneCollector(lanes, agent, seed, self._clip_rewards, self._schedule.log_info_keys)
-            settings.report_idle_bindings()
-            effective = settings.effective()
-            experiment = Experiment(folder, self._schedule, effective, seed, agent, collector, evaluation_lanes)
-            if checkpoint:
-                _require_same_experiment(folder, checkpoint, effective, agent)
-                experiment.restore(checkpoint)
-            else:
-                self._initialize_weights(agent)
-                collector.start()
-            folder.write_config(settings.as_gin(effective))
-            with reusing_large_blocks():
-                experiment.run()
+    def _experiment(self, folder: RunFolder, saved: Checkpoint | None, seed: int, training: Training) -> Experiment:
+        settings.report_idle_bindings()
+        effective = settings.effective()
+        experiment = Experiment(folder, self._schedule, effective, seed, training)
+        if saved:
+            _require_same_experiment(folder, saved, effective, training)
+            experiment.restore(saved)
+        folder.write_config(settings.as_gin(effective))
+        return experiment
 
     def _build_lanes(self, resources: contextlib.ExitStack) -> tuple[Lanes, Lanes | None]:
         def build(count: int) -> Lanes:
@@ -111,24 +163,35 @@ class Runner:
             return lanes
 
         training = build(self._num_envs)
-        if not self._schedule.evaluation_episodes:
+        if not self._schedule.most_evaluation_episodes:
             return training, None
         with for_evaluation.set_to(True):
-            evaluation = build(min(self._num_envs, self._schedule.evaluation_episodes))
+            evaluation = build(min(self._num_envs, self._schedule.most_evaluation_episodes))
         if evaluation.env is training.env:
             raise UserError("Runner.create_environment_fn must return a new environment at each call.")
         evaluation.spec.require_same(training.spec, "The evaluation environment", "the training one")
         return training, evaluation
 
-    def _build_agent(self, folder: RunFolder, lanes: Lanes, resources: contextlib.ExitStack) -> DQNAgent:
+    def _build_agent(self, folder: RunFolder, env: gymnasium.Env, resources: contextlib.ExitStack) -> Any:
         if self._create_agent_fn is None:
-            return DQNAgent(lanes.env)
+            return DQNAgent(env)
         writer = tf.summary.create_file_writer(str(folder.tensorboard / "agent"))
         resources.callback(writer.close)
-        agent = self._create_agent_fn(None, lanes.env, summary_writer=writer)
-        if not isinstance(agent, DQNAgent) or agent.steps:
-            raise UserError(f"create_agent_fn must return a new DQNAgent, and returned {agent!r}.")
+        agent = self._create_agent_fn(None, env, summary_writer=writer)
+        if isinstance(agent, DQNAgent) and agent.steps:
+            raise UserError("create_agent_fn must return a new DQNAgent, and returned one that has trained.")
         return agent
+
+    def _require_fit_for_foreign_agent(self) -> None:
+        if self._num_envs > 1:
+            raise UserError("An agent of Dopamine's protocol plays one episode at a time. Set Runner.num_envs = 1.")
+        schedule = self._schedule
+        saving = {"init_from": self._init_from, "checkpoint_period": schedule.checkpoint_period}
+        for name, value in (saving | {"keep_every": schedule.keep_every}).items():
+            if value is not None:
+                raise UserError(
+                    f"An agent of Dopamine's protocol saves itself, once an iteration. Set Runner.{name} = None."
+                )
 
     def _initialize_weights(self, agent: DQNAgent) -> None:
         if self._init_from is None:
@@ -148,16 +211,20 @@ def create_runner(
     base_dir: str | os.PathLike[str],
     schedule: Literal["continuous_train_and_eval", "continuous_train"] = "continuous_train_and_eval",
 ) -> Runner:
-    return Runner(base_dir, evaluation_episodes=0) if schedule == "continuous_train" else Runner(base_dir)
+    if schedule == "continuous_train":
+        return Runner(base_dir, evaluation_episodes=0, evaluation_steps=None)
+    return Runner(base_dir)
 
 
 def _require_same_experiment(
-    folder: RunFolder, checkpoint: Checkpoint, effective: settings.Settings, agent: DQNAgent
+    folder: RunFolder, checkpoint: Checkpoint, effective: settings.Settings, training: Training
 ) -> None:
-    differences = settings.unsafe_differences(checkpoint.manifest["settings"], effective)
+    then, now = (name or "our DQNAgent" for name in (checkpoint.manifest.get("foreign_agent"), training.foreign_agent))
+    differences = [f"the agent: was {then}, now {now}"] if then != now else []
+    differences = differences or settings.unsafe_differences(checkpoint.manifest["settings"], effective)
     if differences:
         raise UserError(
             f"The run in {folder.path} was made with other settings:\n  " + "\n  ".join(differences) + "\n"
             "Restore them to continue it, or use a new base_dir; Runner.init_from starts that from this run's weights."
         )
-    agent.actor.spec.require_same(EnvSpec(**checkpoint.manifest["environment"]), "The environment", "the saved run's")
+    training.spec.require_same(EnvSpec(**checkpoint.manifest["environment"]), "The environment", "the saved run's")

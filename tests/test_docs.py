@@ -6,6 +6,7 @@ from helpers import CHECKOUT, TESTS
 
 import dopamine_lm as dlm
 from dopamine_lm.config import parts, settings, state
+from dopamine_lm.config.statements import shipped_configs
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"))}
 
@@ -18,21 +19,29 @@ def examples(language):
     ]
 
 
-@pytest.mark.parametrize("code", examples("python"))
+def module_name(code):
+    """An example that starts with a file's name is a module for the gin examples to import."""
+    return (re.match(r"# (\w+\.py)\n", code) or [None, None])[1]
+
+
+@pytest.mark.parametrize("code", [each for each in examples("python") if not module_name(each.values[0])])
 def test_python_examples_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(code, {"__name__": "example"})
     (run,) = tmp_path.glob("runs/*")
-    assert dlm.load_metrics(run).loss.iloc[-1] > 0
+    assert dlm.load_metrics(run).train_return.notna().all()
 
 
 @pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 @pytest.mark.parametrize("text", examples("gin"))
 def test_gin_examples_run(text, tmp_path):
     (tmp_path / "example.gin").write_text(text)
-    short = ["Runner.num_iterations = 1", "Runner.training_steps = 32", "Runner.evaluation_episodes = 0"]
-    dlm.train(tmp_path / "run", tmp_path / "example.gin", short)
-    assert dlm.load_metrics(tmp_path / "run").steps.tolist() == [32]
+    for (code,), *_ in examples("python"):
+        if module_name(code):
+            (tmp_path / module_name(code)).write_text(code)
+    short = ["Runner.num_iterations = 1", "Runner.training_steps = 64", "Runner.evaluation_episodes = 0"]
+    dlm.train(tmp_path / "run", tmp_path / "example.gin", [*short, "DQNAgent.min_replay_history = 32"])
+    assert dlm.load_metrics(tmp_path / "run").gradient_norm.item() > 0
 
 
 def test_every_gin_name_is_documented_with_its_default():
@@ -46,6 +55,10 @@ def test_every_gin_name_is_documented_with_its_default():
                     actual[f"{part.name}.{name}"] = settings._render(parameter.default)
     documented = dict(re.findall(r"^\| `(\w+\.\w+)` \| `?(.*?)`? ?\|", PAGES["configuration.md"], re.MULTILINE))
     assert documented == actual | {"create_environment.name": ""}
+
+
+def test_every_shipped_config_is_documented():
+    assert [name for name in shipped_configs() if f"`{name}`" not in PAGES["agents.md"]] == []
 
 
 def test_every_promise_names_a_test_that_exists():

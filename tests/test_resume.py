@@ -6,7 +6,7 @@ import sys
 import gin
 import kill_and_resume
 import pytest
-from helpers import CARTPOLE, bindings, cli, files_in, flags, process_environment, rows, train
+from helpers import CARTPOLE, SHORT, bindings, cli, files_in, flags, process_environment, rows, train
 from run_contents import assert_same_run, run_contents
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Alarm
@@ -71,6 +71,26 @@ def test_stopping_anywhere_changes_nothing(tmp_path, reference, capsys):
     assert signal.getsignal(signal.SIGINT) is handler
     assert logged_steps(tmp_path) == [100, 200]
     assert_same_run(tmp_path, reference)
+
+
+def test_drawn_fractions_augmentation_spectral_norm_and_soft_targets_resume_exactly(tmp_path):
+    settings = {
+        **SHORT,
+        "create_environment.name": "toy/Fork-v0",
+        "create_environment.kwargs": {"side": 8},
+        "Runner.training_steps": 40,
+        "Runner.evaluation_episodes": 0,
+        "ImpalaCNN.channels": (2,),
+        "QHead.hidden_sizes": (4,),
+        "DQNAgent.update_period": 4,
+        "DQNAgent.batch_size": 4,
+        "DQNAgent.augmentation": "@RandomShift",
+        "DQNAgent.target_update_rate": 0.5,
+    }
+    train(tmp_path / "whole", settings, ["atari/btr.gin"])
+    for iterations in (1, 2):
+        train(tmp_path / "stopped", {**settings, "Runner.num_iterations": iterations}, ["atari/btr.gin"])
+    assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
 
 def test_sigterm_saves_and_a_second_process_is_refused(tmp_path):

@@ -15,12 +15,20 @@ pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
 @pytest.mark.parametrize("config", shipped_configs())
 def test_every_shipped_config_makes_real_updates(tmp_path, config):
-    settings = {**SHORT, "Runner.training_steps": 20, "Runner.max_steps_per_episode": 10}
+    settings = {
+        **SHORT,
+        "Runner.training_steps": 12,
+        "Runner.max_steps_per_episode": 4,
+        "Runner.evaluation_episodes": 0,
+        "DQNAgent.min_replay_history": 12,
+        "DQNAgent.update_period": 4,
+        "DQNAgent.batch_size": 4,
+    }
     if config.startswith("agents/"):
         settings["create_environment.name"] = "CartPole-v1"
     train(tmp_path, settings, [config])
     last = rows(tmp_path)[-1]
-    assert last["updates"] >= 5 and last["loss"] > 0 and last["gradient_norm"] > 0
+    assert last["updates"] == 3 and last["loss"] > 0 and last["gradient_norm"] > 0
     env = dlm.load_gin_configs(tmp_path / "config.gin") or dlm.create_environment()
     observation, _ = env.reset(seed=0)
     before, after = (dlm.load_policy(tmp_path, iteration).q_values(observation) for iteration in (0, 1))
@@ -58,6 +66,15 @@ def test_metrics_tensorboard_and_callbacks_agree(tmp_path, capsys):
         assert [event.value for event in events.Scalars(tag)] == pytest.approx([row[name] for row in heard])
     output = capsys.readouterr()
     assert output.out == "" and "100% 200/200" in output.err
+
+
+@pytest.mark.parametrize(("lanes", "episodes"), [(1, 4), (2, 4), (3, 6)])
+def test_evaluation_steps_are_played_in_whole_episodes(tmp_path, lanes, episodes):
+    scripted = {"create_environment.name": "toy/Scripted-v0", "create_environment.kwargs": {"rewards": [1, 2, 3]}}
+    once = {"Runner.num_iterations": 1, "Runner.training_steps": 6, "Runner.num_envs": lanes}
+    with pytest.warns(RunWarning, match="evaluation_episodes .* evaluation_steps replaces it"):
+        train(tmp_path, {**SHORT, **scripted, **once, "Runner.evaluation_steps": 10})
+    assert (rows(tmp_path)[0]["eval_episodes"], rows(tmp_path)[0]["eval_return"]) == (episodes, 6)
 
 
 def test_a_return_with_no_finished_episode_is_null(tmp_path):

@@ -38,6 +38,7 @@ def make_agent(name: str, flavour: str, num_actions: int, job: work.Work) -> obj
         gin.parse_config(
             [f"ReplayBuffer.max_capacity = {work.REPLAY_CAPACITY}", f"ReplayBuffer.batch_size = {work.BATCH_SIZE}"]
         )
+        gin.parse_config(f"PrioritizedSamplingDistribution.max_capacity = {work.REPLAY_CAPACITY}")
         return (
             JaxRainbowAgent(**settings) if rainbow else JaxDQNAgent(optimizer="rmsprop", loss_type="huber", **settings)
         )

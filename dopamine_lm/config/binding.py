@@ -26,14 +26,12 @@ class Unavailable:
         raise UserError(self.reason)
 
 
-def replace_config(statements: Sequence[Statement], stored: Sequence[Statement] = ()) -> None:
-    """Makes a run's `stored` statements, and then the user's, the whole configuration.
+def replace_config(statements: Sequence[Statement], stored: Sequence[Statement]) -> None:
+    """Makes a run's `stored` statements, and then the user's, the whole configuration. Call after `run_imports`.
 
     If one of them is wrong, the earlier configuration stays.
     """
-    if "ipykernel" in sys.modules:
-        gin.enter_interactive_mode()  # lets a cell that registers a part run twice
-    skipped = _run_imports(statements, stored)
+    skipped = [s.module for s in stored if isinstance(s, Import) and not user_code.may_import(s.module)]
     earlier = state.snapshot()
     state.install()
     try:
@@ -46,8 +44,10 @@ def replace_config(statements: Sequence[Statement], stored: Sequence[Statement] 
         raise
 
 
-def _run_imports(statements: Sequence[Statement], stored: Sequence[Statement]) -> list[str]:
-    """Returns the stored modules that were not imported for lack of trust."""
+def run_imports(statements: Sequence[Statement], stored: Sequence[Statement]) -> None:
+    """Imports the user's modules, and those of the stored ones that are trusted."""
+    if "ipykernel" in sys.modules:
+        gin.enter_interactive_mode()  # lets a cell that registers a part run twice
     for statement in statements:
         if isinstance(statement, Import):
             file = statement.origin.file
@@ -55,7 +55,6 @@ def _run_imports(statements: Sequence[Statement], stored: Sequence[Statement]) -
     stored_modules = [s.module for s in stored if isinstance(s, Import)]
     for module in filter(user_code.may_import, stored_modules):
         user_code.import_module(module)
-    return [module for module in stored_modules if not user_code.may_import(module)]
 
 
 def _bind_stored(bindings: list[Binding], skipped_modules: list[str]) -> None:
@@ -70,7 +69,7 @@ def _bind_stored(bindings: list[Binding], skipped_modules: list[str]) -> None:
         except UserError as error:
             reason = str(error) if PYTHON_OBJECT in str(error) else f"{error} {advice}"
             value = Unavailable(f"This run needs {binding.name}. {reason}")
-        _bind(dataclasses.replace(binding, origin=Origin(binding.origin.label, stored=True)), value)
+        _bind(dataclasses.replace(binding, origin=Origin(binding.origin.label, implied=True)), value)
 
 
 def _bind_checked(bindings: list[Binding]) -> None:

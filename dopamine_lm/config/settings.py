@@ -7,7 +7,7 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import gin
@@ -24,6 +24,7 @@ SAFE_TO_CHANGE = frozenset(
     {
         "Runner.num_iterations",
         "Runner.evaluation_episodes",
+        "Runner.evaluation_steps",
         "Runner.checkpoint_period",
         "Runner.keep_every",
         "Runner.log_info_keys",
@@ -92,7 +93,7 @@ def report_idle_bindings() -> None:
         builds = [passed for (_, built), passed in state.operative.items() if built == selector]
         for parameter, value in bound.items():
             origin = state.origins.get((scope, selector, parameter))
-            if selector.startswith("gin.") or (origin and (origin.shipped or origin.stored)):
+            if selector.startswith("gin.") or (origin and not origin.is_users):
                 continue
             name = _name(scope, selector, parameter) + (f" (in {origin.label})" if origin else "")
             if scope and not any(f"{known}/".startswith(f"{scope}/") for known in entered):
@@ -101,6 +102,15 @@ def report_idle_bindings() -> None:
                 warn(f"{name} has no effect: this run never builds {state.registry[selector].name}.")
             elif not any(parameter in passed and passed[parameter] is value for passed in builds):
                 warn(f"{name} has no effect: it is overridden by Python code or a scoped binding, or not used here.")
+
+
+def report_ignored(part: str, parameters: Iterable[str], reason: str) -> None:
+    """Warns of each of these parameters that the user has bound to something other than its default."""
+    key, defaults = ("", f"{parts.MODULE}.{part}"), _defaults()
+    for parameter in parameters:
+        name, origin = f"{part}.{parameter}", state.origins.get((*key, parameter))
+        if origin and origin.is_users and _render(state.bindings[key][parameter]) != defaults.get(name):
+            warn(f"{name} (in {origin.label}) has no effect: {reason}.")
 
 
 def _built_parts() -> list[state.PartKey]:

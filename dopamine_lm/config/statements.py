@@ -31,11 +31,15 @@ class Macro:
 class Origin:
     label: str
     file: Path | None = None
-    stored: bool = False  # in a run's own config.gin
+    implied: bool = False  # by a run's own config.gin, or by Dopamine's defaults
 
     @property
     def shipped(self) -> bool:
         return self.file is not None and self.file.resolve().is_relative_to(SHIPPED)
+
+    @property
+    def is_users(self) -> bool:
+        return not self.implied and not self.shipped
 
 
 @dataclasses.dataclass(frozen=True)

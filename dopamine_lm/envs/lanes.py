@@ -21,13 +21,17 @@ class TimeStep(NamedTuple):
     terminal: bool  # nothing to bootstrap from: a true ending or a lost life, but not a time limit
     last: bool  # the lane must be reset
     info: dict[str, Any]
+    raw_observation: Any  # as the environment gave it
+
+    def clipped(self) -> "TimeStep":
+        return self._replace(reward=max(-1.0, min(1.0, self.reward)))
 
 
 @dataclasses.dataclass
 class Episode:
     """Enough to log an episode, and to play it again."""
 
-    seed: int
+    seed: int  # negative where the episode is not ours to seed
     actions: list[int] = dataclasses.field(default_factory=list)
     score: float = 0.0
 
@@ -121,16 +125,14 @@ class Lanes:
                         raise UserError("the action mask allows nothing, and the episode is not over")
                     terminal = True
             episode.score += reward
-            return TimeStep(self.spec.observation(observation), mask, reward, terminal, last, info)
+            return TimeStep(self.spec.observation(observation), mask, reward, terminal, last, info, observation)
         except UserError as error:
             raise UserError(f"{self._place(lane)}: {error}.") from None
 
     def _place(self, lane: int) -> str:
         episode = self.episodes[lane]
-        return (
-            f"{self._names[lane]}, lane {lane}, step {self.steps} "
-            f"(step {len(episode.actions)} of the episode with seed {episode.seed})"
-        )
+        seed = f" with seed {episode.seed}" if episode.seed >= 0 else ""
+        return f"{self._names[lane]}, lane {lane}, step {self.steps} (step {len(episode.actions)} of the episode{seed})"
 
 
 def _reward(raw: Any) -> float:

@@ -36,5 +36,5 @@ class Display:
 
     def iteration(self, metrics: Metrics) -> None:
         shown = ("train_return", "eval_return", "loss", "steps_per_second")
-        figures = "  ".join(f"{name} {metrics[name]:.5g}" for name in shown if metrics[name] is not None)
+        figures = "  ".join(f"{name} {metrics[name]:.5g}" for name in shown if metrics.get(name) is not None)
         self.say(f"iteration {metrics['iteration']}  steps {metrics['steps']}  {figures}")

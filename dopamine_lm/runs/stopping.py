@@ -15,6 +15,7 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
+        self.at_once = False  # while the user's own code runs, which would never check
         self._outer_handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "StopSignals":
@@ -31,11 +32,14 @@ class StopSignals:
         if self.received:
             raise StopRequested
 
-    def exception(self) -> BaseException:
+    def pop_exception(self) -> BaseException:
         """What the signal would have done to the caller."""
-        return KeyboardInterrupt() if self.received == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+        received, self.received = self.received, None
+        return KeyboardInterrupt() if received == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.received == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = self.received or signal.Signals(number)
+        if self.at_once:
+            raise self.pop_exception()

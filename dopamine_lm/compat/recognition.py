@@ -1,0 +1,73 @@
+"""Tells which statements are in Dopamine's vocabulary, and fills in their macros."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from dopamine_lm.compat import vocabulary
+from dopamine_lm.config import state
+from dopamine_lm.config.statements import Binding, Import, Macro, Reference, Statement
+from dopamine_lm.errors import UserError, did_you_mean
+
+
+def is_dopamine_import(statement: Statement) -> bool:
+    return isinstance(statement, Import) and f"{statement.module}.".startswith(("dopamine.", "gin.tf."))
+
+
+def require_known_module(statement: Import) -> None:
+    module = statement.module.removeprefix("dopamine.").removeprefix("tf.")
+    if module not in vocabulary.MODULES and not module.startswith("gin.tf"):
+        known = [f"dopamine.{name}" for name in vocabulary.MODULES]
+        advice = "" if module.startswith(("jax.", "labs.")) else did_you_mean(statement.module, known)
+        raise UserError(
+            f"In {statement.origin.label}: we cannot honour {statement.module}. "
+            f"Only the gin files of Dopamine's TensorFlow agents are translated.{advice}"
+        )
+
+
+def dopamine_name(selector: str) -> str | None:
+    """Returns the bare name of one of Dopamine's configurables, unless the user has registered that name."""
+    selector = selector.rpartition("/")[2]
+    qualifier, _, name = selector.rpartition(".")
+    modules = {state.registry[match].module or "" for match in state.registry.matching_selectors(selector)}
+    is_users = any(module.split(".")[0] not in ("dopamine", "dopamine_lm", "tf") for module in modules)
+    is_qualified = qualifier.rpartition(".")[2] in vocabulary.QUALIFIERS
+    return name if not is_users and (is_qualified or (not qualifier and name in vocabulary.NAMES)) else None
+
+
+def is_dopamines_alone(statement: Statement) -> bool:
+    if isinstance(statement, Import):
+        return is_dopamine_import(statement)
+    value, part = statement.value, statement.part
+    if (isinstance(value, Reference) and dopamine_name(value.name)) or _constant_name(value):
+        return True
+    if part in vocabulary.SHARED_PARTS:
+        return statement.parameter in vocabulary.PARTS[part].keys() - vocabulary.SHARED_PARAMETERS
+    return bool(statement.parameter and dopamine_name(part))
+
+
+def without_macros(bindings: Sequence[Binding]) -> list[Binding]:
+    """Fills in macros and Dopamine's constants. What is misspelt stays, to be reported when it is bound."""
+    macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
+    used: set[str] = set()
+
+    def filled(value: Any, within: frozenset[str] = frozenset()) -> Any:
+        match value:
+            case Macro(name) if name in macros and name not in within:
+                used.add(name)
+                return filled(macros[name], within | {name})
+            case Macro() if constant := _constant_name(value):
+                return vocabulary.CONSTANTS[constant]
+            case list() | tuple():
+                return type(value)(filled(item, within) for item in value)
+            case dict():
+                return {filled(key, within): filled(item, within) for key, item in value.items()}
+        return value
+
+    bindings = [dataclasses.replace(binding, value=filled(binding.value)) for binding in bindings]
+    return [binding for binding in bindings if binding.parameter or binding.name not in used]
+
+
+def _constant_name(value: Any) -> str | None:
+    *qualifiers, name = value.name.split(".") if isinstance(value, Macro) else [""]
+    return name if name in vocabulary.CONSTANTS and qualifiers[-1:] == ["gym_lib"] else None

@@ -1,0 +1,234 @@
+"""Rewrites a configuration in Dopamine's vocabulary into ours. What has no counterpart is named."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+from dopamine_lm.compat import vocabulary
+from dopamine_lm.compat.recognition import (
+    dopamine_name,
+    is_dopamine_import,
+    is_dopamines_alone,
+    require_known_module,
+    without_macros,
+)
+from dopamine_lm.compat.vocabulary import Choice, Fixed, Ignored, ours
+from dopamine_lm.config import state
+from dopamine_lm.config.statements import Binding, Import, Origin, Reference, Statement
+from dopamine_lm.errors import UserError, did_you_mean, warn
+
+_DEFAULTS = Origin("Dopamine's defaults", implied=True)
+_AGENTS = ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent")
+_ATARI_PARTS = {"create_atari_environment", "AtariPreprocessing"}
+
+
+def in_our_names(given: Sequence[Statement], stored: Sequence[Statement]) -> list[Statement]:
+    """Translates `given`, which is laid over a run's `stored` statements."""
+    if not any(map(is_dopamines_alone, given)):
+        return list(given)
+    imports = [statement for statement in given if isinstance(statement, Import)]
+    for statement in filter(is_dopamine_import, imports):
+        require_known_module(statement)
+    bindings = without_macros([statement for statement in given if isinstance(statement, Binding)])
+    # A few of Dopamine's names on top of a config of ours change only what they name.
+    has_our_config = any(b.origin.shipped or b.name == "create_environment.name" for b in bindings)
+    is_whole = not stored and (not has_our_config or any(s.module.startswith("dopamine.") for s in imports))
+    dopamine_files = {statement.origin.file for statement in given if is_dopamines_alone(statement)} - {None}
+    translation = _Translation(bindings, [s for s in stored if isinstance(s, Binding)], is_whole, dopamine_files)
+    return [*(statement for statement in imports if not is_dopamine_import(statement)), *translation.result()]
+
+
+class _Translation:
+    def __init__(self, bindings: list[Binding], stored: list[Binding], is_whole: bool, dopamine_files: set[Any]):
+        self._stored, self._is_whole, self._dopamine_files = stored, is_whole, dopamine_files
+        self._bindings = [self._unqualified(binding) for binding in bindings]
+        self._agent = self._agent_name() if is_whole else None
+        environment = self._last(["Runner", "TrainRunner"], "create_environment_fn")
+        self._is_gym = isinstance(environment, Reference) and environment.name.endswith("create_gym_environment")
+        self._has_optimizer = any(b.parameter == "optimizer" and not self._why_idle(b) for b in self._bindings)
+
+    def result(self) -> list[Binding]:
+        translated = list(self._implied())
+        for binding in self._bindings:
+            if reason := self._why_idle(binding) or self._why_optimizer_is_idle(binding):
+                _warn_ignored(binding, reason)
+            else:
+                translated += self._translated(binding)
+        # Gin files often keep one scope for each of several agents.
+        in_force = {binding.name: binding for binding in translated}.values()
+        idle_scopes = _scopes_in(self._bindings) - _scopes_in(in_force)
+        for binding in translated:
+            if binding.scope in idle_scopes:
+                _warn_ignored(binding, "this run's agent does not use that scope")
+        return [binding for binding in translated if binding.scope not in idle_scopes]
+
+    def _implied(self) -> Iterable[Binding]:
+        uses_tf1 = any(_referred_to(binding.value) in vocabulary.OPTIMIZERS for binding in self._bindings)
+        defaults: dict[str, Any] = {}
+        if self._is_whole or (uses_tf1 and not self._stored):
+            defaults |= vocabulary.TF1_OPTIMIZER_DEFAULTS
+        if self._agent:
+            defaults |= vocabulary.AGENT_DEFAULTS[self._agent]
+            if not self._has_optimizer:
+                defaults |= vocabulary.DQN_OPTIMIZER if self._agent == "dqn" else vocabulary.RAINBOW_OPTIMIZER
+            if self._is_gym:  # Dopamine removes Gymnasium's time limit, which leaves Runner.max_steps_per_episode
+                defaults["create_environment.kwargs"] = {"max_episode_steps": -1}
+        return _as_bindings(defaults, "", _DEFAULTS)
+
+    def _why_idle(self, binding: Binding) -> str | None:
+        """Says why Dopamine would pass over a binding."""
+        part, parameter = binding.part, binding.parameter
+        if not self._agent or parameter not in vocabulary.PARTS.get(part, ()):
+            return None
+        if part in (_ATARI_PARTS if self._is_gym else ["create_gym_environment"]):
+            return "Runner.create_environment_fn makes another kind of environment"
+        if part == "DQNAgent" and binding.origin.file not in self._dopamine_files:
+            return None  # our name for whichever agent this is
+        is_agents = any(part in parts for parts in vocabulary.AGENT_PARTS.values())
+        if is_agents and part not in vocabulary.AGENT_PARTS[self._agent]:
+            return f"Dopamine's {self._agent!r} agent does not read it"
+        if self._agent == "implicit_quantile" and part == "RainbowAgent":
+            if parameter == "network":
+                return "Dopamine's 'implicit_quantile' agent does not read it"
+            if (parameter, binding.value) == ("replay_scheme", "prioritized"):
+                return "Dopamine's IQN never sets a priority. Bind DQNAgent.sampler = @PrioritizedSampler for that"
+        return None
+
+    def _why_optimizer_is_idle(self, binding: Binding) -> str | None:
+        is_idle = self._is_whole and binding.part in vocabulary.OPTIMIZERS and not self._has_optimizer
+        return "the agent's `optimizer` is not bound, so it has Dopamine's default one" if is_idle else None
+
+    def _translated(self, binding: Binding) -> list[Binding]:
+        rule = vocabulary.PARTS.get(binding.part, {}).get(binding.parameter)
+        if rule is None:  # one of ours, or the user's
+            ends_steps = self._is_whole and binding.name == "Runner.evaluation_episodes"
+            return [binding, *_as_bindings({"Runner.evaluation_steps": None} if ends_steps else {}, "", _DEFAULTS)]
+        origin = binding.origin
+        if rule != f"{binding.part}.{binding.parameter}":
+            origin = dataclasses.replace(origin, label=f"{origin.label}, as {binding.name}")
+        return _as_bindings(self._meaning(binding, rule), binding.scope, origin)
+
+    def _meaning(self, binding: Binding, rule: Any) -> dict[str, Any]:
+        match rule:
+            case str():
+                return {rule: binding.value}
+            case Choice(options):
+                return options[_one_of(binding, options)]
+            case Fixed(value) if binding.value != value:
+                _refuse(binding, f"It is always {value!r} here.")
+            case Ignored(reason, harmless) if binding.value not in harmless:
+                _warn_ignored(binding, reason)
+            case vocabulary.BY_CONTEXT:
+                return self._meaning_by_context(binding)
+        return {}
+
+    def _meaning_by_context(self, binding: Binding) -> dict[str, Any]:
+        scope, value = binding.scope, binding.value
+        match binding.parameter:
+            case "optimizer":
+                return {"DQNAgent.optimizer": _renamed(binding, vocabulary.OPTIMIZERS)}
+            case "create_environment_fn":
+                factories = dict.fromkeys(vocabulary.ENVIRONMENTS, "create_environment")
+                return {"Runner.create_environment_fn": _renamed(binding, factories)}
+            case "epsilon_fn":
+                is_constant = _one_of(binding, vocabulary.EPSILON_FUNCTIONS) == "identity_epsilon"
+                in_force = [b for b in (*self._stored, *self._bindings) if b.part in _AGENTS and not self._why_idle(b)]
+                finals = [0.01, *(b.value for b in in_force if b.parameter == "epsilon_train")]
+                return {"DQNAgent.epsilon_start": finals[-1] if is_constant else 1.0}
+            case "sticky_actions" | "terminal_on_life_loss":
+                kwargs = dict(self._last(["create_environment"], "kwargs", scope) or {})
+                for name in ("sticky_actions", "terminal_on_life_loss"):
+                    if (setting := self._last(_ATARI_PARTS, name, scope)) is not None:
+                        kwargs[name] = setting
+                return {"create_environment.kwargs": kwargs}
+            case "environment_name" | "version":
+                return {"create_environment.name": self._gym_id(binding)}
+            case "tf_device" if not _is_where_tensorflow_computes(value):
+                _warn_ignored(
+                    binding, "TensorFlow uses its first GPU, if any. CUDA_VISIBLE_DEVICES chooses or hides it"
+                )
+            case "agent_name" if not self._is_whole:
+                _refuse(binding, "This run has a config of ours, which chooses the agent: see `dopamine-lm configs`.")
+        return {}
+
+    def _gym_id(self, binding: Binding) -> str:
+        name, version = (self._last([binding.part], key, binding.scope) for key in ("environment_name", "version"))
+        if name is None:
+            _refuse(binding, "Bind create_gym_environment.environment_name too.")
+        if (name, version) == ("LunarLander", "v2"):
+            if binding.parameter == "version":
+                warn("Gymnasium has retired LunarLander-v2, so this run uses LunarLander-v3.")
+            version = "v3"
+        return f"{name}-{version or 'v0'}"
+
+    def _agent_name(self) -> str:
+        chosen = [binding for binding in self._bindings if binding.name == "create_agent.agent_name"]
+        if chosen:
+            return _one_of(chosen[-1], vocabulary.AGENT_PARTS)
+        bound = {binding.part for binding in self._bindings}
+        if "ImplicitQuantileAgent" in bound:
+            return "implicit_quantile"
+        return "rainbow" if "RainbowAgent" in bound else "dqn"
+
+    def _last(self, parts: Iterable[str], parameter: str, scope: str = "") -> Any:
+        """Returns the value in force within a scope, or None."""
+        matches = [b for b in (*self._stored, *self._bindings) if b.part in parts and b.parameter == parameter]
+        return next((b.value for level in (scope, "") for b in reversed(matches) if b.scope == level), None)
+
+    @staticmethod
+    def _unqualified(binding: Binding) -> Binding:
+        part = dopamine_name(binding.part) if binding.parameter else None
+        if part is None:
+            is_hidden = binding.part in vocabulary.PARTS  # by a part of the user's
+            selectors = state.registry.matching_selectors(binding.part) if is_hidden else []
+            return dataclasses.replace(binding, part=selectors[0]) if len(selectors) == 1 else binding
+        if part not in vocabulary.PARTS:
+            _refuse(binding, f"We have no counterpart of {part}.{did_you_mean(part, vocabulary.PARTS)}")
+        if part not in vocabulary.SHARED_PARTS and binding.parameter not in vocabulary.PARTS[part]:
+            known = vocabulary.PARTS[part]
+            _refuse(binding, (did_you_mean(binding.parameter, known) or f" It has: {', '.join(known)}.").strip())
+        return dataclasses.replace(binding, part=part)
+
+
+def _as_bindings(values: dict[str, Any], scope: str, origin: Origin) -> list[Binding]:
+    return [Binding(scope, name.split(".")[0], name.split(".")[1], value, origin) for name, value in values.items()]
+
+
+def _referred_to(value: Any) -> str | None:
+    return dopamine_name(value.name) if isinstance(value, Reference) else None
+
+
+def _one_of(binding: Binding, options: Iterable[str]) -> str:
+    choice = _referred_to(binding.value) or binding.value
+    if not isinstance(choice, str) or choice not in options:
+        _refuse(binding, f"We have: {', '.join(options)}. docs/agents.md shows how to write parts of your own.")
+    return choice
+
+
+def _renamed(binding: Binding, names: dict[str, str]) -> Any:
+    """Turns a reference of Dopamine's into ours, in the same scope. Other values stay."""
+    if _referred_to(binding.value) is None:
+        return binding.value
+    scope, slash, _ = binding.value.name.rpartition("/")
+    return ours(f"{scope}{slash}{names[_one_of(binding, names)]}")
+
+
+def _scopes_in(bindings: Iterable[Binding]) -> set[str]:
+    return {b.value.name.rpartition("/")[0] for b in bindings if isinstance(b.value, Reference)} - {""}
+
+
+def _is_where_tensorflow_computes(device: Any) -> bool:
+    import tensorflow as tf
+
+    device = str(device).lower()
+    # Dopamine falls back from '/gpu:0' to the CPU, as TensorFlow 2 does by itself.
+    return device.endswith("gpu:0") or ("cpu" in device and not tf.config.get_visible_devices("GPU"))
+
+
+def _warn_ignored(binding: Binding, reason: str) -> None:
+    warn(f"{binding.name} (in {binding.origin.label}) has no effect: {reason}.")
+
+
+def _refuse(binding: Binding, advice: str) -> NoReturn:
+    value = f"@{binding.value.name}" if isinstance(binding.value, Reference) else repr(binding.value)
+    raise UserError(f"In {binding.origin.label}: we cannot honour {binding.name} = {value}. {advice}")

@@ -1,0 +1,209 @@
+"""The gin names of Dopamine 4.1.2's TensorFlow agents, and what each is here."""
+
+import dataclasses
+import math
+from typing import Any
+
+from dopamine_lm.config.statements import Reference
+
+
+@dataclasses.dataclass(frozen=True)
+class Ignored:
+    """A parameter that does not change what is learned. Any value but `harmless` ones is a warning."""
+
+    reason: str
+    harmless: tuple[Any, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Fixed:
+    """A parameter that we have one value of. Another is an error."""
+
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A parameter each of whose values stands for some bindings of ours. A reference counts by its bare name."""
+
+    options: dict[str, dict[str, Any]]
+
+
+BY_CONTEXT = object()  # translation.py looks at the other bindings too
+
+
+def ours(name: str) -> Reference:
+    return Reference(name, called=False)
+
+
+MODULES = {
+    *(f"discrete_domains.{name}" for name in ("run_experiment", "atari_lib", "gym_lib", "legacy_networks")),
+    *(f"discrete_domains.{name}" for name in ("checkpointer", "logger", "iteration_statistics")),
+    *(f"agents.{name}.{name}_agent" for name in ("dqn", "rainbow", "implicit_quantile")),
+    *(f"replay_memory.{name}_replay_buffer" for name in ("circular", "prioritized")),
+}
+# How the module that qualifies a name may end. `train` is TensorFlow's.
+QUALIFIERS = {module.rpartition(".")[2] for module in MODULES} | {"train"}
+
+_OBSERVATION_SIZES = {"CARTPOLE": 4, "ACROBOT": 6, "LUNAR": 8, "MOUNTAINCAR": 2}
+CONSTANTS: dict[str, Any] = {
+    f"{task}_{name}": value
+    for task, size in _OBSERVATION_SIZES.items()
+    for name, value in (("OBSERVATION_SHAPE", (size, 1)), ("OBSERVATION_DTYPE", "float"), ("STACK_SIZE", 1))
+}
+
+
+def _convolutional(variance: float | None) -> dict[str, Any]:
+    return {
+        "DQNAgent.encoder": ours("NatureCNN"),
+        "NatureCNN.initial_variance": variance,
+        "QHead.hidden_sizes": (512,),
+        "QHead.initial_variance": variance,
+    }
+
+
+def _dense(*bounds: tuple[float, float]) -> dict[str, Any]:
+    return {
+        "DQNAgent.encoder": ours("MLP"),
+        "MLP.hidden_sizes": (512, 512),
+        "MLP.input_bounds": bounds,
+        "QHead.hidden_sizes": (),
+        "QHead.initial_variance": None,
+    }
+
+
+_CARTPOLE = _dense(*((-limit, limit) for limit in (2.4, 5.0, math.pi / 12, 2 * math.pi)))
+_ACROBOT = _dense(*((-limit, limit) for limit in (1.0, 1.0, 1.0, 1.0, 5.0, 5.0)))
+NETWORKS = {
+    "NatureDQNNetwork": _convolutional(None),
+    "RainbowNetwork": _convolutional(3**-0.5),
+    "ImplicitQuantileNetwork": _convolutional(3**-0.5),
+    "CartpoleDQNNetwork": _CARTPOLE,
+    "CartpoleRainbowNetwork": _CARTPOLE,
+    "AcrobotDQNNetwork": _ACROBOT,
+    "AcrobotRainbowNetwork": _ACROBOT,
+    "LunarLanderDQNNetwork": _dense(),
+    "MountainCarDQNNetwork": _dense((-1.2, 0.6), (-0.07, 0.07)),
+}
+OPTIMIZERS = {"AdamOptimizer": "Adam", "RMSPropOptimizer": "RMSprop"}
+ENVIRONMENTS = ("create_atari_environment", "create_gym_environment")
+EPSILON_FUNCTIONS = ("linearly_decaying_epsilon", "identity_epsilon")
+
+_SAME_IN_AGENT = (
+    *("gamma", "update_horizon", "min_replay_history", "update_period", "target_update_period", "stack_size"),
+    *("epsilon_train", "epsilon_eval", "epsilon_decay_period"),
+)
+_SAME_IN_RUNNER = ("num_iterations", "training_steps", "evaluation_steps", "max_steps_per_episode", "clip_rewards")
+_LOGGING = Ignored("metrics.jsonl and TensorBoard get a row for each iteration")
+_STAGING = Ignored("batches always reach the update in one way", (False,))
+_AGENT = {
+    **{name: f"DQNAgent.{name}" for name in _SAME_IN_AGENT},
+    "optimizer": BY_CONTEXT,
+    "epsilon_fn": BY_CONTEXT,
+    "tf_device": BY_CONTEXT,
+    "network": Choice(NETWORKS),
+    "observation_shape": Ignored(
+        "shapes come from the environment", ((84, 84), *((size, 1) for size in _OBSERVATION_SIZES.values()))
+    ),
+    "observation_dtype": Ignored("dtypes come from the environment", ("float",)),
+    "eval_mode": Fixed(False),
+    "use_staging": _STAGING,
+    "summary_writing_frequency": _LOGGING,
+    "max_tf_checkpoints_to_keep": Ignored("two checkpoints are kept, and Runner.keep_every keeps more policies"),
+    "allow_partial_reload": Ignored("a run continues whole, and Runner.init_from takes weights alone", (False,)),
+}
+_RUNNER = {
+    **{name: f"Runner.{name}" for name in _SAME_IN_RUNNER},
+    "create_environment_fn": BY_CONTEXT,
+    "checkpoint_file_prefix": Ignored("the run folder's file names are fixed"),
+    **dict.fromkeys(("logging_file_prefix", "log_every_n", "use_legacy_logger"), _LOGGING),
+    "fine_grained_print_to_console": Ignored("a progress bar is always shown"),
+}
+_REPLAY = {
+    "replay_capacity": "DQNAgent.replay_capacity",
+    "batch_size": "DQNAgent.batch_size",
+    "use_staging": _STAGING,
+    "max_sample_attempts": Ignored("sampling never fails"),
+}
+_GYM_API = {"use_legacy_gym": Ignored("environments come from Gymnasium", (False,))}
+
+# A string is our name for the same thing.
+PARTS: dict[str, dict[str, Any]] = {
+    "DQNAgent": _AGENT,
+    "RainbowAgent": {
+        **_AGENT,
+        **{name: f"Categorical.{name}" for name in ("num_atoms", "vmin", "vmax")},
+        "replay_scheme": Choice(
+            {
+                "uniform": {"DQNAgent.sampler": ours("UniformSampler")},
+                "prioritized": {"DQNAgent.sampler": ours("PrioritizedSampler")},
+            }
+        ),
+    },
+    "ImplicitQuantileAgent": {
+        "kappa": "QLearningLoss.huber_delta",
+        "double_dqn": "QLearningLoss.double",
+        "num_tau_samples": "ImplicitQuantiles.num_samples",
+        "num_tau_prime_samples": "ImplicitQuantiles.num_target_samples",
+        "num_quantile_samples": "ImplicitQuantiles.num_acting_samples",
+        "quantile_embedding_dim": "ImplicitQuantiles.embedding_size",
+        "network": Choice(NETWORKS),
+        "summary_writing_frequency": _LOGGING,
+    },
+    "Runner": _RUNNER,
+    "TrainRunner": _RUNNER,
+    "create_runner": {"schedule": "create_runner.schedule"},
+    "create_agent": {"agent_name": BY_CONTEXT, "debug_mode": Ignored("the loss is always logged", (False, True))},
+    "create_atari_environment": {"game_name": "create_environment.name", "sticky_actions": BY_CONTEXT, **_GYM_API},
+    "AtariPreprocessing": {"terminal_on_life_loss": BY_CONTEXT, "frame_skip": Fixed(4), "screen_size": Fixed(84)},
+    "create_gym_environment": {"environment_name": BY_CONTEXT, "version": BY_CONTEXT, **_GYM_API},
+    "WrappedReplayBuffer": _REPLAY,
+    "WrappedPrioritizedReplayBuffer": _REPLAY,
+    "AdamOptimizer": {
+        "learning_rate": "Adam.learning_rate",
+        "epsilon": "Adam.epsilon",
+        "beta1": "Adam.beta_1",
+        "beta2": "Adam.beta_2",
+    },
+    "RMSPropOptimizer": {
+        **{name: f"RMSprop.{name}" for name in ("learning_rate", "momentum", "epsilon", "centered")},
+        "decay": "RMSprop.rho",
+    },
+}
+SHARED_PARTS = ("DQNAgent", "Runner", "create_runner")
+SHARED_PARAMETERS = {*_SAME_IN_AGENT, *_SAME_IN_RUNNER, "optimizer", "create_environment_fn", "schedule"}
+NAMES = {*PARTS, *NETWORKS, *EPSILON_FUNCTIONS}
+
+# For each agent_name: the parts that Dopamine builds, and its defaults where they are not ours.
+AGENT_PARTS = {
+    "dqn": {"DQNAgent", "WrappedReplayBuffer"},
+    "rainbow": {"RainbowAgent", "WrappedPrioritizedReplayBuffer"},
+    "implicit_quantile": {"ImplicitQuantileAgent", "RainbowAgent", "WrappedPrioritizedReplayBuffer"},
+}
+_PROTOCOL = {"DQNAgent.stack_size": 4, "Runner.clip_rewards": True, "Runner.evaluation_steps": 125_000}
+AGENT_DEFAULTS = {
+    "dqn": {**_PROTOCOL, **NETWORKS["NatureDQNNetwork"]},
+    "rainbow": {
+        **_PROTOCOL,
+        **NETWORKS["RainbowNetwork"],
+        "QHead.distribution": ours("Categorical"),
+        "DQNAgent.sampler": ours("PrioritizedSampler"),
+    },
+    "implicit_quantile": {
+        **_PROTOCOL,
+        **NETWORKS["ImplicitQuantileNetwork"],
+        "QHead.distribution": ours("ImplicitQuantiles"),
+        "ImplicitQuantiles.num_samples": 32,
+        "ImplicitQuantiles.num_target_samples": 32,
+    },
+}
+TF1_OPTIMIZER_DEFAULTS = {"Adam.epsilon": 1e-8, "RMSprop.epsilon": 1e-10, "RMSprop.initial_mean_square": 1.0}
+# Where no optimizer is bound.
+DQN_OPTIMIZER = {
+    "DQNAgent.optimizer": ours("RMSprop"),
+    "RMSprop.learning_rate": 2.5e-4,
+    "RMSprop.rho": 0.95,
+    "RMSprop.epsilon": 1e-5,
+    "RMSprop.centered": True,
+}
+RAINBOW_OPTIMIZER = {"DQNAgent.optimizer": ours("Adam"), "Adam.learning_rate": 2.5e-4, "Adam.epsilon": 3.125e-4}

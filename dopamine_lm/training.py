@@ -1,0 +1,119 @@
+"""What an experiment asks of the thing that it trains, and how a DQNAgent answers."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from dopamine_lm.agents.agent import DQNAgent
+from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.errors import UserError
+from dopamine_lm.evaluation import Outcome, play_episodes
+from dopamine_lm.replay.chunks import Chunks, live_chunks
+from dopamine_lm.runs.checkpoint import Checkpoint
+from dopamine_lm.runs.metrics import Metrics
+from dopamine_lm.tally import Tally
+
+StopCheck = Callable[[], None]  # raises if the run has been asked to stop
+
+
+class Snapshot(NamedTuple):
+    policy: dict[str, np.ndarray]
+    state: dict[str, Any]
+    chunks: Chunks
+
+
+class Training(Protocol):
+    spec: EnvSpec
+    foreign_agent: str | None  # the class of an agent that is not ours, which is saved between iterations only
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def tally(self) -> Tally:
+        """Of the training episodes that have ended."""
+
+    def iteration_end(self, iteration: int, training_steps: int) -> int:
+        """Returns the step count at which this iteration's training is over."""
+
+    def advance(self, until: int, check: StopCheck) -> None:
+        """Trains for the shortest stretch that it can."""
+
+    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> list[Outcome]: ...
+
+    def pop_metrics(self) -> Metrics: ...
+
+    def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot: ...
+
+    def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
+        """Returns the reasons why the resume is not exact."""
+
+
+class Collector(Protocol):
+    tally: Tally
+
+    def step(self) -> None: ...
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: dict[str, Any]) -> list[str]: ...
+
+
+class AgentTraining:
+    foreign_agent: str | None = None
+
+    def __init__(self, agent: DQNAgent, collector: Collector, evaluation_lanes: Lanes | None) -> None:
+        self.spec = agent.actor.spec
+        self._agent, self._collector, self._evaluation_lanes = agent, collector, evaluation_lanes
+
+    @property
+    def steps(self) -> int:
+        return self._agent.steps
+
+    @property
+    def tally(self) -> Tally:
+        return self._collector.tally
+
+    def iteration_end(self, iteration: int, training_steps: int) -> int:
+        return (iteration + 1) * training_steps
+
+    def advance(self, until: int, check: StopCheck) -> None:
+        self._collector.step()
+        if self._agent.steps >= until:
+            self._agent.learn()  # what the iteration's last steps made due
+
+    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> list[Outcome]:
+        if self._evaluation_lanes is None:
+            return []
+        agent = self._agent
+        return play_episodes(agent.actor, self._evaluation_lanes, seeds, agent.epsilon_eval, min_steps, check)
+
+    def pop_metrics(self) -> Metrics:
+        agent = self._agent
+        metrics: Metrics = {
+            "updates": agent.learner.updates,
+            "epsilon": agent.epsilon,
+            **dict.fromkeys(("loss", "mean_q", "gradient_norm")),
+        }
+        if agent.actor.texts is not None:
+            metrics["truncated_texts"] = int(agent.tally.pop_total("truncated_texts"))
+            metrics["cache_hits"], metrics["cache_misses"] = agent.actor.texts.pop_counts()
+        return metrics | agent.tally.pop_means()
+
+    def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
+        agent = self._agent
+        policy = agent.actor.network.weights()
+        if not all(np.isfinite(array).all() for array in policy.values()):
+            raise UserError(
+                f"Training stopped at step {agent.steps}: the weights overflowed, and were not saved. "
+                "The likely cause is a learning rate that is far too high."
+            )
+        state = {"agent": agent.state(), "collector": self._collector.state()}
+        return Snapshot(policy, state, live_chunks(agent.replay, saved_chunks))
+
+    def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
+        self._agent.actor.network.load(checkpoint.policy())
+        self._agent.restore(state["agent"], checkpoint.replay_chunks())
+        return self._collector.restore(state["collector"])
