@@ -70,6 +70,15 @@ def instance(part: Any, setting: str, method: str) -> Any:
     return part
 
 
+def expose_signatures(base: type) -> None:
+    """Gives the registered subclasses of `base` their constructor's signature back, which gin's wrapper hides."""
+    for _, part in state.registry.items():
+        if inspect.isclass(part.wrapped) and issubclass(part.wrapped, base):
+            constructor = part.wrapped.__init__
+            if hasattr(constructor, "__wrapped__"):
+                constructor.__signature__ = inspect.signature(constructor)  # type: ignore[attr-defined]
+
+
 def _checking(function: Callable[..., Any], part: str, inputs: tuple[str, ...]) -> Callable[..., Any]:
     signature = inspect.signature(function)
     hints = typing.get_type_hints(function, include_extras=True)

@@ -98,7 +98,7 @@ class QHead(keras.layers.Layer):
     def _noises(self, feature_count: int, seed: tf.Tensor | None) -> dict[str, tf.Tensor]:
         if not self.noisy or seed is None:
             return {}
-        sizes = {}
+        sizes: dict[str, int] = {}
         for stream in (self.action_stream, self.state_stream):
             widths = itertools.pairwise([feature_count, *(layer.units for layer in stream)])
             sizes |= {layer.name: sum(ends) for layer, ends in zip(stream, widths, strict=True)}

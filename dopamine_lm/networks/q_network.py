@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dopamine_lm.config.parts import expose_signatures
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.distributions import Values
@@ -43,6 +44,7 @@ class QNetwork:
     def __init__(self, spec: EnvSpec, encoder: Callable[[], Any] | None, head: Callable[..., Any], seed: int) -> None:
         """Makes the layers. `build` makes their weights."""
         self._seed = seed
+        expose_signatures(keras.layers.Layer)  # Keras 3 fails on a layer under @gin.configurable otherwise
         with building():
             with seeded(derive_seed(seed, "encoder")):
                 self.encoder = _make("encoder", encoder or _default_encoder(spec))
