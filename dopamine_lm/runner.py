@@ -100,16 +100,14 @@ class Runner:
                 lanes, evaluation_lanes = self._build_lanes(resources)
                 agent = self._build_agent(folder, lanes.env, resources)
             training: Training
-            rest = (seed, self._clip_rewards, self._schedule.log_info_keys)
             if isinstance(agent, DQNAgent):
-                collector = LaneCollector(lanes, agent, *rest)
+                collector = LaneCollector(lanes, agent, seed, self._clip_rewards, self._schedule.log_info_keys)
                 training = AgentTraining(agent, collector, evaluation_lanes)
                 if not checkpoint:
                     self._initialize_weights(agent)
                     collector.start()
             else:
-                training = ForeignTraining(agent, lanes, evaluation_lanes, folder.path / "checkpoints/agent", *rest)
-                self._require_fit_for_foreign_agent()
+                training = self._foreign_training(agent, lanes, evaluation_lanes, seed)
             self._experiment(folder, checkpoint, seed, training).run()
 
     @contextlib.contextmanager
@@ -182,16 +180,23 @@ class Runner:
             raise UserError("create_agent_fn must return a new DQNAgent, and returned one that has trained.")
         return agent
 
-    def _require_fit_for_foreign_agent(self) -> None:
-        if self._num_envs > 1:
-            raise UserError("An agent of Dopamine's protocol plays one episode at a time. Set Runner.num_envs = 1.")
-        schedule = self._schedule
-        saving = {"init_from": self._init_from, "checkpoint_period": schedule.checkpoint_period}
-        for name, value in (saving | {"keep_every": schedule.keep_every}).items():
-            if value is not None:
-                raise UserError(
-                    f"An agent of Dopamine's protocol saves itself, once an iteration. Set Runner.{name} = None."
-                )
+    def _foreign_training(self, agent: Any, lanes: Lanes, evaluation_lanes: Lanes | None, seed: int) -> Training:
+        schedule, whose = self._schedule, "an agent of Dopamine's protocol"
+        if self._init_from is not None:
+            raise UserError(f"Runner.init_from cannot set the weights of {whose}. Set it to None.")
+        for name, is_set in (
+            ("num_envs", self._num_envs > 1),
+            ("checkpoint_period", schedule.checkpoint_period),
+            ("keep_every", schedule.keep_every),
+        ):
+            if is_set:
+                warn(f"Runner.{name} has no effect: {whose} plays on one lane, and saves itself once an iteration.")
+        parts.record("Runner", "num_envs", 1)
+        evaluation_lanes = evaluation_lanes and evaluation_lanes.first_alone()
+        folder = self._base_dir / "checkpoints/agent"
+        return ForeignTraining(
+            agent, lanes.first_alone(), evaluation_lanes, folder, seed, self._clip_rewards, schedule.log_info_keys
+        )
 
     def _initialize_weights(self, agent: DQNAgent) -> None:
         if self._init_from is None:

@@ -108,13 +108,22 @@ def test_a_foreign_agent_learns_and_continues_from_its_bundle(tmp_path):
         (object(), {}, "has no begin_episode or step or end_episode"),
         (Recorder(2), {}, "Recorder chose 2. The actions are 0 to 1"),
         (Recorder(None), {}, "Recorder chose None"),
-        (Recorder(), {"num_envs": 2}, "num_envs = 1"),
-        (Recorder(), {"checkpoint_period": 2}, "checkpoint_period = None"),
+        (Recorder(), {"init_from": "elsewhere"}, "init_from cannot set the weights"),
     ],
 )
 def test_a_foreign_agent_that_does_not_fit_is_named(tmp_path, agent, arguments, message):
     with pytest.raises(UserError, match=message):
         run_foreign(tmp_path, lambda *_, summary_writer: agent, **arguments)
+
+
+def test_a_foreign_agent_plays_atari_under_a_config_of_ours_on_one_lane(tmp_path):
+    short = ["Runner.num_iterations = 1", "Runner.training_steps = 8", "Runner.max_steps_per_episode = 5"]
+    dlm.load_gin_configs("atari/dqn.gin", short)
+    agent = Recorder()
+    with pytest.warns(RunWarning, match="(num_envs|checkpoint_period) has no effect"):
+        dlm.Runner(tmp_path, lambda *_, summary_writer: agent).run_experiment()
+    assert agent.calls[0][2].shape == (84, 84) and len(agent.calls) == (2 + 8) * 6
+    assert "Runner.num_envs = 1\n" in (tmp_path / "config.gin").read_text()
 
 
 def test_a_bundle_comes_back_as_it_was_without_pickle():

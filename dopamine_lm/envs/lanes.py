@@ -79,6 +79,10 @@ class Lanes:
     def __len__(self) -> int:
         return len(self.episodes)
 
+    def first_alone(self) -> "Lanes":
+        """Returns one lane, on the first environment. Closing these lanes closes that too."""
+        return self if len(self) == 1 else Lanes(lambda: self.env, 1, self._max_steps)
+
     def reset(self, lane: int, seed: int) -> TimeStep:
         self.episodes[lane] = Episode(seed)
         try:
