@@ -29,7 +29,8 @@ def test_python_examples_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(code, {"__name__": "example"})
     (run,) = tmp_path.glob("runs/*")
-    assert dlm.load_metrics(run).train_return.notna().all()
+    last = dlm.load_metrics(run).iloc[-1]
+    assert last["loss" if "loss" in last else "train_return"] > 0
 
 
 @pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
@@ -39,8 +40,8 @@ def test_gin_examples_run(text, tmp_path):
     for (code,), *_ in examples("python"):
         if module_name(code):
             (tmp_path / module_name(code)).write_text(code)
-    short = ["Runner.num_iterations = 1", "Runner.training_steps = 64", "Runner.evaluation_episodes = 0"]
-    dlm.train(tmp_path / "run", tmp_path / "example.gin", [*short, "DQNAgent.min_replay_history = 32"])
+    short = ["Runner.num_iterations = 1", "Runner.training_steps = 192", "Runner.evaluation_episodes = 0"]
+    dlm.train(tmp_path / "run", tmp_path / "example.gin", [*short, "DQNAgent.min_replay_history = 160"])
     assert dlm.load_metrics(tmp_path / "run").gradient_norm.item() > 0
 
 

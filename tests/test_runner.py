@@ -9,6 +9,7 @@ from toy_envs import Endless
 import dopamine_lm as dlm
 from dopamine_lm.config.statements import shipped_configs
 from dopamine_lm.errors import RunWarning, UserError
+from dopamine_lm.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -17,22 +18,29 @@ pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 def test_every_shipped_config_makes_real_updates(tmp_path, config):
     settings = {
         **SHORT,
-        "Runner.training_steps": 12,
+        "Runner.num_iterations": 1,
+        "Runner.training_steps": 24,
         "Runner.max_steps_per_episode": 4,
         "Runner.evaluation_episodes": 0,
         "DQNAgent.min_replay_history": 12,
         "DQNAgent.update_period": 4,
+        "DQNAgent.target_update_period": 99,
         "DQNAgent.batch_size": 4,
     }
     if config.startswith("agents/"):
         settings["create_environment.name"] = "CartPole-v1"
+    if config.startswith("atari"):
+        settings["QHead.hidden_sizes"] = (16,)  # or saving takes most of the time
     train(tmp_path, settings, [config])
     last = rows(tmp_path)[-1]
     assert last["updates"] == 3 and last["loss"] > 0 and last["gradient_norm"] > 0
     env = dlm.load_gin_configs(tmp_path / "config.gin") or dlm.create_environment()
     observation, _ = env.reset(seed=0)
-    before, after = (dlm.load_policy(tmp_path, iteration).q_values(observation) for iteration in (0, 1))
-    assert after.shape == (env.action_space.n,) and after.dtype == np.float32 and (before != after).any()
+    values = dlm.load_policy(tmp_path).q_values(observation)
+    assert values.shape == (env.action_space.n,) and values.dtype == np.float32
+    checkpoint = RunFolder(tmp_path).resume()
+    online, untrained = checkpoint.policy(), checkpoint.training()["agent"]["learner"]["target"]
+    assert (online["head/action_0/kernel"] != untrained["head/action_0/kernel"]).any()
 
 
 def test_metrics_tensorboard_and_callbacks_agree(tmp_path, capsys):
@@ -72,7 +80,7 @@ def test_metrics_tensorboard_and_callbacks_agree(tmp_path, capsys):
 def test_evaluation_steps_are_played_in_whole_episodes(tmp_path, lanes, episodes):
     scripted = {"create_environment.name": "toy/Scripted-v0", "create_environment.kwargs": {"rewards": [1, 2, 3]}}
     once = {"Runner.num_iterations": 1, "Runner.training_steps": 6, "Runner.num_envs": lanes}
-    with pytest.warns(RunWarning, match="evaluation_episodes .* evaluation_steps replaces it"):
+    with pytest.warns(RunWarning, match="evaluation_episodes .*evaluation_steps replaces it"):
         train(tmp_path, {**SHORT, **scripted, **once, "Runner.evaluation_steps": 10})
     assert (rows(tmp_path)[0]["eval_episodes"], rows(tmp_path)[0]["eval_return"]) == (episodes, 6)
 

@@ -64,7 +64,7 @@ def test_each_family_learns_and_only_the_declared_layers_change(tiny_model, fami
     agent, collector = text_agent(transformer(tiny_model(family), trainable_layers=layers))
     variables = agent.actor.network.encoder.backbone.model.weights
     before = [variable.numpy() for variable in variables]
-    assert_solves_the_bandit(agent, collector)
+    assert_solves_the_bandit(agent, collector, 300 if layers else 1000)
     for variable, old in zip(variables, before, strict=True):
         on_top = any(mark in variable.name for mark in ("r/layer_._1/", "h_._1/", "block_._1/", "ln_f", "final_layer"))
         declared = (layers == "all" and "pooler" not in variable.name) or (layers == 1 and on_top)
