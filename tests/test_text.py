@@ -32,9 +32,9 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
 
-def text_agent(encoder, create_env=lambda: Bandit(PROMPTS), learning_rate=3e-3):
+def text_agent(encoder, create_env=lambda: Bandit(PROMPTS), learning_rate=3e-3, **arguments):
     quick = {"min_replay_history": 16, "update_period": 2, "batch_size": 8, "epsilon_decay_period": 1000}
-    return collecting(create_env, lanes=2, encoder=encoder, optimizer=Adam(learning_rate), **quick)
+    return collecting(create_env, lanes=2, encoder=encoder, optimizer=Adam(learning_rate), **quick, **arguments)
 
 
 def transformer(*arguments, **keywords):
@@ -102,7 +102,10 @@ def test_a_loss_scale_that_overflows_backs_off(tiny_model):
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 @pytest.mark.parametrize("name", HUB_MODELS)
 def test_real_models_learn_frozen(name, policy):
-    assert_solves_the_bandit(*text_agent(transformer(name, dtype_policy=policy), learning_rate=1e-3))
+    # The features are centred, so the mean reward is the bias's to learn, by 0.001 an update.
+    # That takes long enough for epsilon to decay, after which the wrong actions' values would get no data.
+    encoder = transformer(name, dtype_policy=policy)
+    assert_solves_the_bandit(*text_agent(encoder, learning_rate=1e-3, epsilon_train=1.0), 2500)
 
 
 def test_minilm_has_its_pretrained_weights():
