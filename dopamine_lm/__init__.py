@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-import gymnasium
+from dopamine_lm.envs import games as _games
 
 if TYPE_CHECKING:
     from dopamine_lm.agents.agent import DQNAgent
@@ -46,7 +46,7 @@ _HOMES = {
     "train": "api",
 }
 
-gymnasium.register("dopamine_lm/Maze-v0", "dopamine_lm.envs.maze:Maze", max_episode_steps=100)
+_games.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -70,14 +70,20 @@ def load_policy(base_dir: Path, checkpoint: str | int = "latest", trust_code: bo
 
 
 def evaluate(
-    base_dir: Path, checkpoint: str, episodes: int | None, gin_bindings: Bindings, seed: int, trust_code: bool
+    base_dir: Path,
+    checkpoint: str,
+    episodes: int | None,
+    gin_bindings: Bindings,
+    seed: int,
+    trust_code: bool,
+    transcribe: bool = False,
 ) -> dict[str, Any]:
     """Serves the command line."""
     with _opened(base_dir, checkpoint, gin_bindings, trust_code) as actor:
         from dopamine_lm.config.settings import report_idle_bindings
         from dopamine_lm.saved import evaluate_actor
 
-        result = evaluate_actor(actor, episodes, seed)
+        result = evaluate_actor(actor, episodes, seed, transcribe)
         report_idle_bindings()
         return result
 

@@ -48,6 +48,7 @@ def _evaluate_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("episodes", None, "By default the run's evaluation_episodes.", 1, flag_values=values)
     flags.DEFINE_string("checkpoint", "latest", "latest, best, or an iteration's number.", flag_values=values)
     flags.DEFINE_integer("seed", 0, "Chooses the episodes.", 0, flag_values=values)
+    flags.DEFINE_bool("transcript", False, "First print an episode, with its Q-values.", flag_values=values)
 
 
 def _evaluate(values: flags.FlagValues) -> None:
@@ -60,7 +61,11 @@ def _evaluate(values: flags.FlagValues) -> None:
             values.gin_bindings,
             values.seed,
             values.trust_code,
+            values.transcript,
         )
+    if values.transcript:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(result.pop("transcript").encode(encoding, "backslashreplace").decode(encoding), end="\n\n")
     print(json.dumps(result))
 
 

@@ -26,7 +26,6 @@ class LaneCollector:
         self._lanes, self._agent = lanes, agent
         self._seed, self._clip_rewards, self._info_keys = seed, clip_rewards, info_keys
         self._episodes_begun = 0
-        self._newest: dict[int, TimeStep] = {}
 
     def start(self) -> None:
         for lane in range(len(self._lanes)):
@@ -39,8 +38,7 @@ class LaneCollector:
             self._take(actions)
 
     def _take(self, actions: list[int]) -> None:
-        self._newest = self._lanes.step(actions)
-        for lane, step in list(self._newest.items()):
+        for lane, step in self._lanes.step(actions).items():
             self._agent.observe(lane, actions[lane], step.clipped() if self._clip_rewards else step)
             if step.last:
                 Outcome.of(self._lanes.episodes[lane], step).add_to(self.tally, self._info_keys)
@@ -51,7 +49,7 @@ class LaneCollector:
             "tally": self.tally.state(),
             "episodes_begun": self._episodes_begun,
             "episodes": [dataclasses.asdict(episode) for episode in self._lanes.episodes],
-            "fingerprints": [_fingerprint(self._newest[lane]) for lane in range(len(self._lanes))],
+            "fingerprints": [_fingerprint(self._lanes.newest[lane]) for lane in range(len(self._lanes))],
         }
 
     def restore(self, state: dict[str, Any]) -> list[str]:
@@ -73,9 +71,9 @@ class LaneCollector:
 
     def _begin_episode(self, lane: int) -> None:
         # Each episode has a seed of its own, so that its seed and its actions are all there is to save.
-        self._newest[lane] = self._lanes.reset(lane, derive_seed(self._seed, "episode", self._episodes_begun))
+        first = self._lanes.reset(lane, derive_seed(self._seed, "episode", self._episodes_begun))
         self._episodes_begun += 1
-        self._agent.begin(lane, self._newest[lane])
+        self._agent.begin(lane, first)
 
     def _play_again(self, episodes: list[Episode]) -> bool:
         """Starts the episodes at staggered times, so that lanes which can only step together all arrive at once."""
@@ -83,15 +81,15 @@ class LaneCollector:
             actions: list[int | None] = [None] * len(episodes)
             for lane, episode in enumerate(episodes):
                 if len(episode.actions) == steps_left:
-                    self._newest[lane] = self._lanes.reset(lane, episode.seed)
+                    self._lanes.reset(lane, episode.seed)
                 if 0 < steps_left <= len(episode.actions):
                     action = actions[lane] = episode.actions[-steps_left]
-                    step = self._newest[lane]
-                    if step.last or (step.action_mask is not None and not step.action_mask[action]):
+                    step = self._lanes.newest[lane]
+                    if step.last or action not in np.flatnonzero(step.allowed(self._lanes.spec)):
                         return False
             if steps_left:
-                self._newest.update(self._lanes.step(actions))
-        return not any(step.last for step in self._newest.values())
+                self._lanes.step(actions)
+        return not any(step.last for step in self._lanes.newest.values())
 
     def _probe(self) -> list[str]:
         """Plays fixed seeds and actions. An open episode can be too short to show unseeded randomness."""
@@ -102,8 +100,7 @@ class LaneCollector:
             if step.last:
                 step = self._lanes.reset(0, seed=index)
                 continue
-            mask = step.action_mask
-            allowed = np.arange(self._lanes.spec.num_actions) if mask is None else np.flatnonzero(mask)
+            allowed = np.flatnonzero(step.allowed(self._lanes.spec))
             step = self._lanes.step([int(allowed[index % len(allowed)]), *[None] * (len(self._lanes) - 1)])[0]
         return trace
 
@@ -112,4 +109,5 @@ def _fingerprint(step: TimeStep) -> str:
     observation = step.observation
     content = observation.encode(errors="replace") if isinstance(observation, str) else observation.tobytes()
     mask = b"" if step.action_mask is None else step.action_mask.tobytes()
-    return hashlib.blake2b(content + mask + repr(step.reward).encode(), digest_size=8).hexdigest()
+    offer = b"" if step.valid_actions is None else ascii(step.valid_actions).encode()
+    return hashlib.blake2b(content + mask + offer + repr(step.reward).encode(), digest_size=8).hexdigest()

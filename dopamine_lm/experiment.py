@@ -16,7 +16,7 @@ from dopamine_lm.config.settings import Settings
 from dopamine_lm.errors import warn
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
-from dopamine_lm.runs.metrics import History, Metrics, MetricsLog
+from dopamine_lm.runs.metrics import Entry, History, Metrics, MetricsLog
 from dopamine_lm.runs.progress import Display
 from dopamine_lm.runs.stopping import StopRequested, StopSignals
 from dopamine_lm.seeding import derive_seed
@@ -56,9 +56,14 @@ class Experiment:
     def finished(self) -> bool:
         return len(self._history) >= self._schedule.num_iterations
 
+    @property
+    def _iteration_began_at(self) -> int:
+        return self._history[-1].metrics["steps"] if self._history else 0
+
     def restore(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.training()
-        self._history, self._training_seconds = state["history"], state["training_seconds"]
+        self._history = [Entry(*entry) for entry in state["history"]]
+        self._training_seconds = state["training_seconds"]
         self._saved_at = checkpoint.manifest["steps"]
         self._display.say(f"Continuing {self._folder.path} from step {self._saved_at}.")
         machine = _machine()
@@ -103,7 +108,7 @@ class Experiment:
     def advance(self, check: StopCheck) -> None:
         """Trains a step, and ends the iteration if that was its last."""
         training, period = self._training, self._schedule.checkpoint_period
-        until = training.iteration_end(len(self._history), self._schedule.training_steps)
+        until = training.iteration_end(len(self._history), self._iteration_began_at, self._schedule.training_steps)
         if training.steps < until:
             check()
             if period and training.steps // period > self._saved_at // period:
@@ -121,32 +126,33 @@ class Experiment:
 
     def _end_iteration(self, check: StopCheck) -> None:
         iteration, steps = len(self._history), self._training.steps
-        evaluation = self._evaluate(iteration, check)
+        evaluation, texts = self._evaluate(iteration, check)
         metrics = {
             "iteration": iteration,
             "steps": steps,
             **self._episode_metrics("train", self._training.tally),
             **self._episode_metrics("eval", evaluation),
-            "steps_per_second": (steps - (self._history[-1][1]["steps"] if iteration else 0)) / self._training_seconds,
+            "steps_per_second": (steps - self._iteration_began_at) / self._training_seconds,
             **self._training.pop_metrics(),
         }
-        self._history.append((time.time(), metrics))
+        self._history.append(Entry(time.time(), metrics, texts))
         self._training_seconds = 0.0
         # Saved before it is logged, so that the logs never show what a resume would lose.
         self._save(finished=metrics)
         with self._folder.writing():
-            self._log.append(*self._history[-1])
+            self._log.append(self._history[-1])
         self._display.iteration(metrics)
         for callback in self._schedule.callbacks:
             callback(dict(metrics))
 
-    def _evaluate(self, iteration: int, check: StopCheck) -> Tally:
+    def _evaluate(self, iteration: int, check: StopCheck) -> tuple[Tally, dict[str, str]]:
         schedule, tally = self._schedule, Tally()
         first_seed = derive_seed(self._seed, "evaluation", iteration)
         seeds = range(first_seed, first_seed + schedule.most_evaluation_episodes)
-        for outcome in self._training.evaluate(seeds, schedule.evaluation_steps, check):
+        outcomes, texts = self._training.evaluate(seeds, schedule.evaluation_steps, check)
+        for outcome in outcomes:
             outcome.add_to(tally, schedule.log_info_keys)
-        return tally
+        return tally, texts
 
     def _episode_metrics(self, phase: str, tally: Tally) -> Metrics:
         episodes, means = tally.count("return"), tally.pop_means()

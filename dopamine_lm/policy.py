@@ -4,41 +4,45 @@ from typing import Any
 
 import numpy as np
 
-from dopamine_lm.agents.actor import Actor, Stack
-from dopamine_lm.agents.exploration import best_allowed
+from dopamine_lm.agents.actor import Actor
+from dopamine_lm.agents.players import Players
+from dopamine_lm.envs.lanes import TimeStep
+from dopamine_lm.envs.spec import canonical_actions
 from dopamine_lm.errors import UserError
 
 
 class Policy:
-    """Takes observations as the environment gives them, and keeps the frame stack itself."""
+    """Takes observations as the environment gives them, and keeps the frame stack or text memory itself.
+
+    `valid_actions` is `info["valid_actions"]` where actions are text, and `info["action_mask"]` where they are not.
+    """
 
     def __init__(self, actor: Actor) -> None:
-        self._actor = actor
-        self.reset()
+        self._spec, self._players = actor.spec, Players(actor)
 
     def reset(self) -> None:
         """Begins a new episode."""
-        self._stack = self._actor.empty_stack
+        self._players.forget(0)
 
     def q_values(self, observation: Any, valid_actions: Any = None) -> np.ndarray:
-        """Returns a float32 value for every action, allowed or not, and changes no state."""
-        self._allowed(valid_actions)
-        return self._q_values(self._pushed(observation))
+        """Returns a float32 value for each text in the order given, or for every Discrete action. Changes no state."""
+        step = self._step(observation, valid_actions)
+        q_values = self._players.q_values(0, step)
+        if step.valid_actions is None:
+            return q_values
+        places = {action: place for place, action in enumerate(step.valid_actions)}
+        return q_values[[places[action] for action in valid_actions]]
 
-    def act(self, observation: Any, valid_actions: Any = None) -> int:
-        """Returns the greedy action, as `env.step` takes it. `valid_actions` is `info["action_mask"]`."""
-        allowed = self._allowed(valid_actions)
-        if not allowed.any():
+    def act(self, observation: Any, valid_actions: Any = None) -> int | str:
+        """Returns the greedy action, as `env.step` takes it."""
+        step = self._step(observation, valid_actions)
+        if not step.allowed(self._spec).any():
             raise UserError("valid_actions allows no action.")
-        self._stack = self._pushed(observation)
-        return int(best_allowed(self._q_values(self._stack), allowed)) + self._actor.spec.first_action
+        return step.env_action(self._spec, self._players.act({0: step}, {})[0].action)
 
-    def _pushed(self, observation: Any) -> Stack:
-        return self._actor.pushed(self._stack, self._actor.spec.observation(observation))
-
-    def _q_values(self, stack: Stack) -> np.ndarray:
-        return self._actor.q_values(self._actor.states([stack]))[0]
-
-    def _allowed(self, valid_actions: Any) -> np.ndarray:
-        spec = self._actor.spec
-        return np.ones(spec.num_actions, bool) if valid_actions is None else spec.action_mask(valid_actions)
+    def _step(self, observation: Any, valid_actions: Any) -> TimeStep:
+        spec = self._spec
+        if spec.lists_actions:
+            return TimeStep(spec.observation(observation), valid_actions=canonical_actions(valid_actions))
+        mask = None if valid_actions is None else spec.action_mask(valid_actions)
+        return TimeStep(spec.observation(observation), mask)

@@ -9,8 +9,9 @@ import gymnasium
 import tensorflow as tf
 
 import dopamine_lm.agents.schedules
+import dopamine_lm.networks.hashing
 import dopamine_lm.networks.impala
-import dopamine_lm.networks.scratch  # noqa: F401  (nothing else imports these three, and they register gin names)
+import dopamine_lm.networks.scratch  # noqa: F401  (nothing else imports these, and they register gin names)
 from dopamine_lm.agents.agent import DQNAgent
 from dopamine_lm.backend import require_eager_tensorflow
 from dopamine_lm.collection import LaneCollector

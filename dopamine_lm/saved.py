@@ -15,19 +15,20 @@ from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.evaluation import play_episodes
 from dopamine_lm.runner import Runner
 from dopamine_lm.seeding import derive_seed
+from dopamine_lm.transcript import Transcript
 
 _DEFAULT_EPISODES = 10  # for a run that had no evaluation
 
 
 def restore_actor(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> Actor:
     """Call with the run's configuration loaded."""
-    arguments = bound_arguments(DQNAgent, "encoder", "head", "stack_size", "jit_compile")
+    arguments = bound_arguments(DQNAgent, "encoder", "head", "memory", "stack_size", "jit_compile")
     actor = Actor(EnvSpec(**manifest["environment"]), **arguments)
     actor.network.load(weights)
     return actor
 
 
-def evaluate_actor(actor: Actor, episodes: int | None, seed: int) -> dict[str, Any]:
+def evaluate_actor(actor: Actor, episodes: int | None, seed: int, transcribe: bool = False) -> dict[str, Any]:
     """Call with the run's configuration loaded."""
     runner = bound_arguments(
         Runner,
@@ -48,7 +49,8 @@ def evaluate_actor(actor: Actor, episodes: int | None, seed: int) -> dict[str, A
         lanes.spec.require_same(actor.spec, "The environment", "the policy's")
         first_seed = derive_seed(seed, "evaluate")  # not the episodes by which the best checkpoint was chosen
         epsilon = bound_arguments(DQNAgent, "epsilon_eval")["epsilon_eval"]
-        outcomes = play_episodes(actor, lanes, range(first_seed, first_seed + episodes), epsilon)
+        transcript = Transcript(actor.spec) if transcribe else None
+        outcomes = play_episodes(actor, lanes, range(first_seed, first_seed + episodes), epsilon, transcript=transcript)
     returns = [outcome.score for outcome in outcomes]
     result = {
         "mean_return": sum(returns) / episodes,
@@ -59,4 +61,4 @@ def evaluate_actor(actor: Actor, episodes: int | None, seed: int) -> dict[str, A
     for key in runner["log_info_keys"]:
         values = [info[key] for info in infos if key in info]
         result[f"mean_{key}"] = sum(values) / len(values) if values else None
-    return result
+    return result if transcript is None else result | {"transcript": str(transcript)}

@@ -14,6 +14,7 @@ from dopamine_lm.replay.chunks import Chunks, live_chunks
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.tally import Tally
+from dopamine_lm.transcript import Transcript
 
 StopCheck = Callable[[], None]  # raises if the run has been asked to stop
 
@@ -22,6 +23,11 @@ class Snapshot(NamedTuple):
     policy: dict[str, np.ndarray]
     state: dict[str, Any]
     chunks: Chunks
+
+
+class Evaluation(NamedTuple):
+    outcomes: list[Outcome]
+    texts: dict[str, str]  # for TensorBoard, by tag
 
 
 class Training(Protocol):
@@ -35,13 +41,13 @@ class Training(Protocol):
     def tally(self) -> Tally:
         """Of the training episodes that have ended."""
 
-    def iteration_end(self, iteration: int, training_steps: int) -> int:
+    def iteration_end(self, iteration: int, began_at: int, training_steps: int) -> int:
         """Returns the step count at which this iteration's training is over."""
 
     def advance(self, until: int, check: StopCheck) -> None:
         """Trains for the shortest stretch that it can."""
 
-    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> list[Outcome]: ...
+    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation: ...
 
     def pop_metrics(self) -> Metrics: ...
 
@@ -76,7 +82,7 @@ class AgentTraining:
     def tally(self) -> Tally:
         return self._collector.tally
 
-    def iteration_end(self, iteration: int, training_steps: int) -> int:
+    def iteration_end(self, iteration: int, began_at: int, training_steps: int) -> int:
         return (iteration + 1) * training_steps
 
     def advance(self, until: int, check: StopCheck) -> None:
@@ -84,11 +90,14 @@ class AgentTraining:
         if self._agent.steps >= until:
             self._agent.learn()  # what the iteration's last steps made due
 
-    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> list[Outcome]:
-        if self._evaluation_lanes is None:
-            return []
-        agent = self._agent
-        return play_episodes(agent.actor, self._evaluation_lanes, seeds, agent.epsilon_eval, min_steps, check)
+    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
+        agent, lanes = self._agent, self._evaluation_lanes
+        if lanes is None:
+            return Evaluation([], {})
+        # Short, because every checkpoint holds all the transcripts so far.
+        transcript = Transcript(self.spec, max_steps=50, max_characters=1000) if self.spec.is_text else None
+        outcomes = play_episodes(agent.actor, lanes, seeds, agent.epsilon_eval, min_steps, check, transcript)
+        return Evaluation(outcomes, {} if transcript is None else {"Eval/Transcript": str(transcript)})
 
     def pop_metrics(self) -> Metrics:
         agent = self._agent

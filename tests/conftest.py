@@ -18,6 +18,11 @@ def empty_gin_config():
         yield
 
 
+@pytest.fixture(autouse=True)
+def own_cache_of_games(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("DOPAMINE_LM_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Returns the folder of a small random model of a family."""

@@ -31,6 +31,7 @@ SCENARIOS = {
         40,
     ),
     "text": ("text/maze.gin", {"create_environment.name": "toy_envs:toy/NovelText-v0"}, 10),
+    "text_actions": ("text/drrn.gin", {"create_environment.name": "dopamine_lm/TextNavPartial-v0"}, 10),
 }
 
 

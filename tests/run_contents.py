@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 from helpers import rows
 
+from dopamine_lm.replay.stores import split_arrays
 from dopamine_lm.runs.folder import RunFolder
 
 MAY_DIFFER = ("steps_per_second", "cache_hits", "cache_misses")
@@ -38,7 +39,10 @@ def replay_rows(checkpoint, replay_state):
         ring, start, _ = name.split("-")
         columns = read()
         if "joined" in columns:
-            columns["joined"] = np.split(columns["joined"], np.cumsum(columns.pop("lengths"))[:-1])
+            columns["joined"] = split_arrays(columns)
+            del columns["lengths"]
+        if "remembered" in columns:
+            columns = situation_columns(columns)
         if (indices := columns.pop("indices", None)) is not None:
             for column in ("joined", "texts", "truncated"):
                 columns[column] = [columns[column][index] for index in indices]
@@ -46,3 +50,16 @@ def replay_rows(checkpoint, replay_state):
             if number >= first[ring]:
                 live[ring, number] = b"".join(np.asarray(value).tobytes() for value in row)
     return live
+
+
+def situation_columns(columns):
+    def spelled(numbers):
+        return ascii([(columns["texts"][number], columns["joined"][number].tobytes()) for number in numbers])
+
+    groups = [spelled(group) for group in split_arrays(columns["groups"])]
+    return {
+        "remembered": [spelled(numbers.ravel()) for numbers in columns["remembered"]],
+        "groups": [groups[task] + groups[offer] for task, offer in columns["tasks_and_offers"]],
+        "tried": split_arrays(columns["tried"]),
+        "forbidden": columns["forbidden"],
+    }

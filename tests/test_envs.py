@@ -8,7 +8,8 @@ from helpers import all_transitions, collecting
 from toy_envs import Bandit, Endless, Faulty, Scripted
 
 import dopamine_lm as dlm
-from dopamine_lm.envs import atari, maze
+from dopamine_lm.envs import atari
+from dopamine_lm.envs.games import maze
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import EnvironmentCrash, UserError
 from dopamine_lm.evaluation import play_episodes

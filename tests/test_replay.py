@@ -7,6 +7,7 @@ from dopamine_lm.replay import chunks, memory, stores, texts
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.samplers import PrioritizedSampler, UniformSampler
 from dopamine_lm.replay.sum_tree import SumTree
+from dopamine_lm.replay.text_stores import TextStore
 from dopamine_lm.runs.files import pack, unpack
 
 
@@ -172,7 +173,7 @@ def test_only_texts_that_replay_no_longer_holds_are_evicted(monkeypatch):
     monkeypatch.setattr(texts, "RECENT_TEXTS", 2)
     encoded = []
     cache = texts.TextCache(lambda text: (encoded.append(text) or np.ones(2), False))
-    replay = make_replay(capacity=10, blank=cache[""], store=stores.TextStore(cache))
+    replay = make_replay(capacity=10, blank=cache[""], store=TextStore(cache))
     replay.begin_episode(0, cache["0"], None)
     for step in range(1, 30):
         replay.add(0, 0, 0.0, cache[str(step)], None, False, False)

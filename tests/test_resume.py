@@ -40,9 +40,12 @@ def logged_steps(folder):
     return steps
 
 
-@pytest.mark.parametrize("scenario", kill_and_resume.SCENARIOS)
+@pytest.mark.parametrize(
+    "scenario",
+    [pytest.param(name, marks=[pytest.mark.full] * (name == "text_actions")) for name in kill_and_resume.SCENARIOS],
+)
 def test_a_killed_run_ends_as_one_that_was_never_stopped(scenario, tmp_path, tiny_model):
-    changes = {"TransformerEncoder.model_name": tiny_model("bert")} if scenario == "text" else {}
+    changes = {"TransformerEncoder.model_name": tiny_model("bert")} if scenario.startswith("text") else {}
     kill_and_resume.check(scenario, 1, tmp_path, random.Random(), changes)
 
 

@@ -14,7 +14,12 @@ from dopamine_lm.runs.folder import RunFolder
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
 
-@pytest.mark.parametrize("config", shipped_configs())
+SLOW_CONFIGS = ("text/maze_walls.gin", "text/text_nav.gin", "text/textworld.gin", "text/textworld_express.gin")
+
+
+@pytest.mark.parametrize(
+    "config", [pytest.param(name, marks=[pytest.mark.full] * (name in SLOW_CONFIGS)) for name in shipped_configs()]
+)
 def test_every_shipped_config_makes_real_updates(tmp_path, config):
     settings = {
         **SHORT,
@@ -35,9 +40,10 @@ def test_every_shipped_config_makes_real_updates(tmp_path, config):
     last = rows(tmp_path)[-1]
     assert last["updates"] == 3 and last["loss"] > 0 and last["gradient_norm"] > 0
     env = dlm.load_gin_configs(tmp_path / "config.gin") or dlm.create_environment()
-    observation, _ = env.reset(seed=0)
-    values = dlm.load_policy(tmp_path).q_values(observation)
-    assert values.shape == (env.action_space.n,) and values.dtype == np.float32
+    observation, info = env.reset(seed=0)
+    offered = info.get("valid_actions")
+    values = dlm.load_policy(tmp_path).q_values(observation, offered)
+    assert values.shape == (len(offered) if offered else env.action_space.n,) and values.dtype == np.float32
     checkpoint = RunFolder(tmp_path).resume()
     online, untrained = checkpoint.policy(), checkpoint.training()["agent"]["learner"]["target"]
     assert (online["head/action_0/kernel"] != untrained["head/action_0/kernel"]).any()

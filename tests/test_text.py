@@ -11,6 +11,7 @@ from toy_envs import Bandit, NovelText
 
 import dopamine_lm as dlm
 from dopamine_lm.agents.optimizers import Adam
+from dopamine_lm.envs.lanes import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.backbone import Backbone
 from dopamine_lm.networks.encoders import MLP
@@ -123,7 +124,7 @@ def test_the_scratch_transformer_learns():
 def test_padding_does_not_change_q(tiny_model, family):
     encoder = ScratchTransformer if family == "scratch" else transformer(tiny_model(family), trainable_layers=1)
     actor = text_agent(encoder)[0].actor
-    short, long = (actor.pushed(actor.empty_stack, text) for text in ("go north", "open the blue door " * 9))
+    short, long = (actor.new_memory().see(TimeStep(text)) for text in ("go north", "open the blue door " * 9))
     alone, beside = actor.q_values(actor.states([short])), actor.q_values(actor.states([short, long]))
     assert beside[0] == pytest.approx(alone[0], abs=1e-5)
 

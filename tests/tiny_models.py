@@ -36,5 +36,5 @@ def save(family, folder):
             single="[START] $A [END]", special_tokens=[("[START]", 3), ("[END]", 2)]
         )
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "[END]"}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "[END]", "unk_token": "[UNK]"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -161,3 +161,77 @@ class Alarm(gymnasium.Wrapper):
         if Alarm.countdown == 0:
             os.kill(os.getpid(), Alarm.number)
         return super().step(action)
+
+
+class Menu(Toy):
+    """Two steps among shuffled strings. The first must name the cue, and then only "finish" pays.
+
+    The second step offers one more action after the wrong start, and `extras` never pay.
+    """
+
+    observation_space = action_space = spaces.Text(99)
+
+    def __init__(self, cues=("red", "blue"), extras=0, order=None):
+        self.cues, self.extras, self.order = cues, [f"door {number}" for number in range(extras)], order
+
+    def reset(self, *, seed=None, options=None):
+        self.cue, self.started = self.cues[seed % 2], None
+        return self.cue, self.info([f"go {cue}" for cue in self.cues])
+
+    def step(self, action):
+        assert action in self.offered
+        if self.started is None:
+            self.started = action == f"go {self.cue}"
+            return "south", 0.0, False, False, self.info(["finish", "wait", *([] if self.started else ["open"])])
+        return "the end", float(self.started and action == "finish"), True, False, {}
+
+    def info(self, actions):
+        self.offered = actions + self.extras
+        return {"valid_actions": random.Random(self.order).sample(self.offered * 2, 2 * len(self.offered))}
+
+
+class Corridor(Toy):
+    """A cue at step `cue_at`, the same text for the rest, and after `length` steps a choice that must name the cue."""
+
+    observation_space = spaces.Text(99)
+
+    def __init__(self, length, cue_at=0, before="", after="", listed=True):
+        self.length, self.cue_at, self.around = length, cue_at, (before, after)
+        self.action_space = spaces.Text(9) if listed else spaces.Discrete(2)
+        self.listed = listed
+
+    def reset(self, *, seed=None, options=None):
+        self.cue, self.steps = seed % 2, 0
+        return self.sight()
+
+    def step(self, action):
+        self.steps += 1
+        observation, info = self.sight()
+        won = self.steps > self.length and action in (self.cue, ("red", "blue")[self.cue])
+        return observation, float(won), self.steps > self.length, False, info
+
+    def sight(self):
+        observation = ("red", "blue")[self.cue].join(self.around) if self.steps == self.cue_at else "the door"
+        choosing = self.steps == self.length
+        if self.listed:
+            return observation, {"valid_actions": ["red", "blue"] if choosing else ["go"]}
+        return observation, {"action_mask": [1, choosing]}
+
+
+class Offering(Toy):
+    """Always the same text, with these offers in turn, of which the last repeats. "open" ends it."""
+
+    observation_space = action_space = spaces.Text(99)
+
+    def __init__(self, offers=(("go", "north", "open", "south"),), reward=0.0):
+        self.offers, self.reward, self.history = offers, reward, []
+
+    def reset(self, *, seed=None, options=None):
+        self.taken = []
+        self.history.append(self.taken)
+        return "the door", {"valid_actions": self.offers[0]}
+
+    def step(self, action):
+        self.taken.append(action)
+        offer = self.offers[min(len(self.taken), len(self.offers) - 1)]
+        return "the door", self.reward, action == "open", False, {"valid_actions": offer}

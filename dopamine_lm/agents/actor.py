@@ -6,14 +6,19 @@ from typing import Any
 import numpy as np
 
 from dopamine_lm.agents.compiled import Compiled
+from dopamine_lm.agents.memory import FrameStack, Memory, Recollection, TextMemory
+from dopamine_lm.config.parts import instance
+from dopamine_lm.envs.lanes import TimeStep
 from dopamine_lm.envs.spec import EnvSpec, Observation
 from dopamine_lm.errors import UserError
+from dopamine_lm.networks.cross import CrossEncoder
 from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.replay.situations import Situation, Situations, batch_situations
 from dopamine_lm.replay.texts import EncodedText, TextCache, batch_features
 from dopamine_lm.seeding import seeded
 
-Percept = np.ndarray | EncodedText  # an observation as replay keeps it
-Stack = tuple[Any, ...]  # an episode's newest percepts, oldest first
+Percept = np.ndarray | EncodedText | Situation  # an observation as replay keeps it
+States = np.ndarray | Situations  # a network's input
 
 
 class Actor:
@@ -23,34 +28,58 @@ class Actor:
         *,
         encoder: Callable[[], Any] | None,
         head: Callable[..., Any],
+        memory: Any,
         stack_size: int,
         jit_compile: bool,
         seed: int = 0,
     ) -> None:
         if spec.is_text and stack_size > 1:
-            raise UserError(f"DQNAgent.stack_size is {stack_size}, and texts cannot be stacked. Set it to 1.")
-        self.spec = spec
-        self.network = QNetwork(spec, encoder, head, seed)
-        self.texts = TextCache(self.network.encoder.prepare) if spec.is_text else None
+            raise UserError(
+                f"DQNAgent.stack_size is {stack_size}, and texts cannot be stacked. "
+                "Set it to 1, and DQNAgent.memory to @TextMemory."
+            )
+        if memory and not spec.is_text:
+            raise UserError("DQNAgent.memory needs text observations. Set it to None, and use DQNAgent.stack_size.")
+        memory = memory or (TextMemory if spec.lists_actions else None)
+        self.spec, self._stack_size = spec, stack_size
+        self.text_memory: TextMemory | None = memory and instance(memory, "DQNAgent.memory", "repeat_penalty")
+        self.network = QNetwork(spec, encoder, head, seed, combines=memory is not None)
         with seeded(seed):  # a transformer loads here, and would draw from the caller's `random`
-            self.blank = self.perceive(spec.blank_observation())
-        self.empty_stack: Stack = (self.blank,) * stack_size
-        self.network.build(self.states([self.empty_stack]))
+            self.texts = TextCache(self.network.encoder.prepare) if spec.is_text else None
+            # What an episode would begin with if it showed nothing.
+            self.blank_state = self.new_memory().see(TimeStep(spec.blank_observation(), valid_actions=()))
+        self.network.build(self.states([self.blank_state]))
         self._q_values = Compiled(lambda *inputs: [self.network(*inputs).q_values], jit_compile)
 
-    def perceive(self, observation: Observation) -> Percept:
+    def perceive(self, observation: Observation) -> np.ndarray | EncodedText:
         if isinstance(observation, str):
             assert self.texts is not None
             return self.texts[observation]
         return observation
 
-    def pushed(self, stack: Stack, observation: Observation) -> Stack:
-        return (*stack[1:], self.perceive(observation))
+    def new_memory(self) -> Memory:
+        if self.text_memory:
+            return self.new_recollection()
+        return FrameStack((self.perceive(self.spec.blank_observation()),) * self._stack_size, self.perceive)
 
-    def states(self, stacks: Sequence[Stack]) -> np.ndarray:
-        """Returns the network's input, [batch, stack, ...]."""
-        return batch_features([stack[-1] for stack in stacks])[:, None] if self.spec.is_text else np.array(stacks)
+    def new_recollection(self) -> Recollection:
+        assert self.texts is not None and self.text_memory is not None
+        encoder = self.network.encoder
+        reading = encoder.read_together if isinstance(encoder, CrossEncoder) else None
+        return Recollection(self.texts, self.text_memory.length, self.spec.num_actions, reading)
 
-    def q_values(self, states: np.ndarray, seed: tuple[int, int] | None = None) -> np.ndarray:
+    def states(self, seen: Sequence[Any]) -> States:
+        """Makes a batch of what memories have returned."""
+        if self.text_memory:
+            return Situations(*(array[0] for array in batch_situations([seen], self.spec.num_actions)))
+        return batch_features([stack[-1] for stack in seen])[:, None] if self.spec.is_text else np.array(seen)
+
+    def q_values(self, states: States, seed: tuple[int, int] | None = None) -> np.ndarray:
         """Returns [batch, actions]. Noisy layers add noise only when given a seed."""
         return self._q_values(states, *([] if seed is None else [np.array(seed, np.int64)]))[0]
+
+    def repeat_penalties(self, states: States) -> np.ndarray | float:
+        """The rule against loops. Whoever chooses an action takes this off the Q-values first."""
+        if self.text_memory and isinstance(states, Situations):
+            return self.text_memory.repeat_penalty * states.tried[..., 1]
+        return 0.0

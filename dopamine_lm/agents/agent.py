@@ -1,7 +1,9 @@
 """The one agent. DQN, Rainbow and the text agents are choices of its parts."""
 
 import contextlib
+import dataclasses
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +14,7 @@ from dopamine_lm.agents import exploration
 from dopamine_lm.agents.actor import Actor, Percept
 from dopamine_lm.agents.learner import Learner, NotFinite
 from dopamine_lm.agents.losses import QLearningLoss
+from dopamine_lm.agents.memory import Notes, Recollection
 from dopamine_lm.agents.optimizers import Adam
 from dopamine_lm.config.parts import configurable, instance
 from dopamine_lm.config.values import Count, Fraction, PositiveCount, PositiveFraction
@@ -24,6 +27,7 @@ from dopamine_lm.networks.scope import building
 from dopamine_lm.replay import chunks, stores
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.samplers import UniformSampler
+from dopamine_lm.replay.text_stores import SituationStore, TextStore
 from dopamine_lm.seeding import derive_seed, run_seed
 from dopamine_lm.tally import Tally
 
@@ -49,6 +53,7 @@ class DQNAgent:
         batch_size: PositiveCount = 32,
         replay_capacity: PositiveCount = 1_000_000,
         stack_size: PositiveCount = 1,
+        memory: Any = None,
         epsilon_start: Fraction = 1.0,
         epsilon_train: Fraction = 0.01,
         epsilon_eval: Fraction = 0.001,
@@ -73,6 +78,7 @@ class DQNAgent:
             learning_rate_schedule, "DQNAgent.learning_rate_schedule", "factor"
         )
         self._learned_up_to = 0  # the step count at the last call of `learning`
+        self._recollections: dict[int, Recollection] = {}  # by lane. A stack of frames is replay's to keep.
 
         spec, seed = EnvSpec.of(environment), run_seed.get()
         if augmentation and not spec.is_image:
@@ -81,11 +87,17 @@ class DQNAgent:
         self._acting_seed = derive_seed(seed, "acting")
         with building():
             self.actor = Actor(
-                spec, encoder=encoder, head=head, stack_size=stack_size, jit_compile=jit_compile, seed=seed
+                spec,
+                encoder=encoder,
+                head=head,
+                memory=memory,
+                stack_size=stack_size,
+                jit_compile=jit_compile,
+                seed=seed,
             )
-            texts, blank = self.actor.texts, self.actor.blank
+            store, blank = _store_for(self.actor)
             self.replay = Replay(
-                stores.array_store(np.asarray(blank)) if texts is None else stores.TextStore(texts),
+                store,
                 instance(sampler, "DQNAgent.sampler", "sample"),
                 blank,
                 capacity=replay_capacity,
@@ -94,8 +106,8 @@ class DQNAgent:
                 horizon=update_horizon,
                 gamma=gamma,
             )
-            target = QNetwork(spec, encoder, head, derive_seed(seed, "target"))
-            target.build(self.actor.states([self.actor.empty_stack]))
+            target = QNetwork(spec, encoder, head, derive_seed(seed, "target"), self.actor.text_memory is not None)
+            target.build(self.actor.states([self.actor.blank_state]))
             self.learner = Learner(
                 self.actor.network,
                 target,
@@ -111,7 +123,9 @@ class DQNAgent:
         return exploration.linear_epsilon(self.steps, *self._epsilon_schedule)
 
     def begin(self, lane: int, first: TimeStep) -> None:
-        self.replay.begin_episode(lane, self._perceive(first), first.action_mask)
+        if self.actor.text_memory:
+            self._recollections[lane] = self.actor.new_recollection()
+        self.replay.begin_episode(lane, self._perceive(lane, first), first.action_mask)
 
     def act(self) -> list[int]:
         """Returns an action for each lane."""
@@ -119,15 +133,19 @@ class DQNAgent:
         explores = self._rng.random(len(allowed)) < self.epsilon
         if explores.all():
             return exploration.random_allowed(allowed, self._rng).tolist()
-        q_values = self.actor.q_values(self.replay.current_states(), (self._acting_seed, self.steps))
-        actions = exploration.best_allowed(q_values, allowed)
+        states = self.replay.current_states()
+        q_values = self.actor.q_values(states, (self._acting_seed, self.steps))
+        actions = exploration.best_allowed(q_values - self.actor.repeat_penalties(states), allowed)
         if explores.any():
             actions[explores] = exploration.random_allowed(allowed[explores], self._rng)
         return actions.tolist()
 
     def observe(self, lane: int, action: int, step: TimeStep) -> None:
         self.steps += 1
-        self.replay.add(lane, action, step.reward, self._perceive(step), step.action_mask, step.terminal, step.last)
+        if self._recollections:
+            self._recollections[lane].took(action)
+        percept = self._perceive(lane, step)
+        self.replay.add(lane, action, step.reward, percept, step.action_mask, step.terminal, step.last)
 
     @contextlib.contextmanager
     def learning(self) -> Iterator[None]:
@@ -164,6 +182,8 @@ class DQNAgent:
             "tally": self.tally.state(),
             "learner": self.learner.state(),
             "replay": self.replay.state(),
+            # As text, because a game's own words are keys here, and one could be the format's "$array".
+            "memories": [json.dumps(dataclasses.asdict(each.notes)) for each in self._recollections.values()],
         }
 
     def restore(self, state: dict[str, Any], replay_chunks: chunks.Chunks) -> None:
@@ -173,11 +193,14 @@ class DQNAgent:
         self.learner.restore(state["learner"])
         chunks.restore_chunks(self.replay, replay_chunks)
         self.replay.restore(state["replay"])
+        for lane, notes in enumerate(state.get("memories", ())):
+            self._recollections[lane] = self.actor.new_recollection()
+            self._recollections[lane].notes = Notes(**json.loads(notes))
 
-    def _perceive(self, step: TimeStep) -> Percept:
-        percept = self.actor.perceive(step.observation)
-        if getattr(percept, "truncated", False):
-            self.tally.add("truncated_texts", 1)
+    def _perceive(self, lane: int, step: TimeStep) -> Percept:
+        percept = self._recollections[lane].see(step) if self._recollections else self.actor.perceive(step.observation)
+        if truncated := getattr(percept, "truncated", 0):
+            self.tally.add("truncated_texts", truncated)
         return percept
 
     def _start_updates(self, count: int) -> Callable[[], None]:
@@ -199,3 +222,12 @@ class DQNAgent:
                 self.tally.add(name, sum(values.tolist()), count)
 
         return finish
+
+
+def _store_for(actor: Actor) -> tuple[stores.Store, Percept]:
+    """Returns the store for what this actor perceives, and a blank percept."""
+    if actor.texts is None:
+        return stores.array_store(actor.blank_state[0]), actor.blank_state[0]
+    if actor.text_memory:
+        return SituationStore(actor.texts, actor.spec.num_actions), actor.blank_state
+    return TextStore(actor.texts), actor.texts.blank

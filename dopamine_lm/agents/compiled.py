@@ -15,7 +15,7 @@ _PACK_BELOW_BYTES = 200_000
 
 
 class Compiled:
-    """A function of arrays that returns a list of tensors, traced once for each set of shapes."""
+    """A function from arrays, or named tuples of them, to a list of tensors. Each set of shapes is traced once."""
 
     def __init__(self, function: Callable[..., list[tf.Tensor]], jit_compile: bool) -> None:
         self._function, self._jit_compile = function, jit_compile
@@ -25,13 +25,13 @@ class Compiled:
     def compilations(self) -> int:
         return len(self._traces)
 
-    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        function, tensors = self._prepare(arrays)
+    def __call__(self, *inputs: Any) -> list[np.ndarray]:
+        function, tensors = self._prepare(inputs)
         return _awaited(lambda: function(*tensors))
 
-    def start(self, *arrays: np.ndarray) -> Callable[[], list[np.ndarray]]:
+    def start(self, *inputs: Any) -> Callable[[], list[np.ndarray]]:
         """Begins the call on a thread of TensorFlow's, which needs no GIL. The result waits for its outputs."""
-        function, tensors = self._prepare(arrays)
+        function, tensors = self._prepare(inputs)
         # TensorFlow's public switch for this is for the whole thread, and starts a new worker each time.
         with context.executor_scope(self._background):
             outputs = function(*tensors)
@@ -41,17 +41,19 @@ class Compiled:
     def _background(self) -> Any:
         return executor.new_executor(enable_async=True)
 
-    def _prepare(self, arrays: Sequence[np.ndarray]) -> tuple[Any, list[tf.Tensor]]:
+    def _prepare(self, inputs: tuple[Any, ...]) -> tuple[Any, list[tf.Tensor]]:
+        arrays = tf.nest.flatten(inputs)
         packed = b"".join([array.tobytes() for array in arrays if array.nbytes < _PACK_BELOW_BYTES])
         tensors = [tf.constant(np.frombuffer(packed, np.uint8))]
         tensors += [tf.constant(array) for array in arrays if array.nbytes >= _PACK_BELOW_BYTES]
         shapes = tuple(array.shape for array in arrays)
         if shapes not in self._traces:
-            self._traces[shapes] = self._trace(arrays, tensors)
+            self._traces[shapes] = self._trace(inputs, tensors)
         return self._traces[shapes], tensors
 
-    def _trace(self, arrays: Sequence[np.ndarray], tensors: Sequence[tf.Tensor]) -> Any:
-        layouts = [(array.shape, array.dtype, array.nbytes) for array in arrays]
+    def _trace(self, examples: tuple[Any, ...], tensors: Sequence[tf.Tensor]) -> Any:
+        layouts = [(array.shape, array.dtype, array.nbytes) for array in tf.nest.flatten(examples)]
+        structure = tf.nest.map_structure(lambda _: None, examples)  # the trace must not keep the arrays
 
         def unpacking(packed: tf.Tensor, *large: tf.Tensor) -> list[tf.Tensor]:
             inputs, offset, unpacked = [], 0, iter(large)
@@ -63,7 +65,7 @@ class Compiled:
                 inputs.append(tf.reshape(items != 0 if dtype == np.bool_ else tf.bitcast(items, dtype), shape))
                 offset += size
             with tf.name_scope("compiled"):  # outside a scope, a layer class named _Block is an invalid name
-                return self._function(*inputs)
+                return self._function(*tf.nest.pack_sequence_as(structure, inputs))
 
         return tf.function(unpacking, jit_compile=self._jit_compile, autograph=False).get_concrete_function(*tensors)
 

@@ -48,7 +48,8 @@ class Learner:
         # A loop saves a small network the cost of a call. It makes convolutions ten times slower on a CPU.
         is_small = sum(math.prod(variable.shape) for variable in self._trainable) < _LOOP_BELOW_PARAMETERS
         is_dense = all(len(variable.shape) <= 2 for variable in self._trainable)
-        self.updates_per_call = _UPDATES_PER_LOOP if is_small and is_dense else 1
+        has_one_shape = online.combiner is None  # each count of updates would be compiled for each shape
+        self.updates_per_call = _UPDATES_PER_LOOP if is_small and is_dense and has_one_shape else 1
         self._scales_loss = online.computes_in_float16  # small gradients vanish in float16
         with building():
             if not isinstance(optimizer.learning_rate, keras.Variable):
@@ -68,7 +69,7 @@ class Learner:
     def start_updates(self, batches: Batch, rate_factor: float) -> Callable[[], Outcome]:
         """Begins to learn from U batches in turn, in the background. The result waits for the outcome."""
         seed = np.array([self._seed, self.updates], np.int64)
-        wait = self._update_each.start(seed, np.array(self._base_rate * rate_factor, np.float32), *batches)
+        wait = self._update_each.start(seed, np.array(self._base_rate * rate_factor, np.float32), batches)
         self.updates += len(batches.actions)
         return lambda: self._outcome(*wait())
 
@@ -94,8 +95,7 @@ class Learner:
             raise NotFinite(f"the loss is {loss} and the gradient norm {norm}")
         return errors, metrics
 
-    def _update(self, seed: tf.Tensor, *arrays: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        batch = Batch(*arrays)
+    def _update(self, seed: tf.Tensor, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         if self._augmentation:
             batch = batch._replace(
                 observations=self._augmentation.augment(batch.observations, fold_in(seed, 254)),
@@ -121,15 +121,16 @@ class Learner:
         self._metric_names = list(metrics)
         return errors, tf.stack([tf.cast(scalar, tf.float32) for scalar in (sound, *metrics.values())])
 
-    def _update_in_a_loop(self, first_seed: tf.Tensor, rate: tf.Tensor, *batches: tf.Tensor) -> list[tf.Tensor]:
+    def _update_in_a_loop(self, first_seed: tf.Tensor, rate: tf.Tensor, batches: Batch) -> list[tf.Tensor]:
         self._optimizer.learning_rate = tf.cast(rate, self._optimizer.learning_rate.dtype)
-        count = batches[0].shape[0]
+        count = batches.actions.shape[0]
         if count == 1:
-            return [output[None] for output in self._update(first_seed, *(array[0] for array in batches))]
+            batch = tf.nest.map_structure(lambda array: array[0], batches)
+            return [output[None] for output in self._update(first_seed, batch)]
         seeds = first_seed + np.array([[0, index] for index in range(count)], np.int64)
         outputs = tf.map_fn(
             lambda inputs: self._update(*inputs),
-            (seeds, *batches),
+            (seeds, batches),
             fn_output_signature=(tf.float32, tf.float32),
             parallel_iterations=1,
         )

@@ -13,7 +13,7 @@ from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.seeding import derive_seed
 from dopamine_lm.tally import Tally
-from dopamine_lm.training import Snapshot, StopCheck
+from dopamine_lm.training import Evaluation, Snapshot, StopCheck
 
 _METHODS = ("begin_episode", "step", "end_episode")
 
@@ -34,14 +34,16 @@ class ForeignTraining:
                 "create_agent_fn must return a new DQNAgent or an agent of Dopamine's protocol, "
                 f"and {agent!r} has no {' or '.join(missing)}."
             )
+        if lanes.spec.lists_actions:
+            raise UserError(f"Dopamine's protocol cannot offer text actions to {agent!r}. It needs Discrete ones.")
         self.spec, self.tally, self.steps = lanes.spec, Tally(), 0
         self.foreign_agent: str | None = type(agent).__name__
         self._agent, self._lanes, self._evaluation_lanes, self._folder = agent, lanes, evaluation_lanes, agent_folder
         self._seed, self._clip_rewards, self._info_keys = seed, clip_rewards, info_keys
-        self._episodes = self._steps_before_iteration = 0
+        self._episodes = 0
 
-    def iteration_end(self, iteration: int, training_steps: int) -> int:
-        return self._steps_before_iteration + training_steps
+    def iteration_end(self, iteration: int, began_at: int, training_steps: int) -> int:
+        return began_at + training_steps
 
     def advance(self, until: int, check: StopCheck) -> None:
         self._agent.eval_mode = False
@@ -50,7 +52,7 @@ class ForeignTraining:
         self._episodes += 1
         self.steps += outcome.length
 
-    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> list[Outcome]:
+    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
         outcomes, steps = [], 0
         for seed in seeds:
             if self._evaluation_lanes is None or (min_steps is not None and steps >= min_steps):
@@ -58,10 +60,9 @@ class ForeignTraining:
             self._agent.eval_mode = True
             outcomes.append(self._play(self._evaluation_lanes, seed, check))
             steps += outcomes[-1].length
-        return outcomes
+        return Evaluation(outcomes, {})
 
     def pop_metrics(self) -> Metrics:
-        self._steps_before_iteration = self.steps
         return {}
 
     def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
@@ -73,7 +74,7 @@ class ForeignTraining:
 
     def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
         self._episodes = state["episodes"]
-        self.steps = self._steps_before_iteration = self._lanes.steps = checkpoint.manifest["steps"]
+        self.steps = self._lanes.steps = checkpoint.manifest["steps"]
         if "bundle" not in state:
             return [f"{self.foreign_agent} had no bundle_and_checkpoint, so whatever it had learned is gone"]
         iteration, bundle = checkpoint.manifest["ends_iteration"], bundles.decode(state["bundle"])

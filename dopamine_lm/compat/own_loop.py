@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from dopamine_lm.agents import exploration
 from dopamine_lm.agents.agent import DQNAgent
+from dopamine_lm.agents.players import Players
 from dopamine_lm.envs.lanes import Lanes, TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.evaluation import Outcome
@@ -66,7 +66,7 @@ class DrivenAgent:
         self._env, self._agent, self._collector, self._experiment = env, agent, collector, experiment
         self._lane = Lanes(lambda: env, 1, sys.maxsize)
         self._evaluation_rng = np.random.default_rng(derive_seed(seed, "evaluation"))
-        self._evaluation_stack = agent.actor.empty_stack
+        self._players = Players(agent.actor, 1, agent.epsilon_eval)
         self._evaluating = False
         self._newest: tuple[TimeStep, int] | None = None  # the open episode's last step, and our answer to it
         self._refusal: str | None = None
@@ -81,32 +81,41 @@ class DrivenAgent:
         """Whether `Runner.num_iterations` have ended. Training may go on."""
         return self._experiment.finished
 
-    def begin_episode(self, observation: Any, action_mask: Any = None) -> int:
+    def begin_episode(self, observation: Any, action_mask: Any = None, valid_actions: Any = None) -> int | str:
         """Returns the first action. An episode that is still open counts as cut."""
-        self._env.outcome, self._newest = (observation, {"action_mask": action_mask}), None
+        self._env.outcome, self._newest = (observation, _info(action_mask, valid_actions)), None
         step = self._lane.reset(0, seed=-1)
         with self._undisturbed():
-            self._evaluating, self._evaluation_stack = self.eval_mode, self._agent.actor.empty_stack
-            if not self._evaluating:
+            self._evaluating = self.eval_mode
+            if self._evaluating:
+                self._players.forget(0)
+            else:
                 self._agent.begin(0, step)
             return self._act(step)
 
-    def step(self, reward: float, observation: Any, action_mask: Any = None) -> int:
+    def step(self, reward: float, observation: Any, action_mask: Any = None, valid_actions: Any = None) -> int | str:
         """Takes what the last action led to, and returns the next."""
-        step = self._checked((observation, reward, False, False, {"action_mask": action_mask}))
+        step = self._checked((observation, reward, False, False, _info(action_mask, valid_actions)))
         with self._undisturbed():
             self._learn_from(step)
             return self._act(step)
 
     def end_episode(
-        self, reward: float, terminal: bool = True, observation: Any = None, action_mask: Any = None
+        self,
+        reward: float,
+        terminal: bool = True,
+        observation: Any = None,
+        action_mask: Any = None,
+        valid_actions: Any = None,
     ) -> None:
         """With `terminal=False` the episode was cut, as by a time limit, and is valued from its last observation."""
+        if not terminal and valid_actions is None and self._lane.spec.lists_actions:
+            raise UserError("end_episode(terminal=False) needs the last valid_actions, to value what was cut off.")
         if observation is None and self._newest:
             if not terminal:
                 raise UserError("end_episode(terminal=False) needs the last observation, to value what was cut off.")
             observation = self._newest[0].raw_observation  # after a true ending it is never looked at
-        step = self._checked((observation, reward, terminal, not terminal, {"action_mask": action_mask}))
+        step = self._checked((observation, reward, terminal, not terminal, _info(action_mask, valid_actions)))
         with self._undisturbed():
             self._learn_from(step)
             self._newest = None
@@ -149,15 +158,14 @@ class DrivenAgent:
             self._collector.handed = (self._newest[1], step, Outcome.of(self._lane.episodes[0], step))
             self._experiment.advance(lambda: None)
 
-    def _act(self, step: TimeStep) -> int:
-        action = self._evaluation_action(step) if self._evaluating else self._agent.act()[0]
+    def _act(self, step: TimeStep) -> int | str:
+        if self._evaluating:
+            action = self._players.act({0: step}, {0: self._evaluation_rng})[0].action
+        else:
+            action = self._agent.act()[0]
         self._newest = (step, action)
-        return action + self._lane.spec.first_action
+        return step.env_action(self._lane.spec, action)
 
-    def _evaluation_action(self, step: TimeStep) -> int:
-        actor = self._agent.actor
-        self._evaluation_stack = actor.pushed(self._evaluation_stack, step.observation)
-        allowed = np.ones(actor.spec.num_actions, bool) if step.action_mask is None else step.action_mask
-        if self._evaluation_rng.random() < self._agent.epsilon_eval:
-            return int(exploration.random_allowed(allowed, self._evaluation_rng))
-        return int(exploration.best_allowed(actor.q_values(actor.states([self._evaluation_stack]))[0], allowed))
+
+def _info(action_mask: Any, valid_actions: Any) -> dict[str, Any]:
+    return {"action_mask": action_mask, "valid_actions": valid_actions}

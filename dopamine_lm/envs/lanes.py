@@ -1,27 +1,37 @@
 """N copies of an environment behind one adapter, which yields checked, real transitions only."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from dopamine_lm.envs.atari import AtariGame, AtariLanes, Outcome
-from dopamine_lm.envs.spec import EnvSpec, Observation, env_name
-from dopamine_lm.errors import EnvironmentCrash, UserError
+from dopamine_lm.envs.spec import EnvSpec, Observation, canonical_actions, env_name
+from dopamine_lm.errors import EnvironmentCrash, UserError, warn
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class TimeStep(NamedTuple):
     observation: Observation
-    action_mask: np.ndarray | None  # None allows every action
-    reward: float
-    terminal: bool  # nothing to bootstrap from: a true ending or a lost life, but not a time limit
-    last: bool  # the lane must be reset
-    info: dict[str, Any]
-    raw_observation: Any  # as the environment gave it
+    action_mask: np.ndarray | None = None  # None allows every action
+    valid_actions: tuple[str, ...] | None = None  # where actions are text, in canonical order
+    reward: float = 0.0
+    terminal: bool = False  # nothing to bootstrap from: a true ending or a lost life, but not a time limit
+    last: bool = False  # the lane must be reset
+    info: Mapping[str, Any] = types.MappingProxyType({})
+    raw_observation: Any = None  # as the environment gave it
+
+    def allowed(self, spec: EnvSpec) -> np.ndarray:
+        count = spec.num_actions if self.valid_actions is None else len(self.valid_actions)
+        return np.ones(count, bool) if self.action_mask is None else self.action_mask
+
+    def env_action(self, spec: EnvSpec, action: int) -> int | str:
+        """Returns our action, which counts from 0, as `env.step` takes it."""
+        return action + spec.first_action if self.valid_actions is None else self.valid_actions[action]
 
     def clipped(self) -> "TimeStep":
         return self._replace(reward=max(-1.0, min(1.0, self.reward)))
@@ -39,17 +49,16 @@ class Episode:
 class GymnasiumLanes:
     """Plain environments, stepped in turn."""
 
-    def __init__(self, envs: list[gymnasium.Env], first_action: int) -> None:
+    def __init__(self, envs: list[gymnasium.Env]) -> None:
         self._envs = envs
-        self._first_action = first_action
 
     def reset(self, lane: int, seed: int) -> tuple[Any, dict[str, Any]]:
         return self._envs[lane].reset(seed=seed)
 
-    def step(self, actions: Sequence[int | None]) -> Iterator[Outcome]:
+    def step(self, actions: Sequence[Any]) -> Iterator[Outcome]:
         for env, action in zip(self._envs, actions, strict=True):
             if action is not None:
-                yield env.step(action + self._first_action)
+                yield env.step(action)
 
     def close(self) -> None:
         for env in self._envs:
@@ -63,6 +72,7 @@ class Lanes:
         self.env = create_env()
         self.spec = EnvSpec.of(self.env)
         self.episodes = [Episode(seed=0) for _ in range(count)]
+        self.newest: dict[int, TimeStep] = {}  # by lane
         self.steps = 0  # summed over lanes
         self._max_steps = max_steps_per_episode
         self._simulators: AtariLanes | GymnasiumLanes
@@ -73,7 +83,7 @@ class Lanes:
             envs = [self.env, *(create_env() for _ in range(count - 1))]
             if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
                 raise UserError("Runner.create_environment_fn must return a new environment at each call.")
-            self._simulators = GymnasiumLanes(envs, self.spec.first_action)
+            self._simulators = GymnasiumLanes(envs)
             self._names = [env_name(env) for env in envs]
 
     def __len__(self) -> int:
@@ -91,11 +101,20 @@ class Lanes:
             raise EnvironmentCrash(f"{self._place(lane)}: reset raised {error!r}") from error
         if not (isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], dict)):
             raise UserError(f"{self._place(lane)}: reset must return (observation, info), as in Gymnasium.")
+        if not (self.newest or self.spec.lists_actions) and outcome[1].get("valid_actions") is not None:
+            warn(
+                f'{self._names[lane]} has Discrete actions, so its info["valid_actions"] is not read. If step takes '
+                'strings, make its action_space gymnasium.spaces.Text. To forbid numbers, give info["action_mask"].'
+            )
         return self._checked(lane, (outcome[0], 0.0, False, False, outcome[1]))
 
     def step(self, actions: Sequence[int | None]) -> dict[int, TimeStep]:
         """Takes an action from 0 up for each lane, or None for a lane that is not in use."""
-        outcomes = self._simulators.step(actions)
+        env_actions: list[Any] = [
+            None if action is None else self.newest[lane].env_action(self.spec, action)
+            for lane, action in enumerate(actions)
+        ]
+        outcomes = self._simulators.step(env_actions)
         time_steps = {}
         for lane, action in enumerate(actions):
             if action is None:
@@ -121,22 +140,39 @@ class Lanes:
             reward = _reward(reward)
             last = bool(terminated or truncated or len(episode.actions) >= self._max_steps)
             terminal = bool(terminated or info.get("life_lost"))
-            mask = info.get("action_mask")
-            if mask is not None:
-                mask = self.spec.action_mask(mask)
+            mask, offered = None, None
+            if self.spec.lists_actions:
+                offered = () if terminated else _offered(info, last)
+                terminal = terminal or not offered
+            elif info.get("action_mask") is not None:
+                mask = self.spec.action_mask(info["action_mask"])
                 if not mask.any():
                     if not last:
                         raise UserError("the action mask allows nothing, and the episode is not over")
                     terminal = True
-            episode.score += reward
-            return TimeStep(self.spec.observation(observation), mask, reward, terminal, last, info, observation)
+            step = TimeStep(
+                self.spec.observation(observation), mask, offered, reward, terminal, last, info, observation
+            )
         except UserError as error:
             raise UserError(f"{self._place(lane)}: {error}.") from None
+        episode.score += reward
+        self.newest[lane] = step
+        return step
 
     def _place(self, lane: int) -> str:
         episode = self.episodes[lane]
         seed = f" with seed {episode.seed}" if episode.seed >= 0 else ""
         return f"{self._names[lane]}, lane {lane}, step {self.steps} (step {len(episode.actions)} of the episode{seed})"
+
+
+def _offered(info: dict[str, Any], last: bool) -> tuple[str, ...]:
+    listed = info.get("valid_actions")
+    offered = () if listed is None else canonical_actions(listed)
+    if offered or last:
+        return offered
+    if listed is None:
+        raise UserError('the action space is not Discrete, so info["valid_actions"] must list the actions as strings')
+    raise UserError('info["valid_actions"] is empty, and the episode is not over')
 
 
 def _reward(raw: Any) -> float:
@@ -149,7 +185,7 @@ def _reward(raw: Any) -> float:
     return reward
 
 
-def logged_info(info: dict[str, Any], keys: Sequence[str]) -> dict[str, float]:
+def logged_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
     """Picks the numbers that `Runner.log_info_keys` asks for out of an episode's last info."""
     try:
         return {key: float(info[key]) for key in keys if key in info}

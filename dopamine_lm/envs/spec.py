@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import reprlib
+from collections.abc import Collection
 from typing import Any
 
 import gymnasium
@@ -13,11 +15,13 @@ from dopamine_lm.errors import UserError
 Observation = np.ndarray | str  # float32, uint8 for images, or text
 Layout = dict[str, Any]  # an observation space as JSON, so that a policy needs no environment
 
+_NUMERIC_SPACES = (spaces.MultiDiscrete, spaces.MultiBinary, spaces.Tuple, spaces.Dict)
+
 
 @dataclasses.dataclass(frozen=True)
 class EnvSpec:
     layout: Layout
-    num_actions: int
+    num_actions: int  # 0 where each step lists its actions as text
     first_action: int  # the environment's number for our action 0
 
     @classmethod
@@ -31,12 +35,19 @@ class EnvSpec:
                 "actions. A wrapper in create_environment.wrappers can discretize it."
                 + (f" Did you mean {discrete_version!r}?" if has_one else "")
             )
-        if not isinstance(actions, spaces.Discrete):
+        layout = _layout(getattr(env, "observation_space", None))
+        if isinstance(actions, spaces.Discrete):
+            return cls(layout, int(actions.n), int(actions.start))
+        if layout["kind"] != "text" or isinstance(actions, _NUMERIC_SPACES):
             raise UserError(
-                f"{env_name(env)} has the action space {actions}, and we need Gymnasium's Discrete. "
-                "A wrapper in create_environment.wrappers can number its actions."
+                f"{env_name(env)} has the action space {actions}, and we need Gymnasium's Discrete, or text actions "
+                "with text observations. A wrapper in create_environment.wrappers can number its actions."
             )
-        return cls(_layout(getattr(env, "observation_space", None)), int(actions.n), int(actions.start))
+        return cls(layout, 0, 0)
+
+    @property
+    def lists_actions(self) -> bool:
+        return self.num_actions == 0
 
     @property
     def is_text(self) -> bool:
@@ -71,6 +82,13 @@ class EnvSpec:
         if mask.shape != (self.num_actions,) or not ((mask == 0) | (mask == 1)).all():
             raise UserError(f"the action mask needs a 0 or 1 for each of {self.num_actions} actions, and is {raw!r}")
         return mask.astype(bool)
+
+
+def canonical_actions(raw: Any) -> tuple[str, ...]:
+    """Sorts text actions and drops repeats, so that their order cannot matter. An action's number is its place here."""
+    if isinstance(raw, str) or not isinstance(raw, Collection) or not all(isinstance(each, str) for each in raw):
+        raise UserError(f"valid_actions should be a list of strings, and is {reprlib.repr(raw)}")
+    return tuple(sorted(set(map(str, raw))))
 
 
 def env_name(env: Any) -> str:

@@ -55,6 +55,9 @@ class Backbone:
         # GPT-2 has no token at all for an empty text.
         return np.array(tokens or [self._tokenizer.eos_token_id or 0], np.int32), truncated
 
+    def has_unknown_words(self, tokens: np.ndarray) -> bool:
+        return self._tokenizer.unk_token_id in tokens and self._tokenizer.unk_token_id != self._tokenizer.eos_token_id
+
     def hidden_states(self, tokens: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Maps [batch, length] to float32 [batch, length, width]. Padding goes on the right."""
         # Dropout stays off: its randomness is stateful, so no checkpoint could restore it.

@@ -9,7 +9,7 @@ _SLICE = 8  # images whose activations fit a core's cache
 
 
 def convolve(layer: keras.layers.Conv2D, images: tf.Tensor) -> tf.Tensor:
-    """Applies a square layer to floats, or to uint8 pixels as if they were scaled to [0, 1].
+    """Applies a square, linear layer to floats, or to uint8 pixels as if they were scaled to [0, 1].
 
     Where the stride divides the kernel, each stride-by-stride block of pixels becomes one pixel of more
     channels, and the stride 1. XLA has fast kernels for that case only, above all for its gradients.
@@ -34,7 +34,7 @@ def convolve(layer: keras.layers.Conv2D, images: tf.Tensor) -> tf.Tensor:
         images = tf.nn.space_to_depth(images, stride) if stride > 1 else images
     kernel = tf.reshape(kernel, [blocks, blocks, -1, layer.filters])
     outputs = tf.tensordot(images, kernel[0, 0], 1) if blocks == 1 else tf.nn.conv2d(images, kernel, 1, "VALID")
-    return layer.activation(outputs + layer.bias)
+    return outputs + layer.bias
 
 
 def _fitted(images: tf.Tensor, axes: tuple[int, int], layer: keras.layers.Conv2D) -> tf.Tensor:

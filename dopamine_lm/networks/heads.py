@@ -12,6 +12,7 @@ from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
 from dopamine_lm.networks.noise import NoisyDense, draw_noise, fold_in
+from dopamine_lm.networks.pooling import masked_mean
 from dopamine_lm.networks.weights import kernel_initializer
 
 
@@ -62,30 +63,46 @@ class QHead(keras.layers.Layer):
         if isinstance(self.distribution, ImplicitQuantiles):
             self.fraction_embedding = self._dense(shape[-1], "fraction_embedding")
 
-    def call(self, features: tf.Tensor, seed: tf.Tensor | None = None, training: bool = False) -> Values:
+    def call(
+        self,
+        features: tf.Tensor,
+        seed: tf.Tensor | None = None,
+        training: bool = False,
+        pairs: tf.Tensor | None = None,
+        offered: tf.Tensor | None = None,
+    ) -> Values:
+        """Text actions have features of their own, `pairs` [B, A, F], of which `offered` [B, A] marks the real ones."""
         noises = self._noises(features.shape[-1], seed)
         if not isinstance(self.distribution, ImplicitQuantiles):
-            outputs = self._outputs(features, noises)
+            outputs = self._outputs(features, pairs, offered, noises)
             return self.distribution.values(outputs) if self.distribution else Values(outputs[..., 0])
         fractions = self.distribution.fractions(features.shape[0], None if seed is None else fold_in(seed, 0), training)
         # Whichever of the two the caller does not use is pruned from its graph.
-        for_mean, quantiles = (self._quantiles_at(each, features, noises) for each in fractions)
+        for_mean, quantiles = (self._quantiles_at(each, features, pairs, offered, noises) for each in fractions)
         return Values(tf.reduce_mean(for_mean, axis=-1), quantiles=quantiles, fractions=fractions[1])
 
     def _dense(self, units: int, name: str) -> keras.layers.Dense:
         return keras.layers.Dense(units, kernel_initializer=kernel_initializer(self.initial_variance), name=name)
 
-    def _quantiles_at(self, fractions: tf.Tensor, features: tf.Tensor, noises: dict[str, tf.Tensor]) -> tf.Tensor:
+    def _quantiles_at(
+        self, fractions: tf.Tensor, features: tf.Tensor, pairs: Any, offered: Any, noises: dict[str, tf.Tensor]
+    ) -> tf.Tensor:
         assert self.distribution is not None
-        joined = features[:, None] * tf.nn.relu(self.fraction_embedding(self.distribution.cosines(fractions)))
-        outputs = self._outputs(tf.reshape(joined, [-1, features.shape[-1]]), noises)
-        return tf.transpose(tf.reshape(outputs, [*fractions.shape, self.num_actions]), [0, 2, 1])
+        gains = tf.nn.relu(self.fraction_embedding(self.distribution.cosines(fractions)))
+        if pairs is not None:
+            pairs = tf.reshape(pairs[:, None] * gains[:, :, None], [-1, *pairs.shape[1:]])
+            offered = tf.repeat(offered, fractions.shape[1], axis=0)
+        outputs = self._outputs(tf.reshape(features[:, None] * gains, [-1, features.shape[-1]]), pairs, offered, noises)
+        return tf.transpose(tf.reshape(outputs, [*fractions.shape, outputs.shape[1]]), [0, 2, 1])
 
-    def _outputs(self, features: tf.Tensor, noises: dict[str, tf.Tensor]) -> tf.Tensor:
-        outputs = tf.reshape(self._through(self.action_stream, features, noises), [-1, self.num_actions, self.width])
+    def _outputs(self, features: tf.Tensor, pairs: Any, offered: Any, noises: dict[str, tf.Tensor]) -> tf.Tensor:
+        inputs = features if pairs is None else tf.reshape(pairs, [-1, pairs.shape[-1]])
+        count = self.num_actions if pairs is None else pairs.shape[1]
+        outputs = tf.reshape(self._through(self.action_stream, inputs, noises), [-1, count, self.width])
         if self.state_stream:
             state_values = self._through(self.state_stream, features, noises)
-            outputs += state_values[:, None] - tf.reduce_mean(outputs, axis=1, keepdims=True)
+            centre = tf.reduce_mean(outputs, axis=1) if pairs is None else masked_mean(outputs, offered)
+            outputs += state_values[:, None] - centre[:, None]
         return outputs
 
     def _through(self, stream: list[Any], features: tf.Tensor, noises: dict[str, tf.Tensor]) -> tf.Tensor:

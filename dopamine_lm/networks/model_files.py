@@ -36,9 +36,11 @@ FAMILIES = {
     ),
 }
 
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 KNOWN_MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/all-MiniLM-L12-v2",
+    MULTILINGUAL_MODEL,
     "google-bert/bert-base-uncased",
     "distilbert/distilbert-base-uncased",
     "FacebookAI/roberta-base",

@@ -7,10 +7,10 @@ _SLOWEST_RATE = 1e-4
 _LARGEST_GAIN = 100.0
 
 
-def mean_over_tokens(hidden_states: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """Averages [batch, length, width] over the positions where `mask` is true."""
+def masked_mean(hidden_states: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Averages [batch, length, width] over the positions where `mask` is true. The mean of none is 0."""
     total = tf.reduce_sum(tf.where(mask[..., None], hidden_states, 0.0), axis=1)
-    return total / tf.reduce_sum(tf.cast(mask, tf.float32), axis=1, keepdims=True)
+    return total / tf.maximum(tf.reduce_sum(tf.cast(mask, tf.float32), axis=1, keepdims=True), 1.0)
 
 
 class Standardize(keras.layers.Layer):
@@ -20,14 +20,14 @@ class Standardize(keras.layers.Layer):
     part of the vector. Unlike batch norm, this treats a text the same in training and in acting.
     """
 
-    def __init__(self, adapts: bool) -> None:
-        super().__init__(dtype="float32")
+    def __init__(self, adapts: bool, name: str | None = None) -> None:
+        super().__init__(dtype="float32", name=name)
         self.adapts = adapts
 
     def build(self, shape: tuple[int, ...]) -> None:
-        self.batches = self.add_weight((), "zeros", trainable=False)
-        self.mean = self.add_weight(shape[-1:], "zeros", trainable=False)
-        self.variance = self.add_weight((), "ones", trainable=False)
+        self.batches = self.add_weight((), "zeros", trainable=False, name="batches")
+        self.mean = self.add_weight(shape[-1:], "zeros", trainable=False, name="mean")
+        self.variance = self.add_weight((), "ones", trainable=False, name="variance")
 
     def call(self, embeddings: tf.Tensor, training: bool = False) -> tf.Tensor:
         if training and self.adapts:

@@ -11,10 +11,13 @@ import tensorflow as tf
 from dopamine_lm.config.parts import expose_signatures
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
+from dopamine_lm.networks.combiner import Combiner
+from dopamine_lm.networks.cross import CrossEncoder
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.networks.encoders import MLP, SMALLEST_IMAGE, NatureCNN
 from dopamine_lm.networks.scope import building
 from dopamine_lm.networks.transformer import TransformerEncoder
+from dopamine_lm.replay.texts import PADDING
 from dopamine_lm.seeding import derive_seed, seeded
 
 
@@ -41,15 +44,20 @@ class TextEncoder(Encoder, Protocol):
 
 
 class QNetwork:
-    def __init__(self, spec: EnvSpec, encoder: Callable[[], Any] | None, head: Callable[..., Any], seed: int) -> None:
-        """Makes the layers. `build` makes their weights."""
+    def __init__(
+        self, spec: EnvSpec, encoder: Callable[[], Any] | None, head: Callable[..., Any], seed: int, combines: bool
+    ) -> None:
+        """Makes the layers. `build` makes their weights. One that `combines` takes `Situations` for states."""
         self._seed = seed
         expose_signatures(keras.layers.Layer)  # Keras 3 fails on a layer under @gin.configurable otherwise
         with building():
             with seeded(derive_seed(seed, "encoder")):
                 self.encoder = _make("encoder", encoder or _default_encoder(spec))
             with seeded(derive_seed(seed, "head")):
-                self.head = _make("head", head, spec.num_actions)
+                self.head = _make("head", head, 1 if combines else spec.num_actions)
+                self.combiner = Combiner() if combines else None
+        if isinstance(self.encoder, CrossEncoder) and not combines and spec.is_text:
+            raise UserError("CrossEncoder needs text actions, or DQNAgent.memory = @TextMemory.")
         if isinstance(self.encoder, TextEncoder) != spec.is_text:
             given, remedy = ("text", "@TransformerEncoder") if spec.is_text else ("arrays", "@MLP or @NatureCNN")
             raise UserError(
@@ -57,27 +65,32 @@ class QNetwork:
                 f"Set DQNAgent.encoder to {remedy}."
             )
 
-    def build(self, example_states: np.ndarray) -> None:
+    def build(self, example_states: Any) -> None:
         with building(), seeded(derive_seed(self._seed, "weights")), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`build\\(\\)` was called on layer")
-            self(tf.constant(example_states))
+            self(tf.nest.map_structure(tf.constant, example_states))
 
-    def __call__(self, states: tf.Tensor, seed: tf.Tensor | None = None, training: bool = False) -> Values:
+    def __call__(self, states: Any, seed: tf.Tensor | None = None, training: bool = False) -> Values:
         """Evaluates states, [batch, stack, ...]. Without a seed, no noise is added and no fraction is drawn."""
-        features = self.encoder(_stack_last(states), training=training)
+        if self.combiner is None:
+            return self.head(self._encoded(_stack_last(states), training), seed, training=training)
+        tables = [self._encoded(table, training) for table in (states.texts, states.action_texts)]
+        state, pairs = self.combiner(*tables, states, seed, training=training)
+        return self.head(state, seed, training=training, pairs=pairs, offered=states.offer != PADDING)
+
+    def _encoded(self, observations: tf.Tensor, training: bool) -> tf.Tensor:
+        features = self.encoder(observations, training=training)
         if features.shape.rank != 2:
             raise UserError(f"{type(self.encoder).__name__} must return [batch, features], not {features.shape}.")
-        return self.head(tf.cast(features, tf.float32), seed, training=training)
+        return tf.cast(features, tf.float32)
 
     @property
     def variables(self) -> dict[str, Any]:
         """All that changes in training, by names that are the same in every process."""
         encoder = {f"encoder/{index}": variable for index, variable in enumerate(self.encoder.variables)}
         backbone = {f"backbone/{name}": v for name, v in getattr(self.encoder, "backbone_variables", {}).items()}
-        head = {"head/" + "/".join(variable.path.split("/")[-2:]): variable for variable in self.head.variables}
-        if len(head) < len(self.head.variables):
-            raise UserError(f"The layers and weights of {type(self.head).__name__} need distinct names.")
-        return encoder | backbone | head
+        combiner = {} if self.combiner is None else _by_name("combiner", self.combiner)
+        return encoder | backbone | combiner | _by_name("head", self.head)
 
     @property
     def trainable_variables(self) -> list[Any]:
@@ -107,6 +120,13 @@ class QNetwork:
                 f"The saved weights do not fit the configured network: {', '.join(misfits[:5])} "
                 "are missing, left over or of another shape."
             )
+
+
+def _by_name(role: str, layer: keras.layers.Layer) -> dict[str, Any]:
+    named = {"/".join([role, *variable.path.split("/")[-2:]]): variable for variable in layer.variables}
+    if len(named) < len(layer.variables):
+        raise UserError(f"The layers and weights of {type(layer).__name__} need distinct names.")
+    return named
 
 
 def _default_encoder(spec: EnvSpec) -> Callable[[], Any]:

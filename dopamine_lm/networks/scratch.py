@@ -11,7 +11,7 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.pooling import mean_over_tokens
+from dopamine_lm.networks.pooling import masked_mean
 from dopamine_lm.replay.texts import PADDING
 
 _TOKEN_PATTERNS = {"words": re.compile(r"\w+|[^\w\s]"), "characters": re.compile(r".", re.DOTALL)}
@@ -59,7 +59,7 @@ class ScratchTransformer(keras.layers.Layer):
         hidden = self.token_embedding(tf.maximum(tokens, 0)) + self.position_embedding(tf.range(tokens.shape[1]))
         for block in self.blocks:
             hidden = block(hidden, present)
-        return mean_over_tokens(self.final_norm(hidden), present)
+        return masked_mean(self.final_norm(hidden), present)
 
 
 class _Block(keras.layers.Layer):

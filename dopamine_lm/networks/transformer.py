@@ -9,13 +9,16 @@ import tensorflow as tf
 
 from dopamine_lm.config import parts
 from dopamine_lm.config.values import Count, PositiveCount
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, warn
 from dopamine_lm.networks.backbone import Backbone
-from dopamine_lm.networks.model_files import KNOWN_MODELS, find_model
-from dopamine_lm.networks.pooling import Standardize, mean_over_tokens
+from dopamine_lm.networks.hashing import hash_vector
+from dopamine_lm.networks.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL, find_model
+from dopamine_lm.networks.pooling import Standardize, masked_mean
 from dopamine_lm.replay.texts import PADDING
 
 DtypePolicy = Literal["float32", "mixed_bfloat16", "mixed_float16"]
+
+_HASH_SHARE = 0.5  # of an embedding's size: about what another word would change
 
 
 @parts.configurable()
@@ -53,6 +56,7 @@ class TransformerEncoder(keras.layers.Layer):
                 f"TransformerEncoder.trainable_layers is {trainable_layers}, and {name} has {self.backbone.num_layers}."
             )
         self.trainable_layers = None if trainable_layers == "all" else trainable_layers
+        self._has_warned = False
         self.standardize = Standardize(adapts=self.frozen)
         # One text at a time, at its own length: in a batch, its last bits would depend on its neighbours.
         self._embed_one = tf.function(self._embed, [tf.TensorSpec([1, None], tf.int32)], autograph=False)
@@ -63,6 +67,14 @@ class TransformerEncoder(keras.layers.Layer):
 
     def prepare(self, text: str) -> tuple[np.ndarray, bool]:
         tokens, truncated = self.backbone.tokenize(text)
+        is_legible = not self.backbone.has_unknown_words(tokens)
+        if not is_legible and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"The model's vocabulary lacks some of {text[-80:]!r}. Such texts "
+                f"{'are told apart by a hash, without their meaning' if self.frozen else 'can look the same to it'}. "
+                f"For other languages, set TransformerEncoder.model_name = '{MULTILINGUAL_MODEL}'."
+            )
         if not self.frozen:
             return tokens, truncated
         embedding = self._embed_one(tokens[None]).numpy()[0]
@@ -71,6 +83,8 @@ class TransformerEncoder(keras.layers.Layer):
                 f"The transformer gave NaN or infinity for {text[:80]!r}. "
                 "Set TransformerEncoder.dtype_policy to 'mixed_bfloat16' or 'float32'."
             )
+        if not is_legible:
+            embedding += _HASH_SHARE * embedding.std() * hash_vector(text, len(embedding))
         return embedding, truncated
 
     def call(self, prepared: tf.Tensor, training: bool = False) -> tf.Tensor:
@@ -79,4 +93,4 @@ class TransformerEncoder(keras.layers.Layer):
 
     def _embed(self, tokens: tf.Tensor) -> tf.Tensor:
         mask = tokens != PADDING
-        return mean_over_tokens(self.backbone.hidden_states(tf.maximum(tokens, 0), mask), mask)
+        return masked_mean(self.backbone.hidden_states(tf.maximum(tokens, 0), mask), mask)

@@ -12,6 +12,7 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.replay.memory import require_memory
 from dopamine_lm.replay.samplers import Sampler
 from dopamine_lm.replay.stores import Store
+from dopamine_lm.replay.text_stores import SituationStore
 
 
 class Batch(NamedTuple):
@@ -97,12 +98,12 @@ class Replay:
         elif len(episode.waiting) == self._horizon:
             self._complete(episode, 1, terminal=False)
 
-    def current_states(self) -> np.ndarray:
+    def current_states(self) -> Any:
         """Returns what each lane acts on: [lanes, stack, ...]."""
         return self._store.take(np.array([episode.stack for episode in self._lanes]))
 
     def current_masks(self) -> np.ndarray:
-        return ~self._forbidden.take([episode.stack[-1] for episode in self._lanes], axis=0)
+        return self._masks(np.array([episode.stack[-1] for episode in self._lanes]))
 
     def sample(self, batches: int, batch_size: int, rng: np.random.Generator) -> tuple[np.ndarray, Batch]:
         """Returns slots for `update_priorities`, and batches stacked on a first axis."""
@@ -111,10 +112,11 @@ class Replay:
 
     def transitions(self, slots: np.ndarray) -> Batch:
         stacks = np.moveaxis(self._stacks.take(slots, axis=0), -2, 0)
-        observations = self._store.take(stacks)  # in one call, so that texts are padded alike
-        masks = ~self._forbidden.take(stacks[..., -1], axis=0)
+        states = self._store.take(stacks)  # in one call, so that texts are padded alike
+        before, after = states if isinstance(states, np.ndarray) else map(states._make, zip(*states, strict=True))
+        masks = self._masks(stacks[..., -1])
         actions, rewards, discounts = self._actions[slots], self._rewards[slots], self._discounts[slots]
-        return Batch(observations[0], masks[0], actions, rewards, discounts, observations[1], masks[1], None)
+        return Batch(before, masks[0], actions, rewards, discounts, after, masks[1], None)
 
     def update_priorities(self, slots: np.ndarray, errors: np.ndarray) -> None:
         self._sampler.update(slots, errors)
@@ -156,6 +158,11 @@ class Replay:
         stacks = self._stacks[numbers % self.capacity, 0]
         oldest = stacks[np.arange(len(stacks)), (stacks == self.capacity).sum(axis=1)]
         np.maximum.at(self._evicts_below, oldest, numbers + 1)
+
+    def _masks(self, slots: np.ndarray) -> np.ndarray:
+        if not self._forbidden.shape[1] and isinstance(self._store, SituationStore):
+            return self._store.offered(slots)
+        return ~self._forbidden.take(slots, axis=0)
 
     def _columns(self, ring: str) -> dict[str, np.ndarray]:
         if ring == "observations":

@@ -19,6 +19,14 @@ class EncodedText:
     truncated: bool
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class TextGroup:
+    """A list that many steps share, such as the actions on offer."""
+
+    texts: tuple[EncodedText, ...]
+    truncated: int  # how many of them
+
+
 class TextCache:
     """Finds a text for as long as anything refers to it, so replay's texts are never evicted."""
 
@@ -26,7 +34,9 @@ class TextCache:
         self._encode = encode
         self._alive: weakref.WeakValueDictionary[str, EncodedText] = weakref.WeakValueDictionary()
         self._recent: collections.deque[EncodedText] = collections.deque(maxlen=RECENT_TEXTS)
+        self._groups: weakref.WeakValueDictionary[tuple[str, ...], TextGroup] = weakref.WeakValueDictionary()
         self._hits = self._misses = 0
+        self.blank = self[""]
 
     def __getitem__(self, text: str) -> EncodedText:
         encoded = self._alive.get(text)
@@ -40,6 +50,16 @@ class TextCache:
         self._recent.append(encoded)
         return encoded
 
+    def group(self, texts: tuple[str, ...]) -> TextGroup:
+        group = self._groups.get(texts)
+        if group is not None:
+            self._hits += len(texts)
+            return group
+        encoded = tuple(self[text] for text in texts)
+        group = TextGroup(encoded, sum(text.truncated for text in encoded))
+        self._groups[tuple(text.text for text in encoded)] = group  # not the caller's copies of the strings
+        return group
+
     def pop_counts(self) -> tuple[int, int]:
         """Returns the hits and the misses since the last call."""
         counts, self._hits, self._misses = (self._hits, self._misses), 0, 0
@@ -50,12 +70,17 @@ class TextCache:
         return self._alive.setdefault(encoded.text, encoded)
 
 
+def bucket(size: int, smallest: int) -> int:
+    """Rounds up to a power of two, so that few shapes are compiled."""
+    return 1 << (max(size, smallest) - 1).bit_length()
+
+
 def batch_features(texts: Sequence[EncodedText]) -> np.ndarray:
-    """Stacks embeddings, or pads token ids to a power of two so that few shapes are compiled."""
+    """Stacks embeddings, or pads token ids."""
     if texts[0].features.dtype != np.int32:
         return np.array([text.features for text in texts])
-    longest = max(_SHORTEST_BUCKET, *(len(text.features) for text in texts))
-    tokens = np.full((len(texts), 1 << (longest - 1).bit_length()), PADDING, np.int32)
+    length = bucket(max(len(text.features) for text in texts), _SHORTEST_BUCKET)
+    tokens = np.full((len(texts), length), PADDING, np.int32)
     for row, text in zip(tokens, texts, strict=True):
         row[: len(text.features)] = text.features
     return tokens

@@ -4,10 +4,11 @@ import io
 import json
 import math
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from dopamine_lm.errors import UserError, warn
@@ -18,7 +19,17 @@ if TYPE_CHECKING:
     import pandas
 
 Metrics = dict[str, Any]
-History = list[tuple[float, Metrics]]  # an entry for each iteration: when it ended, and its metrics
+
+
+class Entry(NamedTuple):
+    """What an iteration logs."""
+
+    ended_at: float
+    metrics: Metrics
+    texts: dict[str, str] | None = None
+
+
+History = list[Entry]
 
 _TAGS = {
     # Dopamine's
@@ -45,8 +56,8 @@ class MetricsLog:
         self._events.parent.mkdir(exist_ok=True)
         header = _record(Event(file_version="brain.Event:2"))
         for path, expected in (
-            (self._lines, b"".join(_line(metrics) for _, metrics in history)),
-            (self._events, header + b"".join(_event(*entry) for entry in history)),
+            (self._lines, b"".join(_line(entry.metrics) for entry in history)),
+            (self._events, header + b"".join(_event(entry) for entry in history)),
         ):
             found = path.read_bytes() if path.exists() else b""
             if expected.startswith(found):  # appending keeps an open TensorBoard following the file
@@ -56,9 +67,9 @@ class MetricsLog:
                     warn(f"{path} went past the checkpoint. Its rows from iteration {len(history)} on are dropped.")
                 files.replace_atomically(path, expected)
 
-    def append(self, wall_time: float, metrics: Metrics) -> None:
-        files.write_durably(self._lines, _line(metrics), "ab")
-        files.write_durably(self._events, _event(wall_time, metrics), "ab")
+    def append(self, entry: Entry) -> None:
+        files.write_durably(self._lines, _line(entry.metrics), "ab")
+        files.write_durably(self._events, _event(entry), "ab")
 
 
 def load_metrics(base_dir: str | os.PathLike[str]) -> "pandas.DataFrame":
@@ -84,13 +95,21 @@ def _line(metrics: Metrics) -> bytes:
     return json.dumps(finite).encode() + b"\n"
 
 
-def _event(wall_time: float, metrics: Metrics) -> bytes:
+def _event(entry: Entry) -> bytes:
     values = [
         Summary.Value(tag=_tag(name), simple_value=value)
-        for name, value in metrics.items()
+        for name, value in entry.metrics.items()
         if value is not None and name not in ("iteration", "steps")
     ]
-    return _record(Event(wall_time=wall_time, step=metrics["steps"], summary=Summary(value=values)))
+    values += [_text_value(tag, text) for tag, text in (entry.texts or {}).items()]
+    return _record(Event(wall_time=entry.ended_at, step=entry.metrics["steps"], summary=Summary(value=values)))
+
+
+def _text_value(tag: str, text: str) -> Summary.Value:
+    # TensorBoard reads Markdown and HTML. An indented block is shown as it is, whatever it holds.
+    block = "\n".join(f"    {line}" for line in text.splitlines()).encode(errors="backslashreplace")
+    about = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+    return Summary.Value(tag=tag, metadata=about, tensor=TensorProto(dtype="DT_STRING", string_val=[block]))
 
 
 def _tag(name: str) -> str:

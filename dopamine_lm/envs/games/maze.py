@@ -1,9 +1,10 @@
 """A text maze with the layout and rewards of LMRL-Gym's."""
 
-import string
 from typing import Any
 
 import gymnasium
+
+from dopamine_lm.envs.games.common import Start, Step, pick, text_space
 
 Cell = tuple[int, int]  # row, column
 
@@ -29,18 +30,17 @@ MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}  # in 
 class Maze(gymnasium.Env[str, int]):
     """Walk to the goal. A move costs 1, except the one that arrives; a wall leaves you in place."""
 
-    def __init__(self) -> None:
-        self.observation_space = gymnasium.spaces.Text(200, charset=string.printable)
+    def __init__(self, show_position: bool = True) -> None:
+        self.observation_space = text_space()
         self.action_space = gymnasium.spaces.Discrete(len(MOVES))  # type: ignore[assignment]
-        self._position = STARTS[0]
+        self._position, self._show_position = STARTS[0], show_position
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
-        # Consecutive seeds go through the starts in turn, so 25 evaluation episodes cover them all.
-        self._position = STARTS[self.np_random.integers(len(STARTS)) if seed is None else seed % len(STARTS)]
+        self._position = pick(STARTS, seed, self.np_random)
         return self._describe(), {}
 
-    def step(self, action: int) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> Step:
         if not 0 <= action < len(MOVES):
             raise ValueError(f"The maze's actions are 0 to 3 ({', '.join(MOVES)}), not {action!r}.")
         destination = self._neighbour(list(MOVES)[action])
@@ -54,7 +54,6 @@ class Maze(gymnasium.Env[str, int]):
 
     def _describe(self) -> str:
         walls = [move for move in MOVES if self._neighbour(move) not in _CELLS]
-        return (
-            f"The goal is at row {GOAL[0]}, column {GOAL[1]}. "
-            f"You are at row {self._position[0]}, column {self._position[1]}. Walls: {', '.join(walls)}."
-        )
+        goal, (row, column) = f"The goal is at row {GOAL[0]}, column {GOAL[1]}.", self._position
+        places = f"{goal} You are at row {row}, column {column}. " if self._show_position else ""
+        return f"{places}Walls: {', '.join(walls)}."

@@ -1,0 +1,54 @@
+"""What the text games share."""
+
+import importlib
+import os
+import string
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import gymnasium
+import numpy as np
+
+from dopamine_lm.errors import UserError
+
+Split = Literal["train", "dev", "test"]
+Info = dict[str, Any]
+Start = tuple[str, Info]
+Step = tuple[str, float, bool, bool, Info]
+
+T = TypeVar("T")
+
+
+def text_space() -> gymnasium.spaces.Text:
+    return gymnasium.spaces.Text(100_000, min_length=0, charset=string.printable)
+
+
+def pick(options: Sequence[T], seed: int | None, rng: np.random.Generator) -> T:
+    """Consecutive seeds go through the options in turn, so an evaluation of that many episodes has each once."""
+    return options[int(rng.integers(len(options))) if seed is None else seed % len(options)]
+
+
+def require_offered(action: Any, offered: Collection[str]) -> None:
+    if action not in offered:
+        raise ValueError(f'{action!r} is not among info["valid_actions"].')
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.split(".")[0]:
+            raise
+        raise UserError(
+            f"This game needs the package {error.name}. In your clone of dopamine_lm, run: pip install '.[{extra}]'"
+        ) from None
+
+
+def read_text(path: str | os.PathLike[str], role: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"The {role} {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise UserError(f"The {role} {path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None

@@ -1,0 +1,67 @@
+"""Twenty Questions with listed questions, answered from a table."""
+
+import csv
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from dopamine_lm.envs.games.common import Start, Step, pick, read_text, require_offered, text_space
+from dopamine_lm.errors import UserError
+
+_TURNS = 20
+_OUR_TABLE = Path(__file__).with_suffix(".csv")
+_ANSWERS = {"yes": True, "y": True, "true": True, "1": True, "no": False, "n": False, "false": False, "0": False}
+
+
+class TwentyQuestions(gymnasium.Env[str, str]):
+    """Every question costs 1, except the one that names the object.
+
+    Args:
+        table: a CSV file with a row for each object, and a column of yes and no for each question.
+    """
+
+    def __init__(self, table: str | os.PathLike[str] = _OUR_TABLE) -> None:
+        self.observation_space, self.action_space = text_space(), text_space()
+        self._answers = _read_table(table)
+        self._objects = list(self._answers)
+        self._offered = [*self._answers[self._objects[0]], *map(_guess, self._objects)]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        super().reset(seed=seed)
+        self._object, self._turn = pick(self._objects, seed, self.np_random), 0
+        return "I am thinking of something. Ask me questions to find it.", {"valid_actions": list(self._offered)}
+
+    def step(self, action: str) -> Step:
+        require_offered(action, self._offered)
+        self._turn += 1
+        won = action == _guess(self._object)
+        answer = "Yes." if won or self._answers[self._object].get(action) else "No."
+        info = {"valid_actions": list(self._offered), "won": won}
+        return f"{action} {answer}", 0.0 if won else -1.0, won or self._turn == _TURNS, False, info
+
+
+def _guess(name: str) -> str:
+    return f"Is it the {name}?"
+
+
+def _read_table(path: str | os.PathLike[str]) -> dict[str, dict[str, bool]]:
+    reader = csv.reader(io.StringIO(read_text(path, "table")), skipinitialspace=True)
+    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    if len(rows) < 2 or len(rows[0][1]) < 2:
+        raise UserError(f"{path} needs a header of questions and a row for each object, with commas between the cells.")
+    (_, (_, *questions)), table = rows[0], {}
+    if not all(questions) or len(set(questions)) < len(questions):
+        raise UserError(f"{path}, line {rows[0][0]}: the header has an empty or a repeated question.")
+    for number, (name, *cells) in rows[1:]:
+        if len(cells) != len(questions):
+            raise UserError(f"{path}, line {number}: {len(cells)} answers for the header's {len(questions)} questions.")
+        if not name or name in table:
+            raise UserError(f"{path}, line {number}: the object's name, {name!r}, is empty or repeated.")
+        for question, cell in zip(questions, cells, strict=True):
+            if cell.lower() not in _ANSWERS:
+                raise UserError(f"{path}, line {number}: the answer to {question!r} is {cell!r}, not yes or no.")
+        table[name] = {question: _ANSWERS[cell.lower()] for question, cell in zip(questions, cells, strict=True)}
+    return table

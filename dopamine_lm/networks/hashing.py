@@ -1,0 +1,32 @@
+"""A vector for each text that says nothing of its meaning: the control for a pretrained model."""
+
+import hashlib
+import math
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import PositiveCount
+
+
+def hash_vector(text: str, width: int) -> np.ndarray:
+    """Uniform, with mean 0 and variance 1. Unlike a random generator's, it is the same in every release."""
+    digest = np.frombuffer(hashlib.shake_256(text.encode(errors="surrogatepass")).digest(width), np.uint8)
+    return ((digest - 127.5) * math.sqrt(12) / 256).astype(np.float32)
+
+
+@configurable()
+class HashEncoder(keras.layers.Layer):
+    """Tells texts apart, and finds no two of them alike."""
+
+    def __init__(self, width: PositiveCount = 384) -> None:
+        super().__init__()
+        self.width = width
+
+    def prepare(self, text: str) -> tuple[np.ndarray, bool]:
+        return hash_vector(text, self.width), False
+
+    def call(self, vectors: tf.Tensor) -> tf.Tensor:
+        return vectors

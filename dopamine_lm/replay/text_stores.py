@@ -1,0 +1,98 @@
+"""Stores of references to encoded texts. They keep those texts in the cache, and save them with their features."""
+
+from typing import Any
+
+import numpy as np
+
+from dopamine_lm.replay.situations import Situation, Situations, TextTable, batch_situations, offer_width
+from dopamine_lm.replay.stores import join_arrays, split_arrays
+from dopamine_lm.replay.texts import EncodedText, TextCache, batch_features
+
+_SITUATION_OVERHEAD = 400  # bytes, of its Python objects
+
+
+class TextStore:
+    def __init__(self, cache: TextCache) -> None:
+        self._cache = cache
+
+    def bytes_per_observation(self, observation: EncodedText) -> int:
+        return 8  # the reference; how many distinct texts there will be is not known
+
+    def allocate(self, capacity: int) -> None:
+        self._texts = np.empty(capacity + 1, object)
+
+    def put(self, slot: int, observation: EncodedText) -> None:
+        self._texts[slot] = observation
+
+    def take(self, slots: np.ndarray) -> np.ndarray:
+        features = batch_features(self._texts[slots.ravel()].tolist())
+        return features.reshape(*slots.shape, *features.shape[1:])
+
+    def export(self, slots: np.ndarray) -> dict[str, Any]:
+        table = TextTable()
+        return {"indices": np.array(table.rows(self._texts[slots].tolist()), np.int32), **_exported(table)}
+
+    def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
+        texts = _adopted(exported, self._cache)
+        self._texts[slots] = [texts[index] for index in exported["indices"]]
+
+
+class SituationStore:
+    def __init__(self, cache: TextCache, num_actions: int) -> None:
+        self._cache, self._num_actions = cache, num_actions
+
+    def bytes_per_observation(self, observation: Situation) -> int:
+        return _SITUATION_OVERHEAD + 16 * len(observation.observations)
+
+    def allocate(self, capacity: int) -> None:
+        self._situations = np.empty(capacity + 1, object)
+
+    def put(self, slot: int, observation: Situation) -> None:
+        self._situations[slot] = observation
+
+    def take(self, slots: np.ndarray) -> Situations:
+        """`slots` is [..., batch, 1], and each batch gets tables of its own."""
+        batches = batch_situations(self._situations[slots.reshape(-1, slots.shape[-2])].tolist(), self._num_actions)
+        return Situations(*(array.reshape(*slots.shape[:-2], *array.shape[1:]) for array in batches))
+
+    def offered(self, slots: np.ndarray) -> np.ndarray:
+        """Returns the action masks, as wide as `take` makes the offers of these slots."""
+        situations = self._situations[slots.ravel()].tolist()
+        lengths = np.reshape([len(situation.offer.texts) for situation in situations], (*slots.shape, 1))
+        return np.arange(offer_width(situations)) < lengths
+
+    def export(self, slots: np.ndarray) -> dict[str, Any]:
+        situations, table = self._situations[slots].tolist(), TextTable()
+        remembered = [[table.rows(each.observations), table.rows(each.past_actions)] for each in situations]
+        groups = dict.fromkeys(group for each in situations for group in (each.task, each.offer))
+        numbers = {group: number for number, group in enumerate(groups)}
+        return {
+            "remembered": np.array(remembered, np.int32),
+            "tasks_and_offers": np.array([[numbers[each.task], numbers[each.offer]] for each in situations], np.int32),
+            "tried": join_arrays([each.tried for each in situations]),
+            "groups": join_arrays([table.group_rows(group) for group in groups]),
+            **_exported(table),
+        }
+
+    def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
+        texts = _adopted(exported, self._cache)
+        groups = [
+            self._cache.group(tuple(texts[row].text for row in rows)) for rows in split_arrays(exported["groups"])
+        ]
+        columns = (slots, exported["remembered"], exported["tasks_and_offers"], split_arrays(exported["tried"]))
+        for slot, remembered, (task, offer), tried in zip(*columns, strict=True):
+            observations, past_actions = (tuple(texts[row] for row in rows) for rows in remembered)
+            self._situations[slot] = Situation(groups[task], observations, past_actions, groups[offer], tried.copy())
+
+
+def _exported(table: TextTable) -> dict[str, Any]:
+    return {
+        "texts": [text.text for text in table.numbers],
+        "truncated": np.array([text.truncated for text in table.numbers]),
+        **join_arrays([text.features for text in table.numbers]),
+    }
+
+
+def _adopted(exported: dict[str, Any], cache: TextCache) -> list[EncodedText]:
+    saved = zip(exported["texts"], split_arrays(exported), exported["truncated"], strict=True)
+    return [cache.adopt(EncodedText(text, features.copy(), bool(cut))) for text, features, cut in saved]
