@@ -14,7 +14,7 @@ from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
-MAZE_SOURCE = Path(__file__).parents[2] / "dopamine_lm/envs/maze.py"
+MAZE_SOURCE = Path(__file__).parents[2] / "dopamine_lm.envs.games.maze.py"
 
 
 class NumberedTexts(gymnasium.ObservationWrapper):
