@@ -216,6 +216,14 @@ def test_an_agent_learns_what_only_memory_holds(create_env):
     assert scores(agent, create_env) == [1, 1]
 
 
+def test_the_novelty_bonus_falls_with_the_episodes_that_took_an_action_and_is_not_logged():
+    create_env = functools.partial(Offering, [["go"], ["go"], ["open"]], reward=1.0)
+    agent, collector = collecting(create_env, encoder=HASH, novelty_bonus=6.0)
+    run_steps(agent, collector, 9)
+    assert all_transitions(agent.replay).rewards.tolist() == [7, 1, 7, 4, 1, 4, 3, 1, 3]
+    assert collector.tally.pop_means()["return"] == 3
+
+
 def test_texts_outside_a_models_vocabulary_are_told_apart(tiny_model):
     encoder = TransformerEncoder(tiny_model("bert"))
     with pytest.warns(RunWarning, match="vocabulary lacks.*multilingual"):
@@ -267,6 +275,7 @@ def test_a_run_continues_exactly_whatever_the_order_of_its_lists(tmp_path):
         "Runner.training_steps": 102,
         "Combiner.dropout": 0.2,
     }
+    settings["DQNAgent.novelty_bonus"] = 1.0
     settings["create_environment.kwargs"] = {"cues": ("$array", "\ud800 北")}
     train(tmp_path / "whole", settings)
     train(tmp_path / "parts", {**settings, "Runner.num_iterations": 1})

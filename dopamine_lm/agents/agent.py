@@ -15,9 +15,10 @@ from dopamine_lm.agents.actor import Actor, Percept
 from dopamine_lm.agents.learner import Learner, NotFinite
 from dopamine_lm.agents.losses import QLearningLoss
 from dopamine_lm.agents.memory import Notes, Recollection
+from dopamine_lm.agents.novelty import ActionNovelty
 from dopamine_lm.agents.optimizers import Adam
 from dopamine_lm.config.parts import configurable, instance
-from dopamine_lm.config.values import Count, Fraction, PositiveCount, PositiveFraction
+from dopamine_lm.config.values import Count, Fraction, NonNegative, PositiveCount, PositiveFraction
 from dopamine_lm.envs.lanes import TimeStep
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
@@ -58,6 +59,7 @@ class DQNAgent:
         epsilon_train: Fraction = 0.01,
         epsilon_eval: Fraction = 0.001,
         epsilon_decay_period: Count = 250_000,
+        novelty_bonus: NonNegative = 0.0,
         optimizer: Callable[[], Any] | keras.optimizers.Optimizer = Adam,
         learning_rate_schedule: Any = None,
         encoder: Callable[..., Any] | None = None,
@@ -83,6 +85,9 @@ class DQNAgent:
         spec, seed = EnvSpec.of(environment), run_seed.get()
         if augmentation and not spec.is_image:
             raise UserError("DQNAgent.augmentation needs observations that are images of uint8. Set it to None.")
+        if novelty_bonus and not spec.lists_actions:
+            raise UserError("DQNAgent.novelty_bonus needs actions as text. Set it to 0.")
+        self._novelty = ActionNovelty(novelty_bonus) if novelty_bonus else None
         self._rng = np.random.default_rng(derive_seed(seed, "agent"))
         self._acting_seed = derive_seed(seed, "acting")
         with building():
@@ -142,10 +147,14 @@ class DQNAgent:
 
     def observe(self, lane: int, action: int, step: TimeStep) -> None:
         self.steps += 1
-        if self._recollections:
-            self._recollections[lane].took(action)
+        reward = step.reward
+        if recollection := self._recollections.get(lane):
+            recollection.took(action)
+            name = recollection.notes.actions[0]
+            if self._novelty and recollection.notes.uses[name] == 1:
+                reward += self._novelty.bonus(name)
         percept = self._perceive(lane, step)
-        self.replay.add(lane, action, step.reward, percept, step.action_mask, step.terminal, step.last)
+        self.replay.add(lane, action, reward, percept, step.action_mask, step.terminal, step.last)
 
     @contextlib.contextmanager
     def learning(self) -> Iterator[None]:
@@ -184,6 +193,7 @@ class DQNAgent:
             "replay": self.replay.state(),
             # As text, because a game's own words are keys here, and one could be the format's "$array".
             "memories": [json.dumps(dataclasses.asdict(each.notes)) for each in self._recollections.values()],
+            "novelty": self._novelty and self._novelty.episodes,
         }
 
     def restore(self, state: dict[str, Any], replay_chunks: chunks.Chunks) -> None:
@@ -193,6 +203,8 @@ class DQNAgent:
         self.learner.restore(state["learner"])
         chunks.restore_chunks(self.replay, replay_chunks)
         self.replay.restore(state["replay"])
+        if self._novelty:
+            self._novelty.episodes[:] = state["novelty"]
         for lane, notes in enumerate(state.get("memories", ())):
             self._recollections[lane] = self.actor.new_recollection()
             self._recollections[lane].notes = Notes(**json.loads(notes))
