@@ -71,6 +71,7 @@ def test_textworld_games_files_and_splits(tmp_path):
     train_env, test_env = (make("TextWorld", **COINS, split=split) for split in ("train", "test"))
     starts = [env.reset(seed=seed)[0] for env in (train_env, test_env) for seed in range(4)]
     assert len(set(starts)) == 4 and not any("$$" in start for start in starts)
+    assert train_env.step("look")[0] == train_env.step("look")[0]  # no status line counts the turns
     game = train_env.unwrapped._games[0]
     for folder in ("Train", "valid"):
         (tmp_path / folder).mkdir()

@@ -98,11 +98,11 @@ def test_a_word_list_as_people_save_it(tmp_path):
         ("Wordle", "words", b"\n", "is empty"),
         ("Wordle", "words", "crane".encode("utf-16"), "is not UTF-8"),
         ("Wordle", "words", None, "cannot be read"),
-        ("TwentyQuestions", "table", b"object;Big?\ncat;no\n", "with commas between"),
+        ("TwentyQuestions", "table", b"object,Big?\n", "a row for each object"),
         ("TwentyQuestions", "table", b"object,Big?\ncat,maybe\n", "line 2: the answer to 'Big.' is 'maybe'"),
         ("TwentyQuestions", "table", b"object,Big?\ncat,no\n\ncat,yes\n", "line 4: .*'cat', is empty or repeated"),
-        ("TwentyQuestions", "table", b"object,Big?,Red?\ncat,no\n", "line 2: 1 answers for the header's 2"),
-        ("TwentyQuestions", "table", b"object,Big?,Big?\ncat,no,no\n", "line 1: .*repeated question"),
+        ("TwentyQuestions", "table", b"object,Big?,Red?\ncat,no\n", "line 2: the answer to 'Red.' is ''"),
+        ("TwentyQuestions", "table", b"object,Big?,Big?\ncat,no,no\n", "line 1: .*a column twice"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, name, argument, content, message):
@@ -112,8 +112,10 @@ def test_a_bad_file_is_named(tmp_path, name, argument, content, message):
         make(name, **{argument: tmp_path / "file"})
 
 
-def test_twenty_questions(tmp_path):
-    (tmp_path / "table").write_bytes('\ufeffThing,"Is it big, or not?"\r\n\r\ncat, NO\r\noak,True\r\n,\r\n'.encode())
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_twenty_questions(tmp_path, delimiter):
+    content = '\ufeffThing|"Is it big, or not?"|\r\n\r\ncat| NO|\r\noak|True\r\n|\r\n'
+    (tmp_path / "table").write_bytes(content.replace("|", delimiter).encode())
     env, question = make("TwentyQuestions", table=tmp_path / "table"), "Is it big, or not?"
     assert [step[:3] for step in play(env, 1, [question, "Is it the cat?", "Is it the oak?"])] == [
         (f"{question} Yes.", -1, False),

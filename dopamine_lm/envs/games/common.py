@@ -1,10 +1,8 @@
 """What the text games share."""
 
 import importlib
-import os
 import string
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import gymnasium
@@ -43,12 +41,3 @@ def import_extra(module: str, extra: str) -> Any:
         raise UserError(
             f"This game needs the package {error.name}. In your clone of dopamine_lm, run: pip install '.[{extra}]'"
         ) from None
-
-
-def read_text(path: str | os.PathLike[str], role: str) -> str:
-    try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"The {role} {path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise UserError(f"The {role} {path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None

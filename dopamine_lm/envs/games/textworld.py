@@ -69,8 +69,8 @@ class TextWorld(gymnasium.Env[str, str]):
 
 
 def _cleaned(text: str) -> str:
-    """Drops the spacing and the count of turns, with which few texts would ever repeat."""
-    text = re.sub(r"You scored \d+ out of a possible.*", "", text, flags=re.DOTALL)
+    """Drops the closing words and the status line. They count the turns, so that few texts would ever repeat."""
+    text = re.sub(r"(You scored \d+ out of a possible.*|\n>[^\n]*)\Z", "", text, flags=re.DOTALL)
     return re.sub(r"\n\s*\n\s*", "\n\n", text).strip()
 
 

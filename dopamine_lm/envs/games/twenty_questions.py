@@ -1,15 +1,14 @@
 """Twenty Questions with listed questions, answered from a table."""
 
-import csv
-import io
 import os
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 
-from dopamine_lm.envs.games.common import Start, Step, pick, read_text, require_offered, text_space
+from dopamine_lm.envs.games.common import Start, Step, pick, require_offered, text_space
 from dopamine_lm.errors import UserError
+from dopamine_lm.text_files import read_table
 
 _TURNS = 20
 _OUR_TABLE = Path(__file__).with_suffix(".csv")
@@ -48,20 +47,15 @@ def _guess(name: str) -> str:
 
 
 def _read_table(path: str | os.PathLike[str]) -> dict[str, dict[str, bool]]:
-    reader = csv.reader(io.StringIO(read_text(path, "table")), skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
-    if len(rows) < 2 or len(rows[0][1]) < 2:
-        raise UserError(f"{path} needs a header of questions and a row for each object, with commas between the cells.")
-    (_, (_, *questions)), table = rows[0], {}
-    if not all(questions) or len(set(questions)) < len(questions):
-        raise UserError(f"{path}, line {rows[0][0]}: the header has an empty or a repeated question.")
-    for number, (name, *cells) in rows[1:]:
-        if len(cells) != len(questions):
-            raise UserError(f"{path}, line {number}: {len(cells)} answers for the header's {len(questions)} questions.")
+    (_, (_, *questions)), *rows = read_table(path, "table")
+    if not rows or not questions or not all(questions):
+        raise UserError(f"{path} needs a question over each column but the first, and a row for each object.")
+    table = {}
+    for place, (name, *cells) in rows:
         if not name or name in table:
-            raise UserError(f"{path}, line {number}: the object's name, {name!r}, is empty or repeated.")
+            raise UserError(f"{place}: the object's name, {name!r}, is empty or repeated.")
         for question, cell in zip(questions, cells, strict=True):
             if cell.lower() not in _ANSWERS:
-                raise UserError(f"{path}, line {number}: the answer to {question!r} is {cell!r}, not yes or no.")
+                raise UserError(f"{place}: the answer to {question!r} is {cell!r}, not yes or no.")
         table[name] = {question: _ANSWERS[cell.lower()] for question, cell in zip(questions, cells, strict=True)}
     return table

@@ -7,8 +7,9 @@ from typing import Any
 
 import gymnasium
 
-from dopamine_lm.envs.games.common import Start, Step, import_extra, pick, read_text, require_offered, text_space
+from dopamine_lm.envs.games.common import Start, Step, import_extra, pick, require_offered, text_space
 from dopamine_lm.errors import UserError
+from dopamine_lm.text_files import read_text
 
 _LETTERS, _TRIES = 5, 6
 
