@@ -201,8 +201,9 @@ def test_memory_holds_the_task_the_last_steps_and_the_tries():
 @pytest.mark.parametrize("task", [" ".join(f"word{number}" for number in range(5000)), "北へ行く。" * 300])
 def test_a_long_task_is_never_cut(task):
     agent, _ = text_agent(Menu, functools.partial(ScratchTransformer, 1, 8, 1, max_length=32))
-    pieces = agent.actor.new_memory().see(TimeStep(task, valid_actions=("go",))).task
-    assert "".join(piece.text for piece in pieces.texts) == task and not pieces.truncated
+    first = agent.actor.new_memory().see(TimeStep(task, valid_actions=("go",)))
+    assert "".join(piece.text for piece in first.task.texts) == task and not first.task.truncated
+    assert first.observations[0] is first.task.texts[-1]
 
 
 @pytest.mark.parametrize(

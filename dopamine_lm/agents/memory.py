@@ -83,6 +83,7 @@ class Recollection:
         )
         if not notes.task_pieces:
             notes.task, notes.task_pieces = observation, self._whole_pieces(observation)
+            notes.observations = notes.task_pieces[-1:]  # the whole would be encoded again, and might be cut
         here = notes.uses_by_sight.get(notes.sight, {})
         tried = [
             (place, notes.uses[name], here.get(name, 0)) for place, name in enumerate(offered) if name in notes.uses
