@@ -1,6 +1,5 @@
 """Stable-Baselines3: `sb3.py WORK` or `sb3.py solve SEED`."""
 
-import runpy
 import sys
 import time
 from pathlib import Path
@@ -14,7 +13,7 @@ from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
-MAZE_SOURCE = Path(__file__).parents[2] / "dopamine_lm.envs.games.maze.py"
+CHECKOUT = Path(__file__).parents[2]
 
 
 class NumberedTexts(gymnasium.ObservationWrapper):
@@ -61,8 +60,9 @@ class EncodedTexts(VecEnvWrapper):
 
 def make_envs(name: str, lanes: int) -> VecEnv:
     if name == "maze":
-        maze, numbers = runpy.run_path(str(MAZE_SOURCE))["Maze"], {}
-        envs = make_vec_env(lambda: NumberedTexts(gymnasium.wrappers.TimeLimit(maze(), 100), numbers), lanes)
+        sys.path.append(str(CHECKOUT))  # the maze needs nothing of ours installed
+        numbers = {}
+        envs = make_vec_env(lambda: NumberedTexts(gymnasium.make("dopamine_lm:dopamine_lm/Maze-v0"), numbers), lanes)
         return EncodedTexts(envs, numbers)
     if name == "pong_valid":
         protocol = {"noop_max": 0, "terminal_on_life_loss": False, "action_repeat_probability": 0.25}
