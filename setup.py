@@ -8,5 +8,5 @@ setup(
     packages=find_packages(include=["dopamine_lm", "dopamine_lm.*"])
     + [f"dopamine_lm.{folder}" for folder in config_folders],
     package_dir={"dopamine_lm.gin_configs": "gin_configs"},
-    package_data={"": ["*.csv", "*.gin", "py.typed"]},
+    package_data={"": ["*.csv", "*.gin", "*.txt", "py.typed"]},
 )

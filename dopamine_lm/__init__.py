@@ -8,8 +8,9 @@ from dopamine_lm.envs import games as _games
 if TYPE_CHECKING:
     from dopamine_lm.agents.agent import DQNAgent
     from dopamine_lm.agents.losses import Loss
-    from dopamine_lm.api import load_gin_configs, load_policy, train
+    from dopamine_lm.api import load_gin_configs, load_policy, train, tune
     from dopamine_lm.envs.factory import create_environment
+    from dopamine_lm.generation.rewards import ClassifierReward
     from dopamine_lm.networks.q_network import Encoder, TextEncoder
     from dopamine_lm.replay.buffer import Batch
     from dopamine_lm.runner import Runner, create_runner
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Batch",
+    "ClassifierReward",
     "DQNAgent",
     "Encoder",
     "Loss",
@@ -28,11 +30,13 @@ __all__ = [
     "load_metrics",
     "load_policy",
     "train",
+    "tune",
 ]
 
 # Imported on first use, because TensorFlow takes seconds to load.
 _HOMES = {
     "Batch": "replay.buffer",
+    "ClassifierReward": "generation.rewards",
     "DQNAgent": "agents.agent",
     "Encoder": "networks.q_network",
     "Loss": "agents.losses",
@@ -44,6 +48,7 @@ _HOMES = {
     "load_metrics": "runs.metrics",
     "load_policy": "api",
     "train": "api",
+    "tune": "api",
 }
 
 _games.register()
@@ -52,7 +57,7 @@ _games.register()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _HOMES[name].startswith(("agents", "networks", "runner")):
+    if _HOMES[name].startswith(("agents", "generation", "networks", "runner")):
         importlib.import_module(f"{__name__}.backend").require_eager_tensorflow()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 

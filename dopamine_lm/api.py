@@ -1,10 +1,11 @@
 """The public functions. Each imports TensorFlow only after it has found its files."""
 
 import contextlib
+import functools
 import importlib
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dopamine_lm import user_code
 from dopamine_lm.backend import require_eager_tensorflow
@@ -19,6 +20,8 @@ from dopamine_lm.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from dopamine_lm.agents.actor import Actor
+    from dopamine_lm.generation.decoding import Sampler
+    from dopamine_lm.generation.tuned import TunedModel
     from dopamine_lm.policy import Policy
 
 Path = str | os.PathLike[str]
@@ -46,9 +49,7 @@ def train(
         trust_code: whether that config.gin may import modules.
     """
     folder = RunFolder(base_dir)
-    given = _read(gin_files, gin_bindings)
-    if seed is not None:
-        given += statements.read_binding(f"Runner.seed = {checked('seed', Count, seed)}")
+    given = _read(gin_files, gin_bindings) + _seed_binding(seed)
     stored = _read_stored(folder) if folder.holds_run() and not gin_files and folder.checkpoints.any_saved() else []
     with _configured(given, stored, trust_code):
         from dopamine_lm.runner import create_runner
@@ -56,17 +57,74 @@ def train(
         create_runner(base_dir).run_experiment()
 
 
-def load_policy(base_dir: Path, checkpoint: str | int = "latest", trust_code: bool = False) -> "Policy":
-    """Returns a run's policy. It needs neither the run's replay nor its environment.
+def tune(
+    base_dir: Path,
+    model_name: Path | None = None,
+    prompts: Any = None,
+    reward_fn: Any = None,
+    gin_bindings: Bindings = (),
+    seed: int | None = None,
+    gin_files: Files = "generation/tune.gin",
+    eval_prompts: Any = None,
+) -> "TunedModel":
+    """Tunes a language model in `base_dir`, or continues that, and returns it. What is None is left to gin.
+
+    Args:
+        model_name: a Hub name or a folder.
+        prompts: a list of strings or of dicts, or a text, JSON Lines or CSV file.
+        reward_fn: from a list of prompts and one of completions to a number each; or (weight, function) pairs.
+    """
+    given = _read(gin_files, gin_bindings) + _seed_binding(seed)
+    if model_name is not None:
+        given += statements.read_binding(f"TransformerEncoder.model_name = {os.fspath(model_name)!r}")
+    # An iterator in place of a list, which config.gin would spell out.
+    sources = {"prompts": prompts, "eval_prompts": eval_prompts}
+    task: dict[str, Any] = {
+        name: iter(each) if isinstance(each, list | tuple) else each for name, each in sources.items()
+    }
+    task = {name: value for name, value in {**task, "reward_fn": reward_fn}.items() if value is not None}
+    with _configured(given, (), trust_code=False):
+        from dopamine_lm.generation.task import Generation
+        from dopamine_lm.runner import Runner
+
+        Runner(base_dir, generation=functools.partial(Generation, **task)).run_experiment()
+    return cast("TunedModel", load_policy(base_dir))
+
+
+def load_policy(base_dir: Path, checkpoint: str | int = "latest", trust_code: bool = False) -> "Policy | TunedModel":
+    """Returns a run's policy, or its tuned language model. It needs neither the run's replay nor its environment.
 
     Args:
         checkpoint: 'latest', 'best' or the number of an iteration.
         trust_code: whether to import the modules that the run's config.gin names.
     """
-    with _opened(base_dir, checkpoint, (), trust_code) as actor:
+    with _opened(base_dir, checkpoint, (), trust_code) as restored:
+        from dopamine_lm.generation.decoding import Sampler
+        from dopamine_lm.generation.tuned import TunedModel
         from dopamine_lm.policy import Policy
 
-        return Policy(actor)
+        return TunedModel(restored) if isinstance(restored, Sampler) else Policy(restored)
+
+
+def generate(
+    base_dir: Path,
+    checkpoint: str,
+    prompts: list[str],
+    beta: float | None,
+    seed: int | None,
+    gin_bindings: Bindings,
+    trust_code: bool,
+) -> list[str]:
+    """Serves the command line."""
+    with _opened(base_dir, checkpoint, gin_bindings, trust_code) as restored:
+        from dopamine_lm.config.settings import report_idle_bindings
+        from dopamine_lm.generation.decoding import Sampler
+        from dopamine_lm.generation.tuned import TunedModel
+
+        if not isinstance(restored, Sampler):
+            raise UserError(f"{base_dir} holds an agent for an environment, not a tuned model. Use evaluate.")
+        report_idle_bindings()
+        return TunedModel(restored).generate(prompts, beta, seed)
 
 
 def evaluate(
@@ -79,25 +137,31 @@ def evaluate(
     transcribe: bool = False,
 ) -> dict[str, Any]:
     """Serves the command line."""
-    with _opened(base_dir, checkpoint, gin_bindings, trust_code) as actor:
+    with _opened(base_dir, checkpoint, gin_bindings, trust_code) as restored:
+        from dopamine_lm import saved
         from dopamine_lm.config.settings import report_idle_bindings
-        from dopamine_lm.saved import evaluate_actor
 
-        result = evaluate_actor(actor, episodes, seed, transcribe)
+        result = saved.evaluate(restored, episodes, seed, transcribe)
         report_idle_bindings()
         return result
 
 
 @contextlib.contextmanager
-def _opened(base_dir: Path, checkpoint: str | int, gin_bindings: Bindings, trust_code: bool) -> Iterator["Actor"]:
+def _opened(
+    base_dir: Path, checkpoint: str | int, gin_bindings: Bindings, trust_code: bool
+) -> Iterator["Actor | Sampler"]:
     folder = RunFolder.existing(base_dir)
     manifest, weights = folder.checkpoints.policy(checkpoint)
     if foreign := manifest.get("foreign_agent"):
         raise UserError(f"{folder.path} was trained by your own {foreign}, so it holds no policy that we can load.")
     with _configured(_read((), gin_bindings), _read_stored(folder), trust_code):
-        from dopamine_lm.saved import restore_actor
+        from dopamine_lm import saved
 
-        yield restore_actor(manifest, weights)
+        yield saved.restore(manifest, weights)
+
+
+def _seed_binding(seed: int | None) -> list[Statement]:
+    return [] if seed is None else list(statements.read_binding(f"Runner.seed = {checked('seed', Count, seed)}"))
 
 
 def _read(gin_files: Files, gin_bindings: Bindings) -> list[Statement]:

@@ -28,6 +28,10 @@ def _run_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("trust_code", False, "Import the modules that the run's config.gin names.", flag_values=values)
 
 
+def _checkpoint_flag(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("checkpoint", "latest", "latest, best, or an iteration's number.", flag_values=values)
+
+
 def _train_flags(values: flags.FlagValues) -> None:
     _run_flags(values)
     flags.DEFINE_multi_string(
@@ -46,7 +50,7 @@ def _train(values: flags.FlagValues) -> None:
 def _evaluate_flags(values: flags.FlagValues) -> None:
     _run_flags(values)
     flags.DEFINE_integer("episodes", None, "By default the run's evaluation_episodes.", 1, flag_values=values)
-    flags.DEFINE_string("checkpoint", "latest", "latest, best, or an iteration's number.", flag_values=values)
+    _checkpoint_flag(values)
     flags.DEFINE_integer("seed", 0, "Chooses the episodes.", 0, flag_values=values)
     flags.DEFINE_bool("transcript", False, "First print an episode, with its Q-values.", flag_values=values)
 
@@ -64,9 +68,35 @@ def _evaluate(values: flags.FlagValues) -> None:
             values.transcript,
         )
     if values.transcript:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(result.pop("transcript").encode(encoding, "backslashreplace").decode(encoding), end="\n\n")
+        print(_encodable(result.pop("transcript")), end="\n\n")
     print(json.dumps(result))
+
+
+def _generate_flags(values: flags.FlagValues) -> None:
+    _run_flags(values)
+    _checkpoint_flag(values)
+    flags.DEFINE_multi_string("prompt", [], "The text to continue or answer.", flag_values=values)
+    flags.DEFINE_float("beta", None, "The tuning's strength: by default the run's, and 0 for none.", flag_values=values)
+    flags.DEFINE_integer("num_samples", 1, "Of each prompt.", 1, flag_values=values)
+    flags.DEFINE_integer("seed", None, "Makes the samples repeat.", 0, flag_values=values)
+
+
+def _generate(values: flags.FlagValues) -> None:
+    if not values.prompt:
+        raise UserError("--prompt is required.")
+    prompts = [prompt for prompt in values.prompt for _ in range(values.num_samples)]
+    completions = api.generate(
+        values.base_dir, values.checkpoint, prompts, values.beta, values.seed, values.gin_bindings, values.trust_code
+    )
+    for prompt, completion in zip(prompts, completions, strict=True):
+        record = {"prompt": prompt, "completion": completion}
+        readable = json.dumps(record, ensure_ascii=False)
+        print(readable if readable.isprintable() and readable == _encodable(readable) else json.dumps(record))
+
+
+def _encodable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _configs(values: flags.FlagValues) -> None:
@@ -80,6 +110,7 @@ COMMANDS = {
     "evaluate": Command(
         "Play episodes with a saved policy, and print the returns as JSON.", _evaluate_flags, _evaluate
     ),
+    "generate": Command("Print a tuned model's completions, as JSON Lines.", _generate_flags, _generate),
     "configs": Command("List the shipped gin configs.", lambda values: None, _configs),
 }
 

@@ -10,7 +10,7 @@ class UserError(ValueError):
 
 
 class EnvironmentCrash(RuntimeError):
-    """The user's environment raised an exception, which is this one's `__cause__`."""
+    """The user's environment or reward function raised an exception, which is this one's `__cause__`."""
 
 
 class RunWarning(UserWarning):

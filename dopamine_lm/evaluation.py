@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,13 +29,35 @@ class Outcome:
             tally.add(name, value)
 
 
+class Evaluation(NamedTuple):
+    outcomes: list[Outcome]
+    metrics: Mapping[str, float | None]  # of all the episodes together
+    texts: dict[str, str]  # for TensorBoard, by tag
+
+
+StopCheck = Callable[[], None]  # raises if the run has been asked to stop
+Evaluator = Callable[[range, int | None, StopCheck], Evaluation]  # takes seeds, and Runner.evaluation_steps
+
+
+def on_lanes(actor: Actor, lanes: Lanes | None, epsilon: float) -> Evaluator:
+    def evaluate(seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
+        if lanes is None:
+            return Evaluation([], {}, {})
+        # Short, because every checkpoint holds all the transcripts so far.
+        transcript = Transcript(actor.spec, max_steps=50, max_characters=1000) if actor.spec.is_text else None
+        outcomes = play_episodes(actor, lanes, seeds, epsilon, min_steps, check, transcript)
+        return Evaluation(outcomes, {}, {} if transcript is None else {"Eval/Transcript": str(transcript)})
+
+    return evaluate
+
+
 def play_episodes(
     actor: Actor,
     lanes: Lanes,
     seeds: range,
     epsilon: float,
     min_steps: int | None = None,
-    before_step: Callable[[], None] = lambda: None,
+    before_step: StopCheck = lambda: None,
     transcript: Transcript | None = None,
 ) -> list[Outcome]:
     """Plays one episode for each seed, a fixed share to a lane, so that short episodes weigh no more than long ones.

@@ -14,6 +14,7 @@ import tensorflow as tf
 from dopamine_lm.allocator import reusing_large_blocks
 from dopamine_lm.config.settings import Settings
 from dopamine_lm.errors import warn
+from dopamine_lm.evaluation import Evaluation, StopCheck
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.metrics import Entry, History, Metrics, MetricsLog
@@ -21,7 +22,7 @@ from dopamine_lm.runs.progress import Display
 from dopamine_lm.runs.stopping import StopRequested, StopSignals
 from dopamine_lm.seeding import derive_seed
 from dopamine_lm.tally import Tally
-from dopamine_lm.training import StopCheck, Training
+from dopamine_lm.training import Training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,16 +127,19 @@ class Experiment:
 
     def _end_iteration(self, check: StopCheck) -> None:
         iteration, steps = len(self._history), self._training.steps
-        evaluation, texts = self._evaluate(iteration, check)
+        evaluation, evaluated = self._evaluate(iteration, check), Tally()
+        for outcome in evaluation.outcomes:
+            outcome.add_to(evaluated, self._schedule.log_info_keys)
         metrics = {
             "iteration": iteration,
             "steps": steps,
             **self._episode_metrics("train", self._training.tally),
-            **self._episode_metrics("eval", evaluation),
+            **self._episode_metrics("eval", evaluated),
+            **{f"eval_{name}": value for name, value in evaluation.metrics.items()},
             "steps_per_second": (steps - self._iteration_began_at) / self._training_seconds,
             **self._training.pop_metrics(),
         }
-        self._history.append(Entry(time.time(), metrics, texts))
+        self._history.append(Entry(time.time(), metrics, evaluation.texts))
         self._training_seconds = 0.0
         # Saved before it is logged, so that the logs never show what a resume would lose.
         self._save(finished=metrics)
@@ -145,14 +149,10 @@ class Experiment:
         for callback in self._schedule.callbacks:
             callback(dict(metrics))
 
-    def _evaluate(self, iteration: int, check: StopCheck) -> tuple[Tally, dict[str, str]]:
-        schedule, tally = self._schedule, Tally()
+    def _evaluate(self, iteration: int, check: StopCheck) -> Evaluation:
         first_seed = derive_seed(self._seed, "evaluation", iteration)
-        seeds = range(first_seed, first_seed + schedule.most_evaluation_episodes)
-        outcomes, texts = self._training.evaluate(seeds, schedule.evaluation_steps, check)
-        for outcome in outcomes:
-            outcome.add_to(tally, schedule.log_info_keys)
-        return tally, texts
+        seeds = range(first_seed, first_seed + self._schedule.most_evaluation_episodes)
+        return self._training.evaluate(seeds, self._schedule.evaluation_steps, check)
 
     def _episode_metrics(self, phase: str, tally: Tally) -> Metrics:
         episodes, means = tally.count("return"), tally.pop_means()

@@ -21,12 +21,14 @@ from dopamine_lm.config import parts, settings, state
 from dopamine_lm.config.values import Count, PositiveCount
 from dopamine_lm.envs.factory import create_environment, for_evaluation
 from dopamine_lm.envs.lanes import Lanes
-from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError, warn
+from dopamine_lm.evaluation import on_lanes
 from dopamine_lm.experiment import Experiment, Schedule
+from dopamine_lm.generation.assembly import build_training
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.seeding import seeded
+from dopamine_lm.starting import initialize_weights, require_same_experiment
 from dopamine_lm.training import AgentTraining, Training
 
 _ONLY_WITH_LANES = (
@@ -36,6 +38,7 @@ _ONLY_WITH_LANES = (
     "evaluation_episodes",
     "evaluation_steps",
     "log_info_keys",
+    "generation",
 )
 
 
@@ -67,6 +70,7 @@ class Runner:
         log_info_keys: Sequence[str] = (),
         callbacks: Sequence[Callable[..., Any]] = (),
         seed: Count | None = None,
+        generation: Callable[[], Any] | None = None,
     ) -> None:
         require_eager_tensorflow()
         if training_steps < num_envs:
@@ -78,7 +82,7 @@ class Runner:
         self._base_dir = RunFolder(base_dir).path
         self._create_agent_fn, self._create_environment_fn = create_agent_fn, create_environment_fn
         self._max_steps_per_episode, self._num_envs = max_steps_per_episode, num_envs
-        self._clip_rewards = clip_rewards
+        self._clip_rewards, self._generation = clip_rewards, generation
         self._init_from, self._init_checkpoint, self._seed = init_from, init_checkpoint, seed
         self._schedule = Schedule(
             num_iterations,
@@ -95,20 +99,10 @@ class Runner:
     def run_experiment(self) -> None:
         """Trains until the last iteration has ended. It is safe to call again."""
         with contextlib.ExitStack() as resources, self._claimed(resources) as (folder, checkpoint, seed):
-            if self._schedule.evaluation_steps is not None:
-                settings.report_ignored("Runner", ["evaluation_episodes"], "Runner.evaluation_steps replaces it")
-            with seeded(seed):
-                lanes, evaluation_lanes = self._build_lanes(resources)
-                agent = self._build_agent(folder, lanes.env, resources)
-            training: Training
-            if isinstance(agent, DQNAgent):
-                collector = LaneCollector(lanes, agent, seed, self._clip_rewards, self._schedule.log_info_keys)
-                training = AgentTraining(agent, collector, evaluation_lanes)
-                if not checkpoint:
-                    self._initialize_weights(agent)
-                    collector.start()
+            if self._generation:
+                training = self._generation_training(self._generation, seed)
             else:
-                training = self._foreign_training(agent, lanes, evaluation_lanes, seed)
+                training = self._lane_training(folder, checkpoint is None, seed, resources)
             self._experiment(folder, checkpoint, seed, training).run()
 
     @contextlib.contextmanager
@@ -123,10 +117,9 @@ class Runner:
                     agent = self._build_agent(folder, env, resources)
                 if not isinstance(agent, DQNAgent):
                     raise UserError(f"Runner.open_agent needs a DQNAgent, and create_agent_fn returned {agent!r}.")
-                if not checkpoint:
-                    self._initialize_weights(agent)
                 collector = HandedSteps(agent, self._clip_rewards)
-                experiment = self._experiment(folder, checkpoint, seed, AgentTraining(agent, collector, None))
+                training = AgentTraining(agent, collector, on_lanes(agent.actor, None, agent.epsilon_eval))
+                experiment = self._experiment(folder, checkpoint, seed, training)
             driven = DrivenAgent(env, agent, collector, experiment, seed)
             with driven.open():
                 yield driven
@@ -150,10 +143,32 @@ class Runner:
         effective = settings.effective()
         experiment = Experiment(folder, self._schedule, effective, seed, training)
         if saved:
-            _require_same_experiment(folder, saved, effective, training)
+            require_same_experiment(folder, saved, effective, training)
             experiment.restore(saved)
+        elif self._init_from is not None and isinstance(training, AgentTraining):
+            initialize_weights(training.agent, self._init_from, self._init_checkpoint)
         folder.write_config(settings.as_gin(effective))
         return experiment
+
+    def _lane_training(self, folder: RunFolder, is_new: bool, seed: int, resources: contextlib.ExitStack) -> Training:
+        if self._schedule.evaluation_steps is not None:
+            settings.report_ignored("Runner", ["evaluation_episodes"], "Runner.evaluation_steps replaces it")
+        with seeded(seed):
+            lanes, evaluation_lanes = self._build_lanes(resources)
+            agent = self._build_agent(folder, lanes.env, resources)
+        if not isinstance(agent, DQNAgent):
+            return self._foreign_training(agent, lanes, evaluation_lanes, seed)
+        collector = LaneCollector(lanes, agent, seed, self._clip_rewards, self._schedule.log_info_keys)
+        if is_new:
+            collector.start()
+        return AgentTraining(agent, collector, on_lanes(agent.actor, evaluation_lanes, agent.epsilon_eval))
+
+    def _generation_training(self, create_task: Callable[[], Any], seed: int) -> Training:
+        if self._create_agent_fn or self._schedule.evaluation_steps is not None or self._schedule.log_info_keys:
+            raise UserError("Runner.generation takes no create_agent_fn, evaluation_steps or log_info_keys.")
+        settings.report_ignored("Runner", ["create_environment_fn", "max_steps_per_episode"], "this run generates text")
+        with seeded(seed):
+            return build_training(create_task(), self._num_envs, seed, self._clip_rewards)
 
     def _build_lanes(self, resources: contextlib.ExitStack) -> tuple[Lanes, Lanes | None]:
         def build(count: int) -> Lanes:
@@ -199,18 +214,6 @@ class Runner:
             agent, lanes.first_alone(), evaluation_lanes, folder, seed, self._clip_rewards, schedule.log_info_keys
         )
 
-    def _initialize_weights(self, agent: DQNAgent) -> None:
-        if self._init_from is None:
-            return
-        _, weights = RunFolder.existing(self._init_from).checkpoints.policy(self._init_checkpoint)
-        network = agent.actor.network
-        unmatched = network.load_matching(weights)
-        if len(unmatched) == len(network.variables):
-            raise UserError(f"Runner.init_from: none of the weights in {self._init_from} fits this run's network.")
-        if unmatched:
-            warn(f"Runner.init_from: nothing in {self._init_from} fits {', '.join(unmatched)}, which start afresh.")
-        agent.learner.sync_target()
-
 
 @parts.configurable("base_dir")
 def create_runner(
@@ -220,17 +223,3 @@ def create_runner(
     if schedule == "continuous_train":
         return Runner(base_dir, evaluation_episodes=0, evaluation_steps=None)
     return Runner(base_dir)
-
-
-def _require_same_experiment(
-    folder: RunFolder, checkpoint: Checkpoint, effective: settings.Settings, training: Training
-) -> None:
-    then, now = (name or "our DQNAgent" for name in (checkpoint.manifest.get("foreign_agent"), training.foreign_agent))
-    differences = [f"the agent: was {then}, now {now}"] if then != now else []
-    differences = differences or settings.unsafe_differences(checkpoint.manifest["settings"], effective)
-    if differences:
-        raise UserError(
-            f"The run in {folder.path} was made with other settings:\n  " + "\n  ".join(differences) + "\n"
-            "Restore them to continue it, or use a new base_dir; Runner.init_from starts that from this run's weights."
-        )
-    training.spec.require_same(EnvSpec(**checkpoint.manifest["environment"]), "The environment", "the saved run's")

@@ -1,33 +1,24 @@
 """What an experiment asks of the thing that it trains, and how a DQNAgent answers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from dopamine_lm.agents.agent import DQNAgent
-from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
-from dopamine_lm.evaluation import Outcome, play_episodes
+from dopamine_lm.evaluation import Evaluation, Evaluator, StopCheck
 from dopamine_lm.replay.chunks import Chunks, live_chunks
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.tally import Tally
-from dopamine_lm.transcript import Transcript
-
-StopCheck = Callable[[], None]  # raises if the run has been asked to stop
 
 
 class Snapshot(NamedTuple):
     policy: dict[str, np.ndarray]
     state: dict[str, Any]
     chunks: Chunks
-
-
-class Evaluation(NamedTuple):
-    outcomes: list[Outcome]
-    texts: dict[str, str]  # for TensorBoard, by tag
 
 
 class Training(Protocol):
@@ -70,40 +61,34 @@ class Collector(Protocol):
 class AgentTraining:
     foreign_agent: str | None = None
 
-    def __init__(self, agent: DQNAgent, collector: Collector, evaluation_lanes: Lanes | None) -> None:
-        self.spec = agent.actor.spec
-        self._agent, self._collector, self._evaluation_lanes = agent, collector, evaluation_lanes
+    def __init__(self, agent: DQNAgent, collector: Collector, evaluator: Evaluator, has_epsilon: bool = True) -> None:
+        self.spec, self._has_epsilon = agent.actor.spec, has_epsilon
+        self.agent, self._collector, self._evaluator = agent, collector, evaluator
 
     @property
     def steps(self) -> int:
-        return self._agent.steps
+        return self.agent.steps
 
     @property
     def tally(self) -> Tally:
         return self._collector.tally
 
     def iteration_end(self, iteration: int, began_at: int, training_steps: int) -> int:
-        return (iteration + 1) * training_steps
+        return max((iteration + 1) * training_steps, began_at + 1)  # a batch of completions can span iterations
 
     def advance(self, until: int, check: StopCheck) -> None:
         self._collector.step()
-        if self._agent.steps >= until:
-            self._agent.learn()  # what the iteration's last steps made due
+        if self.agent.steps >= until:
+            self.agent.learn()  # what the iteration's last steps made due
 
     def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
-        agent, lanes = self._agent, self._evaluation_lanes
-        if lanes is None:
-            return Evaluation([], {})
-        # Short, because every checkpoint holds all the transcripts so far.
-        transcript = Transcript(self.spec, max_steps=50, max_characters=1000) if self.spec.is_text else None
-        outcomes = play_episodes(agent.actor, lanes, seeds, agent.epsilon_eval, min_steps, check, transcript)
-        return Evaluation(outcomes, {} if transcript is None else {"Eval/Transcript": str(transcript)})
+        return self._evaluator(seeds, min_steps, check)
 
     def pop_metrics(self) -> Metrics:
-        agent = self._agent
+        agent = self.agent
         metrics: Metrics = {
             "updates": agent.learner.updates,
-            "epsilon": agent.epsilon,
+            **({"epsilon": agent.epsilon} if self._has_epsilon else {}),
             **dict.fromkeys(("loss", "mean_q", "gradient_norm")),
         }
         if agent.actor.texts is not None:
@@ -112,7 +97,7 @@ class AgentTraining:
         return metrics | agent.tally.pop_means()
 
     def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
-        agent = self._agent
+        agent = self.agent
         policy = agent.actor.network.weights()
         if not all(np.isfinite(array).all() for array in policy.values()):
             raise UserError(
@@ -123,6 +108,6 @@ class AgentTraining:
         return Snapshot(policy, state, live_chunks(agent.replay, saved_chunks))
 
     def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
-        self._agent.actor.network.load(checkpoint.policy())
-        self._agent.restore(state["agent"], checkpoint.replay_chunks())
+        self.agent.actor.network.load(checkpoint.policy())
+        self.agent.restore(state["agent"], checkpoint.replay_chunks())
         return self._collector.restore(state["collector"])

@@ -171,6 +171,19 @@ def test_clipping_and_tf1s_mean_square_set_the_size_of_the_first_step():
     assert agent.tally.pop_means()["gradient_norm"] == 50
 
 
+def test_accumulated_batches_make_one_update_with_their_mean_gradient():
+    def loss(online, target, batch, seed):
+        return online.variables["head/action_0/bias"][0] * tf.reduce_mean(batch.rewards), batch.rewards, {}
+
+    agent, collector = learner_of(Bandit, loss=loss, optimizer=keras.optimizers.SGD(1.0), batches_per_update=3)
+    run_steps(agent, collector, 16)
+    batches = agent.replay.sample(3, 2, np.random.default_rng(0))[1]
+    rewards = np.array([[1, 1], [2, 4], [7, 9]], np.float32)
+    errors, _ = agent.learner.start_updates(batches._replace(rewards=rewards), 1.0)()
+    assert agent.actor.network.weights()["head/action_0/bias"] == pytest.approx([-4, 0])
+    assert (errors == rewards).all() and agent.learner.updates == 1
+
+
 def test_the_schedule_scales_the_learning_rate():
     agent, collector = learner_of(Bandit, learning_rate_schedule=LinearDecay(100, final_factor=0))
     run_steps(agent, collector, 60)

@@ -13,7 +13,7 @@ PAGES = {path.name: path.read_text(encoding="utf-8") for path in (CHECKOUT / "RE
 
 def examples(language):
     return [
-        pytest.param(code, id=f"{name}-{number}")
+        pytest.param(code, id=f"{name}-{number}", marks=[pytest.mark.full] * ("distilgpt2" in code))
         for name, text in sorted(PAGES.items())
         for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
     ]

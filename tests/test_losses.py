@@ -40,6 +40,15 @@ def test_double_dqn_values_the_online_choice_with_the_target():
     assert loss_of(losses.QLearningLoss(double=True), online, target)[0] == 0.5 * 0.5**2
 
 
+def test_the_soft_target_is_the_log_of_the_priors_mean_of_exp_q():
+    # With beta 2, exp(beta * Q) is 1, 5 and 9.
+    after, loss = q(0, math.log(5) / 2, math.log(9) / 2), losses.SoftQLoss(beta=2)
+    with_prior = after._replace(log_prior=tf.math.log([[0.5, 0.25, 0.25]]))
+    for values, mask, mean in ((with_prior, (1, 1, 1), 4), (after, (1, 1, 0), 3), (after, (0, 0, 0), 1)):
+        total = loss_of(loss, network(q(0, 0, 0)), network(None, values), reward=1, next_mask=mask)[0]
+        assert total == pytest.approx(0.5 * (1 + 0.5 * math.log(mean) / 2) ** 2)
+
+
 def test_the_target_ignores_masked_actions():
     online, target = network(q(0, 0, 0)), network(None, q(9, 1, 2))
     assert loss_of(losses.QLearningLoss(), online, target, next_mask=(0, 1, 1))[0] == 0.5 * 1.0**2

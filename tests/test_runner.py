@@ -15,10 +15,12 @@ pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
 
 SLOW_CONFIGS = ("text/maze_walls.gin", "text/text_nav.gin", "text/textworld.gin", "text/textworld_express.gin")
+# The rest have tests of their own.
+ON_LANES = [name for name in shipped_configs() if not name.startswith(("generation/", "offline/"))]
 
 
 @pytest.mark.parametrize(
-    "config", [pytest.param(name, marks=[pytest.mark.full] * (name in SLOW_CONFIGS)) for name in shipped_configs()]
+    "config", [pytest.param(name, marks=[pytest.mark.full] * (name in SLOW_CONFIGS)) for name in ON_LANES]
 )
 def test_every_shipped_config_makes_real_updates(tmp_path, config):
     settings = {

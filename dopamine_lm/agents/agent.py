@@ -52,6 +52,7 @@ class DQNAgent:
         target_update_period: PositiveCount = 8_000,
         target_update_rate: PositiveFraction = 1.0,
         batch_size: PositiveCount = 32,
+        batches_per_update: PositiveCount = 1,
         replay_capacity: PositiveCount = 1_000_000,
         stack_size: PositiveCount = 1,
         memory: Any = None,
@@ -121,6 +122,7 @@ class DQNAgent:
                 augmentation and instance(augmentation, "DQNAgent.augmentation", "augment"),
                 derive_seed(seed, "learning"),
                 jit_compile,
+                batches_per_update,
             )
 
     @property
@@ -217,7 +219,7 @@ class DQNAgent:
 
     def _start_updates(self, count: int) -> Callable[[], None]:
         step = self.steps
-        slots, batches = self.replay.sample(count, self._batch_size, self._rng)
+        slots, batches = self.replay.sample(count * self.learner.batches_per_update, self._batch_size, self._rng)
         wait = self.learner.start_updates(batches, self._schedule.factor(step) if self._schedule else 1.0)
 
         def finish() -> None:

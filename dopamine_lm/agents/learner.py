@@ -18,6 +18,7 @@ from dopamine_lm.networks.scope import building
 from dopamine_lm.replay.buffer import Batch
 
 Outcome = tuple[np.ndarray, dict[str, np.ndarray]]  # the errors [U, B], and metrics [U] by name
+Gradients = tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]  # with the errors, and the metrics as one vector
 
 _UPDATES_PER_LOOP = 32  # bounds the memory that the sampled batches take
 _LOOP_BELOW_PARAMETERS = 500_000
@@ -39,17 +40,20 @@ class Learner:
         augmentation: RandomShift | None,
         seed: int,
         jit_compile: bool,
+        batches_per_update: int = 1,
     ) -> None:
         require_fitting_head(loss, getattr(online.head, "distribution", None))
         self.online, self.target = online, target
-        self.updates = 0
+        self.updates, self.batches_per_update = 0, batches_per_update
         self._loss, self._optimizer, self._augmentation, self._seed = loss, optimizer, augmentation, seed
         self._trainable = online.trainable_variables
         # A loop saves a small network the cost of a call. It makes convolutions ten times slower on a CPU.
         is_small = sum(math.prod(variable.shape) for variable in self._trainable) < _LOOP_BELOW_PARAMETERS
         is_dense = all(len(variable.shape) <= 2 for variable in self._trainable)
         has_one_shape = online.combiner is None  # each count of updates would be compiled for each shape
-        self.updates_per_call = _UPDATES_PER_LOOP if is_small and is_dense and has_one_shape else 1
+        self.updates_per_call = (
+            _UPDATES_PER_LOOP if is_small and is_dense and has_one_shape and batches_per_update == 1 else 1
+        )
         self._scales_loss = online.computes_in_float16  # small gradients vanish in float16
         with building():
             if not isinstance(optimizer.learning_rate, keras.Variable):
@@ -68,9 +72,9 @@ class Learner:
 
     def start_updates(self, batches: Batch, rate_factor: float) -> Callable[[], Outcome]:
         """Begins to learn from U batches in turn, in the background. The result waits for the outcome."""
-        seed = np.array([self._seed, self.updates], np.int64)
+        seed = np.array([self._seed, self.updates * self.batches_per_update], np.int64)
         wait = self._update_each.start(seed, np.array(self._base_rate * rate_factor, np.float32), batches)
-        self.updates += len(batches.actions)
+        self.updates += len(batches.actions) // self.batches_per_update
         return lambda: self._outcome(*wait())
 
     def state(self) -> dict[str, Any]:
@@ -95,7 +99,7 @@ class Learner:
             raise NotFinite(f"the loss is {loss} and the gradient norm {norm}")
         return errors, metrics
 
-    def _update(self, seed: tf.Tensor, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+    def _gradients(self, seed: tf.Tensor, batch: Batch) -> Gradients:
         if self._augmentation:
             batch = batch._replace(
                 observations=self._augmentation.augment(batch.observations, fold_in(seed, 254)),
@@ -107,29 +111,51 @@ class Learner:
             loss, errors, metrics = _checked(self._loss(self.online, self.target, batch, seed), batch)
         scale = tf.identity(self._loss_scale) if self._scales_loss else 1.0
         gradients = tape.gradient(loss, sources, tf.convert_to_tensor(scale), unconnected_gradients="zero")
-        gradients = [tf.convert_to_tensor(gradient) / scale for gradient in gradients]
+        metrics = {name: tf.cast(value, tf.float32) for name, value in {**metrics, "loss": loss}.items()}
+        self._metric_names = [*metrics, "gradient_norm"]
+        return [tf.convert_to_tensor(each) / scale for each in gradients], errors, tf.stack(list(metrics.values()))
+
+    def _mean_gradients(self, seeds: tf.Tensor, batches: Batch) -> Gradients:
+        """In a loop, so that one batch's activations are freed before the next's are made."""
+        count = self.batches_per_update
+
+        def add(index: tf.Tensor, sums: list[tf.Tensor], errors: Any, scalars: Any) -> tuple[Any, ...]:
+            own = self._gradients(seeds[index], tf.nest.map_structure(lambda array: array[index], batches))
+            sums = [total + gradient for total, gradient in zip(sums, own[0], strict=True)]
+            return index + 1, sums, errors.write(index, own[1]), scalars.write(index, own[2])
+
+        zeros = [tf.zeros(variable.shape, variable.dtype) for variable in self._trainable]
+        start = (0, zeros, tf.TensorArray(tf.float32, count), tf.TensorArray(tf.float32, count))
+        _, sums, errors, scalars = tf.while_loop(lambda index, *_: index < count, add, start, parallel_iterations=1)
+        return [total / count for total in sums], errors.stack(), tf.reduce_mean(scalars.stack(), axis=0)
+
+    def _apply(self, gradients: list[tf.Tensor], errors: tf.Tensor, scalars: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in gradients]))
-        loss_is_finite = tf.math.is_finite(loss) & tf.reduce_all(tf.math.is_finite(errors))
+        loss_is_finite = tf.math.is_finite(scalars[self._metric_names.index("loss")]) & tf.reduce_all(
+            tf.math.is_finite(errors)
+        )
         sound = loss_is_finite & tf.math.is_finite(norm)
         tf.cond(sound, lambda: self._optimizer.apply(gradients, self._trainable), lambda: None)
         if self._scales_loss:
+            scale = tf.identity(self._loss_scale)
             # An overflow is how the scale finds its limit: that update is skipped, and the run goes on.
             self._loss_scale.assign(tf.where(sound, scale * _LOSS_SCALE_GROWTH, scale / 2))
             overflowed = ~sound & loss_is_finite & (scale > 1)
             sound, norm = sound | overflowed, tf.where(overflowed, 0.0, norm)
-        metrics = {**metrics, "loss": loss, "gradient_norm": norm}
-        self._metric_names = list(metrics)
-        return errors, tf.stack([tf.cast(scalar, tf.float32) for scalar in (sound, *metrics.values())])
+        return errors, tf.concat([[tf.cast(sound, tf.float32)], scalars, [tf.cast(norm, tf.float32)]], axis=0)
 
     def _update_in_a_loop(self, first_seed: tf.Tensor, rate: tf.Tensor, batches: Batch) -> list[tf.Tensor]:
         self._optimizer.learning_rate = tf.cast(rate, self._optimizer.learning_rate.dtype)
         count = batches.actions.shape[0]
         if count == 1:
             batch = tf.nest.map_structure(lambda array: array[0], batches)
-            return [output[None] for output in self._update(first_seed, batch)]
+            return [output[None] for output in self._apply(*self._gradients(first_seed, batch))]
         seeds = first_seed + np.array([[0, index] for index in range(count)], np.int64)
+        if self.batches_per_update > 1:
+            errors, scalars = self._apply(*self._mean_gradients(seeds, batches))
+            return [errors, scalars[None]]
         outputs = tf.map_fn(
-            lambda inputs: self._update(*inputs),
+            lambda inputs: self._apply(*self._gradients(*inputs)),
             (seeds, batches),
             fn_output_signature=(tf.float32, tf.float32),
             parallel_iterations=1,

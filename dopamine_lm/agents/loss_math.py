@@ -16,6 +16,15 @@ def soft_policy(q_values: tf.Tensor, allowed: tf.Tensor, temperature: float) -> 
     return weights / total, tf.where(allowed, advantages - temperature * tf.math.log(total), 0.0)
 
 
+def soft_value(q_values: tf.Tensor, log_prior: tf.Tensor, allowed: tf.Tensor, beta: float) -> tf.Tensor:
+    """[B, A] to [B]: the log of the prior's mean of exp(beta * Q), over beta. It is 0 where nothing is allowed."""
+    tilted, plain = (
+        tf.reduce_logsumexp(tf.where(allowed, logits, -1e30), axis=1)
+        for logits in (log_prior + beta * q_values, log_prior)
+    )
+    return (tilted - plain) / beta
+
+
 def select(values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
     """Picks one action's entry in each row: [B, A, ...] and [B] to [B, ...]."""
     chosen = actions[:, None] == tf.range(values.shape[1])

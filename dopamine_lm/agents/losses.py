@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from dopamine_lm.agents.loss_math import greedy_actions, huber, project, quantile_huber, select, soft_policy
+from dopamine_lm.agents.loss_math import greedy_actions, huber, project, quantile_huber, select, soft_policy, soft_value
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Fraction, Positive
 from dopamine_lm.errors import UserError
@@ -83,6 +83,24 @@ class MunchausenLoss:
         return _regression(now, rewards[:, None] + batch.discounts[:, None] * next_values, batch, self.huber_delta)
 
 
+@configurable()
+class SoftQLoss:
+    """Regresses on the value of the best policy that pays 1 / beta for each nat of KL to a prior (Fox et al. 2016).
+
+    The prior is the language model's in generation, and elsewhere uniform over the allowed actions.
+    """
+
+    def __init__(self, beta: Positive = 10.0, huber_delta: Positive | None = None) -> None:
+        self._beta, self.huber_delta = beta, huber_delta
+
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        now = online(batch.observations, fold_in(seed, 0), training=True)
+        after = target(batch.next_observations, fold_in(seed, 1))
+        log_prior = tf.zeros_like(after.q_values) if after.log_prior is None else after.log_prior
+        next_values = soft_value(after.q_values, log_prior, batch.next_action_mask, self._beta)
+        return _regression(now, (batch.rewards + batch.discounts * next_values)[:, None], batch, self.huber_delta)
+
+
 def require_fitting_head(loss: Any, distribution: Any) -> None:
     """Refuses, before any training, a loss of ours that cannot train this kind of head."""
     head = f"QHead.distribution = @{type(distribution).__name__}"
@@ -91,6 +109,8 @@ def require_fitting_head(loss: Any, distribution: Any) -> None:
             f"MunchausenLoss regresses on values or quantiles, and cannot train {head}. "
             "Set that to None, @Quantiles or @ImplicitQuantiles."
         )
+    if isinstance(loss, SoftQLoss) and distribution is not None:
+        raise UserError(f"SoftQLoss regresses on plain values, and cannot train {head}. Set that to None.")
     is_quadratic = isinstance(loss, QLearningLoss | MunchausenLoss) and loss.huber_delta is None
     if is_quadratic and isinstance(distribution, Quantiles | ImplicitQuantiles):
         raise UserError(

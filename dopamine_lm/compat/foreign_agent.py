@@ -8,12 +8,12 @@ from typing import Any
 from dopamine_lm.compat import bundles
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import UserError
-from dopamine_lm.evaluation import Outcome
+from dopamine_lm.evaluation import Evaluation, Outcome, StopCheck
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.seeding import derive_seed
 from dopamine_lm.tally import Tally
-from dopamine_lm.training import Evaluation, Snapshot, StopCheck
+from dopamine_lm.training import Snapshot
 
 _METHODS = ("begin_episode", "step", "end_episode")
 
@@ -60,7 +60,7 @@ class ForeignTraining:
             self._agent.eval_mode = True
             outcomes.append(self._play(self._evaluation_lanes, seed, check))
             steps += outcomes[-1].length
-        return Evaluation(outcomes, {})
+        return Evaluation(outcomes, {}, {})
 
     def pop_metrics(self) -> Metrics:
         return {}

@@ -31,6 +31,7 @@ SAFE_TO_CHANGE = frozenset(
         "Runner.callbacks",
         "DQNAgent.epsilon_eval",
         "create_environment.eval_kwargs",
+        "Generation.eval_prompts",
         "create_runner.schedule",
     }
 )
@@ -157,7 +158,10 @@ def _render(value: Any) -> str:
             return f"{{{', '.join(items)}}}"
         case functools.partial() if _is_our_part(value.func):
             return _render(value.func)  # the part records the partial's arguments itself
-    if _is_our_part(type(value)):
+    # One that was made before the run began has left no record of its arguments.
+    if _is_our_part(type(value)) and any(
+        name == f"{parts.MODULE}.{type(value).__name__}" for _, name in state.received
+    ):
         return f"{_render(type(value))}()"
     if (inspect.isclass(value) or inspect.isfunction(value)) and (part := state.registration(value)):
         return f"@{state.registry.minimal_selector(part.selector)}"

@@ -11,7 +11,7 @@ import safetensors
 import tensorflow as tf
 
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.model_files import ModelFiles
+from dopamine_lm.networks.model_files import ModelFiles, Use
 from dopamine_lm.networks.scope import building
 
 _LONGEST_DEFAULT = 512
@@ -31,10 +31,13 @@ class Backbone:
             )
         self._files, self._dtype_policy = files, dtype_policy
         with _quiet_transformers():
-            self._model_class = getattr(transformers, family.model_class)
+            self._model_class = getattr(transformers, family.model_classes[files.use])
         self._config = self._model_class.config_class.from_dict(files.config)
         self.width: int = getattr(self._config, family.width_key)
-        self.num_layers: int = getattr(self._config, family.layers_key)
+        self.name, self.vocabulary_size, self.end_token = files.name, self._config.vocab_size, self._config.eos_token_id
+        # Of a model that generates from an encoder's states, the layers that count are the decoder's.
+        self.has_encoder = files.use is Use.GENERATE and "num_decoder_layers" in self._config.to_dict()
+        self.num_layers: int = getattr(self._config, "num_decoder_layers" if self.has_encoder else family.layers_key)
         self.max_length = max_length or _LONGEST_DEFAULT
         if family.positions_key:
             # Checked here, because XLA and GPUs read past the position table in silence.
@@ -45,15 +48,23 @@ class Backbone:
                 )
             self.max_length = min(self.max_length, limit)
 
-    def tokenize(self, text: str) -> tuple[np.ndarray, bool]:
+    def tokenize(self, text: str, max_length: int | None = None) -> tuple[np.ndarray, bool]:
         """Returns token ids, and whether the text's beginning was cut to make them fit."""
         text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
-        tokens = self._tokenizer(text, truncation=True, max_length=self.max_length + 1)["input_ids"]
-        truncated = len(tokens) > self.max_length
+        max_length = max_length or self.max_length
+        tokens = self._tokenizer(text, truncation=True, max_length=max_length + 1)["input_ids"]
+        truncated = len(tokens) > max_length
         if truncated:
-            tokens = self._tokenizer(text, truncation=True, max_length=self.max_length)["input_ids"]
+            tokens = self._tokenizer(text, truncation=True, max_length=max_length)["input_ids"]
         # GPT-2 has no token at all for an empty text.
         return np.array(tokens or [self._tokenizer.eos_token_id or 0], np.int32), truncated
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    @property
+    def token_embeddings(self) -> tf.Variable:
+        return self.model.get_input_embeddings().embeddings
 
     def has_unknown_words(self, tokens: np.ndarray) -> bool:
         return self._tokenizer.unk_token_id in tokens and self._tokenizer.unk_token_id != self._tokenizer.eos_token_id
@@ -70,7 +81,7 @@ class Backbone:
         chosen = {}
         for variable in self.model.weights:
             name = variable.name.split("/", 1)[1].removesuffix(":0")  # the model's own name has a counter
-            if _UNUSED in name:
+            if _UNUSED in name or (self.has_encoder and layers is not None and not name.startswith("decoder/")):
                 continue
             block = re.search(rf"{re.escape(family.block_prefix)}(\d+)/", name)
             after_last_block = family.final_norm is not None and f"/{family.final_norm}/" in name
@@ -99,7 +110,8 @@ class Backbone:
             ) as error:
                 raise UserError(f"The weights of {name} cannot be loaded: {error}") from None
         # transformers would only warn, and use random ones.
-        if lacking := sorted(key for key in report["missing_keys"] if _UNUSED not in key):
+        uses_all = self._files.use is Use.CLASSIFY
+        if lacking := sorted(key for key in report["missing_keys"] if uses_all or _UNUSED not in key):
             raise UserError(
                 f"The checkpoint of {name} lacks {len(lacking)} tensors that we use: {', '.join(lacking[:3])}"
             )

@@ -19,6 +19,7 @@ class Values(NamedTuple):
     atoms: tf.Tensor | None = None  # [K], the returns that the logits are over
     quantiles: tf.Tensor | None = None  # [B, A, K], from a quantile head
     fractions: tf.Tensor | None = None  # [B, K], the cumulative probabilities that the quantiles are at
+    log_prior: tf.Tensor | None = None  # [B, A], a language model's own log-probabilities
 
 
 @configurable()

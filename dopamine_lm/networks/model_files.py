@@ -1,6 +1,7 @@
 """Finds a Hugging Face model's files, and vets them before transformers reads any."""
 
 import dataclasses
+import enum
 import hashlib
 import json
 from pathlib import Path
@@ -12,9 +13,15 @@ import huggingface_hub.utils
 from dopamine_lm.errors import UserError, did_you_mean
 
 
+class Use(enum.Enum):
+    ENCODE = "encode text"
+    GENERATE = "generate text"
+    CLASSIFY = "classify text"
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
-    model_class: str
+    model_classes: dict[Use, str]
     layers_key: str  # these three name entries of config.json
     width_key: str
     positions_key: str | None  # None where positions are relative
@@ -24,19 +31,37 @@ class Family:
     bears_float16: bool = True
 
 
+def _like_bert(stem: str) -> dict[Use, str]:
+    return {Use.ENCODE: f"TF{stem}Model", Use.CLASSIFY: f"TF{stem}ForSequenceClassification"}
+
+
 _BERT = ("num_hidden_layers", "hidden_size", "max_position_embeddings", "layer_._")
 FAMILIES = {
-    "bert": Family("TFBertModel", *_BERT),
-    "distilbert": Family("TFDistilBertModel", "n_layers", "dim", "max_position_embeddings", "layer_._"),
-    "roberta": Family("TFRobertaModel", *_BERT, reserved_positions=2),
-    "xlm-roberta": Family("TFXLMRobertaModel", *_BERT, reserved_positions=2),
-    "gpt2": Family("TFGPT2Model", "n_layer", "n_embd", "n_positions", "h_._", "ln_f"),
+    "bert": Family(_like_bert("Bert"), *_BERT),
+    "distilbert": Family(_like_bert("DistilBert"), "n_layers", "dim", "max_position_embeddings", "layer_._"),
+    "roberta": Family(_like_bert("Roberta"), *_BERT, reserved_positions=2),
+    "xlm-roberta": Family(_like_bert("XLMRoberta"), *_BERT, reserved_positions=2),
+    "gpt2": Family(
+        {Use.ENCODE: "TFGPT2Model", Use.GENERATE: "TFGPT2LMHeadModel"},
+        "n_layer",
+        "n_embd",
+        "n_positions",
+        "h_._",
+        "ln_f",
+    ),
     "t5": Family(
-        "TFT5EncoderModel", "num_layers", "d_model", None, "block_._", "final_layer_norm", bears_float16=False
+        {Use.ENCODE: "TFT5EncoderModel", Use.GENERATE: "TFT5ForConditionalGeneration"},
+        "num_layers",
+        "d_model",
+        None,
+        "block_._",
+        "final_layer_norm",
+        bears_float16=False,
     ),
 }
 
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 KNOWN_MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/all-MiniLM-L12-v2",
@@ -48,7 +73,13 @@ KNOWN_MODELS = (
     "openai-community/gpt2",
     "google-t5/t5-small",
     "google/flan-t5-small",
+    SENTIMENT_MODEL,
 )
+_EXAMPLES = {
+    Use.ENCODE: KNOWN_MODELS[0],
+    Use.GENERATE: "distilbert/distilgpt2 or google/flan-t5-small",
+    Use.CLASSIFY: SENTIMENT_MODEL,
+}
 
 _FILES = (
     "config.json",
@@ -70,6 +101,7 @@ class ModelFiles:
     revision: str  # a Hub commit, or a digest of the folder's files
     folder: Path
     config: dict[str, Any]
+    use: Use
 
     @property
     def family(self) -> Family:
@@ -83,10 +115,10 @@ class _NoBar(huggingface_hub.utils.tqdm):
         super().__init__(*args, **{**kwargs, "disable": True})
 
 
-def find_model(name: str, revision: str | None) -> ModelFiles:
+def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
     folder = Path(name).expanduser()
     if folder.is_dir():
-        name, config, digest = str(folder.resolve()), _vetted_config(name, folder), _digest(folder)
+        name, config, digest = str(folder.resolve()), _vetted_config(name, folder, use), _digest(folder)
         if revision not in (None, digest):
             raise UserError(
                 f"The model in {name} is not the one that TransformerEncoder.revision names: its files have the "
@@ -96,14 +128,14 @@ def find_model(name: str, revision: str | None) -> ModelFiles:
     else:
         # The configuration alone comes first, so that an unsupported model costs no download.
         folder = _download(name, revision, ["config.json"])
-        config, revision = _vetted_config(name, folder), folder.name
+        config, revision = _vetted_config(name, folder, use), folder.name
         _download(name, revision, list(_FILES))
     if not any(folder.glob("model*.safetensors")):
         raise UserError(
             f"{name} has no model.safetensors, and other weight formats can run code as they load. "
             "Save it with save_pretrained(folder, safe_serialization=True)."
         )
-    return ModelFiles(name, revision, folder, config)
+    return ModelFiles(name, revision, folder, config, use)
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
@@ -120,17 +152,19 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         ) from None
 
 
-def _vetted_config(name: str, folder: Path) -> dict[str, Any]:
+def _vetted_config(name: str, folder: Path, use: Use) -> dict[str, Any]:
     # As plain JSON: a model_type that transformers' Auto classes act on can run code (CVE-2026-5241).
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"{name} has no readable config.json: {error}") from None
     model_type = config.get("model_type") if isinstance(config, dict) else None
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    fitting = [kind for kind, family in FAMILIES.items() if use in family.model_classes]
+    if model_type not in fitting:
+        fault = f"cannot {use.value}" if model_type in list(FAMILIES) else "is not supported"
         raise UserError(
-            f"{name} is of the family {model_type!r}, which is not supported. The supported families are "
-            f"{', '.join(FAMILIES)}: for example {KNOWN_MODELS[0]}."
+            f"{name} is of the family {model_type!r}, which {fault} here. The families that can {use.value} are "
+            f"{', '.join(fitting)}: for example {_EXAMPLES[use]}."
         )
     return dict(config)
 

@@ -18,23 +18,27 @@ class Standardize(keras.layers.Layer):
 
     One task's texts are much alike, and so are their embeddings: what tells them apart is a small
     part of the vector. Unlike batch norm, this treats a text the same in training and in acting.
+    With `each_feature`, each has its own spread, so that the few huge ones of a GPT-2 do not drown the rest.
     """
 
-    def __init__(self, adapts: bool, name: str | None = None) -> None:
+    def __init__(self, adapts: bool, each_feature: bool = False, name: str | None = None) -> None:
         super().__init__(dtype="float32", name=name)
-        self.adapts = adapts
+        self.adapts, self.each_feature = adapts, each_feature
 
     def build(self, shape: tuple[int, ...]) -> None:
         self.batches = self.add_weight((), "zeros", trainable=False, name="batches")
         self.mean = self.add_weight(shape[-1:], "zeros", trainable=False, name="mean")
-        self.variance = self.add_weight((), "ones", trainable=False, name="variance")
+        self.variance = self.add_weight(
+            shape[-1:] if self.each_feature else (), "ones", trainable=False, name="variance"
+        )
 
     def call(self, embeddings: tf.Tensor, training: bool = False) -> tf.Tensor:
         if training and self.adapts:
             self.batches.assign_add(1.0)
             rate = tf.maximum(1.0 / self.batches, _SLOWEST_RATE)
             self.mean.assign_add(rate * (tf.reduce_mean(embeddings, axis=0) - self.mean))
-            self.variance.assign_add(rate * (tf.reduce_mean(tf.square(embeddings - self.mean)) - self.variance))
+            spread = tf.reduce_mean(tf.square(embeddings - self.mean), axis=0 if self.each_feature else None)
+            self.variance.assign_add(rate * (spread - self.variance))
         # The floor bounds the gain while all the texts so far are one and the same.
         floor = tf.reduce_mean(tf.square(self.mean)) / _LARGEST_GAIN**2 + 1e-12
         return (embeddings - self.mean) * tf.math.rsqrt(self.variance + floor)

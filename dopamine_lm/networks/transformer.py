@@ -12,7 +12,7 @@ from dopamine_lm.config.values import Count, PositiveCount
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.networks.backbone import Backbone
 from dopamine_lm.networks.hashing import hash_vector
-from dopamine_lm.networks.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL, find_model
+from dopamine_lm.networks.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL, ModelFiles, Use, find_model
 from dopamine_lm.networks.pooling import Standardize, masked_mean
 from dopamine_lm.replay.texts import PADDING
 
@@ -44,18 +44,10 @@ class TransformerEncoder(keras.layers.Layer):
         self.frozen = trainable_layers == 0
         # The policy tells the learner whether to scale the loss, which a frozen model does not need.
         super().__init__(dtype="float32" if self.frozen else dtype_policy, autocast=False)
-        name = os.fspath(model_name)
-        if name == parts.resumed_value("TransformerEncoder", "model_name"):
-            revision = revision or parts.resumed_value("TransformerEncoder", "revision")
-        files = find_model(name, revision)
-        parts.record("TransformerEncoder", "model_name", files.name)
-        parts.record("TransformerEncoder", "revision", files.revision)
-        self.backbone = Backbone(files, max_length, dtype_policy)
-        if trainable_layers != "all" and trainable_layers > self.backbone.num_layers:
-            raise UserError(
-                f"TransformerEncoder.trainable_layers is {trainable_layers}, and {name} has {self.backbone.num_layers}."
-            )
-        self.trainable_layers = None if trainable_layers == "all" else trainable_layers
+        self.backbone = Backbone(
+            recorded_model("TransformerEncoder", model_name, revision, Use.ENCODE), max_length, dtype_policy
+        )
+        self.trainable_layers = require_layers(self.backbone, trainable_layers)
         self._has_warned = False
         self.standardize = Standardize(adapts=self.frozen)
         # One text at a time, at its own length: in a batch, its last bits would depend on its neighbours.
@@ -94,3 +86,25 @@ class TransformerEncoder(keras.layers.Layer):
     def _embed(self, tokens: tf.Tensor) -> tf.Tensor:
         mask = tokens != PADDING
         return masked_mean(self.backbone.hidden_states(tf.maximum(tokens, 0), mask), mask)
+
+
+def recorded_model(part: str, model_name: str | os.PathLike[str], revision: str | None, use: Use) -> ModelFiles:
+    """Finds the model that a part names, at the revision that a continued run had, and records what it got."""
+    name = os.fspath(model_name)
+    if name == parts.resumed_value(part, "model_name"):
+        revision = revision or parts.resumed_value(part, "revision")
+    files = find_model(name, revision, use)
+    parts.record(part, "model_name", files.name)
+    parts.record(part, "revision", files.revision)
+    return files
+
+
+def require_layers(backbone: Backbone, trainable_layers: int | str) -> int | None:
+    """Returns how many top blocks learn, or None for the whole model."""
+    if isinstance(trainable_layers, str):
+        return None
+    if trainable_layers > backbone.num_layers:
+        raise UserError(
+            f"TransformerEncoder.trainable_layers is {trainable_layers}, and {backbone.name} has {backbone.num_layers}."
+        )
+    return trainable_layers

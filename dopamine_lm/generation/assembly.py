@@ -1,0 +1,71 @@
+"""Builds the parts of a generation run from the configuration, to train or to load."""
+
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from dopamine_lm.agents.agent import DQNAgent
+from dopamine_lm.config import parts, settings
+from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.errors import warn
+from dopamine_lm.generation.collector import CompletionCollector
+from dopamine_lm.generation.decoding import Decoding, Sampler, padded_length
+from dopamine_lm.generation.evaluation import evaluate_completions
+from dopamine_lm.generation.task import Generation
+from dopamine_lm.networks.language_model import LanguageModel
+from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.networks.token_values import PrefixEncoder, TokenHead
+from dopamine_lm.networks.transformer import TransformerEncoder
+from dopamine_lm.training import AgentTraining
+
+_ONLY_WITH_LANES = ("epsilon_start", "epsilon_train", "epsilon_eval", "epsilon_decay_period")
+
+
+def build_training(task: Generation, batch_size: int, seed: int, clip_rewards: bool) -> AgentTraining:
+    task.try_reward()  # before the wait for a model
+    decoding, model = _decoding_and_model()
+    tokenized = [model.tokenize(row["prompt"]) for row in task.train]
+    if cut := sum(truncated for _, truncated in tokenized):
+        warn(f"{cut} training prompts lose their beginning, to fit in {model.max_prompt_tokens} tokens.")
+    longest = max(padded_length(tokens) for tokens, _ in tokenized)
+    size = model.layout.size(2 * model.backbone.width if model.frozen else longest)
+    spaces = types.SimpleNamespace(
+        observation_space=gymnasium.spaces.Box(-np.inf, np.inf, (size,)),
+        action_space=gymnasium.spaces.Discrete(model.layout.top_k),
+    )
+    agent = DQNAgent(spaces, **_layers(model), stack_size=1)
+    agent.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
+    settings.report_ignored("DQNAgent", _ONLY_WITH_LANES, "generation explores by sampling")
+    sampler = _sampler(model, agent.actor.network, decoding, batch_size)
+    collector = CompletionCollector(task, [tokens for tokens, _ in tokenized], sampler, agent, seed, clip_rewards)
+    return AgentTraining(
+        agent, collector, lambda seeds, _, check: evaluate_completions(task, sampler, seeds, check), has_epsilon=False
+    )
+
+
+def restore_sampler(spec: EnvSpec, weights: Mapping[str, np.ndarray], batch_size: int) -> Sampler:
+    decoding, model = _decoding_and_model()
+    network = QNetwork(spec, **_layers(model), seed=0, combines=False)
+    network.build(np.asarray(spec.blank_observation())[None, None])
+    network.load(weights)
+    return _sampler(model, network, decoding, batch_size)
+
+
+def _decoding_and_model() -> tuple[Decoding, LanguageModel]:
+    names = ("model_name", "revision", "trainable_layers", "max_length", "dtype_policy")
+    decoding, arguments = Decoding(), parts.bound_arguments(TransformerEncoder, *names)
+    for name, value in arguments.items():
+        parts.record("TransformerEncoder", name, value)
+    return decoding, LanguageModel(decoding.layout, **arguments)
+
+
+def _layers(model: LanguageModel) -> dict[str, Any]:
+    return {"encoder": functools.partial(PrefixEncoder, model), "head": functools.partial(TokenHead, model=model)}
+
+
+def _sampler(model: LanguageModel, network: QNetwork, decoding: Decoding, batch_size: int) -> Sampler:
+    return Sampler(model, network, decoding, batch_size, **parts.bound_arguments(DQNAgent, "jit_compile"))

@@ -1,0 +1,84 @@
+"""Reads prompts and their extra columns, from a list or from a text, JSON Lines or CSV file."""
+
+import json
+import os
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dopamine_lm.config.statements import SHIPPED
+from dopamine_lm.errors import UserError
+from dopamine_lm.text_files import read_table, read_text
+
+Row = dict[str, Any]  # has "prompt"
+Placed = Iterator[tuple[str, Any]]  # records, each with where it stands
+
+
+def read_prompts(source: Any, column: str) -> list[Row]:
+    if isinstance(source, str | os.PathLike):
+        name, records = os.fspath(source), _from_file(Path(source).expanduser(), column)
+    elif isinstance(source, Iterable) and not isinstance(source, Mapping) and not hasattr(source, "columns"):
+        name, records = "The list", ((f"Prompt {index}", record) for index, record in enumerate(source))
+    else:
+        raise UserError(
+            f"Prompts are a file's path, or a list of strings or of dicts, not a {type(source).__name__}. "
+            "A DataFrame becomes one with to_dict('records')."
+        )
+    rows = [_row(place, record, column) for place, record in records]
+    if not rows:
+        raise UserError(f"{name} holds no prompts.")
+    return rows
+
+
+def _from_file(path: Path, column: str) -> Placed:
+    path = SHIPPED / path if not path.exists() and (SHIPPED / path).is_file() else path
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return _from_table(path, column)
+    text = read_text(path, "prompt file")
+    if path.suffix.lower() in (".jsonl", ".json", ".ndjson"):
+        return _from_json(path, text)
+    return ((str(path), line.strip()) for line in text.split("\n") if line.strip())
+
+
+def _from_json(path: Path, text: str) -> Placed:
+    is_array = text.lstrip().startswith("[")
+    for number, piece in enumerate([text] if is_array else text.split("\n")):
+        if not piece.strip():
+            continue
+        try:
+            value = json.loads(piece)
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {number + error.lineno}, is not JSON: {error.msg}.") from None
+        if is_array:
+            yield from ((f"{path}, item {index}", item) for index, item in enumerate(value, start=1))
+        else:
+            yield f"{path}, line {number + 1}", value
+
+
+def _from_table(path: Path, column: str) -> Placed:
+    (place, header), *rows = read_table(path, "prompt file")
+    _prompt_key(f"{place} (the header)", header, column)
+    for place, cells in rows:
+        yield place, {name: cell for name, cell in zip(header, cells, strict=True) if name}
+
+
+def _row(place: str, record: Any, column: str) -> Row:
+    if isinstance(record, str):
+        return {"prompt": str(record)}
+    if not isinstance(record, Mapping):
+        raise UserError(f"{place} should be a string or an object with {column!r}, and is {reprlib.repr(record)}.")
+    key = _prompt_key(place, list(record), column)
+    if not isinstance(record[key], str):
+        raise UserError(f"{place}: {key!r} should be a string, and is {reprlib.repr(record[key])}.")
+    return {**{str(name): value for name, value in record.items() if name != key}, "prompt": record[key]}
+
+
+def _prompt_key(place: str, names: list[Any], column: str) -> Any:
+    matches = [column] if column in names else [name for name in names if str(name).lower() == column.lower()]
+    if len(matches) != 1:
+        raise UserError(
+            f"{place} needs one column {column!r}, and has {reprlib.repr(names)}. "
+            "Generation.prompt_column names another."
+        )
+    return matches[0]

@@ -1,0 +1,81 @@
+"""The Q-network over a language model's next tokens."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import PositiveCount
+from dopamine_lm.networks.decoders import decoder_of
+from dopamine_lm.networks.distributions import Values
+from dopamine_lm.networks.language_model import LanguageModel
+from dopamine_lm.networks.pooling import Standardize, masked_mean
+from dopamine_lm.replay.texts import PADDING
+
+
+@configurable("model")
+class PrefixEncoder(keras.layers.Layer):
+    """A frozen model's states are in replay already. With trainable layers, a copy of it reads each prefix again."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__(autocast=False)
+        self.model = model
+        self.backbone = model.backbone if model.frozen else model.new_backbone()
+        self.decoder = decoder_of(self.backbone)
+
+    @property
+    def backbone_variables(self) -> dict[str, tf.Variable]:
+        return {} if self.model.frozen else self.backbone.top_variables(self.model.trainable_layers)
+
+    def call(self, vectors: tf.Tensor) -> tf.Tensor:
+        if self.model.frozen:
+            return vectors
+        prefix = self.model.layout.unpack(vectors)
+        completion = tf.cast(prefix.completion, tf.int32)[:, :-1]  # no state follows the last token
+        states = self.decoder.read(tf.cast(prefix.context, tf.int32), completion)
+        steps, count = tf.range(states.shape[1]), tf.math.count_nonzero(completion != PADDING, 1, True, tf.int32)
+        return tf.concat([*prefix[:-1], masked_mean(states, steps == count), masked_mean(states, steps <= count)], 1)
+
+
+@configurable("num_actions", "model")
+class TokenHead(keras.layers.Layer):
+    """A state's value, plus each candidate's embedding along a direction that the state chooses.
+
+    What is learned of one token so carries over to its kin, and a candidate costs one dot product. It starts at 0,
+    where the policy is the untuned model.
+
+    Args:
+        hidden_sizes: ReLU layers on the model's states and the completion so far.
+    """
+
+    def __init__(self, num_actions: int, model: LanguageModel, hidden_sizes: Sequence[PositiveCount] = (128,)) -> None:
+        super().__init__(autocast=False)
+        self.model = model
+        self.standardize = Standardize(adapts=True, each_feature=True, name="standardize")
+        self.hidden = [keras.layers.Dense(size, "relu", name=f"hidden_{i}") for i, size in enumerate(hidden_sizes)]
+        self.state_value = keras.layers.Dense(1, kernel_initializer="zeros", name="state_value")
+        self.direction = keras.layers.Dense(model.backbone.width + 1, kernel_initializer="zeros", name="direction")
+
+    def call(self, vectors: tf.Tensor, seed: tf.Tensor | None = None, training: bool = False) -> Values:
+        prefix = self.model.layout.unpack(vectors)
+        written = tf.cast(prefix.completion != PADDING, tf.float32)
+        bag = tf.einsum("bt,btw->bw", written, self._embedded(prefix.completion))
+        features = self.standardize(tf.concat([prefix.context, bag, written], axis=1), training=training)
+        for layer in self.hidden:
+            features = layer(features)
+        direction = self.direction(features) / math.sqrt(features.shape[1])
+        leaning = tf.einsum("bkw,bw->bk", self._embedded(prefix.candidates), direction[:, 1:])
+        advantages = leaning / math.sqrt(self.model.backbone.width) + direction[:, :1] * tf.exp(prefix.log_prior)
+        advantages -= tf.reduce_sum(tf.nn.softmax(prefix.log_prior) * advantages, axis=1, keepdims=True)
+        return Values(self.state_value(features) + advantages, log_prior=prefix.log_prior)
+
+    def _embedded(self, tokens: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self.model.backbone.token_embeddings, tf.maximum(tf.cast(tokens, tf.int32), 0)) / self._spread
+
+    @functools.cached_property
+    def _spread(self) -> float:
+        return float(np.std(self.model.backbone.token_embeddings.numpy(), axis=0).mean())

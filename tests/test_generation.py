@@ -1,0 +1,247 @@
+"""Tuning a language model: decoding, learning, rewards and the run."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tiny_models
+from helpers import CHECKOUT, bindings, cli, flags, python, rows
+from run_contents import assert_same_run
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import dopamine_lm as dlm
+from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
+from dopamine_lm.generation.assembly import build_training
+from dopamine_lm.generation.decoding import padded_left
+from dopamine_lm.generation.evaluation import distinct_share
+from dopamine_lm.generation.rewards import Reward
+from dopamine_lm.generation.task import Generation
+
+PROMPTS = [{"prompt": "go north", "wanted": "red"}, {"prompt": "open the door", "wanted": "blue"}]
+SMALL = {
+    "Runner.num_envs": 16,
+    "Runner.num_iterations": 2,
+    "Runner.training_steps": 1000,
+    "Runner.evaluation_episodes": 32,
+    "Decoding.max_new_tokens": 3,
+    "Decoding.top_k": len(tiny_models.WORDS),
+    "TokenHead.hidden_sizes": (32,),
+    "DQNAgent.batch_size": 32,
+    "DQNAgent.min_replay_history": 200,
+    "DQNAgent.replay_capacity": 2000,
+    "DQNAgent.update_period": 2,
+    "DQNAgent.target_update_period": 100,
+    "Adam.learning_rate": 3e-3,
+}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def says_the_wanted_word(prompts, completions, wanted):
+    return [word in completion.split() for word, completion in zip(wanted, completions, strict=True)]
+
+
+def tune(folder, model, changes=None, prompts=PROMPTS, reward_fn=says_the_wanted_word):
+    return dlm.tune(folder, model, prompts, reward_fn, bindings(SMALL | (changes or {})), seed=0)
+
+
+def built(model, changes=None):
+    """Returns an untrained agent and its sampler."""
+    settings = {**SMALL, "TransformerEncoder.model_name": model, **(changes or {})}
+    dlm.load_gin_configs("generation/tune.gin", bindings(settings))
+    training = build_training(Generation(PROMPTS, says_the_wanted_word), 4, 0, False)
+    return training.agent, training._collector._sampler
+
+
+def whole_pass(backbone, prompt, completion):
+    """The log-probabilities before each token, from transformers itself, with no cache and no padding."""
+    if backbone.has_encoder:
+        logits = backbone.model(input_ids=prompt[None], decoder_input_ids=np.array([[1, *completion[:-1]]])).logits[0]
+    else:
+        logits = backbone.model(input_ids=np.array([[*prompt, *completion[:-1]]])).logits[0, len(prompt) - 1 :]
+    return tf.nn.log_softmax(logits).numpy()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5-generator", slow("flan-t5-generator")])
+def test_cached_decoding_of_padded_batches_equals_the_models_whole_pass(tiny_model, family):
+    changes = {"Decoding.max_new_tokens": 6, "Decoding.top_k": 4, "Decoding.temperature": 2.0}
+    _, sampler = built(tiny_model(family), changes)
+    model, prompts = sampler.model, ["go", "open the red door", ""]
+    for prompt, completion in zip(prompts, sampler.complete(prompts, 0, keep_prefixes=True), strict=True):
+        tokens = model.tokenize(prompt)[0]
+        expected = whole_pass(model.backbone, tokens, completion.tokens)
+        assert completion.log_likelihood == pytest.approx(expected[range(len(expected)), completion.tokens].sum(), 1e-4)
+        for prefix, row in zip(completion.prefixes, expected, strict=True):
+            assert prefix.log_prior == pytest.approx(tf.nn.log_softmax(np.sort(row)[::-1][:4] / 2).numpy(), abs=1e-4)
+        assert completion.kl == pytest.approx(0, abs=1e-6)
+        # What trainable layers read in an update is what they gave in acting.
+        states = model.decoder.read(tf.constant(padded_left(tokens, 16)[None]), tf.constant([completion.tokens]))
+        stepped = np.array([prefix.context[: states.shape[-1]] for prefix in completion.prefixes])
+        assert states[0, :-1].numpy() == pytest.approx(stepped, abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("tuned")
+    return folder, tune(folder, tiny_model("gpt2"))
+
+
+def success(model, beta):
+    repeated = PROMPTS * 32
+    completions = model.generate([row["prompt"] for row in repeated], beta, seed=0)
+    return np.mean(says_the_wanted_word(None, completions, [row["wanted"] for row in repeated]))
+
+
+def test_tuning_follows_each_prompts_reward_and_beta_is_a_dial(tuned):
+    folder, model = tuned
+    against, untuned, trained = (success(model, beta) for beta in (-10, 0, None))
+    assert against < untuned < 0.4 and trained > 0.9
+    last = rows(folder)[-1]
+    assert last["eval_return"] > 0.9 and last["eval_kl"] > 0.5 and last["train_kl"] > 0.5
+    assert 1 < last["eval_perplexity"] < 2 * len(tiny_models.WORDS) and 0 < last["eval_distinct_1"] < 0.2
+    assert EventAccumulator(str(folder / "tensorboard")).Reload().Tags()["tensors"] == ["Eval/Samples"]
+
+
+def test_a_seeded_completion_depends_on_no_neighbour_and_beta_0_is_the_untuned_model(tuned, tiny_model):
+    _, model = tuned
+    prompts = [" ".join(["go"] * count) for count in range(1, 13)]
+    together = model.generate(prompts + prompts, seed=3)
+    assert [model.generate([prompt], seed=3)[0] for prompt in prompts] == together[:12] != together[12:]
+    assert model.generate(prompts[::-1], seed=3) == together[:12][::-1] != model.generate(prompts[::-1], seed=4)
+    untuned = built(tiny_model("gpt2"))[1].complete(prompts[:8], 3)
+    assert model.generate(prompts[:8], beta=0, seed=3) == [completion.text for completion in untuned]
+
+
+def test_a_long_prompt_loses_its_beginning(tuned):
+    with pytest.warns(RunWarning, match="1 prompts lost their beginning, to fit in 37 tokens"):
+        assert len(tuned[1].generate(["go " * 5000, "\ud800"])) == 2
+
+
+def test_the_command_generates_in_a_new_process_without_the_reward(tuned):
+    folder, model = tuned
+    result = cli("generate", f"--base_dir={folder}", "--prompt=go north", "--num_samples=3", "--seed=1", "--beta=5")
+    lines = [json.loads(line) for line in result.stdout.splitlines()]
+    assert lines == [{"prompt": "go north", "completion": text} for text in model.generate(["go north"] * 3, 5, 1)]
+
+
+def test_a_run_continues_exactly_and_only_with_its_prompts(tuned, tiny_model, tmp_path):
+    tune(tmp_path, tiny_model("gpt2"), {"Runner.num_iterations": 1})
+    with pytest.raises(UserError, match="made with other prompts"):
+        tune(tmp_path, tiny_model("gpt2"), prompts=PROMPTS[:1])
+    tune(tmp_path, tiny_model("gpt2"))
+    assert_same_run(tmp_path, tuned[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "policy", "layers"),
+    [
+        slow(family, policy, layers)
+        for family in ("gpt2", "t5-generator")
+        for policy, layers in (("float32", 1), ("mixed_bfloat16", 0), ("mixed_bfloat16", "all"))
+    ],
+)
+def test_each_kind_of_model_learns(tiny_model, tmp_path, family, policy, layers):
+    changes = {"TransformerEncoder.dtype_policy": policy, "TransformerEncoder.trainable_layers": layers}
+    changes |= {"DQNAgent.batch_size": 16, "DQNAgent.batches_per_update": 2, "Adam.learning_rate": 2e-3}
+    model = tune(tmp_path, tiny_model(family), changes)
+    assert success(model, None) > 0.85 > 0.5 > success(model, 0)
+    assert (b"backbone/" in next(tmp_path.glob("checkpoints/*/policy.safetensors")).read_bytes()) == bool(layers)
+
+
+def test_a_stop_string_or_the_end_token_ends_a_completion(tiny_model):
+    _, sampler = built(tiny_model("gpt2"), {"Decoding.max_new_tokens": 30, "Decoding.stop_strings": ("red", " doo")})
+    completions = sampler.complete(["go"] * 24, 0)
+    assert {tiny_models.WORDS[each.tokens[-1]] for each in completions} == {"red", "door", "[END]"}
+    assert not any(stop in each.text for each in completions for stop in ("red", " doo", "[END]"))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("bert", {}, "'bert', which cannot generate text.*distilgpt2"),
+        ("gpt2", {"Decoding.max_new_tokens": tiny_models.POSITIONS}, "leaves no room for a prompt"),
+        ("gpt2", {"Decoding.top_k": 99}, "the model has 12 tokens"),
+        ("gpt2", {"TransformerEncoder.dtype_policy": "mixed_float16"}, "bfloat16"),
+    ],
+)
+def test_an_impossible_model_is_refused(tiny_model, family, changes, message):
+    with pytest.raises(UserError, match=message):
+        built(tiny_model(family), changes)
+
+
+@pytest.mark.parametrize(
+    ("reward_fn", "message"),
+    [
+        (lambda prompts, completions: [1.0], "wrong length: 1 rewards for 3 completions"),
+        (lambda prompts, completions: 1.0, "must return a list of numbers, and returned 1.0"),
+        (lambda prompts, completions: ["1"] * 3, "must return a list of numbers"),
+        (lambda prompts, completions: [1, None, 1], "must return a list of numbers"),
+        (lambda prompts, completions: [1, math.nan, 1], "returned NaN for the prompt 'open the door'"),
+        (lambda prompts, completions, topic: [], r"other columns \(wanted\).*'topic'"),
+        (lambda completions: [], "must take prompts, completions"),
+        ([len, len], r"\(weight, function\) pairs"),
+    ],
+)
+def test_a_faulty_reward_is_named_before_a_model_loads(tmp_path, reward_fn, message):
+    with pytest.raises(UserError, match=message):
+        tune(tmp_path, "no such model", reward_fn=reward_fn)
+
+
+def test_a_reward_that_raises_keeps_its_traceback(tmp_path):
+    with pytest.raises(EnvironmentCrash, match="reward function <lambda> raised") as caught:
+        tune(tmp_path, "no such model", reward_fn=lambda prompts, completions: 1 / 0)
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+def test_a_weighted_sum_gives_each_function_the_columns_that_it_takes():
+    def all_columns(prompts, completions, **columns):
+        return np.array([[len(columns["Target Word"][0])], [columns["n"][1] is None]])
+
+    terms = [(2, lambda _, texts: map(len, texts)), (-1, lambda _, __, target_word: [len(w) for w in target_word])]
+    table = [{"prompt": "a", "Target Word": "xyz", "n": 1}, {"prompt": "b", "Target Word": "x"}]
+    assert Reward([*terms, (0.5, all_columns)], ["Target Word", "n"])(table, ["12", "1"]) == [4 - 3 + 1.5, 2 - 1 + 0.5]
+
+
+@pytest.mark.full
+def test_the_sentiment_classifier_as_a_reward():
+    positive = dlm.ClassifierReward(label="positive")
+    good, bad = positive(["The film was", "The film was"], [" wonderful.", " a dull and tiresome waste of an evening."])
+    assert good > 0.9 > 0.1 > bad and positive(["The film was"], [" wonderful."]) == pytest.approx([good], abs=1e-5)
+    with pytest.raises(UserError, match="has: negative, positive"):
+        dlm.ClassifierReward(label="joy")
+    with pytest.raises(UserError, match="lacks"):
+        dlm.ClassifierReward("distilbert/distilbert-base-uncased")
+
+
+BRIEF = {
+    "Runner.num_envs": 4,
+    "Runner.num_iterations": 1,
+    "Runner.training_steps": 100,
+    "Runner.evaluation_episodes": 4,
+    "DQNAgent.min_replay_history": 20,
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["short_answers", "dialogue_replies"])
+def test_the_examples_run(tmp_path, name):
+    result = python(CHECKOUT / f"examples/{name}.py", tmp_path, *bindings(BRIEF))
+    assert result.returncode == 0 and result.stdout.startswith("beta 0: ["), result.stderr
+    assert "Warning" not in result.stderr and rows(tmp_path)[-1]["gradient_norm"] > 0
+
+
+@pytest.mark.full
+def test_the_sentiment_config_trains_continues_and_evaluates(tmp_path):
+    assert not cli("train", f"--base_dir={tmp_path}", "--gin_files=generation/sentiment.gin", *flags(BRIEF)).returncode
+    continued = cli("train", f"--base_dir={tmp_path}", *flags({"Runner.num_iterations": 2}))
+    assert len(rows(tmp_path)) == 2 and "Warning" not in continued.stderr
+    untuned = json.loads(cli("evaluate", f"--base_dir={tmp_path}", *flags({"Decoding.beta": 0})).stdout)
+    assert untuned["kl"] == 0 and 0 < untuned["mean_return"] < 1
+
+
+def test_distinct_ngrams():
+    assert [distinct_share([[1, 2, 1, 2], [2, 1]], n) for n in (1, 2, 3, 5)] == [2 / 6, 2 / 4, 1, None]

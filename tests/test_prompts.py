@@ -1,0 +1,61 @@
+import pytest
+
+from dopamine_lm.errors import UserError
+from dopamine_lm.generation.prompts import read_prompts
+from dopamine_lm.generation.task import Generation
+
+ROWS = [{"prompt": 'Say "é", then\nstop', "topic": "a"}, {"prompt": "NA", "topic": ""}]
+
+
+def read(tmp_path, name, content, column="prompt"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_prompts(tmp_path / name, column)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'prompt,topic\n"Say ""é"", then\nstop",a\nNA,\n'),
+        ("a.CSV", '\ufeff\r\n,,\r\ntopic, Prompt ,\r\na,"Say ""é"", then\r\nstop",\r\n\r\n,NA,'),
+        ("a.csv", 'prompt;topic\n"Say ""é"", then\nstop";a\nNA\n'),
+        ("a.tsv", 'prompt\ttopic\n"Say ""é"", then\nstop"\ta\nNA\t\n'),
+        ("a.jsonl", '\ufeff{"Prompt": "Say \\"é\\", then\\nstop", "topic": "a"}\r\n\r\n{"prompt": "NA", "topic": ""}'),
+        ("a.json", '[\n{"prompt": "Say \\"é\\", then\\nstop", "topic": "a"},\n{"prompt": "NA", "topic": ""}\n]'),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    assert read(tmp_path, name, content) == ROWS
+
+
+def test_a_text_file_has_a_prompt_a_line(tmp_path):
+    assert read(tmp_path, "a.txt", "\ufeffone, two \r\n\r\nthree\u2028four") == [
+        {"prompt": "one, two"},
+        {"prompt": "three\u2028four"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "\n\n", "holds no prompts"),
+        ("a.txt", "é".encode("cp1252"), "is not UTF-8"),
+        ("a.csv", "text,topic\na,b\n", r"line 1 \(the header\) needs one column 'prompt'.*prompt_column"),
+        ("a.csv", "prompt\nWell, then\n", "line 2: more cells than the header"),
+        ("a.csv", "prompt,a,a\n1,2,3\n", "names a column twice"),
+        ("a.csv", 'prompt\n"never closed\nb\n', "is not CSV"),
+        ("a.jsonl", '"a"\n\n{"prompt": "b"\n', "line 3, is not JSON"),
+        ("a.jsonl", '{"prompt": 7}', "line 1: 'prompt' should be a string, and is 7"),
+        ("a.json", '["a", null]', "item 2 should be a string or an object"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, name, content)
+
+
+def test_held_out_prompts_are_never_trained_on_whatever_their_order():
+    prompts = [f"prompt {number % 50}" for number in range(100)]
+    first, second = (Generation(each, lambda prompts, _: [0] * len(prompts)) for each in (prompts, prompts[::-1]))
+    held_out = {row["prompt"] for row in first.evaluation}
+    assert len(held_out) == 5 and held_out == {row["prompt"] for row in second.evaluation}
+    assert len(first.train) == 90 and not held_out & {row["prompt"] for row in first.train}
