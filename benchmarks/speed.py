@@ -28,6 +28,7 @@ CONTESTS = {
     "pong_dqn": ([("ours", "1"), ("ours", "8")], DOPAMINE),
     "pong_rainbow": ([("ours", "1"), ("ours", "8")], DOPAMINE),
     "maze": ([("ours",)], [("sb3",)]),
+    "generation": ([("ours",)], [("sb3",)]),  # a step is a token, and the peer is transformers on PyTorch
 }
 SOLVE_SEEDS = range(5)
 

@@ -62,9 +62,26 @@ def solve(folder: str, seed: int) -> None:
     print("inf")
 
 
+def generation(folder: str) -> None:
+    settings = {
+        "Runner.num_envs": len(work.PROMPTS),
+        "Runner.num_iterations": 1,
+        "Runner.training_steps": len(work.PROMPTS),
+        "Runner.evaluation_episodes": 0,
+        "Decoding.max_new_tokens": work.NEW_TOKENS,
+        "Decoding.top_k": work.TOP_K,
+    }
+    bindings = [f"{name} = {value}" for name, value in settings.items()]
+    model = dlm.tune(folder, work.LANGUAGE_MODEL, work.PROMPTS, lambda _, texts: [0] * len(texts), bindings)
+    # What `generate` calls, which alone tells how many tokens there were.
+    work.time_generation(lambda: sum(len(each.tokens) for each in model._sampler.complete(work.PROMPTS, seed=0)))
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if sys.argv[1] == "solve":
             solve(scratch, int(sys.argv[2]))
+        elif sys.argv[1] == "generation":
+            generation(scratch)
         else:
             speed(scratch, sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else None)

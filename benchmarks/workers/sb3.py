@@ -119,5 +119,25 @@ def solve(seed: int) -> None:
     print(time.time())  # a run that ends unsolved is counted as solved then, which favours the peer
 
 
+def generation() -> None:
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.LANGUAGE_MODEL, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    model = transformers.AutoModelForCausalLM.from_pretrained(work.LANGUAGE_MODEL)
+
+    def generate() -> int:
+        inputs = tokenizer(work.PROMPTS, padding=True, return_tensors="pt")
+        tokens = model.generate(**inputs, do_sample=True, top_k=work.TOP_K, max_new_tokens=work.NEW_TOKENS)
+        return int((tokens[:, inputs["input_ids"].shape[1] :] != tokenizer.eos_token_id).sum())
+
+    work.time_generation(generate)
+
+
 if __name__ == "__main__":
-    solve(int(sys.argv[2])) if sys.argv[1] == "solve" else speed(sys.argv[1])
+    if sys.argv[1] == "solve":
+        solve(int(sys.argv[2]))
+    elif sys.argv[1] == "generation":
+        generation()
+    else:
+        speed(sys.argv[1])

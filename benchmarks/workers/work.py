@@ -2,12 +2,17 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZE = 32
 UPDATE_PERIOD = 4
 REPLAY_CAPACITY = 50_000
 EPSILON = 0.01  # from the end of the random steps on, so that the network acts
+
+LANGUAGE_MODEL = "distilbert/distilgpt2"
+PROMPTS = ["The film was", "I thought the book was", "In the end, the trip", "This phone is"] * 8
+NEW_TOKENS, TOP_K, TIMED_BATCHES = 20, 40, 4
 
 SOLVED_RETURN = 475
 SOLVE_EVALUATION_PERIOD = 2_500
@@ -31,6 +36,13 @@ WORK = {
     "pong_rainbow": Work(1, 160, 240, 480, 8000),
     "maze": Work(8, 400, 800, 1600, 400),
 }
+
+
+def time_generation(generate: Callable[[], int]) -> None:
+    """Prints the tokens a second of a function that samples a batch and counts its tokens."""
+    generate()
+    start = time.perf_counter()
+    print(sum(generate() for _ in range(TIMED_BATCHES)) / (time.perf_counter() - start))
 
 
 class Stopwatch:
