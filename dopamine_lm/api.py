@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import pathlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -144,6 +145,38 @@ def evaluate(
         result = saved.evaluate(restored, episodes, seed, transcribe)
         report_idle_bindings()
         return result
+
+
+def collect(
+    output: Path,
+    episodes: int,
+    base_dir: Path | None,
+    checkpoint: str,
+    gin_files: Files,
+    gin_bindings: Bindings,
+    scripted: bool,
+    epsilon: float | None,
+    seed: int,
+    trust_code: bool,
+) -> dict[str, Any]:
+    """Serves the command line."""
+    path = pathlib.Path(output).expanduser()
+    if path.exists():
+        raise UserError(f"{path} exists already. Remove it, or give another --output.")
+    if base_dir and gin_files:
+        raise UserError("A run has its own configuration. Give --base_dir or --gin_files, and not both.")
+    with (
+        _opened(base_dir, checkpoint, gin_bindings, trust_code)
+        if base_dir
+        else _configured(_read(gin_files, gin_bindings), (), trust_code)
+    ) as restored:
+        from dopamine_lm import saved
+        from dopamine_lm.config.settings import report_idle_bindings
+
+        summary = saved.collect(restored, path, episodes, seed, scripted, epsilon)
+        if not gin_files:  # a file's bindings for training are no mistake here
+            report_idle_bindings()
+        return summary
 
 
 @contextlib.contextmanager

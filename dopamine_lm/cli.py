@@ -94,6 +94,25 @@ def _generate(values: flags.FlagValues) -> None:
         print(readable if readable.isprintable() and readable == _encodable(readable) else json.dumps(record))
 
 
+def _collect_flags(values: flags.FlagValues) -> None:
+    _run_flags(values)
+    _checkpoint_flag(values)
+    flags.DEFINE_string("output", None, "A new JSON Lines file. A name in .gz is packed.", flag_values=values)
+    flags.DEFINE_integer("episodes", 100, "Or completions.", 1, flag_values=values)
+    flags.DEFINE_multi_string("gin_files", [], "In place of --base_dir, for random play.", flag_values=values)
+    flags.DEFINE_bool("scripted", False, "Play by the environment's own scripted policy.", flag_values=values)
+    flags.DEFINE_float("epsilon", None, "The share of random moves. By default none.", 0, 1, flag_values=values)
+    flags.DEFINE_integer("seed", 0, "Chooses the episodes and the random moves.", 0, flag_values=values)
+
+
+def _collect(values: flags.FlagValues) -> None:
+    if not values.output:
+        raise UserError("--output is required: it names the file to write.")
+    with contextlib.redirect_stdout(sys.stderr):
+        summary = api.collect(**values.flag_values_dict())
+    print(json.dumps(summary))
+
+
 def _encodable(text: str) -> str:
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
@@ -111,6 +130,7 @@ COMMANDS = {
         "Play episodes with a saved policy, and print the returns as JSON.", _evaluate_flags, _evaluate
     ),
     "generate": Command("Print a tuned model's completions, as JSON Lines.", _generate_flags, _generate),
+    "collect": Command("Write a data set: from a run, a scripted policy or random play.", _collect_flags, _collect),
     "configs": Command("List the shipped gin configs.", lambda values: None, _configs),
 }
 
@@ -159,7 +179,7 @@ def _dispatch(arguments: list[str]) -> None:
         raise UserError(
             f"{stray[0]!r} belongs to no flag. Quote each binding, and repeat --gin_files and --gin_bindings."
         )
-    if "base_dir" in values and not values.base_dir:
+    if "base_dir" in values and not values.base_dir and name != "collect":
         raise UserError("--base_dir is required: it names the run folder.")
     command.run(values)
 

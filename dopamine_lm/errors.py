@@ -1,12 +1,19 @@
 """The errors and warnings that are addressed to users."""
 
+import contextlib
 import difflib
+import importlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 
 class UserError(ValueError):
     """A problem that the user can mend. The command line prints it without a traceback."""
+
+
+class Unbound(UserError):
+    """The configuration names no environment, or no reward. A run on a data set does without."""
 
 
 class EnvironmentCrash(RuntimeError):
@@ -20,6 +27,26 @@ class RunWarning(UserWarning):
 def warn(message: str) -> None:
     # A fresh registry each time: Python would hide the repeat when a notebook cell runs again.
     warnings.warn_explicit(message, RunWarning, "dopamine_lm", 0, registry={})
+
+
+@contextlib.contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts the place before the message of a UserError from the block."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}.") from None
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.split(".")[0]:
+            raise
+        raise UserError(
+            f"This needs the package {error.name}. In your clone of dopamine_lm, run: pip install '.[{extra}]'"
+        ) from None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -19,6 +19,7 @@ class Policy:
 
     def __init__(self, actor: Actor) -> None:
         self._spec, self._players = actor.spec, Players(actor)
+        self._rngs = {0: np.random.default_rng(0)}
 
     def reset(self) -> None:
         """Begins a new episode."""
@@ -34,11 +35,11 @@ class Policy:
         return q_values[[places[action] for action in valid_actions]]
 
     def act(self, observation: Any, valid_actions: Any = None) -> int | str:
-        """Returns the greedy action, as `env.step` takes it."""
+        """Returns the action as `env.step` takes it: the greedy one, unless the run has a `DQNAgent.temperature`."""
         step = self._step(observation, valid_actions)
         if not step.allowed(self._spec).any():
             raise UserError("valid_actions allows no action.")
-        return step.env_action(self._spec, self._players.act({0: step}, {})[0].action)
+        return step.env_action(self._spec, self._players.act({0: step}, self._rngs)[0].action)
 
     def _step(self, observation: Any, valid_actions: Any) -> TimeStep:
         spec = self._spec

@@ -1,6 +1,7 @@
 """Builds a run's parts from the configuration, and starts or continues it."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -21,10 +22,12 @@ from dopamine_lm.config import parts, settings, state
 from dopamine_lm.config.values import Count, PositiveCount
 from dopamine_lm.envs.factory import create_environment, for_evaluation
 from dopamine_lm.envs.lanes import Lanes
-from dopamine_lm.errors import UserError, warn
+from dopamine_lm.errors import Unbound, UserError, warn
 from dopamine_lm.evaluation import on_lanes
 from dopamine_lm.experiment import Experiment, Schedule
 from dopamine_lm.generation.assembly import build_training
+from dopamine_lm.offline import assembly as offline
+from dopamine_lm.offline.dataset import Dataset
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.seeding import seeded
@@ -39,6 +42,7 @@ _ONLY_WITH_LANES = (
     "evaluation_steps",
     "log_info_keys",
     "generation",
+    "dataset",
 )
 
 
@@ -71,9 +75,10 @@ class Runner:
         callbacks: Sequence[Callable[..., Any]] = (),
         seed: Count | None = None,
         generation: Callable[[], Any] | None = None,
+        dataset: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
     ) -> None:
         require_eager_tensorflow()
-        if training_steps < num_envs:
+        if training_steps < num_envs and dataset is None:
             raise UserError(
                 f"Runner.training_steps, {training_steps}, counts all lanes, and is below num_envs, {num_envs}."
             )
@@ -82,7 +87,7 @@ class Runner:
         self._base_dir = RunFolder(base_dir).path
         self._create_agent_fn, self._create_environment_fn = create_agent_fn, create_environment_fn
         self._max_steps_per_episode, self._num_envs = max_steps_per_episode, num_envs
-        self._clip_rewards, self._generation = clip_rewards, generation
+        self._clip_rewards, self._generation, self._dataset = clip_rewards, generation, dataset
         self._init_from, self._init_checkpoint, self._seed = init_from, init_checkpoint, seed
         self._schedule = Schedule(
             num_iterations,
@@ -99,8 +104,13 @@ class Runner:
     def run_experiment(self) -> None:
         """Trains until the last iteration has ended. It is safe to call again."""
         with contextlib.ExitStack() as resources, self._claimed(resources) as (folder, checkpoint, seed):
-            if self._generation:
-                training = self._generation_training(self._generation, seed)
+            self._require_fitting_settings()
+            training: Training
+            if self._dataset is not None:
+                training = self._offline_training(Dataset(self._dataset), folder, checkpoint, seed, resources)
+            elif self._generation:
+                with seeded(seed):
+                    training = build_training(self._generation(), self._num_envs, seed, self._clip_rewards)
             else:
                 training = self._lane_training(folder, checkpoint is None, seed, resources)
             self._experiment(folder, checkpoint, seed, training).run()
@@ -150,9 +160,16 @@ class Runner:
         folder.write_config(settings.as_gin(effective))
         return experiment
 
-    def _lane_training(self, folder: RunFolder, is_new: bool, seed: int, resources: contextlib.ExitStack) -> Training:
+    def _require_fitting_settings(self) -> None:
         if self._schedule.evaluation_steps is not None:
             settings.report_ignored("Runner", ["evaluation_episodes"], "Runner.evaluation_steps replaces it")
+        if not self._generation:
+            return
+        if self._create_agent_fn or self._schedule.evaluation_steps is not None or self._schedule.log_info_keys:
+            raise UserError("Runner.generation takes no create_agent_fn, evaluation_steps or log_info_keys.")
+        settings.report_ignored("Runner", ["create_environment_fn", "max_steps_per_episode"], "this run generates text")
+
+    def _lane_training(self, folder: RunFolder, is_new: bool, seed: int, resources: contextlib.ExitStack) -> Training:
         with seeded(seed):
             lanes, evaluation_lanes = self._build_lanes(resources)
             agent = self._build_agent(folder, lanes.env, resources)
@@ -163,24 +180,34 @@ class Runner:
             collector.start()
         return AgentTraining(agent, collector, on_lanes(agent.actor, evaluation_lanes, agent.epsilon_eval))
 
-    def _generation_training(self, create_task: Callable[[], Any], seed: int) -> Training:
-        if self._create_agent_fn or self._schedule.evaluation_steps is not None or self._schedule.log_info_keys:
-            raise UserError("Runner.generation takes no create_agent_fn, evaluation_steps or log_info_keys.")
-        settings.report_ignored("Runner", ["create_environment_fn", "max_steps_per_episode"], "this run generates text")
+    def _offline_training(
+        self, dataset: Dataset, folder: RunFolder, saved: Checkpoint | None, seed: int, resources: contextlib.ExitStack
+    ) -> Training:
         with seeded(seed):
-            return build_training(create_task(), self._num_envs, seed, self._clip_rewards)
+            if self._generation:
+                pupil = offline.pupil_of_tokens(dataset, self._generation, self._num_envs, self._clip_rewards)
+            else:
+                lanes = None
+                with contextlib.suppress(Unbound):
+                    lanes = self._evaluation_lanes(resources)
+                build = functools.partial(self._build_agent, folder, resources=resources)
+                pupil = offline.pupil_of_steps(dataset, lanes, build, self._clip_rewards)
+            return offline.build_training(dataset, pupil, self._schedule.training_steps, saved)
+
+    def _new_lanes(self, count: int, resources: contextlib.ExitStack) -> Lanes:
+        lanes = Lanes(self._create_environment_fn, count, self._max_steps_per_episode)
+        resources.callback(lanes.close)
+        return lanes
+
+    def _evaluation_lanes(self, resources: contextlib.ExitStack) -> Lanes:
+        with for_evaluation.set_to(True):
+            return self._new_lanes(min(self._num_envs, self._schedule.most_evaluation_episodes or 1), resources)
 
     def _build_lanes(self, resources: contextlib.ExitStack) -> tuple[Lanes, Lanes | None]:
-        def build(count: int) -> Lanes:
-            lanes = Lanes(self._create_environment_fn, count, self._max_steps_per_episode)
-            resources.callback(lanes.close)
-            return lanes
-
-        training = build(self._num_envs)
+        training = self._new_lanes(self._num_envs, resources)
         if not self._schedule.most_evaluation_episodes:
             return training, None
-        with for_evaluation.set_to(True):
-            evaluation = build(min(self._num_envs, self._schedule.most_evaluation_episodes))
+        evaluation = self._evaluation_lanes(resources)
         if evaluation.env is training.env:
             raise UserError("Runner.create_environment_fn must return a new environment at each call.")
         evaluation.spec.require_same(training.spec, "The evaluation environment", "the training one")

@@ -1,7 +1,8 @@
-"""Rebuilds a saved policy from its run folder, and evaluates it."""
+"""Rebuilds a saved policy from its run folder, to evaluate it or to collect with it."""
 
 import contextlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,16 @@ from dopamine_lm.config.parts import bound_arguments
 from dopamine_lm.envs.factory import for_evaluation
 from dopamine_lm.envs.lanes import Lanes, logged_info
 from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.errors import Unbound, UserError
 from dopamine_lm.evaluation import Evaluation, play_episodes
-from dopamine_lm.generation.assembly import restore_sampler
+from dopamine_lm.generation.assembly import agent_and_sampler, decoding_and_model, restore_sampler
 from dopamine_lm.generation.decoding import Sampler
 from dopamine_lm.generation.evaluation import evaluate_completions
+from dopamine_lm.offline import assembly as offline
+from dopamine_lm.offline.dataset import Dataset
+from dopamine_lm.offline.writing import played, sampled, write_dataset
 from dopamine_lm.runner import Runner
-from dopamine_lm.seeding import derive_seed
+from dopamine_lm.seeding import derive_seed, seeded
 from dopamine_lm.transcript import Transcript
 
 _DEFAULT_EPISODES = 10  # for a run that had no evaluation
@@ -27,30 +32,76 @@ def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> A
     """Call with the run's configuration loaded."""
     spec = EnvSpec(**manifest["environment"])
     if manifest["settings"].get("Runner.generation", "None") != "None":
-        return restore_sampler(spec, weights, bound_arguments(Runner, "num_envs")["num_envs"])
-    actor = Actor(spec, **bound_arguments(DQNAgent, "encoder", "head", "memory", "stack_size", "jit_compile"))
+        return restore_sampler(spec, weights, _runner("num_envs"))
+    actor = Actor(
+        spec, **bound_arguments(DQNAgent, "encoder", "head", "memory", "stack_size", "temperature", "jit_compile")
+    )
     actor.network.load(weights)
     return actor
 
 
 def evaluate(restored: Actor | Sampler, episodes: int | None, seed: int, transcribe: bool) -> dict[str, Any]:
     """Call with the run's configuration loaded."""
-    configured = bound_arguments(Runner, "evaluation_episodes")["evaluation_episodes"]
-    episodes = episodes or configured or _DEFAULT_EPISODES
+    episodes = episodes or _runner("evaluation_episodes") or _DEFAULT_EPISODES
     first_seed = derive_seed(seed, "evaluate")  # not the episodes by which the best checkpoint was chosen
     seeds = range(first_seed, first_seed + episodes)
-    if isinstance(restored, Sampler):
-        evaluation = evaluate_completions(bound_arguments(Runner, "generation")["generation"](), restored, seeds)
-    else:
-        evaluation = _play(restored, seeds, transcribe)
+    try:
+        if isinstance(restored, Sampler):
+            evaluation = evaluate_completions(_runner("generation")(), restored, seeds)
+        else:
+            evaluation = _play(restored, seeds, transcribe)
+    except Unbound:
+        if _runner("dataset") is None:
+            raise
+        evaluation = _on_held_out(restored, seeds)
     returns = [outcome.score for outcome in evaluation.outcomes]
     return {
-        "mean_return": sum(returns) / episodes,
+        "mean_return": sum(returns) / episodes if returns else None,
         "returns": returns,
         "lengths": [outcome.length for outcome in evaluation.outcomes],
         **evaluation.metrics,
         **({"transcript": "\n".join(evaluation.texts.values())} if transcribe else {}),
     }
+
+
+def collect(
+    restored: Actor | Sampler | None, output: Path, episodes: int, seed: int, scripted: bool, epsilon: float | None
+) -> dict[str, Any]:
+    """Call with a configuration loaded. Without a run, the policy is the script, random play or the untuned model."""
+    first_seed = derive_seed(seed, "collect")
+    seeds = range(first_seed, first_seed + episodes)
+    with seeded(seed), contextlib.ExitStack() as resources:
+        if create_task := _runner("generation"):
+            if scripted or epsilon is not None:
+                raise UserError("--scripted and --epsilon are for environments. A language model samples by itself.")
+            task = create_task()
+            if isinstance(restored, Sampler):
+                records = sampled(task, restored, seeds, beta=None)
+            else:
+                decoding, model = decoding_and_model()
+                records = sampled(task, agent_and_sampler(model, decoding, 1, _runner("num_envs"))[1], seeds, beta=0)
+        else:
+            assert not isinstance(restored, Sampler)
+            lanes = Lanes(_runner("create_environment_fn"), 1, _runner("max_steps_per_episode"))
+            resources.callback(lanes.close)
+            if restored:
+                lanes.spec.require_same(restored.spec, "The environment", "the policy's")
+            records = played(lanes, seeds, restored, scripted, epsilon or 0.0)
+        return write_dataset(output, records)
+
+
+def _runner(parameter: str) -> Any:
+    return bound_arguments(Runner, parameter)[parameter]
+
+
+def _on_held_out(restored: Actor | Sampler, seeds: range) -> Evaluation:
+    dataset, clip_rewards = Dataset(_runner("dataset")), _runner("clip_rewards")
+    if isinstance(restored, Sampler):
+        pupil = offline.pupil_of_tokens(dataset, _runner("generation"), restored.batch_size, clip_rewards)
+    else:
+        pupil = offline.pupil_of_steps(dataset, None, DQNAgent, clip_rewards)
+    pupil.agent.actor.network.load(restored.network.weights())
+    return offline.on_held_out(dataset, pupil)(seeds, None, lambda: None)
 
 
 def _play(actor: Actor, seeds: range, transcribe: bool) -> Evaluation:

@@ -30,6 +30,7 @@ class Actor:
         head: Callable[..., Any],
         memory: Any,
         stack_size: int,
+        temperature: float,
         jit_compile: bool,
         seed: int = 0,
     ) -> None:
@@ -41,7 +42,7 @@ class Actor:
         if memory and not spec.is_text:
             raise UserError("DQNAgent.memory needs text observations. Set it to None, and use DQNAgent.stack_size.")
         memory = memory or (TextMemory if spec.lists_actions else None)
-        self.spec, self._stack_size = spec, stack_size
+        self.spec, self._stack_size, self._temperature = spec, stack_size, temperature
         self.text_memory: TextMemory | None = memory and instance(memory, "DQNAgent.memory", "repeat_penalty")
         self.network = QNetwork(spec, encoder, head, seed, combines=memory is not None)
         with seeded(seed):  # a transformer loads here, and would draw from the caller's `random`
@@ -77,6 +78,10 @@ class Actor:
     def q_values(self, states: States, seed: tuple[int, int] | None = None) -> np.ndarray:
         """Returns [batch, actions]. Noisy layers add noise only when given a seed."""
         return self._q_values(states, *([] if seed is None else [np.array(seed, np.int64)]))[0]
+
+    def sampling_noise(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray | float:
+        """The best of the scores plus this is a draw from their softmax."""
+        return rng.gumbel(0, self._temperature, shape) if self._temperature else 0.0
 
     def repeat_penalties(self, states: States) -> np.ndarray | float:
         """The rule against loops. Whoever chooses an action takes this off the Q-values first."""

@@ -60,6 +60,7 @@ class DQNAgent:
         epsilon_train: Fraction = 0.01,
         epsilon_eval: Fraction = 0.001,
         epsilon_decay_period: Count = 250_000,
+        temperature: NonNegative = 0.0,
         novelty_bonus: NonNegative = 0.0,
         optimizer: Callable[[], Any] | keras.optimizers.Optimizer = Adam,
         learning_rate_schedule: Any = None,
@@ -71,9 +72,9 @@ class DQNAgent:
         jit_compile: bool = True,
     ) -> None:
         self.steps = 0
-        self.epsilon_eval = epsilon_eval
+        self.epsilon_eval, self.batch_size, self.jit_compile = epsilon_eval, batch_size, jit_compile
         self.tally = Tally()
-        self._min_replay_history, self._batch_size = min_replay_history, batch_size
+        self._min_replay_history = min_replay_history
         self._update_period, self._updates_per_period = update_period, updates_per_period
         self._target_update_period, self._target_update_rate = target_update_period, target_update_rate
         self._epsilon_schedule = (min_replay_history, epsilon_decay_period, epsilon_train, epsilon_start)
@@ -98,20 +99,13 @@ class DQNAgent:
                 head=head,
                 memory=memory,
                 stack_size=stack_size,
+                temperature=temperature,
                 jit_compile=jit_compile,
                 seed=seed,
             )
-            store, blank = _store_for(self.actor)
-            self.replay = Replay(
-                store,
-                instance(sampler, "DQNAgent.sampler", "sample"),
-                blank,
-                capacity=replay_capacity,
-                num_actions=spec.num_actions,
-                stack_size=stack_size,
-                horizon=update_horizon,
-                gamma=gamma,
-            )
+            self._sampler = instance(sampler, "DQNAgent.sampler", "sample")
+            self._stack_size, self._horizon, self._gamma = stack_size, update_horizon, gamma
+            self.replay = self._replay(replay_capacity, self._sampler)
             target = QNetwork(spec, encoder, head, derive_seed(seed, "target"), self.actor.text_memory is not None)
             target.build(self.actor.states([self.actor.blank_state]))
             self.learner = Learner(
@@ -142,7 +136,8 @@ class DQNAgent:
             return exploration.random_allowed(allowed, self._rng).tolist()
         states = self.replay.current_states()
         q_values = self.actor.q_values(states, (self._acting_seed, self.steps))
-        actions = exploration.best_allowed(q_values - self.actor.repeat_penalties(states), allowed)
+        scores = q_values - self.actor.repeat_penalties(states) + self.actor.sampling_noise(allowed.shape, self._rng)
+        actions = exploration.best_allowed(scores, allowed)
         if explores.any():
             actions[explores] = exploration.random_allowed(allowed[explores], self._rng)
         return actions.tolist()
@@ -184,6 +179,15 @@ class DQNAgent:
         with self.learning():
             pass
 
+    def new_replay(self, observations: int, trains: bool) -> Replay:
+        """Makes room for a data set. A replay that `trains` replaces ours, and a step is then an update."""
+        capacity = max(observations, 2 * (self._stack_size + self._horizon))
+        if not trains:
+            return self._replay(capacity, UniformSampler())
+        self._min_replay_history, self._update_period, self._updates_per_period = 0, 1, 1
+        self.replay = self._replay(capacity, self._sampler)
+        return self.replay
+
     def state(self) -> dict[str, Any]:
         """Returns everything but the online weights and replay's rows."""
         return {
@@ -211,6 +215,11 @@ class DQNAgent:
             self._recollections[lane] = self.actor.new_recollection()
             self._recollections[lane].notes = Notes(**json.loads(notes))
 
+    def _replay(self, capacity: int, sampler: Any) -> Replay:
+        store, blank = _store_for(self.actor)
+        sizes = {"num_actions": self.actor.spec.num_actions, "stack_size": self._stack_size, "horizon": self._horizon}
+        return Replay(store, sampler, blank, capacity=capacity, gamma=self._gamma, **sizes)
+
     def _perceive(self, lane: int, step: TimeStep) -> Percept:
         percept = self._recollections[lane].see(step) if self._recollections else self.actor.perceive(step.observation)
         if truncated := getattr(percept, "truncated", 0):
@@ -219,7 +228,7 @@ class DQNAgent:
 
     def _start_updates(self, count: int) -> Callable[[], None]:
         step = self.steps
-        slots, batches = self.replay.sample(count * self.learner.batches_per_update, self._batch_size, self._rng)
+        slots, batches = self.replay.sample(count * self.learner.batches_per_update, self.batch_size, self._rng)
         wait = self.learner.start_updates(batches, self._schedule.factor(step) if self._schedule else 1.0)
 
         def finish() -> None:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from dopamine_lm.agents.augmentation import RandomShift
 from dopamine_lm.agents.compiled import Compiled
-from dopamine_lm.agents.losses import Loss, require_fitting_head
+from dopamine_lm.agents.losses import Loss
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
@@ -42,10 +42,11 @@ class Learner:
         jit_compile: bool,
         batches_per_update: int = 1,
     ) -> None:
-        require_fitting_head(loss, getattr(online.head, "distribution", None))
-        self.online, self.target = online, target
+        if hasattr(loss, "require_head"):  # ours refuse, before any training, a head that they cannot train
+            loss.require_head(online.head)
+        self.online, self.target, self.loss = online, target, loss
         self.updates, self.batches_per_update = 0, batches_per_update
-        self._loss, self._optimizer, self._augmentation, self._seed = loss, optimizer, augmentation, seed
+        self._optimizer, self._augmentation, self._seed = optimizer, augmentation, seed
         self._trainable = online.trainable_variables
         # A loop saves a small network the cost of a call. It makes convolutions ten times slower on a CPU.
         is_small = sum(math.prod(variable.shape) for variable in self._trainable) < _LOOP_BELOW_PARAMETERS
@@ -108,7 +109,7 @@ class Learner:
         sources = [v.value if isinstance(v, keras.Variable) else v for v in self._trainable]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            loss, errors, metrics = _checked(self._loss(self.online, self.target, batch, seed), batch)
+            loss, errors, metrics = _checked(self.loss(self.online, self.target, batch, seed), batch)
         scale = tf.identity(self._loss_scale) if self._scales_loss else 1.0
         gradients = tape.gradient(loss, sources, tf.convert_to_tensor(scale), unconnected_gradients="zero")
         metrics = {name: tf.cast(value, tf.float32) for name, value in {**metrics, "loss": loss}.items()}

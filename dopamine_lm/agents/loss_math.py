@@ -25,6 +25,16 @@ def soft_value(q_values: tf.Tensor, log_prior: tf.Tensor, allowed: tf.Tensor, be
     return (tilted - plain) / beta
 
 
+def surprise(logits: tf.Tensor, allowed: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+    """[B, A] to [B]: minus the log-probability of each action, under a softmax over the allowed ones."""
+    return tf.reduce_logsumexp(tf.where(allowed, logits, -1e30), axis=1) - select(logits, actions)
+
+
+def expectile_loss(errors: tf.Tensor, expectile: float) -> tf.Tensor:
+    """Squares, weighted by `expectile` where the estimate is too low (Kostrikov et al. 2022, equation 5)."""
+    return tf.where(errors > 0, expectile, 1 - expectile) * tf.square(errors)
+
+
 def select(values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
     """Picks one action's entry in each row: [B, A, ...] and [B] to [B, ...]."""
     chosen = actions[:, None] == tf.range(values.shape[1])

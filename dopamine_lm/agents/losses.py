@@ -9,6 +9,7 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Fraction, Positive
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
+from dopamine_lm.networks.implicit import ImplicitHead
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.replay.buffer import Batch
@@ -38,8 +39,14 @@ class QLearningLoss:
         self._double = double
         self.huber_delta = huber_delta
 
+    def require_head(self, head: Any) -> None:
+        _require_huber_for_quantiles(self, head)
+
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
+        return _output(now, self.errors(now, online, target, batch, seed), batch)
+
+    def errors(self, now: Values, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> tf.Tensor:
         after = target(batch.next_observations, fold_in(seed, 1))
         chooser = online(batch.next_observations, fold_in(seed, 2)) if self._double else after
         next_actions = greedy_actions(chooser.q_values, batch.next_action_mask)
@@ -49,8 +56,7 @@ class QLearningLoss:
         returns = batch.rewards[:, None] + batch.discounts[:, None] * now.atoms
         targets = project(returns, tf.nn.softmax(select(after.logits, next_actions)), now.atoms)
         log_probabilities = tf.nn.log_softmax(select(now.logits, batch.actions))
-        errors = -tf.reduce_sum(tf.stop_gradient(targets) * log_probabilities, axis=-1)
-        return _weighted(errors, select(now.q_values, batch.actions), batch)
+        return -tf.reduce_sum(tf.stop_gradient(targets) * log_probabilities, axis=-1)
 
 
 @configurable()
@@ -73,6 +79,14 @@ class MunchausenLoss:
         self._temperature, self._bonus_scale, self._bonus_limit = temperature, bonus_scale, bonus_limit
         self.huber_delta = huber_delta
 
+    def require_head(self, head: Any) -> None:
+        if isinstance(distribution := _distribution(self, head), Categorical):
+            raise UserError(
+                f"MunchausenLoss regresses on values or quantiles, and cannot train {_binding(distribution)}. "
+                "Set that to None, @Quantiles or @ImplicitQuantiles."
+            )
+        _require_huber_for_quantiles(self, head)
+
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
         before, after = (target(states, fold_in(seed, 1)) for states in (batch.observations, batch.next_observations))
@@ -80,7 +94,8 @@ class MunchausenLoss:
         rewards = batch.rewards + self._bonus_scale * tf.maximum(select(log_policy, batch.actions), -self._bonus_limit)
         next_policy, next_log_policy = soft_policy(after.q_values, batch.next_action_mask, self._temperature)
         next_values = tf.reduce_sum(next_policy[..., None] * (_returns(after) - next_log_policy[..., None]), axis=1)
-        return _regression(now, rewards[:, None] + batch.discounts[:, None] * next_values, batch, self.huber_delta)
+        targets = rewards[:, None] + batch.discounts[:, None] * next_values
+        return _output(now, _regression(now, targets, batch, self.huber_delta), batch)
 
 
 @configurable()
@@ -93,29 +108,45 @@ class SoftQLoss:
     def __init__(self, beta: Positive = 10.0, huber_delta: Positive | None = None) -> None:
         self._beta, self.huber_delta = beta, huber_delta
 
+    def require_head(self, head: Any) -> None:
+        require_plain_values(self, head)
+
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
         after = target(batch.next_observations, fold_in(seed, 1))
         log_prior = tf.zeros_like(after.q_values) if after.log_prior is None else after.log_prior
         next_values = soft_value(after.q_values, log_prior, batch.next_action_mask, self._beta)
-        return _regression(now, (batch.rewards + batch.discounts * next_values)[:, None], batch, self.huber_delta)
+        targets = (batch.rewards + batch.discounts * next_values)[:, None]
+        return _output(now, _regression(now, targets, batch, self.huber_delta), batch)
 
 
-def require_fitting_head(loss: Any, distribution: Any) -> None:
-    """Refuses, before any training, a loss of ours that cannot train this kind of head."""
-    head = f"QHead.distribution = @{type(distribution).__name__}"
-    if isinstance(loss, MunchausenLoss) and isinstance(distribution, Categorical):
+def require_plain_values(loss: Any, head: Any) -> None:
+    if (distribution := _distribution(loss, head)) is not None:
         raise UserError(
-            f"MunchausenLoss regresses on values or quantiles, and cannot train {head}. "
-            "Set that to None, @Quantiles or @ImplicitQuantiles."
+            f"{type(loss).__name__} works on plain values, and cannot train {_binding(distribution)}. Set that to None."
         )
-    if isinstance(loss, SoftQLoss) and distribution is not None:
-        raise UserError(f"SoftQLoss regresses on plain values, and cannot train {head}. Set that to None.")
-    is_quadratic = isinstance(loss, QLearningLoss | MunchausenLoss) and loss.huber_delta is None
-    if is_quadratic and isinstance(distribution, Quantiles | ImplicitQuantiles):
+
+
+def weighted(errors: tf.Tensor, taken: tf.Tensor, batch: Batch) -> LossOutput:
+    return tf.reduce_mean(batch.weights * errors), errors, {"mean_q": tf.reduce_mean(taken)}
+
+
+def _distribution(loss: Any, head: Any) -> Any:
+    if isinstance(head, ImplicitHead):
+        raise UserError(f"{type(loss).__name__} cannot train an ImplicitHead. Set DQNAgent.loss = @ImplicitQLoss.")
+    return getattr(head, "distribution", None)
+
+
+def _binding(distribution: Any) -> str:
+    return f"QHead.distribution = @{type(distribution).__name__}"
+
+
+def _require_huber_for_quantiles(loss: Any, head: Any) -> None:
+    distribution = _distribution(loss, head)
+    if loss.huber_delta is None and isinstance(distribution, Quantiles | ImplicitQuantiles):
         raise UserError(
-            f"With {type(loss).__name__}.huber_delta = None, {head} would learn expectiles and not quantiles. "
-            "Set it to a number, such as 1."
+            f"With {type(loss).__name__}.huber_delta = None, {_binding(distribution)} would learn expectiles and not "
+            "quantiles. Set it to a number, such as 1."
         )
 
 
@@ -124,13 +155,13 @@ def _returns(values: Values) -> tf.Tensor:
     return values.q_values[..., None] if values.quantiles is None else values.quantiles
 
 
-def _regression(now: Values, targets: tf.Tensor, batch: Batch, delta: float | None) -> LossOutput:
+def _regression(now: Values, targets: tf.Tensor, batch: Batch, delta: float | None) -> tf.Tensor:
     taken, targets = select(_returns(now), batch.actions), tf.stop_gradient(targets)
     if now.quantiles is None:
-        return _weighted(huber(targets - taken, delta)[:, 0], taken, batch)
+        return huber(targets - taken, delta)[:, 0]
     assert delta is not None
-    return _weighted(quantile_huber(taken, now.fractions, targets, delta), taken, batch)
+    return quantile_huber(taken, now.fractions, targets, delta)
 
 
-def _weighted(errors: tf.Tensor, taken: tf.Tensor, batch: Batch) -> LossOutput:
-    return tf.reduce_mean(batch.weights * errors), errors, {"mean_q": tf.reduce_mean(taken)}
+def _output(now: Values, errors: tf.Tensor, batch: Batch) -> LossOutput:
+    return weighted(errors, select(_returns(now), batch.actions), batch)

@@ -35,7 +35,7 @@ class Players:
         return self._actor.q_values(self._actor.states([copy.copy(self._memories[lane]).see(step)]))[0]
 
     def act(self, steps: Mapping[int, TimeStep], rngs: Mapping[int, np.random.Generator]) -> dict[int, Choice]:
-        """Answers the newest step of each lane in play. A lane without a generator is greedy."""
+        """Answers the newest step of each lane in play, with that lane's generator."""
         actor = self._actor
         memories = {lane: copy.copy(self._memories[lane]) for lane in steps}  # a refused step leaves no trace
         for lane, step in steps.items():
@@ -45,10 +45,10 @@ class Players:
         scores = q_values - actor.repeat_penalties(states)
         choices = {}
         for lane, step in steps.items():
-            allowed, rng = step.allowed(actor.spec), rngs.get(lane)
+            allowed, rng = step.allowed(actor.spec), rngs[lane]
             own_q_values, own_scores = q_values[lane, : len(allowed)], scores[lane, : len(allowed)]
-            explores = rng is not None and rng.random() < self._epsilon
-            ranking = rng.random(len(allowed)) if rng and explores else own_scores
+            explores = rng.random() < self._epsilon
+            ranking = rng.random(len(allowed)) if explores else own_scores + actor.sampling_noise(allowed.shape, rng)
             action = int(exploration.best_allowed(ranking, allowed))
             choices[lane] = Choice(action, own_q_values, own_scores, allowed, explores)
             memories[lane].took(action)

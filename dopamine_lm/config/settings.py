@@ -29,6 +29,7 @@ SAFE_TO_CHANGE = frozenset(
         "Runner.keep_every",
         "Runner.log_info_keys",
         "Runner.callbacks",
+        "Runner.dataset",  # its content is compared instead
         "DQNAgent.epsilon_eval",
         "create_environment.eval_kwargs",
         "Generation.eval_prompts",

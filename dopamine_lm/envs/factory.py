@@ -10,7 +10,7 @@ from dopamine_lm import user_code
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.context import ContextValue
 from dopamine_lm.envs import atari
-from dopamine_lm.errors import UserError, did_you_mean
+from dopamine_lm.errors import Unbound, UserError, did_you_mean
 
 for_evaluation = ContextValue(False)
 
@@ -31,7 +31,7 @@ def create_environment(
         wrappers: applied in order; each takes an environment and returns one.
     """
     if name is None:
-        raise UserError("No environment is named. Bind create_environment.name, or pass a gin file that does.")
+        raise Unbound("No environment is named. Bind create_environment.name, or pass a gin file that does.")
     arguments = {**(kwargs or {}), **((eval_kwargs or {}) if for_evaluation.get() else {})}
     module, _, env_id = name.rpartition(":")
     if module:

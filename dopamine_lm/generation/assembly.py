@@ -14,48 +14,53 @@ from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import warn
 from dopamine_lm.generation.collector import CompletionCollector
 from dopamine_lm.generation.decoding import Decoding, Sampler, padded_length
-from dopamine_lm.generation.evaluation import evaluate_completions
+from dopamine_lm.generation.evaluation import on_prompts
 from dopamine_lm.generation.task import Generation
+from dopamine_lm.networks.implicit import ImplicitHead
 from dopamine_lm.networks.language_model import LanguageModel
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.token_values import PrefixEncoder, TokenHead
 from dopamine_lm.networks.transformer import TransformerEncoder
 from dopamine_lm.training import AgentTraining
 
-_ONLY_WITH_LANES = ("epsilon_start", "epsilon_train", "epsilon_eval", "epsilon_decay_period")
+_ONLY_WITH_LANES = ("epsilon_start", "epsilon_train", "epsilon_eval", "epsilon_decay_period", "temperature")
 
 
 def build_training(task: Generation, batch_size: int, seed: int, clip_rewards: bool) -> AgentTraining:
     task.try_reward()  # before the wait for a model
-    decoding, model = _decoding_and_model()
+    decoding, model = decoding_and_model()
     tokenized = [model.tokenize(row["prompt"]) for row in task.train]
     if cut := sum(truncated for _, truncated in tokenized):
         warn(f"{cut} training prompts lose their beginning, to fit in {model.max_prompt_tokens} tokens.")
-    longest = max(padded_length(tokens) for tokens, _ in tokenized)
-    size = model.layout.size(2 * model.backbone.width if model.frozen else longest)
+    lengths = [padded_length(tokens) for tokens, _ in tokenized]
+    agent, sampler = agent_and_sampler(model, decoding, max(lengths), batch_size)
+    agent.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
+    settings.report_ignored("DQNAgent", _ONLY_WITH_LANES, "generation explores by sampling")
+    collector = CompletionCollector(task, lengths, sampler, agent, seed, clip_rewards)
+    return AgentTraining(agent, collector, on_prompts(task, sampler), has_epsilon=False)
+
+
+def agent_and_sampler(
+    model: LanguageModel, decoding: Decoding, prompt_length: int, batch_size: int
+) -> tuple[DQNAgent, Sampler]:
+    size = model.layout.size(2 * model.backbone.width if model.frozen else prompt_length)
     spaces = types.SimpleNamespace(
         observation_space=gymnasium.spaces.Box(-np.inf, np.inf, (size,)),
         action_space=gymnasium.spaces.Discrete(model.layout.top_k),
     )
     agent = DQNAgent(spaces, **_layers(model), stack_size=1)
-    agent.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
-    settings.report_ignored("DQNAgent", _ONLY_WITH_LANES, "generation explores by sampling")
-    sampler = _sampler(model, agent.actor.network, decoding, batch_size)
-    collector = CompletionCollector(task, [tokens for tokens, _ in tokenized], sampler, agent, seed, clip_rewards)
-    return AgentTraining(
-        agent, collector, lambda seeds, _, check: evaluate_completions(task, sampler, seeds, check), has_epsilon=False
-    )
+    return agent, _sampler(model, agent.actor.network, decoding, batch_size)
 
 
 def restore_sampler(spec: EnvSpec, weights: Mapping[str, np.ndarray], batch_size: int) -> Sampler:
-    decoding, model = _decoding_and_model()
+    decoding, model = decoding_and_model()
     network = QNetwork(spec, **_layers(model), seed=0, combines=False)
     network.build(np.asarray(spec.blank_observation())[None, None])
     network.load(weights)
     return _sampler(model, network, decoding, batch_size)
 
 
-def _decoding_and_model() -> tuple[Decoding, LanguageModel]:
+def decoding_and_model() -> tuple[Decoding, LanguageModel]:
     names = ("model_name", "revision", "trainable_layers", "max_length", "dtype_policy")
     decoding, arguments = Decoding(), parts.bound_arguments(TransformerEncoder, *names)
     for name, value in arguments.items():
@@ -64,7 +69,10 @@ def _decoding_and_model() -> tuple[Decoding, LanguageModel]:
 
 
 def _layers(model: LanguageModel) -> dict[str, Any]:
-    return {"encoder": functools.partial(PrefixEncoder, model), "head": functools.partial(TokenHead, model=model)}
+    head: Any = functools.partial(TokenHead, model=model)
+    if parts.bound_arguments(DQNAgent, "head")["head"] is ImplicitHead:
+        head = functools.partial(ImplicitHead, make_head=head)
+    return {"encoder": functools.partial(PrefixEncoder, model), "head": head}
 
 
 def _sampler(model: LanguageModel, network: QNetwork, decoding: Decoding, batch_size: int) -> Sampler:

@@ -1,6 +1,7 @@
 """Gathers an agent's training experience from batches of completions."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from dopamine_lm.agents.agent import DQNAgent
 from dopamine_lm.envs.lanes import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.evaluation import Outcome
-from dopamine_lm.generation.decoding import Completion, Sampler, padded_left, padded_length
+from dopamine_lm.generation.decoding import Completion, Sampler, padded_left
 from dopamine_lm.generation.task import Generation
 from dopamine_lm.seeding import derive_seed
 from dopamine_lm.tally import Tally
@@ -21,7 +22,7 @@ class CompletionCollector:
     def __init__(
         self,
         task: Generation,
-        tokens: list[np.ndarray],
+        lengths: list[int],
         sampler: Sampler,
         agent: DQNAgent,
         seed: int,
@@ -31,23 +32,22 @@ class CompletionCollector:
         self._task, self._sampler, self._agent, self._seed = task, sampler, agent, seed
         self._clip_rewards = clip_rewards
         self._batches = 0
-        self._tokens = tokens  # of each training prompt
+        self._lengths = lengths  # of each training prompt, padded
         self._by_length = collections.defaultdict(list)
-        for index, prompt in enumerate(tokens):
-            self._by_length[padded_length(prompt)].append(index)
+        for index, length in enumerate(lengths):
+            self._by_length[length].append(index)
 
     def step(self) -> None:
         seed, sampler = derive_seed(self._seed, "completions", self._batches), self._sampler
         rng = np.random.default_rng(seed)
         # Prompts of one length fill a batch, and each is still as likely as any other.
-        alike = self._by_length[padded_length(self._tokens[rng.integers(len(self._tokens))])]
-        chosen = rng.choice(alike, sampler.batch_size).tolist()
-        rows = [self._task.train[index] for index in chosen]
+        alike = self._by_length[self._lengths[rng.integers(len(self._lengths))]]
+        rows = [self._task.train[index] for index in rng.choice(alike, sampler.batch_size)]
         completions = sampler.complete([row["prompt"] for row in rows], seed, keep_prefixes=True)
         rewards = self._task.reward(rows, [completion.text for completion in completions])
         self._batches += 1
-        for index, completion, reward in zip(chosen, completions, rewards, strict=True):
-            self._remember(self._tokens[index], completion, reward)
+        for completion, reward in zip(completions, rewards, strict=True):
+            self._remember(completion, reward)
             Outcome(reward, len(completion.tokens), {}).add_to(self.tally, ())
             self._agent.tally.add("train_kl", completion.kl)
         self._agent.learn()
@@ -64,14 +64,24 @@ class CompletionCollector:
         self.tally, self._batches = Tally(state["tally"]), state["batches"]
         return []
 
-    def _remember(self, prompt: np.ndarray, completion: Completion, reward: float) -> None:
-        agent, layout, prefixes = self._agent, self._sampler.decoding.layout, completion.prefixes
-        if not self._sampler.model.frozen:
-            context = padded_left(prompt, max(self._by_length))
-            prefixes = [prefix._replace(context=context) for prefix in prefixes]
-        states = [layout.pack(prefix) for prefix in prefixes]
-        agent.begin(0, TimeStep(states[0]))
-        for action, state in zip(completion.actions, states[1:], strict=False):
-            agent.observe(0, action, TimeStep(state))
-        last = TimeStep(states[-1], reward=reward, terminal=True, last=True)  # that state is never valued
-        agent.observe(0, completion.actions[-1], last.clipped() if self._clip_rewards else last)
+    def _remember(self, completion: Completion, reward: float) -> None:
+        (first, *later), actions = token_steps(self._sampler, [completion], [reward], max(self._by_length))
+        self._agent.begin(0, first)
+        for action, step in zip(actions, later, strict=True):
+            self._agent.observe(0, action, step.clipped() if self._clip_rewards else step)
+
+
+def token_steps(
+    sampler: Sampler, turns: Sequence[Completion], rewards: Sequence[float], prompt_length: int
+) -> tuple[list[TimeStep], list[int]]:
+    """Makes one episode of these turns: a step before each token, and one after the last. Returns the actions too."""
+    steps, earned = [], 0.0
+    for turn, reward in zip(turns, rewards, strict=True):
+        for prefix in turn.prefixes:
+            if not sampler.model.frozen:
+                prefix = prefix._replace(context=padded_left(turn.prompt, prompt_length))
+            steps.append(TimeStep(sampler.decoding.layout.pack(prefix), reward=earned))
+            earned = 0.0
+        earned = reward
+    steps.append(steps[-1]._replace(reward=earned, terminal=True, last=True))  # its state is never valued
+    return steps, [action for turn in turns for action in turn.actions]

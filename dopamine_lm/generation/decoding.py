@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,20 +49,21 @@ class Decoding:
 
 @dataclasses.dataclass
 class Completion:
+    prompt: np.ndarray  # token ids
+    truncated: bool = False  # whether the prompt lost its beginning
     text: str = ""
     tokens: list[int] = dataclasses.field(default_factory=list)
     actions: list[int] = dataclasses.field(default_factory=list)  # each token's place among its candidates
     prefixes: list[Prefix] = dataclasses.field(default_factory=list)  # the state before each token
     kl: float = 0.0  # to the untuned model under the same sampling settings, summed over the tokens
     log_likelihood: float = 0.0  # under the untuned model, over its whole vocabulary
-    truncated: bool = False  # whether the prompt lost its beginning
 
 
 class Sampler:
     def __init__(
         self, model: LanguageModel, network: QNetwork, decoding: Decoding, batch_size: int, jit_compile: bool
     ) -> None:
-        self.model, self.decoding, self.batch_size = model, decoding, batch_size
+        self.model, self.network, self.decoding, self.batch_size = model, network, decoding, batch_size
         # With trainable layers, the Q-network's own copy of the model reads along.
         self._decoders = [model.decoder] if model.frozen else [model.decoder, network.encoder.decoder]
         compiled = functools.partial(tf.function, jit_compile=jit_compile, autograph=False)
@@ -78,60 +80,89 @@ class Sampler:
         before_step: Callable[[], None] = lambda: None,
     ) -> list[Completion]:
         """A prompt's noise and the shape of its batch depend on it alone, so its neighbours cannot change it."""
-        tokenized = [self.model.tokenize(prompt) for prompt in prompts]
-        completions = [Completion(truncated=truncated) for _, truncated in tokenized]
-        by_length, times_seen = collections.defaultdict(list), collections.Counter[str]()
-        for prompt, (tokens, _), completion in zip(prompts, tokenized, completions, strict=True):
-            noise_seed = [derive_seed(seed, ascii(prompt), part) for part in range(2)] + [times_seen[prompt]]
-            by_length[padded_length(tokens)].append((tokens, noise_seed, completion))
+        layout, times_seen = self.decoding.layout, collections.Counter[str]()
+        completions = [Completion(*self.model.tokenize(prompt)) for prompt in prompts]
+        noise_seeds = []
+        for prompt in prompts:
+            noise_seeds.append([derive_seed(seed, ascii(prompt), part) for part in range(2)] + [times_seen[prompt]])
             times_seen[prompt] += 1
-        beta = self.decoding.beta if beta is None else beta
-        for length, jobs in by_length.items():
-            for start in range(0, len(jobs), self.batch_size):
-                self._fill(length, jobs[start : start + self.batch_size], beta, keep_prefixes, before_step)
+        for batch in self._batches(completions):
+            noise = np.zeros((self.batch_size, layout.new_tokens, layout.top_k))
+            for row, index in enumerate(batch):
+                noise[row] = np.random.default_rng(noise_seeds[index]).gumbel(size=noise.shape[1:])
+            tilt = self.decoding.beta if beta is None else beta
+            self._sample([completions[index] for index in batch], noise, tilt, keep_prefixes, before_step)
         return completions
 
-    def _fill(
-        self,
-        length: int,
-        jobs: list[tuple[np.ndarray, list[int], Completion]],
-        beta: float,
-        keep_prefixes: bool,
-        before_step: Callable[[], None],
+    def follow(self, prompts: Sequence[np.ndarray], logged: Sequence[list[int]]) -> list[Completion]:
+        """Reads logged tokens as if it had written them. One outside the top k takes the last candidate's place."""
+        completions = [Completion(prompt, tokens=tokens) for prompt, tokens in zip(prompts, logged, strict=True)]
+        for batch in self._batches(completions):
+            own = [completions[index] for index in batch]
+            written = self._blank_rows()
+            for row, completion in zip(written, own, strict=False):
+                row[: len(completion.tokens)] = completion.tokens
+            steps = itertools.islice(self._prefixes(own, written), max(len(each.tokens) for each in own))
+            for index, (prefixes, _) in enumerate(steps):
+                for row, completion in enumerate(own):
+                    if index < len(completion.tokens):
+                        completion.actions.append(int(np.argmax(prefixes.candidates[row] == written[row, index])))
+                        completion.prefixes.append(Prefix(*(part[row] for part in prefixes)))
+        return completions
+
+    def _batches(self, completions: Sequence[Completion]) -> Iterator[list[int]]:
+        by_length = collections.defaultdict(list)
+        for index, completion in enumerate(completions):
+            by_length[padded_length(completion.prompt)].append(index)
+        for alike in by_length.values():
+            yield from (alike[start : start + self.batch_size] for start in range(0, len(alike), self.batch_size))
+
+    def _blank_rows(self) -> np.ndarray:
+        return np.full((self.batch_size, self.decoding.layout.new_tokens), PADDING, np.int32)
+
+    def _sample(
+        self, batch: list[Completion], noise: np.ndarray, beta: float, keeps: bool, before_step: Callable[[], None]
     ) -> None:
-        layout, (begin, step) = self.decoding.layout, self._compiled_for(length)
-        prompts = np.stack([padded_left(jobs[row % len(jobs)][0], length) for row in range(self.batch_size)])
-        noise = np.zeros((self.batch_size, layout.new_tokens, layout.top_k))
-        for row, (_, noise_seed, _) in enumerate(jobs):
-            noise[row] = np.random.default_rng(noise_seed).gumbel(size=noise.shape[1:])
-        written = np.full((self.batch_size, layout.new_tokens), PADDING, np.int32)
-        unfinished = {row: completion for row, (*_, completion) in enumerate(jobs)}
-        (tokens, caches), total = begin(prompts), 0.0
-        for index in range(layout.new_tokens):
+        written, unfinished = self._blank_rows(), dict(enumerate(batch))
+        for index, (prefixes, log_probabilities) in enumerate(self._prefixes(batch, written)):
             before_step()
-            outputs, caches = step(tokens, caches)
-            states, candidates, log_probabilities = (output.numpy() for output in outputs)
-            total = total + states
-            log_prior = _log_softmax(log_probabilities / self.decoding.temperature)
-            prefixes = Prefix(written.copy(), candidates, log_prior, np.hstack([states, total / (index + 1)]))
             log_policy = self._log_policy(prefixes, beta)
             actions = np.argmax(log_policy + noise[:, index], axis=1)
-            written[:, index] = candidates[np.arange(self.batch_size), actions]
-            tokens = tf.constant(written[:, index])
+            written[:, index] = prefixes.candidates[np.arange(self.batch_size), actions]
             for row, completion in list(unfinished.items()):
                 completion.actions.append(int(actions[row]))
-                completion.kl += float(np.exp(log_policy[row]) @ (log_policy[row] - log_prior[row]))
+                completion.kl += float(np.exp(log_policy[row]) @ (log_policy[row] - prefixes.log_prior[row]))
                 completion.log_likelihood += float(log_probabilities[row, actions[row]])
-                if keep_prefixes:
+                if keeps:
                     completion.prefixes.append(Prefix(*(part[row] for part in prefixes)))
                 if self._is_ended_by(completion, int(written[row, index])):
                     del unfinished[row]
             if not unfinished:
                 return
 
+    def _prefixes(self, batch: list[Completion], written: np.ndarray) -> Iterator[tuple[Prefix, np.ndarray]]:
+        """Yields the states before each column of `written`, and the candidates' log-probabilities among all tokens.
+
+        A column that is filled beforehand is among the candidates. The caller fills another before it goes on.
+        """
+        length = padded_length(batch[0].prompt)
+        (begin, step), columns = self._compiled_for(length), np.arange(written.shape[1])
+        prompts = np.stack([padded_left(batch[row % len(batch)].prompt, length) for row in range(self.batch_size)])
+        (tokens, caches), total = begin(prompts), 0.0
+        for index in columns.tolist():
+            outputs, caches = step(tokens, tf.constant(written[:, index]), caches)
+            states, candidates, log_probabilities = (output.numpy() for output in outputs)
+            if not np.isfinite(log_probabilities).all():
+                raise UserError(
+                    "The model gave NaN or infinity. Check its weights, and TransformerEncoder.dtype_policy."
+                )
+            total = total + states
+            log_prior = _log_softmax(log_probabilities / self.decoding.temperature)
+            so_far, context = np.where(columns < index, written, PADDING), np.hstack([states, total / (index + 1)])
+            yield Prefix(so_far, candidates, log_prior, context), log_probabilities
+            tokens = tf.constant(np.maximum(written[:, index], 0))
+
     def _log_policy(self, prefixes: Prefix, beta: float) -> np.ndarray:
-        if not np.isfinite(prefixes.log_prior).all():
-            raise UserError("The model gave NaN or infinity. Check its weights, and TransformerEncoder.dtype_policy.")
         if beta == 0:
             return np.asarray(prefixes.log_prior)
         (q_values,) = self._q_values(self.decoding.layout.pack(prefixes))
@@ -149,12 +180,14 @@ class Sampler:
         begun = [decoder.begin(prompts, self.decoding.layout.new_tokens) for decoder in self._decoders]
         return begun[0][0], [cache for _, cache in begun]
 
-    def _step(self, tokens: tf.Tensor, caches: list[Any]) -> tuple[list[tf.Tensor], list[Any]]:
+    def _step(self, tokens: tf.Tensor, logged: tf.Tensor, caches: list[Any]) -> tuple[list[tf.Tensor], list[Any]]:
         stepped = [decoder.step(tokens, cache) for decoder, cache in zip(self._decoders, caches, strict=True)]
         logits = self.model.decoder.logits(stepped[0][0])
         top = tf.math.top_k(logits, self.decoding.layout.top_k)
-        log_probabilities = top.values - tf.reduce_logsumexp(logits, axis=1, keepdims=True)
-        return [stepped[-1][0], top.indices, log_probabilities], [cache for _, cache in stepped]
+        is_outside = (logged != PADDING) & tf.reduce_all(top.indices != logged[:, None], axis=1)
+        candidates = tf.concat([top.indices[:, :-1], tf.where(is_outside, logged, top.indices[:, -1])[:, None]], axis=1)
+        log_probabilities = tf.gather(logits, candidates, batch_dims=1) - tf.reduce_logsumexp(logits, 1, keepdims=True)
+        return [stepped[-1][0], candidates, log_probabilities], [cache for _, cache in stepped]
 
 
 def padded_length(tokens: np.ndarray) -> int:

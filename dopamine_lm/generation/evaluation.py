@@ -4,11 +4,15 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from dopamine_lm.evaluation import Evaluation, Outcome
+from dopamine_lm.evaluation import Evaluation, Evaluator, Outcome
 from dopamine_lm.generation.decoding import Sampler
 from dopamine_lm.generation.task import Generation
 
 _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 8, 500
+
+
+def on_prompts(task: Generation, sampler: Sampler) -> Evaluator:
+    return lambda seeds, _, check: evaluate_completions(task, sampler, seeds, check)
 
 
 def evaluate_completions(

@@ -1,6 +1,5 @@
 """Reads prompts and their extra columns, from a list or from a text, JSON Lines or CSV file."""
 
-import json
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +8,7 @@ from typing import Any
 
 from dopamine_lm.config.statements import SHIPPED
 from dopamine_lm.errors import UserError
+from dopamine_lm.json_files import read_records
 from dopamine_lm.text_files import read_table, read_text
 
 Row = dict[str, Any]  # has "prompt"
@@ -35,25 +35,9 @@ def _from_file(path: Path, column: str) -> Placed:
     path = SHIPPED / path if not path.exists() and (SHIPPED / path).is_file() else path
     if path.suffix.lower() in (".csv", ".tsv"):
         return _from_table(path, column)
-    text = read_text(path, "prompt file")
-    if path.suffix.lower() in (".jsonl", ".json", ".ndjson"):
-        return _from_json(path, text)
-    return ((str(path), line.strip()) for line in text.split("\n") if line.strip())
-
-
-def _from_json(path: Path, text: str) -> Placed:
-    is_array = text.lstrip().startswith("[")
-    for number, piece in enumerate([text] if is_array else text.split("\n")):
-        if not piece.strip():
-            continue
-        try:
-            value = json.loads(piece)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {number + error.lineno}, is not JSON: {error.msg}.") from None
-        if is_array:
-            yield from ((f"{path}, item {index}", item) for index, item in enumerate(value, start=1))
-        else:
-            yield f"{path}, line {number + 1}", value
+    if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".json", ".ndjson")):
+        return read_records(path, "prompt file")
+    return ((str(path), line.strip()) for line in read_text(path, "prompt file").split("\n") if line.strip())
 
 
 def _from_table(path: Path, column: str) -> Placed:

@@ -6,7 +6,7 @@ from typing import Any
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Decay
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import Unbound, UserError
 from dopamine_lm.generation.prompts import Row, read_prompts
 from dopamine_lm.generation.rewards import Reward
 from dopamine_lm.seeding import derive_seed
@@ -33,7 +33,8 @@ class Generation:
         prompt_column: str = "prompt",
     ) -> None:
         if prompts is None or reward_fn is None:
-            raise UserError("Bind Generation.prompts and Generation.reward_fn, or pass both to dopamine_lm.tune.")
+            kind = Unbound if prompts is reward_fn is eval_prompts is None else UserError
+            raise kind("Bind Generation.prompts and Generation.reward_fn, or pass both to dopamine_lm.tune.")
         self.train = read_prompts(prompts, prompt_column)
         if eval_prompts is None:
             self.train, self.evaluation = _split(self.train, eval_fraction)

@@ -59,6 +59,11 @@ class Backbone:
         # GPT-2 has no token at all for an empty text.
         return np.array(tokens or [self._tokenizer.eos_token_id or 0], np.int32), truncated
 
+    def plain_tokens(self, text: str) -> list[int]:
+        """Without special tokens around it, and uncut."""
+        text = text.encode(errors="replace").decode()
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
     def detokenize(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 

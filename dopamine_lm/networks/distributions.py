@@ -1,7 +1,7 @@
 """What a head says of an action's return: its mean, probabilities over atoms, or quantiles."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -20,6 +20,9 @@ class Values(NamedTuple):
     quantiles: tf.Tensor | None = None  # [B, A, K], from a quantile head
     fractions: tf.Tensor | None = None  # [B, K], the cumulative probabilities that the quantiles are at
     log_prior: tf.Tensor | None = None  # [B, A], a language model's own log-probabilities
+    twins: Any = None  # two of [B, A], from an ImplicitHead, like the next two
+    state_values: tf.Tensor | None = None  # [B]
+    behaviour_logits: tf.Tensor | None = None  # [B, A]
 
 
 @configurable()

@@ -90,7 +90,9 @@ class QNetwork:
         encoder = {f"encoder/{index}": variable for index, variable in enumerate(self.encoder.variables)}
         backbone = {f"backbone/{name}": v for name, v in getattr(self.encoder, "backbone_variables", {}).items()}
         combiner = {} if self.combiner is None else _by_name("combiner", self.combiner)
-        return encoder | backbone | combiner | _by_name("head", self.head)
+        heads = getattr(self.head, "parts", {"head": self.head})
+        in_heads = {name: v for role, head in heads.items() for name, v in _by_name(role, head).items()}
+        return encoder | backbone | combiner | in_heads
 
     @property
     def trainable_variables(self) -> list[Any]:

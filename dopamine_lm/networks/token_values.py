@@ -54,7 +54,7 @@ class TokenHead(keras.layers.Layer):
 
     def __init__(self, num_actions: int, model: LanguageModel, hidden_sizes: Sequence[PositiveCount] = (128,)) -> None:
         super().__init__(autocast=False)
-        self.model = model
+        self.model, self.num_actions = model, num_actions
         self.standardize = Standardize(adapts=True, each_feature=True, name="standardize")
         self.hidden = [keras.layers.Dense(size, "relu", name=f"hidden_{i}") for i, size in enumerate(hidden_sizes)]
         self.state_value = keras.layers.Dense(1, kernel_initializer="zeros", name="state_value")
@@ -67,6 +67,8 @@ class TokenHead(keras.layers.Layer):
         features = self.standardize(tf.concat([prefix.context, bag, written], axis=1), training=training)
         for layer in self.hidden:
             features = layer(features)
+        if self.num_actions == 1:  # the state's value alone
+            return Values(self.state_value(features), log_prior=prefix.log_prior)
         direction = self.direction(features) / math.sqrt(features.shape[1])
         leaning = tf.einsum("bkw,bw->bk", self._embedded(prefix.candidates), direction[:, 1:])
         advantages = leaning / math.sqrt(self.model.backbone.width) + direction[:, :1] * tf.exp(prefix.log_prior)

@@ -198,12 +198,13 @@ class Replay:
 
     def _complete(self, episode: _OpenEpisode, count: int, terminal: bool) -> None:
         """Turns the oldest waiting steps into transitions that end at the newest observation."""
-        for _ in range(count):
-            total, discount = 0.0, 1.0
-            for _, _, reward in episode.waiting:
-                total += discount * reward
-                discount *= self._gamma
-            stack, action, _ = episode.waiting.pop(0)
+        total, discount, sums = 0.0, 1.0, []
+        for _, _, reward in reversed(episode.waiting):
+            total, discount = reward + self._gamma * total, discount * self._gamma
+            sums.append((total, discount))
+        completed, episode.waiting = episode.waiting[:count], episode.waiting[count:]
+        for stack, action, _ in completed:
+            total, discount = sums.pop()
             slot = self._transition_count % self.capacity
             self._transition_count += 1
             self._stacks[slot] = stack, episode.stack

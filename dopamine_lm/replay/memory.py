@@ -10,6 +10,10 @@ from dopamine_lm.errors import UserError
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
+class ReplayTooLarge(UserError):
+    figures = ""  # the message without its remedy
+
+
 def machine_bytes() -> int:
     total = int(psutil.virtual_memory().total)
     with contextlib.suppress(OSError, ValueError):  # no container, or no limit
@@ -20,7 +24,10 @@ def machine_bytes() -> int:
 def require_memory(capacity: int, bytes_per_row: int) -> None:
     needed, available = capacity * bytes_per_row, machine_bytes()
     if needed > available:
-        raise UserError(
+        figures = (
             f"A replay of {capacity:,} observations needs about {needed / 1e9:,.1f} GB, and this machine has "
-            f"{available / 1e9:,.1f} GB. Set DQNAgent.replay_capacity well below {available // bytes_per_row:,}."
+            f"{available / 1e9:,.1f} GB."
         )
+        error = ReplayTooLarge(f"{figures} Set DQNAgent.replay_capacity well below {available // bytes_per_row:,}.")
+        error.figures = figures
+        raise error

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import gymnasium
 
 from dopamine_lm.config.values import checked
-from dopamine_lm.envs.games.common import Info, Start, Step, import_extra, pick, require_offered, text_space
-from dopamine_lm.errors import UserError
+from dopamine_lm.envs.games.common import Info, Start, Step, pick, require_offered, text_space
+from dopamine_lm.errors import UserError, import_extra
 
 Pieces = Literal["Q", "R", "QR", "RR"]
 Opponent = Literal["stockfish", "random"]

@@ -1,14 +1,11 @@
 """What the text games share."""
 
-import importlib
 import string
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, TypeVar
 
 import gymnasium
 import numpy as np
-
-from dopamine_lm.errors import UserError
 
 Split = Literal["train", "dev", "test"]
 Info = dict[str, Any]
@@ -30,14 +27,3 @@ def pick(options: Sequence[T], seed: int | None, rng: np.random.Generator) -> T:
 def require_offered(action: Any, offered: Collection[str]) -> None:
     if action not in offered:
         raise ValueError(f'{action!r} is not among info["valid_actions"].')
-
-
-def import_extra(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != module.split(".")[0]:
-            raise
-        raise UserError(
-            f"This game needs the package {error.name}. In your clone of dopamine_lm, run: pip install '.[{extra}]'"
-        ) from None

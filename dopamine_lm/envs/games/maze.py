@@ -49,6 +49,15 @@ class Maze(gymnasium.Env[str, int]):
         won = self._position == GOAL
         return self._describe(), 0.0 if won else -1.0, won, False, {"won": won}
 
+    def scripted_action(self) -> int:
+        """The first move of the shortest way."""
+        row, column = self._position
+        if row == 1 and column not in (3, 9):
+            move = "right" if column < (3 if column < 6 else 9) else "left"
+        else:
+            move = "down" if row != 5 or column == GOAL[1] else "right" if column < GOAL[1] else "left"
+        return list(MOVES).index(move)
+
     def _neighbour(self, move: str) -> Cell:
         return self._position[0] + MOVES[move][0], self._position[1] + MOVES[move][1]
 

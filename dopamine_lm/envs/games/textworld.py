@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium
 
 from dopamine_lm.config.values import PositiveCount, checked
-from dopamine_lm.envs.games.common import Info, Split, Start, Step, import_extra, pick, text_space
+from dopamine_lm.envs.games.common import Info, Split, Start, Step, pick, text_space
 from dopamine_lm.envs.games.textworld_files import GeneratedGames, find_games
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, import_extra
 
 _END_OF_LOGO = re.compile(r".*\\\$\$\$\$\$\$\$ *\n", re.DOTALL)
 

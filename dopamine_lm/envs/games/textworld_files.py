@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dopamine_lm.envs.games.common import Split, import_extra
-from dopamine_lm.errors import UserError, did_you_mean
+from dopamine_lm.envs.games.common import Split
+from dopamine_lm.errors import UserError, did_you_mean, import_extra
 
 _FOLDER_NAMES = {"train": ("train",), "dev": ("dev", "valid"), "test": ("test",)}
 _FIRST_SEEDS = {"train": 1, "dev": 1_000_001, "test": 2_000_001}

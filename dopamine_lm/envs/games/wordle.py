@@ -7,8 +7,8 @@ from typing import Any
 
 import gymnasium
 
-from dopamine_lm.envs.games.common import Start, Step, import_extra, pick, require_offered, text_space
-from dopamine_lm.errors import UserError
+from dopamine_lm.envs.games.common import Start, Step, pick, require_offered, text_space
+from dopamine_lm.errors import UserError, import_extra
 from dopamine_lm.text_files import read_text
 
 _LETTERS, _TRIES = 5, 6
@@ -28,15 +28,24 @@ class Wordle(gymnasium.Env[str, str]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
         self._secret = pick(self._words, None, self.np_random)  # in turn, an evaluation would keep to one initial
-        self._board: list[str] = []
+        self._guesses: list[str] = []
         return "Wordle", {"valid_actions": list(self._words)}
 
     def step(self, action: str) -> Step:
         require_offered(action, self._words)
-        self._board.append(f"{action} {feedback(action, self._secret)}")
+        self._guesses.append(action)
         won = action == self._secret
         info = {"valid_actions": list(self._words), "won": won}
-        return "\n".join(self._board), 0.0 if won else -1.0, won or len(self._board) == _TRIES, False, info
+        ended = won or len(self._guesses) == _TRIES
+        return f"{action} {feedback(action, self._secret)}", 0.0 if won else -1.0, ended, False, info
+
+    def scripted_action(self) -> str:
+        """A random word among those that fit all the feedback so far."""
+        fitting = list(self._words)
+        for guess in self._guesses:
+            shown = feedback(guess, self._secret)
+            fitting = [word for word in fitting if feedback(guess, word) == shown]
+        return pick(fitting, None, self.np_random)
 
 
 def feedback(guess: str, secret: str) -> str:

@@ -1,0 +1,61 @@
+"""The head of implicit Q-learning, made of ordinary heads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import Positive
+from dopamine_lm.errors import UserError
+from dopamine_lm.networks.distributions import Values
+from dopamine_lm.networks.heads import QHead
+
+
+@configurable("num_actions", "make_head")
+class ImplicitHead(keras.layers.Layer):
+    """Twin Q heads, a state value, and a clone of the data's policy.
+
+    Its Q-value is the smaller twin plus log p(action) / beta, less that of the likeliest action. So the greedy
+    action is ILQL's, the largest of log p + beta * (Q - V), wherever this network acts.
+
+    Args:
+        beta: how far the values may pull the policy from the data's. None clones nothing, and trusts them fully.
+    """
+
+    def __init__(self, num_actions: int, make_head: Callable[[int], Any] = QHead, beta: Positive | None = 16.0) -> None:
+        super().__init__(autocast=False)
+        self.beta = beta
+        # The first has a plain head's name, so that Runner.init_from carries it to and from one.
+        sizes = {"head": num_actions, "twin": num_actions, "value": 1, **({"behaviour": num_actions} if beta else {})}
+        self.parts = {role: make_head(size) for role, size in sizes.items()}
+        if getattr(self.parts["head"], "distribution", None) is not None:
+            raise UserError("ImplicitHead is made of plain values. Set QHead.distribution to None.")
+
+    def call(
+        self,
+        features: tf.Tensor,
+        seed: tf.Tensor | None = None,
+        training: bool = False,
+        pairs: tf.Tensor | None = None,
+        offered: tf.Tensor | None = None,
+    ) -> Values:
+        actions = {} if pairs is None else {"pairs": pairs, "offered": offered}
+        outputs = {
+            role: part(features, seed, training=training, **({} if role == "value" else actions))
+            for role, part in self.parts.items()
+        }
+        twins, logits = (outputs["head"].q_values, outputs["twin"].q_values), None
+        q_values = tf.minimum(*twins)
+        if self.beta:
+            logits = outputs["behaviour"].q_values
+            real = logits if offered is None else tf.where(offered, logits, tf.reduce_min(logits, 1, keepdims=True))
+            q_values += (logits - tf.reduce_max(real, axis=1, keepdims=True)) / self.beta
+        return Values(
+            q_values,
+            log_prior=outputs["head"].log_prior,
+            twins=twins,
+            state_values=outputs["value"].q_values[:, 0],
+            behaviour_logits=logits,
+        )

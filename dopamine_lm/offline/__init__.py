@@ -1,0 +1,1 @@
+"""Learning from logged episodes: their files, and how they fill replay."""

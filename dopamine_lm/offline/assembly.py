@@ -1,0 +1,121 @@
+"""Builds the parts of a run that learns from a data set."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
+
+from dopamine_lm.agents.agent import DQNAgent
+from dopamine_lm.agents.offline_losses import CloningLoss
+from dopamine_lm.config import settings
+from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.errors import Unbound, UserError
+from dopamine_lm.evaluation import Evaluator, on_lanes
+from dopamine_lm.generation import assembly as generation
+from dopamine_lm.generation.decoding import padded_length
+from dopamine_lm.generation.evaluation import on_prompts
+from dopamine_lm.offline.dataset import Dataset, Share
+from dopamine_lm.offline.episodes import LoggedEpisode
+from dopamine_lm.offline.held_out import HeldOutEvaluator
+from dopamine_lm.offline.steps import StepFiller
+from dopamine_lm.offline.tokens import TokenFiller, prompts_of
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.replay.memory import ReplayTooLarge
+from dopamine_lm.runs.checkpoint import Checkpoint
+from dopamine_lm.runs.progress import Display
+from dopamine_lm.tally import Tally
+from dopamine_lm.training import AgentTraining
+
+_ONLY_ONLINE = (
+    *("epsilon_start", "epsilon_train", "epsilon_decay_period", "novelty_bonus"),
+    *("min_replay_history", "update_period", "updates_per_period"),
+)
+
+
+class Filler(Protocol):
+    steps_per_action: int  # at most
+
+    def fill(self, replay: Replay, episodes: Iterable[LoggedEpisode]) -> None: ...
+
+
+class Pupil(NamedTuple):
+    """An agent, and how a data set reaches it."""
+
+    agent: DQNAgent
+    filler: Filler
+    evaluator: Evaluator | None  # without one, held-out episodes serve
+    beta: float | None = None
+
+
+def pupil_of_steps(dataset: Dataset, lanes: Lanes | None, build: Callable[[Any], Any], clip_rewards: bool) -> Pupil:
+    agent = build(dataset.spaces() if lanes is None else lanes.env)
+    if not isinstance(agent, DQNAgent):
+        raise UserError(f"Runner.dataset needs a DQNAgent, and create_agent_fn returned {agent!r}.")
+    evaluator = None if lanes is None else on_lanes(agent.actor, lanes, agent.epsilon_eval)
+    return Pupil(agent, StepFiller(agent.actor, dataset, clip_rewards), evaluator)
+
+
+def pupil_of_tokens(dataset: Dataset, create_task: Callable[[], Any], batch_size: int, clip_rewards: bool) -> Pupil:
+    try:
+        task = create_task()
+        task.try_reward()
+    except Unbound:
+        task = None
+    decoding, model = generation.decoding_and_model()
+    episodes = dataset.episodes(dataset.split(holds_out=False)[0])
+    longest = max(padded_length(tokens) for episode in episodes for tokens, _ in prompts_of(episode, model))
+    agent, sampler = generation.agent_and_sampler(model, decoding, longest, batch_size)
+    filler = TokenFiller(agent.actor, sampler, longest, clip_rewards)
+    return Pupil(agent, filler, task and on_prompts(task, sampler), decoding.beta)
+
+
+def build_training(dataset: Dataset, pupil: Pupil, training_steps: int, saved: Checkpoint | None) -> AgentTraining:
+    agent, (training, held_out) = pupil.agent, dataset.split(holds_out=pupil.evaluator is None)
+    if saved and saved.training().get("collector", {}).get("data", dataset.digest) != dataset.digest:
+        raise UserError(
+            "The run was made with another data set. Restore that to continue it, or use a new base_dir; "
+            "Runner.init_from starts that from this run's weights."
+        )
+    if not isinstance(agent.learner.loss, CloningLoss):
+        dataset.require_rewards("every loss but CloningLoss")
+    settings.report_ignored("DQNAgent", _ONLY_ONLINE, "this run learns from a data set, and a step is an update")
+    settings.report_ignored("DQNAgent", ["replay_capacity"], "replay takes the data set's size")
+    if pupil.evaluator:
+        settings.report_ignored("Dataset", ["held_out_fraction"], "this run evaluates by playing")
+    Display().say(f"{dataset} {training.episodes:,} of them train, and {held_out.episodes:,} are held out.")
+    replay = _replay_for(pupil, training, trains=True)
+    if saved is None:  # a checkpoint has its replay
+        pupil.filler.fill(replay, dataset.episodes(training))
+    collector = DatasetCollector(agent, dataset.digest, math.gcd(training_steps, agent.learner.updates_per_call))
+    return AgentTraining(agent, collector, pupil.evaluator or on_held_out(dataset, pupil), has_epsilon=False)
+
+
+def on_held_out(dataset: Dataset, pupil: Pupil) -> Evaluator:
+    _, held_out = dataset.split(holds_out=True)
+    replay = _replay_for(pupil, held_out, trains=False)
+    pupil.filler.fill(replay, dataset.episodes(held_out))
+    return HeldOutEvaluator(pupil.agent, replay, pupil.beta)
+
+
+def _replay_for(pupil: Pupil, share: Share, trains: bool) -> Replay:
+    try:
+        return pupil.agent.new_replay(share.episodes + share.transitions * pupil.filler.steps_per_action, trains)
+    except ReplayTooLarge as error:
+        raise UserError(f"{error.figures} Replay holds the whole data set, so use a smaller one.") from None
+
+
+class DatasetCollector:
+    """Replay is full from the start, so there are only updates to count."""
+
+    def __init__(self, agent: DQNAgent, digest: str, updates_at_once: int) -> None:
+        self.tally = Tally()
+        self._agent, self._digest, self._updates_at_once = agent, digest, updates_at_once
+
+    def step(self) -> None:
+        self._agent.steps += self._updates_at_once
+        self._agent.learn()
+
+    def state(self) -> dict[str, Any]:
+        return {"data": self._digest}
+
+    def restore(self, state: dict[str, Any]) -> list[str]:
+        return []

@@ -1,0 +1,82 @@
+"""A logged episode, and the checked reading of a record's fields."""
+
+import dataclasses
+import reprlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dopamine_lm.errors import UserError
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+@dataclasses.dataclass
+class LoggedEpisode:
+    observations: list[Any]  # one more than the actions
+    actions: list[Any]  # as the environment's `step` takes them
+    rewards: list[float]
+    terminated: bool  # otherwise it was cut, and its last observation has a value
+    valid_actions: list[list[Any]] | None = None  # for each observation
+    has_rewards: bool = True
+    is_completion: bool = False  # one prompt and what follows it directly, where other texts are turns
+    place: str = ""  # where it stands, for messages
+
+
+class Kind(NamedTuple):
+    wording: str
+    fits: Callable[[Any], bool]
+
+
+def list_of(kind: Kind) -> Kind:
+    return Kind(f"a list, each item {kind.wording}", lambda value: type(value) is list and all(map(kind.fits, value)))
+
+
+ANYTHING = Kind("anything", lambda value: True)
+TEXT = Kind("a string", lambda value: isinstance(value, str))
+NUMBER = Kind("a finite number", lambda value: isinstance(value, int | float) and abs(value) <= _LARGEST_FLOAT32)
+FLAG = Kind("true or false", lambda value: isinstance(value, int | float) and value in (0, 1))
+ACTION = Kind(
+    "a string or a whole number",
+    lambda value: isinstance(value, str) or (NUMBER.fits(value) and value == int(value)),
+)
+
+
+class Fields:
+    """An object's fields, by name in any letter case."""
+
+    def __init__(self, record: Any, prefix: str = "") -> None:
+        if not isinstance(record, dict):
+            raise UserError(f"{prefix.rstrip('.') or 'a record'} should be an object, and is {reprlib.repr(record)}")
+        self._values, self._prefix = {name.lower(): value for name, value in record.items()}, prefix
+        if len(self._values) < len(record):
+            raise UserError(f"the fields {reprlib.repr(list(record))} differ only in letter case")
+
+    def __contains__(self, name: str) -> bool:
+        return self._values.get(name) is not None
+
+    def __str__(self) -> str:
+        return reprlib.repr(list(self._values))
+
+    def one(self, name: str, kind: Kind) -> Any:
+        if name not in self._values:
+            raise UserError(f"the field {self._prefix}{name} is missing")
+        return _required(self._prefix + name, self._values[name], kind)
+
+    def each(self, name: str, kind: Kind, *lengths: int) -> list[Any]:
+        """Returns a list, which must have one of the lengths if any is given."""
+        items = self.one(name, Kind("a list", lambda value: type(value) is list))
+        if lengths and len(items) not in lengths:
+            wanted = " or ".join(map(str, lengths))
+            raise UserError(f"the field {self._prefix}{name} should have {wanted} items, and has {len(items)}")
+        if not all(map(kind.fits, items)):
+            for index, item in enumerate(items):
+                _required(f"{self._prefix}{name}[{index}]", item, kind)
+        return list(items)
+
+
+def _required(name: str, value: Any, kind: Kind) -> Any:
+    if not kind.fits(value):
+        raise UserError(f"the field {name} should be {kind.wording}, and is {reprlib.repr(value)}")
+    return value

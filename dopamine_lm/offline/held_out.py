@@ -1,0 +1,46 @@
+"""Evaluates on logged episodes that training never saw."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.agents.agent import DQNAgent
+from dopamine_lm.agents.compiled import Compiled
+from dopamine_lm.agents.exploration import best_allowed
+from dopamine_lm.evaluation import Evaluation, StopCheck
+from dopamine_lm.networks.distributions import Values
+from dopamine_lm.replay.buffer import Batch, Replay
+
+
+class HeldOutEvaluator:
+    """The mean loss, with the network as its own target, and how often the policy's first choice is the logged one.
+
+    Args:
+        beta: the tilt of a language model's probabilities, or None for a policy that is greedy in its values.
+    """
+
+    def __init__(self, agent: DQNAgent, replay: Replay, beta: float | None) -> None:
+        self._agent, self._replay, self._beta = agent, replay, beta
+        self._judged = Compiled(self._judge, agent.jit_compile)
+
+    def __call__(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
+        total, size = len(self._replay) if seeds else 0, self._agent.batch_size
+        loss = agreements = 0.0
+        for start in range(0, total, size):
+            check()
+            slots = np.arange(start, start + size) % total  # the last batch keeps its shape
+            batch = self._replay.transitions(slots)._replace(weights=np.ones(size, np.float32))
+            errors, scores = self._judged(batch)
+            choices = best_allowed(scores - self._agent.actor.repeat_penalties(batch.observations), batch.action_mask)
+            loss += float(errors[: total - start].sum())
+            agreements += int((choices == batch.actions)[: total - start].sum())
+        return Evaluation([], {"loss": loss / total, "agreement": agreements / total} if total else {}, {})
+
+    def _judge(self, batch: Batch) -> list[tf.Tensor]:
+        def network(states: Any, seed: Any = None, training: bool = False) -> Values:
+            return self._agent.actor.network(states)  # no noise, and no running average moves
+
+        _, errors, _ = self._agent.learner.loss(network, network, batch, tf.zeros([2], tf.int64))  # type: ignore[arg-type]
+        values = network(batch.observations)
+        return [errors, values.q_values if self._beta is None else values.log_prior + self._beta * values.q_values]

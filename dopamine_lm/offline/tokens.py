@@ -1,0 +1,79 @@
+"""Puts logged completions and dialogues in replay, token by token."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from dopamine_lm.agents.actor import Actor
+from dopamine_lm.errors import UserError, warn
+from dopamine_lm.generation.collector import token_steps
+from dopamine_lm.generation.decoding import Sampler
+from dopamine_lm.networks.language_model import LanguageModel
+from dopamine_lm.offline.episodes import LoggedEpisode
+from dopamine_lm.offline.steps import add_episode
+from dopamine_lm.replay.buffer import Replay
+
+_BATCHES_AT_ONCE = 16  # of episodes, so that prompts of one length can fill their batches
+
+
+class TokenFiller:
+    def __init__(self, actor: Actor, sampler: Sampler, prompt_length: int, clip_rewards: bool) -> None:
+        self.steps_per_action = sampler.decoding.layout.new_tokens
+        self._actor, self._sampler, self._prompt_length = actor, sampler, prompt_length
+        self._clip_rewards = clip_rewards
+
+    def fill(self, replay: Replay, episodes: Iterable[LoggedEpisode]) -> None:
+        sampler, unread, long_prompts, long_completions = self._sampler, iter(episodes), 0, 0
+        while group := list(itertools.islice(unread, _BATCHES_AT_ONCE * sampler.batch_size)):
+            prompts = [prompt for episode in group for prompt in prompts_of(episode, sampler.model)]
+            written = [self._tokens(episode, action) for episode in group for action in episode.actions]
+            completions = sampler.follow([tokens for tokens, _ in prompts], [tokens for tokens, _ in written])
+            long_prompts += sum(is_cut for _, is_cut in prompts)
+            long_completions += sum(is_cut for _, is_cut in written)
+            turns = iter(completions)
+            for episode in group:
+                own = list(itertools.islice(turns, len(episode.actions)))
+                steps, actions = token_steps(sampler, own, episode.rewards, self._prompt_length)
+                add_episode(replay, self._actor, steps, actions, self._clip_rewards)
+        if long_prompts:
+            warn(
+                f"{long_prompts} logged prompts lose their beginning, to fit {sampler.model.max_prompt_tokens} tokens."
+            )
+        if long_completions:
+            warn(
+                f"{long_completions} logged completions are longer than Decoding.max_new_tokens, "
+                f"{self.steps_per_action}. They lose their end, and keep their reward."
+            )
+
+    def _tokens(self, episode: LoggedEpisode, action: str) -> tuple[list[int], bool]:
+        """Ends a completion as sampling would have, and returns whether its text had to be cut."""
+        backbone, stops, limit = (
+            self._sampler.model.backbone,
+            self._sampler.decoding.stop_strings,
+            self.steps_per_action,
+        )
+        tokens = backbone.plain_tokens(action if episode.is_completion else action.rstrip("\n"))
+        ending = (backbone.plain_tokens(stops[0]) if stops else []) or [backbone.end_token]
+        return (tokens + ending)[:limit], len(tokens) > limit
+
+
+def prompts_of(episode: LoggedEpisode, model: LanguageModel) -> Iterator[tuple[np.ndarray, bool]]:
+    """Tokenizes what stands before each action: a prompt, or the turns so far with a line each."""
+    for name, texts in (("observations", episode.observations), ("actions", episode.actions)):
+        if not all(isinstance(text, str) for text in texts):
+            raise UserError(f"{episode.place}: the field {name} must hold strings, for a language model to read.")
+    if episode.is_completion:
+        yield model.tokenize(episode.observations[0])
+        return
+    history = ""
+    for observation, action in zip(episode.observations, episode.actions, strict=False):
+        history += _line(observation) if observation else ""
+        tokens, is_cut = model.tokenize(history)
+        yield tokens, is_cut
+        # What was cut once stays cut, which keeps a long dialogue's time linear.
+        history = history[-16 * model.max_prompt_tokens if is_cut else 0 :] + _line(action)
+
+
+def _line(text: str) -> str:
+    return text.rstrip("\n") + "\n"

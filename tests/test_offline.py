@@ -1,0 +1,259 @@
+"""Learning from a data set."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tiny_models
+from helpers import SHORT, all_transitions, bindings, collecting, rows, train
+from run_contents import assert_same_run
+
+import dopamine_lm as dlm
+from dopamine_lm import api
+from dopamine_lm.agents.offline_losses import CloningLoss, CQLLoss, ImplicitQLoss, MonteCarloLoss
+from dopamine_lm.errors import RunWarning, UserError
+from dopamine_lm.generation.task import Generation
+from dopamine_lm.networks.distributions import Values
+from dopamine_lm.offline import assembly
+from dopamine_lm.offline.dataset import Dataset
+from dopamine_lm.runs.folder import RunFolder
+
+pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
+
+QUICK = {"Runner.num_iterations": 2, "Runner.training_steps": 256, "DQNAgent.target_update_period": 32}
+METHODS = ("cloning", "filtered_cloning", "monte_carlo", "cql", "implicit")
+
+
+def write(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+# One transition: action 0 of [0, 1], with action 2 forbidden, reward 1 and discount 0.5.
+MASK, LN3 = tf.constant([[True, True, False]]), math.log(3)
+BATCH = dlm.Batch("now", MASK, tf.constant([0]), *tf.constant([[1.0], [0.5]]), "next", MASK, tf.constant([0.5]))
+NOW = tf.constant([[0.0, LN3, 99.0]])  # its softmax gives the logged action 1/4
+
+
+def network(now, after=None):
+    return lambda states, seed, training=False: now if states == "now" else after
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (CloningLoss, math.log(4)),
+        (lambda: MonteCarloLoss(cql_weight=2), 0.5 * 1**2 + 2 * math.log(4)),
+        (lambda: CQLLoss(cql_weight=2), (1 + 0.5 * 4) - 0.5 + 2 * math.log(4)),
+    ],
+)
+def test_losses_on_paper(loss, expected):
+    values = network(Values(NOW), Values(tf.constant([[2.0, 4.0, 99.0]])))
+    total, errors, _ = loss()(values, values, BATCH, tf.zeros([2], tf.int64))
+    assert errors.numpy() == pytest.approx([expected]) and float(total) == pytest.approx(0.5 * expected)
+
+
+def test_cloning_corrects_a_prior():
+    values = network(Values(NOW, log_prior=tf.math.log([[0.75, 0.25, 0.5]])))
+    assert CloningLoss()(values, values, BATCH, tf.zeros([2], tf.int64))[1].numpy() == pytest.approx([math.log(2)])
+
+
+@pytest.mark.parametrize(("state_value", "expectile_term"), [(1.0, 0.9 * 2**2), (5.0, 0.1 * 2**2)])
+def test_implicit_q_learning_on_paper(state_value, expectile_term):
+    now = Values(NOW, twins=(NOW, NOW + 1), state_values=tf.constant([state_value]), behaviour_logits=0 * NOW)
+    online = network(now, Values(NOW, state_values=tf.constant([4.0])))
+    target = network(Values(NOW, twins=(NOW + 7, NOW + 3)))
+    _, errors, _ = ImplicitQLoss(0.9, cql_weight=0.5)(online, target, BATCH, tf.zeros([2], tf.int64))
+    twin_terms = 0.5 * 3**2 + 0.5 * 2**2 + 2 * 0.5 * math.log(4)  # the target is 1 + 0.5 * 4
+    assert errors.numpy() == pytest.approx([expectile_term + twin_terms + math.log(2)])
+
+
+def two_doors(as_text):
+    """Most take the left door for 0.4. Behind the right one, the rarer of two moves wins and the other loses."""
+    start, behind, end = ("start", "behind", "end") if as_text else np.eye(3).tolist()
+    left, right = ("left", "right") if as_text else (0, 1)
+    offers = {"valid_actions": [[right, left]] * 3} if as_text else {}
+    short = {"observations": [start, end], "actions": [left], "rewards": [0.4], "terminated": True}
+    lost, won = (
+        {"observations": [start, behind, end], "actions": [right, move], "rewards": [0, reward], "terminated": True}
+        | offers
+        for move, reward in ((left, 0), (right, 1))
+    )
+    return [short] * 70 + [lost] * 30 + [won] * 10
+
+
+# Only bootstrapping finds the rare win; the best 5% are nothing else.
+FIRST_AND_SECOND_MOVE = dict(zip(METHODS, [(0, 0), (1, 1), (0, 1), (1, 1), (1, 1)], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("method", "as_text"),
+    [
+        pytest.param(method, as_text, marks=[pytest.mark.full] * (as_text and method != "implicit"))
+        for method in METHODS
+        for as_text in (False, True)
+    ],
+)
+def test_each_method_learns_what_it_should(tmp_path, method, as_text):
+    data = two_doors(as_text)
+    settings = {**QUICK, "Runner.dataset": write(tmp_path / "data", data), "Adam.learning_rate": 3e-3}
+    settings |= {"DQNAgent.encoder": "@HashEncoder", "Combiner.width": 16} if as_text else {"MLP.hidden_sizes": (16,)}
+    settings |= {"Dataset.best_fraction": 0.05} if method == "filtered_cloning" else {}
+    train(tmp_path / "run", settings, [f"offline/{method}.gin"])
+    policy, offer = dlm.load_policy(tmp_path / "run"), ["left", "right"] if as_text else None
+    moves = []
+    for observation in data[-1]["observations"][:2]:
+        moves.append(int(policy.q_values(observation, offer).argmax()))
+        policy.act(observation, offer and ["right"])
+    assert tuple(moves) == FIRST_AND_SECOND_MOVE[method]
+    last = rows(tmp_path / "run")[-1]
+    assert (last["steps"], last["updates"], last["eval_return"]) == (512, 512, None)
+    if method == "cloning":  # of the 15 held-out moves, 4 go right at the start and 1 behind the door
+        drawn = [(policy.reset(), policy.act(data[0]["observations"][0], offer))[1] for _ in range(300)]
+        assert drawn.count(data[0]["actions"][0]) / 300 == pytest.approx(7 / 11, abs=0.12)
+        again = api.evaluate(tmp_path / "run", "latest", None, (), 0, False)
+        assert last["eval_agreement"] == again["agreement"] == 10 / 15 and last["eval_loss"] == again["loss"]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("Taxi-v4", {"stack_size": 2}), ("Blackjack-v1", {}), ("dopamine_lm/TextNav-v0", {"encoder": "hash"})],
+)
+def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, arguments):
+    from dopamine_lm.networks.hashing import HashEncoder
+
+    arguments = {"update_horizon": 3, **{key: HashEncoder if v == "hash" else v for key, v in arguments.items()}}
+    given = bindings({"create_environment.name": name, "Runner.max_steps_per_episode": 9})
+    api.collect(tmp_path / "data", 1, None, "latest", (), given, False, None, 0, False)
+    logged = json.loads((tmp_path / "data").read_text())
+
+    def create_env():
+        env = dlm.create_environment(name)
+        reset, first_seed = env.reset, dlm.seeding.derive_seed(0, "collect")
+        env.reset = lambda seed: reset(seed=first_seed)
+        return env
+
+    online, collector = collecting(create_env, max_steps=9, **arguments)
+    for action in logged["actions"]:
+        offered = collector._lanes.newest[0].valid_actions
+        collector._take([offered.index(action) if offered else action])
+    dataset = Dataset(tmp_path / "data")
+    pupil = assembly.pupil_of_steps(dataset, collector._lanes, lambda env: dlm.DQNAgent(env, **arguments), False)
+    assembly.build_training(dataset, pupil, 1, None)
+    pairs = zip(*(tf.nest.flatten(all_transitions(agent.replay)) for agent in (online, pupil.agent)), strict=True)
+    assert len(online.replay) == len(logged["actions"]) and all(np.array_equal(*pair) for pair in pairs)
+
+
+@pytest.fixture(scope="module")
+def cartpole(tmp_path_factory):
+    """Settings for a run on random play, and that run."""
+    folder = tmp_path_factory.mktemp("cartpole")
+    api.collect(folder / "data", 30, None, "latest", "classic/dqn.gin", (), False, None, 0, False)
+    settings = {**QUICK, "create_environment.name": "CartPole-v1", "MLP.hidden_sizes": (16,)}
+    settings |= {"Runner.dataset": str(folder / "data"), "Runner.evaluation_episodes": 2}
+    train(folder / "run", settings, ["offline/implicit.gin"])
+    return settings, folder / "run"
+
+
+def test_a_run_continues_exactly_and_only_with_its_data(cartpole, tmp_path):
+    settings, whole = cartpole
+    train(tmp_path / "run", settings | {"Runner.num_iterations": 1}, ["offline/implicit.gin"])
+    (tmp_path / "other").write_text((whole.parent / "data").read_text().split("\n", 1)[1])
+    with pytest.raises(UserError, match="made with another data set"):
+        dlm.train(tmp_path / "run", (), bindings({"Runner.dataset": str(tmp_path / "other")}))
+    dlm.train(tmp_path / "run", (), "Runner.num_iterations = 2")
+    assert_same_run(tmp_path / "run", whole)
+    assert rows(whole)[-1]["eval_episodes"] == 2
+
+
+def test_an_online_run_starts_from_an_offline_one_and_a_run_collects(cartpole, tmp_path):
+    _, offline = cartpole
+    settings = {**SHORT, "create_environment.name": "CartPole-v1", "MLP.hidden_sizes": (16,)}
+    train(tmp_path / "run", settings | {"Runner.init_from": str(offline), "DQNAgent.min_replay_history": 999})
+    before, after = (RunFolder(run).checkpoints.policy("latest")[1] for run in (offline, tmp_path / "run"))
+    assert len(after) == 4 and all(np.array_equal(weights, before[name]) for name, weights in after.items())
+    api.collect(tmp_path / "data", 1, offline, "latest", (), (), False, None, 0, False)
+    logged, policy = json.loads((tmp_path / "data").read_text()), dlm.load_policy(offline)
+    assert logged["actions"] == [policy.act(observation) for observation in logged["observations"][:-1]]
+
+
+def test_data_larger_than_replay_capacity_is_kept_whole(cartpole, tmp_path):
+    settings, _ = cartpole
+    with pytest.warns(RunWarning, match="replay_capacity.*takes the data set's size"):
+        changes = {"DQNAgent.replay_capacity": 10, "Runner.num_iterations": 1, "Runner.training_steps": 1}
+        train(tmp_path, settings | changes, ["offline/cloning.gin"])
+    replay = RunFolder(tmp_path).resume().training()["agent"]["replay"]
+    everything = Dataset(settings["Runner.dataset"]).split(holds_out=False)[0].transitions
+    assert (replay["first_transition"], replay["transition_count"]) == (0, everything)
+
+
+POLE = {"observations": [[0] * 4] * 2, "actions": [1], "rewards": [1], "terminated": False}
+
+
+@pytest.mark.parametrize(
+    ("record", "changes", "message"),
+    [
+        (POLE | {"actions": [2]}, {}, r"line 2: the field actions\[0\]: 2 is not an action; they are .* 0 to 1"),
+        (POLE | {"valid_actions": [[0], [0]]}, {}, r"line 2: .* 1 is not among valid_actions\[0\]"),
+        (POLE | {"observations": [[0] * 4, [0]]}, {}, r"line 2: the field observations\[1\]: .* shape \(1,\)"),
+        (POLE | {"observations": [[0] * 4, [None] * 4]}, {}, r"observations\[1\]: .*NaN"),
+        ({"from_state": "a", "action": "b"}, {}, "line 2: the record has no reward"),
+        (POLE, {"DQNAgent.loss": "@ImplicitQLoss"}, "Set DQNAgent.head = @ImplicitHead"),
+        (POLE, {"DQNAgent.head": "@ImplicitHead"}, "cannot train an ImplicitHead"),
+        (POLE, {"DQNAgent.loss": "@CloningLoss", "QHead.distribution": "@Quantiles"}, "works on plain values"),
+    ],
+)
+def test_what_does_not_fit_is_named_before_training(tmp_path, record, changes, message):
+    settings = {"create_environment.name": "CartPole-v1", "Runner.dataset": write(tmp_path / "data", [POLE, record])}
+    with pytest.raises(UserError, match=message):
+        train(tmp_path / "run", settings | changes, ["offline/cql.gin"])
+    assert not list(tmp_path.glob("run/checkpoints/*"))
+
+
+TOKENS = {**QUICK, "Runner.num_envs": 16, "Decoding.max_new_tokens": 3, "TokenHead.hidden_sizes": (16,)}
+
+
+@pytest.mark.parametrize(
+    ("config", "family"),
+    [
+        ("ilql", "gpt2"),
+        *(pytest.param(method, "gpt2", marks=pytest.mark.full) for method in METHODS),
+        pytest.param("ilql", "t5-generator", marks=pytest.mark.full),
+    ],
+)
+def test_each_method_learns_tokens(tiny_model, tmp_path, config, family):
+    counts = {("go", "red", 1): 30, ("go", "blue", 0): 60, ("open", "door", 1): 30, ("open", "north", 0): 60}
+    data = [
+        dict(zip(("prompt", "completion", "reward"), key, strict=True)) for key in counts for _ in range(counts[key])
+    ]
+    settings = {**TOKENS, "TransformerEncoder.model_name": tiny_model(family), "Adam.learning_rate": 1e-2}
+    settings |= {"Runner.dataset": write(tmp_path / "data", data), "Decoding.top_k": len(tiny_models.WORDS)}
+    train(tmp_path / "run", settings, ["generation/tune.gin", f"offline/{config}.gin"])
+    completions = dlm.load_policy(tmp_path / "run").generate(["go", "open"] * 48, seed=0)
+    for texts, rewarded, other in ((completions[::2], "red", "blue"), (completions[1::2], "door", "north")):
+        firsts = [text.split(" ")[0] for text in texts]
+        if config == "cloning":
+            assert texts.count(other) > texts.count(rewarded) > 5 and texts.count(other) + texts.count(rewarded) > 44
+        else:
+            assert firsts.count(rewarded) > 40
+    again = api.evaluate(tmp_path / "run", "latest", None, (), 0, False)
+    assert again["loss"] == rows(tmp_path / "run")[-1]["eval_loss"] > 0
+
+
+def test_a_dialogue_is_one_episode_and_a_logged_token_is_always_a_candidate(tiny_model, tmp_path):
+    turns = {"observations": ["go", "the door", "end"], "actions": ["red blue", "north south open the"]}
+    dataset = Dataset(write(tmp_path / "data", [turns | {"rewards": [2, 3], "terminated": True}]))
+    settings = {**TOKENS, "TransformerEncoder.model_name": tiny_model("gpt2"), "Decoding.top_k": 2}
+    dlm.load_gin_configs("offline/ilql.gin", bindings(settings | {"DQNAgent.update_horizon": 1}))
+    pupil = assembly.pupil_of_tokens(dataset, Generation, 2, False)
+    with pytest.warns(RunWarning, match="1 logged completions are longer than Decoding.max_new_tokens"):
+        assembly.build_training(dataset, pupil, 1, None)
+    batch, sampler = all_transitions(pupil.agent.replay), pupil.filler._sampler
+    prefixes = sampler.decoding.layout.unpack(batch.observations[:, 0])
+    taken = [tiny_models.WORDS[int(token)] for token in prefixes.candidates[range(6), batch.actions]]
+    assert taken == ["red", "blue", "[END]", "north", "south", "open"]
+    assert batch.rewards.tolist() == [0, 0, 2, 0, 0, 3] and batch.discounts.tolist() == [1] * 5 + [0]
+    (sampled,) = sampler.complete(["go\nred blue\nthe door\n"], 0, keep_prefixes=True)
+    assert prefixes.context[3] == pytest.approx(sampled.prefixes[0].context, abs=1e-5)
