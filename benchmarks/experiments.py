@@ -1,21 +1,25 @@
 """The runs behind docs/results.md, which learning.py makes."""
 
+import json
+import shlex
 from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
 class Experiment:
-    config: str
-    environment: str
+    config: str  # several are parted by spaces
+    environment: str | None
     seeds: int
     episodes: int  # of the final evaluation
     checkpoint: str = "latest"
     changes: dict[str, str] = field(default_factory=dict)
     final_bindings: dict[str, str] = field(default_factory=dict)
+    run_of: str | None = None  # the task's experiment whose run it evaluates in another way
+    preparation: tuple[str, ...] = ()  # commands that make its data. $DATA and $WORDS are learning.py's to fill in.
 
     @property
     def bindings(self) -> dict[str, str]:
-        return {"create_environment.name": f'"{self.environment}"', **self.changes}
+        return {**({"create_environment.name": f'"{self.environment}"'} if self.environment else {}), **self.changes}
 
 
 def text_game(config: str, game: str, seeds: int, episodes: int, changes: dict[str, str] | None = None) -> Experiment:
@@ -39,6 +43,69 @@ def with_controls(agent: Experiment) -> dict[str, Experiment]:
     }
 
 
+def offline(task: Experiment, files: list[str], *preparation: str, methods: dict[str, int]) -> dict[str, Experiment]:
+    changes = task.changes | {"Runner.dataset": json.dumps([f"$DATA/{name}.jsonl.gz" for name in files])}
+    experiments = {
+        method: replace(
+            task, config=f"{task.config} offline/{method}.gin", seeds=seeds, changes=changes, preparation=preparation
+        )
+        for method, seeds in methods.items()
+    }
+    if "cloning" in methods:
+        cloning = experiments["cloning"]
+        experiments["greedy_cloning"] = replace(cloning, final_bindings={"DQNAgent.temperature": "0"}, run_of="cloning")
+    return experiments
+
+
+def collect(name: str, episodes: int, source: str) -> str:
+    return f"collect --output $DATA/{name}.jsonl.gz --episodes {episodes} {source}"
+
+
+def offline_maze(config: str, game: str, methods: dict[str, int]) -> dict[str, Experiment]:
+    bindings = {
+        "create_environment.name": f'"dopamine_lm/{game}-v0"',
+        "create_environment.wrappers": "[@WithinOnePart]",
+    }
+    recipe = "--scripted --epsilon 0.85 --gin_bindings 'import benchmarks.maze_parts' " + shlex.join(as_flags(bindings))
+    task = Experiment(f"text/{config}.gin", f"dopamine_lm/{game}-v0", 3, 25)
+    return offline(task, [config], collect(config, 1240, recipe), methods=methods)
+
+
+def as_flags(bindings: dict[str, str]) -> list[str]:
+    return [part for name, value in bindings.items() for part in ("--gin_bindings", f"{name}={value}")]
+
+
+METHODS = dict.fromkeys(("cloning", "filtered_cloning", "monte_carlo", "cql", "implicit"), 3)
+WORDS = {"create_environment.kwargs": '{"words": "$WORDS"}'}
+TEST_OPENINGS = {"Generation.eval_prompts": '"benchmarks/test_openings.txt"'}
+SENTIMENT = Experiment("generation/sentiment.gin", None, 3, 256, final_bindings=TEST_OPENINGS)
+OFFLINE = {
+    "maze": offline_maze("maze", "Maze", METHODS),
+    "maze_walls": offline_maze("maze_walls", "MazeWallsOnly", METHODS),
+    "cartpole": offline(
+        Experiment("classic/dqn.gin", "CartPole-v1", 3, 100),
+        ["poor", "middling"],
+        collect("poor", 500, "--gin_files classic/dqn.gin"),
+        "train --base_dir $DATA/middling --gin_files classic/dqn.gin --seed 20 "
+        "--gin_bindings Runner.num_iterations=2 --gin_bindings Runner.training_steps=1008",
+        collect("middling", 100, "--base_dir $DATA/middling --epsilon 0.3"),
+        methods=METHODS,
+    ),
+    "wordle": offline(
+        Experiment("text/wordle.gin", "dopamine_lm/Wordle-v0", 1, 1000, changes=WORDS),
+        ["wordle"],
+        collect(
+            "wordle", 30000, f"--scripted --epsilon 0.66 --gin_files text/wordle.gin {shlex.join(as_flags(WORDS))}"
+        ),
+        methods={"filtered_cloning": 1},
+    ),
+    "sentiment": offline(
+        SENTIMENT,
+        ["sentiment"],
+        collect("sentiment", 1600, "--gin_files generation/sentiment.gin"),
+        methods={"ilql": 3},
+    ),
+}
 CLASSIC = {"cartpole": "CartPole-v1", "acrobot": "Acrobot-v1", "mountaincar": "MountainCar-v0"}
 TEXT_GAMES = {
     "twc": text_game("textworld_express", "TextWorldExpress", 3, 100),
@@ -64,4 +131,6 @@ EXPERIMENTS = {
         for game in ("RoadRunner", "KungFuMaster")
     },
     **{f"{task}/{name}": each for task, agent in TEXT_GAMES.items() for name, each in with_controls(agent).items()},
+    "sentiment/soft_q": SENTIMENT,
+    **{f"offline_{task}/{name}": each for task, methods in OFFLINE.items() for name, each in methods.items()},
 }

@@ -2,7 +2,7 @@
 
 python benchmarks/learning.py RUNS_FOLDER cartpole/dqn 'twc/*' [--seeds 0 1] [--core 0]
 
-The folder keeps the runs, so the command continues where it was stopped.
+Run it in the checkout's root. The folder keeps the runs, so the command continues where it was stopped.
 """
 
 import argparse
@@ -15,8 +15,9 @@ import shlex
 import statistics
 import subprocess
 from pathlib import Path
+from string import Template
 
-from experiments import EXPERIMENTS
+from experiments import EXPERIMENTS, as_flags
 
 from dopamine_lm import cli
 
@@ -24,24 +25,39 @@ CHECKOUT = Path(__file__).parents[1]
 CURVE = ("steps", "train_return", "eval_return")
 
 
-def dopamine_lm(arguments: list[str], folder: Path) -> str:
+def dopamine_lm(arguments: list[str], places: dict[str, Path]) -> str:
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        if status := cli.main([*arguments, f"--base_dir={folder}"]):
+        if status := cli.main([Template(argument).substitute(places) for argument in arguments]):
             raise SystemExit(status)
     return output.getvalue()
 
 
-def as_flags(bindings: dict[str, str]) -> list[str]:
-    return [part for name, value in bindings.items() for part in ("--gin_bindings", f"{name}={value}")]
+def prepare(arguments: list[str], places: dict[str, Path]) -> dict | None:
+    """Returns the summary of a data set, which is collected once for all the runs that use it."""
+    if arguments[0] != "collect":
+        dopamine_lm(arguments, places)
+        return None
+    summary = Path(Template(arguments[2]).substitute(places)).with_suffix(".summary")
+    if not summary.exists():
+        summary.write_text(dopamine_lm(arguments, places))
+    return json.loads(summary.read_text())
 
 
-def run(name: str, seed: int, runs: Path, commit: str) -> None:
-    experiment, folder = EXPERIMENTS[name], runs / f"{name}_{seed}"
-    train = ["train", "--gin_files", experiment.config, *as_flags(experiment.bindings), "--seed", str(seed)]
+def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
+    experiment, (task, method) = EXPERIMENTS[name], name.split("/")
+    folder = runs / task / f"{experiment.run_of or method}_{seed}"
+    places = {"RUN": folder, "DATA": runs / "data", "WORDS": words}
+    preparation = [shlex.split(command) for command in experiment.preparation]
+    data = [summary for command in preparation if (summary := prepare(command, places))]
+    files = [part for config in experiment.config.split() for part in ("--gin_files", config)]
+    train = ["train", *files, *as_flags(experiment.bindings), "--seed", str(seed), "--base_dir", "$RUN"]
     evaluate = ["evaluate", "--episodes", str(experiment.episodes), "--checkpoint", experiment.checkpoint]
-    evaluate += as_flags(experiment.final_bindings)
-    dopamine_lm(train, folder)
-    final = json.loads(dopamine_lm(evaluate, folder))
+    evaluate += [*as_flags(experiment.final_bindings), "--base_dir", "$RUN"]
+    dopamine_lm(train, places)
+    final = json.loads(dopamine_lm(evaluate, places))
+    shown = {"RUN": "run", "DATA": "data", "WORDS": "lmrl_wordle_431.txt"}
+    commands = [[Template(each).substitute(shown) for each in command] for command in (*preparation, train, evaluate)]
+    others = {key: value for key, value in final.items() if key not in ("mean_return", "returns", "lengths")}
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     seconds = sum(rows[0]["steps"] / row["steps_per_second"] for row in rows)
     baseline = {
@@ -49,12 +65,14 @@ def run(name: str, seed: int, runs: Path, commit: str) -> None:
         "config": experiment.config,
         "seed": seed,
         "commit": commit,
-        "command": " && ".join(shlex.join(["dopamine-lm", *each, "--base_dir", "run"]) for each in (train, evaluate)),
+        "command": " && ".join(shlex.join(["dopamine-lm", *command]) for command in commands),
         "cores": len(os.sched_getaffinity(0)),
         "training_seconds": round(seconds),
-        "final_return": round(final["mean_return"], 2),
+        "final_return": round(final["mean_return"], 3),
         "final_length": round(statistics.mean(final["lengths"]), 1),
         "final_episodes": experiment.episodes,
+        **{f"final_{key}": round(value, 3) for key, value in others.items()},
+        **({"data": data} if data else {}),
         **{column: [row[column] and round(row[column], 2) for row in rows] for column in CURVE},
     }
     path = CHECKOUT / f"baselines/{name}_{seed}.json"
@@ -69,6 +87,7 @@ if __name__ == "__main__":
     parser.add_argument("runs", type=Path)
     parser.add_argument("experiments", nargs="+", help=f"names or patterns among: {' '.join(EXPERIMENTS)}")
     parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--words", type=Path, default="lmrl_wordle_431.txt", help="LMRL-Gym's list, for Wordle")
     parser.add_argument("--core", type=int, help="keeps to this one core, so that two commands can run side by side")
     options = parser.parse_args()
     if unknown := [pattern for pattern in options.experiments if not fnmatch.filter(EXPERIMENTS, pattern)]:
@@ -80,4 +99,4 @@ if __name__ == "__main__":
     for pattern in options.experiments:
         for match in fnmatch.filter(EXPERIMENTS, pattern):
             for number in options.seeds or range(EXPERIMENTS[match].seeds):
-                run(match, number, options.runs, f"{head}-dirty" if is_dirty else head)
+                run(match, number, options.runs, options.words, f"{head}-dirty" if is_dirty else head)

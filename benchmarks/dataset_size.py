@@ -1,0 +1,59 @@
+"""Measures the time and the peak memory of reading a data set into replay: `dataset_size.py`."""
+
+import gzip
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+EPISODE_STEPS = 50
+
+
+def write(path: Path, kind: str, transitions: int) -> None:
+    rng, is_array = np.random.default_rng(0), path.name.endswith(".json.gz")
+    with gzip.open(path, "wt", compresslevel=1) as file:
+        for number in range(transitions // EPISODE_STEPS):
+            record = {"rewards": [1] * EPISODE_STEPS, "terminated": True}
+            if kind == "arrays":
+                record["observations"] = rng.normal(size=(EPISODE_STEPS + 1, 4)).tolist()
+                record["actions"] = rng.integers(2, size=EPISODE_STEPS).tolist()
+            else:
+                record["observations"] = [f"You are in room {n}." for n in rng.integers(1000, size=EPISODE_STEPS + 1)]
+                record["actions"] = [f"take door {n}" for n in rng.integers(10, size=EPISODE_STEPS)]
+            file.write((("," if number else "[") if is_array else "\n") + json.dumps(record))
+        file.write("]" * is_array)
+
+
+def read(path: str, kind: str) -> None:
+    import dopamine_lm as dlm
+    from dopamine_lm.networks.hashing import HashEncoder
+    from dopamine_lm.offline import assembly
+    from dopamine_lm.offline.dataset import Dataset
+
+    def build(spaces: object) -> dlm.DQNAgent:
+        return dlm.DQNAgent(spaces, replay_capacity=10, encoder=HashEncoder if kind == "text" else None)
+
+    def peak_megabytes() -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    start, at_start = time.perf_counter(), peak_megabytes()
+    dataset = Dataset(path)
+    assembly.build_training(dataset, assembly.pupil_of_steps(dataset, None, build, False), 1, None)
+    print(f"{time.perf_counter() - start:.1f} s, {peak_megabytes() - at_start:.0f} MB")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        sys.exit(read(*sys.argv[1:]))
+    for kind, name in (("arrays", "lines.jsonl.gz"), ("arrays", "array.json.gz"), ("text", "lines.jsonl.gz")):
+        for size in (100_000, 1_000_000):
+            with tempfile.TemporaryDirectory() as scratch:
+                write(Path(scratch, name), kind, size)
+                command = [sys.executable, __file__, f"{scratch}/{name}", kind]
+                result = subprocess.run(command, capture_output=True, text=True, check=True)
+            print(f"{kind}, {name}, {size:,} transitions: {result.stdout.strip()}", flush=True)
