@@ -72,7 +72,10 @@ def _relations(texts: tf.Tensor, action_texts: tf.Tensor, situations: Situations
     to_past = tf.matmul(_rows(action_texts, situations.past_actions), action_texts, transpose_b=True)
     to_task = tf.where(situations.task[..., None] != PADDING, _rows(to_texts, situations.task), -1.0)
     cosines = [tf.reduce_max(to_task, axis=1, keepdims=True), _rows(to_texts, situations.observations), to_past]
-    offered = tf.gather(tf.concat(cosines, axis=1), tf.maximum(situations.offer, 0), axis=2, batch_dims=1)
+    every, offer = tf.concat(cosines, axis=1), tf.maximum(situations.offer, 0)
+    offered = (
+        tf.gather(every, offer[0], axis=2) if offer.shape[0] == 1 else tf.gather(every, offer, axis=2, batch_dims=1)
+    )
     tried = situations.tried
     return tf.concat([tf.transpose(offered, [0, 2, 1]), tf.minimum(tried, 1.0), tf.math.log1p(tried)], axis=-1)
 

@@ -76,7 +76,8 @@ class QNetwork:
             return self.head(self._encoded(_stack_last(states), training), seed, training=training)
         tables = [self._encoded(table, training) for table in (states.texts, states.action_texts)]
         state, pairs = self.combiner(*tables, states, seed, training=training)
-        return self.head(state, seed, training=training, pairs=pairs, offered=states.offer != PADDING)
+        offered = tf.broadcast_to(states.offer != PADDING, pairs.shape[:2])
+        return self.head(state, seed, training=training, pairs=pairs, offered=offered)
 
     def _encoded(self, observations: tf.Tensor, training: bool) -> tf.Tensor:
         features = self.encoder(observations, training=training)

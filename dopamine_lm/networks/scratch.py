@@ -42,8 +42,8 @@ class ScratchTransformer(keras.layers.Layer):
         self.pattern = _TOKEN_PATTERNS[tokens]
         self.vocabulary_size = vocabulary_size
         self.max_length = max_length
-        self.token_embedding = keras.layers.Embedding(vocabulary_size + 1, width)  # 0 opens every text
-        self.position_embedding = keras.layers.Embedding(max_length + 1, width)
+        self.token_embedding = _embedding(vocabulary_size + 1, width)  # 0 opens every text
+        self.position_embedding = _embedding(max_length + 1, width)
         self.blocks = [_Block(width, num_heads) for _ in range(num_layers)]
         self.final_norm = keras.layers.LayerNormalization()
 
@@ -60,6 +60,11 @@ class ScratchTransformer(keras.layers.Layer):
         for block in self.blocks:
             hidden = block(hidden, present)
         return masked_mean(self.final_norm(hidden), present)
+
+
+def _embedding(count: int, width: int) -> keras.layers.Embedding:
+    # Keras's own start is so small that the first block's output drowns which token stands where.
+    return keras.layers.Embedding(count, width, keras.initializers.RandomNormal(stddev=0.5))
 
 
 class _Block(keras.layers.Layer):

@@ -9,6 +9,7 @@ import numpy as np
 from dopamine_lm.replay.texts import PADDING, EncodedText, TextGroup, batch_features, bucket
 
 _FEWEST_ACTIONS, _FEWEST_TASK_PIECES = 16, 4
+_SHARED_FROM_ACTIONS = 256  # below this, sharing an offer saves less than the compilation that it costs
 # Spare rows save compilations. They cost little as embeddings, and a transformer's pass as tokens.
 _FEWEST_EMBEDDINGS, _FEWEST_TOKEN_ROWS = 64, 8
 
@@ -35,7 +36,7 @@ class Situations(NamedTuple):
     task: Any  # [B, T]
     observations: Any  # [B, k]
     past_actions: Any  # [B, k]
-    offer: Any  # [B, A]
+    offer: Any  # [B, A], or [1, A] where one long list is on offer in all the situations that have any
     tried: Any  # [B, A, 2] float32
 
 
@@ -48,7 +49,10 @@ def batch_situations(batches: Sequence[Sequence[Situation]], num_actions: int) -
     every = [situation for batch in batches for situation in batch]
     shape, width = (len(batches), len(batches[0])), num_actions or offer_width(every)
     pieces = bucket(max(len(situation.task.texts) for situation in every), _FEWEST_TASK_PIECES)
-    task, offer = (np.full((*shape, size), PADDING, np.int32) for size in (pieces, width))
+    offers = {situation.offer for situation in every if situation.offer.texts}
+    is_shared = len(offers) == 1 and width >= _SHARED_FROM_ACTIONS
+    task = np.full((*shape, pieces), PADDING, np.int32)
+    offer = np.full((len(batches), 1 if is_shared else shape[1], width), PADDING, np.int32)
     tried = np.zeros((*shape, width, 2), np.float32)
     tables = [(TextTable(), TextTable()) for _ in batches]
     observations, past_actions = [], []
@@ -57,7 +61,9 @@ def batch_situations(batches: Sequence[Sequence[Situation]], num_actions: int) -
         past_actions.append([action_texts.rows(situation.past_actions) for situation in batch])
         for row, situation in enumerate(batch):
             task[index, row, : len(situation.task.texts)] = texts.group_rows(situation.task)
-            offer[index, row, : len(situation.offer.texts)] = action_texts.group_rows(situation.offer)
+            offer[index, 0 if is_shared else row, : len(situation.offer.texts)] = action_texts.group_rows(
+                situation.offer
+            )
             tried[index, row, situation.tried[:, 0]] = situation.tried[:, 1:]
     return Situations(
         _stacked([texts for texts, _ in tables]),
