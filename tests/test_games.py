@@ -74,13 +74,13 @@ def test_partial_text_nav_tells_neither_room_nor_inventory():
 
 
 def test_wordle(tmp_path):
-    assert wordle.feedback("geese", "stare") == "-YYYG"
+    assert wordle.feedback("geese", "stare") == "-eesE"
     (tmp_path / "words").write_text("crane\nstare\n")
     env = make("Wordle", words=tmp_path / "words")
     firsts = {play(env, seed, ["crane"])[0][:3]: seed for seed in range(9)}
-    assert set(firsts) == {("crane GGGGG", 0, True), ("crane -YG-G", -1, False)}
-    seed = firsts["crane -YG-G", -1, False]
-    assert play(env, seed, ["crane", "stare"])[-1][:3] == ("crane -YG-G\nstare GGGGG", 0, True)
+    assert set(firsts) == {("crane CRANE", 0, True), ("crane -rA-E", -1, False)}
+    seed = firsts["crane -rA-E", -1, False]
+    assert play(env, seed, ["crane", "stare"])[-1][:3] == ("crane -rA-E\nstare GGGGG", 0, True)
     assert [step[1:3] for step in play(env, seed, ["crane"] * 6)] == [(-1, False)] * 5 + [(-1, True)]
     words = make("Wordle").reset()[1]["valid_actions"]
     assert len(words) > 1000 and {len(word) for word in words} == {5}
@@ -96,6 +96,7 @@ def test_a_word_list_as_people_save_it(tmp_path):
     [
         ("Wordle", "words", b"crane\n\nsix\n", "line 3: 'six' is not one word of five letters"),
         ("Wordle", "words", b"\n", "is empty"),
+        ("Wordle", "words", "ありがとう".encode(), "needs a capital"),
         ("Wordle", "words", "crane".encode("utf-16"), "is not UTF-8"),
         ("Wordle", "words", None, "cannot be read"),
         ("TwentyQuestions", "table", b"object,Big?\n", "a row for each object"),

@@ -49,9 +49,10 @@ class Wordle(gymnasium.Env[str, str]):
 
 
 def feedback(guess: str, secret: str) -> str:
-    """G for a letter in its place, Y for one that is anywhere else in the word, however often, and - for the rest."""
+    """A capital for a letter in its place, a small one for one anywhere else in the word, and - for the rest."""
     return "".join(
-        "G" if mine == true else "Y" if mine in secret else "-" for mine, true in zip(guess, secret, strict=True)
+        mine.upper() if mine == true else mine if mine in secret else "-"
+        for mine, true in zip(guess, secret, strict=True)
     )
 
 
@@ -68,6 +69,8 @@ def _read_words(path: str | os.PathLike[str]) -> tuple[str, ...]:
         if word := unicodedata.normalize("NFC", line.strip().lower()):
             if len(word) != _LETTERS or not word.isalpha():
                 raise UserError(f"{path}, line {number}: {line[:40]!r} is not one word of five letters.")
+            if any(letter.upper() == letter or len(letter.upper()) > 1 for letter in word):
+                raise UserError(f"{path}, line {number}: each letter of {word!r} needs a capital, for the feedback.")
             words.add(word)
     if not words:
         raise UserError(f"The word list {path} is empty.")
