@@ -77,6 +77,14 @@ def as_flags(bindings: dict[str, str]) -> list[str]:
 
 METHODS = dict.fromkeys(("cloning", "filtered_cloning", "monte_carlo", "cql", "implicit"), 3)
 WORDS = {"create_environment.kwargs": '{"words": "$WORDS"}'}
+WORDLE_BUDGET = {
+    "Runner.training_steps": "800",
+    "DQNAgent.batch_size": "128",
+    "DQNAgent.temperature": "0",
+    "Adam.learning_rate": "2e-3",
+    "LinearDecay.period": "4000",
+    "LinearDecay.final_factor": "0.2",
+}
 TEST_OPENINGS = {"Generation.eval_prompts": '"benchmarks/test_openings.txt"'}
 SENTIMENT = Experiment("generation/sentiment.gin", None, 3, 256, final_bindings=TEST_OPENINGS)
 OFFLINE = {
@@ -92,7 +100,7 @@ OFFLINE = {
         methods=METHODS,
     ),
     "wordle": offline(
-        Experiment("text/wordle.gin", "dopamine_lm/Wordle-v0", 1, 1000, changes=WORDS),
+        Experiment("text/wordle.gin", "dopamine_lm/Wordle-v0", 1, 1000, changes=WORDS | WORDLE_BUDGET),
         ["wordle"],
         collect(
             "wordle", 30000, f"--scripted --epsilon 0.66 --gin_files text/wordle.gin {shlex.join(as_flags(WORDS))}"
