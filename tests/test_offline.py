@@ -163,7 +163,10 @@ def test_a_run_continues_exactly_and_only_with_its_data(cartpole, tmp_path):
     (tmp_path / "other").write_text((whole.parent / "data").read_text().split("\n", 1)[1])
     with pytest.raises(UserError, match="made with another data set"):
         dlm.train(tmp_path / "run", (), bindings({"Runner.dataset": str(tmp_path / "other")}))
-    dlm.train(tmp_path / "run", (), "Runner.num_iterations = 2")
+    with pytest.raises(UserError, match=r"Runner\.dataset: was '.*', now None"):
+        dlm.train(tmp_path / "run", (), "Runner.dataset = None")
+    (tmp_path / "moved").write_bytes((whole.parent / "data").read_bytes())
+    dlm.train(tmp_path / "run", (), bindings({"Runner.num_iterations": 2, "Runner.dataset": str(tmp_path / "moved")}))
     assert_same_run(tmp_path / "run", whole)
     assert rows(whole)[-1]["eval_episodes"] == 2
 
@@ -230,7 +233,7 @@ def test_each_method_learns_tokens(tiny_model, tmp_path, config, family):
     ]
     settings = {**TOKENS, "TransformerEncoder.model_name": tiny_model(family), "Adam.learning_rate": 1e-2}
     settings |= {"Runner.dataset": write(tmp_path / "data", data), "Decoding.top_k": len(tiny_models.WORDS)}
-    train(tmp_path / "run", settings, ["generation/tune.gin", f"offline/{config}.gin"])
+    train(tmp_path / "run", settings, ["generation/tune.gin"] * (config != "ilql") + [f"offline/{config}.gin"])
     completions = dlm.load_policy(tmp_path / "run").generate(["go", "open"] * 48, seed=0)
     for texts, rewarded, other in ((completions[::2], "red", "blue"), (completions[1::2], "door", "north")):
         firsts = [text.split(" ")[0] for text in texts]

@@ -182,6 +182,18 @@ def test_misfits_are_named():
         Lanes(lambda: numbered, 1, 9).reset(0, 0)
 
 
+def test_a_long_offer_that_a_batch_shares_is_valued_as_any_other():
+    agent, _ = text_agent(Menu)
+    actor, long = agent.actor, tuple(sorted(f"take {number}" for number in range(300)))
+    first, second, ended, other = (
+        actor.new_memory().see(TimeStep(text, valid_actions=offer))
+        for text, offer in (("a", long), ("b", long), ("c", ()), ("c", ("go",)))
+    )
+    shared, apart = actor.states([first, second, ended]), actor.states([first, second, other])
+    assert (len(shared.offer), len(apart.offer)) == (1, 3)
+    assert actor.q_values(shared)[:2, :300] == pytest.approx(actor.q_values(apart)[:2, :300], abs=1e-5)
+
+
 def test_memory_holds_the_task_the_last_steps_and_the_tries():
     memory = text_agent(Menu, memory=TextMemory(length=2))[0].actor.new_memory()
     for observation, action in (("Find it.\r\n\r\nhall", 0), ("hall", 0), ("hall", 1), ("yard", 0)):

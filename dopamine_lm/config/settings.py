@@ -29,7 +29,6 @@ SAFE_TO_CHANGE = frozenset(
         "Runner.keep_every",
         "Runner.log_info_keys",
         "Runner.callbacks",
-        "Runner.dataset",  # its content is compared instead
         "DQNAgent.epsilon_eval",
         "create_environment.eval_kwargs",
         "Generation.eval_prompts",
@@ -78,7 +77,9 @@ def unsafe_differences(stored: Settings, current: Settings) -> list[str]:
         before = stored.get(name, defaults.get(name))
         revision = f"{part}.revision"
         is_moved_model = parameter == "model_name" and stored.get(revision, "") == current.get(revision)
-        if before != value and name not in SAFE_TO_CHANGE and part not in callbacks and not is_moved_model:
+        is_moved_data = name == "Runner.dataset" and "None" not in (before, value)  # its content is compared instead
+        is_safe = name in SAFE_TO_CHANGE or part in callbacks or is_moved_model or is_moved_data
+        if before != value and not is_safe:
             differences.append(f"{name}: was {before or 'not set'}, now {value}")
     current_parts = {name.rpartition(".")[0] for name in current}
     for name in sorted(stored.keys() - current.keys() - SAFE_TO_CHANGE):

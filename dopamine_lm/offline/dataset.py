@@ -71,7 +71,7 @@ class Dataset:
     def split(self, holds_out: bool) -> tuple[Share, Share]:
         """Returns what trains and what is held out. That is evenly spaced, and the same under every seed."""
         returns, lengths = np.array(self._returns), np.array(self._lengths)
-        kept = returns >= np.sort(returns)[-math.ceil(round(self._best_fraction * len(returns), 6))]
+        kept = returns >= np.sort(returns)[-max(1, math.ceil(round(self._best_fraction * len(returns), 6)))]
         due = np.floor(np.cumsum(kept) * self._held_out_fraction * holds_out + 1e-9)
         held_out = np.diff(due, prepend=0) > 0
         training = kept & ~held_out
