@@ -47,7 +47,11 @@ def offline(task: Experiment, files: list[str], *preparation: str, methods: dict
     changes = task.changes | {"Runner.dataset": json.dumps([f"$DATA/{name}.jsonl.gz" for name in files])}
     experiments = {
         method: replace(
-            task, config=f"{task.config} offline/{method}.gin", seeds=seeds, changes=changes, preparation=preparation
+            task,
+            config=f"{task.config} offline/{method}.gin",
+            seeds=seeds,
+            changes=dict(changes),
+            preparation=preparation,
         )
         for method, seeds in methods.items()
     }
@@ -61,13 +65,13 @@ def collect(name: str, episodes: int, source: str) -> str:
     return f"collect --output $DATA/{name}.jsonl.gz --episodes {episodes} {source}"
 
 
-def offline_maze(config: str, game: str, methods: dict[str, int]) -> dict[str, Experiment]:
+def offline_maze(config: str, game: str, methods: dict[str, int], changes: dict[str, str]) -> dict[str, Experiment]:
     bindings = {
         "create_environment.name": f'"dopamine_lm/{game}-v0"',
         "create_environment.wrappers": "[@WithinOnePart]",
     }
     recipe = "--scripted --epsilon 0.85 --gin_bindings 'import benchmarks.maze_parts' " + shlex.join(as_flags(bindings))
-    task = Experiment(f"text/{config}.gin", f"dopamine_lm/{game}-v0", 3, 25)
+    task = Experiment(f"text/{config}.gin", f"dopamine_lm/{game}-v0", 3, 25, changes=changes)
     return offline(task, [config], collect(config, 1240, recipe), methods=methods)
 
 
@@ -77,6 +81,7 @@ def as_flags(bindings: dict[str, str]) -> list[str]:
 
 METHODS = dict.fromkeys(("cloning", "filtered_cloning", "monte_carlo", "cql", "implicit"), 3)
 WORDS = {"create_environment.kwargs": '{"words": "$WORDS"}'}
+WALLS_BUDGET = {"Runner.num_iterations": "2", "LinearDecay.period": "3200"}
 WORDLE_BUDGET = {
     "Runner.training_steps": "800",
     "DQNAgent.batch_size": "128",
@@ -88,8 +93,8 @@ WORDLE_BUDGET = {
 TEST_OPENINGS = {"Generation.eval_prompts": '"benchmarks/test_openings.txt"'}
 SENTIMENT = Experiment("generation/sentiment.gin", None, 3, 256, final_bindings=TEST_OPENINGS)
 OFFLINE = {
-    "maze": offline_maze("maze", "Maze", METHODS),
-    "maze_walls": offline_maze("maze_walls", "MazeWallsOnly", METHODS),
+    "maze": offline_maze("maze", "Maze", METHODS, {}),
+    "maze_walls": offline_maze("maze_walls", "MazeWallsOnly", METHODS, WALLS_BUDGET),
     "cartpole": offline(
         Experiment("classic/dqn.gin", "CartPole-v1", 3, 100),
         ["poor", "middling"],
@@ -110,10 +115,11 @@ OFFLINE = {
     "sentiment": offline(
         SENTIMENT,
         ["sentiment"],
-        collect("sentiment", 1600, "--gin_files generation/sentiment.gin"),
+        collect("sentiment", 1000, "--gin_files generation/sentiment.gin"),
         methods={"ilql": 3},
     ),
 }
+OFFLINE["maze_walls"]["cql"].changes["CQLLoss.cql_weight"] = "1"
 CLASSIC = {"cartpole": "CartPole-v1", "acrobot": "Acrobot-v1", "mountaincar": "MountainCar-v0"}
 TEXT_GAMES = {
     "twc": text_game("textworld_express", "TextWorldExpress", 3, 100),

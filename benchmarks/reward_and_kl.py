@@ -17,8 +17,8 @@ from experiments import SENTIMENT
 
 from dopamine_lm import api
 
-BETAS = (0, 5, 10, 15, 25, 50)
-PROMPTS, MOST_DRAWS = 64, 16
+BETAS = (0, 5, 15, 40)
+PROMPTS, MOST_DRAWS = 64, 8
 FIGURES = ("mean_return", "kl", "perplexity", "distinct_1", "distinct_2", "distinct_3")
 
 
@@ -41,7 +41,7 @@ def measure(run: str) -> dict:
         "command": f"python benchmarks/reward_and_kl.py runs/sentiment/{Path(run).name}",
         "commit": subprocess.check_output(["git", "describe", "--always", "--abbrev=12"], text=True).strip(),
         "tuned": [{"beta": beta, **{key: round(each[key], 3) for key in FIGURES}} for beta, each in results.items()],
-        "best_of_n": [best_of(count, draws) for count in (1, 2, 4, 8, 16)],
+        "best_of_n": [best_of(count, draws) for count in (1, 2, 4, 8)],
     }
 
 
