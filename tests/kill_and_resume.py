@@ -80,7 +80,8 @@ def check(scenario, kills, root, rng, changes=None):
         status = uninterrupted.wait()
     assert status == 0, reference.with_suffix(".log").read_text()
     log = killed.with_suffix(".log").read_text()
-    assert "Continuing" in log and "Warning:" not in log, log
+    expected = "Warning: The model's vocabulary lacks"  # a tiny model knows few of the games' words
+    assert "Continuing" in log and "Warning:" not in log.replace(expected, ""), log
     assert_same_run(killed, reference)
     return within_a_save
 

@@ -77,7 +77,9 @@ def test_a_mistake_ends_with_a_few_lines(arguments, message, tmp_path, monkeypat
 def test_a_mistake_in_a_real_process_has_no_traceback_and_no_noise(tmp_path):
     result = cli("train", f"--base_dir={tmp_path}", "--gin_bindings=create_environment.name='Breakot'")
     assert result.returncode == 1
-    assert result.stderr == "Error: 'Breakot' is neither a Gymnasium id nor an Atari game. Did you mean 'Breakout'?\n"
+    # On some processors TensorFlow announces oneDNN as it loads, whatever its log level.
+    ours = [line for line in result.stderr.splitlines() if "oneDNN" not in line and "absl::InitializeLog" not in line]
+    assert ours == ["Error: 'Breakot' is neither a Gymnasium id nor an Atari game. Did you mean 'Breakout'?"]
 
 
 def test_an_exception_in_the_users_env_keeps_its_traceback(tmp_path, capsys):

@@ -6,6 +6,7 @@ from helpers import cli, python, rows
 
 import dopamine_lm as dlm
 from dopamine_lm.errors import RunWarning, UserError
+from dopamine_lm.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -133,7 +134,8 @@ def test_bindings_alone_build_dopamines_agents_with_its_defaults(tmp_path, agent
         "Runner.num_envs": "1",
     }
     assert (shared | expected).items() <= config_of(tmp_path).items()
-    assert sum(array.size for array in dlm.load_policy(tmp_path)._actor.network.weights().values()) == parameters
+    _, weights = RunFolder(tmp_path).checkpoints.policy("latest")
+    assert sum(array.size for array in weights.values()) == parameters
 
 
 def test_iqn_takes_its_own_parameters_and_the_rest_through_rainbow(tmp_path):

@@ -80,7 +80,7 @@ def test_wordle(tmp_path):
     firsts = {play(env, seed, ["crane"])[0][:3]: seed for seed in range(9)}
     assert set(firsts) == {("crane CRANE", 0, True), ("crane -rA-E", -1, False)}
     seed = firsts["crane -rA-E", -1, False]
-    assert play(env, seed, ["crane", "stare"])[-1][:3] == ("crane -rA-E\nstare GGGGG", 0, True)
+    assert play(env, seed, ["crane", "stare"])[-1][:3] == ("stare STARE", 0, True)
     assert [step[1:3] for step in play(env, seed, ["crane"] * 6)] == [(-1, False)] * 5 + [(-1, True)]
     words = make("Wordle").reset()[1]["valid_actions"]
     assert len(words) > 1000 and {len(word) for word in words} == {5}

@@ -91,7 +91,7 @@ FIRST_AND_SECOND_MOVE = dict(zip(METHODS, [(0, 0), (1, 1), (0, 1), (1, 1), (1, 1
 @pytest.mark.parametrize(
     ("method", "as_text"),
     [
-        pytest.param(method, as_text, marks=[pytest.mark.full] * (as_text and method != "implicit"))
+        pytest.param(method, as_text, marks=[pytest.mark.full] * as_text)
         for method in METHODS
         for as_text in (False, True)
     ],

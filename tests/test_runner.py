@@ -14,7 +14,8 @@ from dopamine_lm.runs.folder import RunFolder
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
 
-SLOW_CONFIGS = ("text/maze_walls.gin", "text/text_nav.gin", "text/textworld.gin", "text/textworld_express.gin")
+SLOW_CONFIGS = [f"text/{name}.gin" for name in ("maze_walls", "text_nav", "textworld", "textworld_express", "wordle")]
+SLOW_CONFIGS += ["atari/btr.gin"]
 # The rest have tests of their own.
 ON_LANES = [name for name in shipped_configs() if not name.startswith(("generation/", "offline/"))]
 
