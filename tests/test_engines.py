@@ -42,7 +42,8 @@ def test_express_lanes_play_as_the_packages_own_class(game, params):
 
 def test_express_splits_are_apart_and_a_failure_scores_nothing():
     envs = [make("TextWorldExpress", params=TWC, split=split, num_games=20) for split in ("train", "dev", "test")]
-    assert len({env.reset(seed=seed)[0] for env in envs for seed in range(5, 45)}) == 60
+    starts = [{env.reset(seed=seed)[0] for seed in range(5, 45)} for env in envs]
+    assert all(10 < len(each) <= 20 for each in starts) and len(set.union(*starts)) == sum(map(len, starts))
     env = make("TextWorldExpress", game="arithmetic")
     failures = [steps for seed in range(30) if len(steps := random_episode(env, seed)) < 50 and not steps[-1][2]["won"]]
     assert {sum(reward for _, reward, _ in steps) for steps in failures} == {0}

@@ -185,8 +185,11 @@ class Sampler:
         logits = self.model.decoder.logits(stepped[0][0])
         top = tf.math.top_k(logits, self.decoding.layout.top_k)
         is_outside = (logged != PADDING) & tf.reduce_all(top.indices != logged[:, None], axis=1)
-        candidates = tf.concat([top.indices[:, :-1], tf.where(is_outside, logged, top.indices[:, -1])[:, None]], axis=1)
-        log_probabilities = tf.gather(logits, candidates, batch_dims=1) - tf.reduce_logsumexp(logits, 1, keepdims=True)
+        gives_way = is_outside[:, None] & (tf.range(top.indices.shape[1]) == top.indices.shape[1] - 1)
+        candidates = tf.where(gives_way, logged[:, None], top.indices)
+        # XLA sorts the whole vocabulary unless both of top_k's outputs are used whole.
+        scores = tf.where(gives_way, tf.gather(logits, tf.maximum(logged, 0)[:, None], batch_dims=1), top.values)
+        log_probabilities = scores - tf.reduce_logsumexp(logits, axis=1, keepdims=True)
         return [stepped[-1][0], candidates, log_probabilities], [cache for _, cache in stepped]
 
 
