@@ -18,6 +18,12 @@ class Experiment:
     preparation: tuple[str, ...] = ()  # commands that make its data. $DATA and $WORDS are learning.py's to fill in.
 
     @property
+    def game(self) -> str | None:
+        if "TextWorldExpress" in (self.environment or ""):
+            return json.loads(self.changes.get("create_environment.kwargs", '{"game": "twc"}'))["game"]
+        return None
+
+    @property
     def bindings(self) -> dict[str, str]:
         return {**({"create_environment.name": f'"{self.environment}"'} if self.environment else {}), **self.changes}
 

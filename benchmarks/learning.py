@@ -60,8 +60,10 @@ def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
     others = {key: value for key, value in final.items() if key not in ("mean_return", "returns", "lengths")}
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     seconds = sum(rows[0]["steps"] / row["steps_per_second"] for row in rows)
+    curve = CURVE if len(rows) > 1 and not experiment.run_of else ()  # a control has no curve of its own
     baseline = {
         "environment": experiment.environment,
+        **({"game": experiment.game} if experiment.game else {}),
         "config": experiment.config,
         "seed": seed,
         "commit": commit,
@@ -73,7 +75,7 @@ def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
         "final_episodes": experiment.episodes,
         **{f"final_{key}": round(value, 3) for key, value in others.items()},
         **({"data": data} if data else {}),
-        **{column: [row[column] and round(row[column], 2) for row in rows] for column in CURVE},
+        **{column: [row[column] and round(row[column], 2) for row in rows] for column in curve},
     }
     path = CHECKOUT / f"baselines/{name}_{seed}.json"
     path.parent.mkdir(parents=True, exist_ok=True)

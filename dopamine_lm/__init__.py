@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from dopamine_lm.generation.rewards import ClassifierReward
     from dopamine_lm.networks.q_network import Encoder, TextEncoder
     from dopamine_lm.replay.buffer import Batch
+    from dopamine_lm.results.sources import load_metrics
     from dopamine_lm.runner import Runner, create_runner
-    from dopamine_lm.runs.metrics import load_metrics
 
 __all__ = [
     "Batch",
@@ -45,7 +45,7 @@ _HOMES = {
     "create_environment": "envs.factory",
     "create_runner": "runner",
     "load_gin_configs": "api",
-    "load_metrics": "runs.metrics",
+    "load_metrics": "results.sources",
     "load_policy": "api",
     "train": "api",
     "tune": "api",

@@ -14,7 +14,7 @@ from dopamine_lm.compat.recognition import is_dopamine_import
 from dopamine_lm.compat.translation import in_our_names
 from dopamine_lm.config import state, statements
 from dopamine_lm.config.binding import replace_config, run_imports
-from dopamine_lm.config.statements import Import, Statement
+from dopamine_lm.config.statements import Bindings, Files, Import, Statement
 from dopamine_lm.config.values import Count, checked
 from dopamine_lm.errors import UserError
 from dopamine_lm.runs.folder import RunFolder
@@ -26,13 +26,11 @@ if TYPE_CHECKING:
     from dopamine_lm.policy import Policy
 
 Path = str | os.PathLike[str]
-Files = Path | Sequence[Path] | None
-Bindings = str | Sequence[str] | None
 
 
 def load_gin_configs(gin_files: Files = (), gin_bindings: Bindings = ()) -> None:
     """Replaces gin's configuration with these files and then these bindings. On an error, the old one stays."""
-    _configure(_read(gin_files, gin_bindings))
+    _configure(statements.read(gin_files, gin_bindings))
 
 
 def train(
@@ -50,8 +48,8 @@ def train(
         trust_code: whether that config.gin may import modules.
     """
     folder = RunFolder(base_dir)
-    given = _read(gin_files, gin_bindings) + _seed_binding(seed)
-    stored = _read_stored(folder) if folder.holds_run() and not gin_files and folder.checkpoints.any_saved() else []
+    given = statements.read(gin_files, gin_bindings) + _seed_binding(seed)
+    stored = folder.read_config() if folder.holds_run() and not gin_files and folder.checkpoints.any_saved() else []
     with _configured(given, stored, trust_code):
         from dopamine_lm.runner import create_runner
 
@@ -75,7 +73,7 @@ def tune(
         prompts: a list of strings or of dicts, or a text, JSON Lines or CSV file.
         reward_fn: from a list of prompts and one of completions to a number each; or (weight, function) pairs.
     """
-    given = _read(gin_files, gin_bindings) + _seed_binding(seed)
+    given = statements.read(gin_files, gin_bindings) + _seed_binding(seed)
     if model_name is not None:
         given += statements.read_binding(f"TransformerEncoder.model_name = {os.fspath(model_name)!r}")
     # An iterator in place of a list, which config.gin would spell out.
@@ -136,13 +134,14 @@ def evaluate(
     seed: int,
     trust_code: bool,
     transcribe: bool = False,
+    video: Path | None = None,
 ) -> dict[str, Any]:
     """Serves the command line."""
     with _opened(base_dir, checkpoint, gin_bindings, trust_code) as restored:
         from dopamine_lm import saved
         from dopamine_lm.config.settings import report_idle_bindings
 
-        result = saved.evaluate(restored, episodes, seed, transcribe)
+        result = saved.evaluate(restored, episodes, seed, transcribe, pathlib.Path(video) if video else None)
         report_idle_bindings()
         return result
 
@@ -168,7 +167,7 @@ def collect(
     with (
         _opened(base_dir, checkpoint, gin_bindings, trust_code)
         if base_dir
-        else _configured(_read(gin_files, gin_bindings), (), trust_code)
+        else _configured(statements.read(gin_files, gin_bindings), (), trust_code)
     ) as restored:
         from dopamine_lm import saved
         from dopamine_lm.config.settings import report_idle_bindings
@@ -187,7 +186,7 @@ def _opened(
     manifest, weights = folder.checkpoints.policy(checkpoint)
     if foreign := manifest.get("foreign_agent"):
         raise UserError(f"{folder.path} was trained by your own {foreign}, so it holds no policy that we can load.")
-    with _configured(_read((), gin_bindings), _read_stored(folder), trust_code):
+    with _configured(statements.read((), gin_bindings), folder.read_config(), trust_code):
         from dopamine_lm import saved
 
         yield saved.restore(manifest, weights)
@@ -195,21 +194,6 @@ def _opened(
 
 def _seed_binding(seed: int | None) -> list[Statement]:
     return [] if seed is None else list(statements.read_binding(f"Runner.seed = {checked('seed', Count, seed)}"))
-
-
-def _read(gin_files: Files, gin_bindings: Bindings) -> list[Statement]:
-    files = [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files or ()
-    bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings or ()
-    return [
-        *(statement for file in files for statement in statements.read_file(file)),
-        *(statement for binding in bindings for statement in statements.read_binding(binding)),
-    ]
-
-
-def _read_stored(folder: RunFolder) -> list[Statement]:
-    if not folder.config_file.is_file():
-        raise UserError(f"{folder.config_file} is missing. Running the run's train command again restores it.")
-    return list(statements.read_file(folder.config_file))
 
 
 @contextlib.contextmanager

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from dopamine_lm.agents.actor import Actor
-from dopamine_lm.agents.players import Players
+from dopamine_lm.agents.players import Choice, Players
 from dopamine_lm.envs.lanes import Episode, Lanes, TimeStep, logged_info
 from dopamine_lm.tally import Tally
 from dopamine_lm.transcript import Transcript
@@ -35,6 +35,10 @@ class Evaluation(NamedTuple):
     texts: dict[str, str]  # for TensorBoard, by tag
 
 
+class Watcher(Protocol):
+    def add(self, before: TimeStep, choice: Choice, after: TimeStep) -> None: ...
+
+
 StopCheck = Callable[[], None]  # raises if the run has been asked to stop
 Evaluator = Callable[[range, int | None, StopCheck], Evaluation]  # takes seeds, and Runner.evaluation_steps
 
@@ -45,7 +49,7 @@ def on_lanes(actor: Actor, lanes: Lanes | None, epsilon: float) -> Evaluator:
             return Evaluation([], {}, {})
         # Short, because every checkpoint holds all the transcripts so far.
         transcript = Transcript(actor.spec, max_steps=50, max_characters=1000) if actor.spec.is_text else None
-        outcomes = play_episodes(actor, lanes, seeds, epsilon, min_steps, check, transcript)
+        outcomes = play_episodes(actor, lanes, seeds, epsilon, min_steps, check, [transcript] if transcript else [])
         return Evaluation(outcomes, {}, {} if transcript is None else {"Eval/Transcript": str(transcript)})
 
     return evaluate
@@ -58,12 +62,12 @@ def play_episodes(
     epsilon: float,
     min_steps: int | None = None,
     before_step: StopCheck = lambda: None,
-    transcript: Transcript | None = None,
+    watchers: Sequence[Watcher] = (),
 ) -> list[Outcome]:
     """Plays one episode for each seed, a fixed share to a lane, so that short episodes weigh no more than long ones.
 
     With `min_steps`, a lane begins no more episodes once it has played its share of those steps.
-    The first episode is written to `transcript`.
+    The `watchers` see the first episode.
     """
     rounds = 0
     unplayed = [iter(seeds[lane :: len(lanes)]) for lane in range(len(lanes))]
@@ -88,8 +92,8 @@ def play_episodes(
         rounds += 1
         for lane, step in lanes.step([choices[i].action if i in choices else None for i in range(len(lanes))]).items():
             episode = lanes.episodes[lane]
-            if transcript is not None and episode.seed == seeds[0]:
-                transcript.add(seen[lane], choices[lane], step)
+            for watcher in watchers if episode.seed == seeds[0] else ():
+                watcher.add(seen[lane], choices[lane], step)
             if step.last:
                 outcomes[episode.seed] = Outcome.of(episode, step)
                 begin_next_episode(lane)

@@ -10,11 +10,11 @@ import numpy as np
 from dopamine_lm.agents.actor import Actor
 from dopamine_lm.agents.agent import DQNAgent
 from dopamine_lm.config.parts import bound_arguments
-from dopamine_lm.envs.factory import for_evaluation
+from dopamine_lm.envs.factory import for_evaluation, for_video
 from dopamine_lm.envs.lanes import Lanes, logged_info
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import Unbound, UserError
-from dopamine_lm.evaluation import Evaluation, play_episodes
+from dopamine_lm.evaluation import Evaluation, Watcher, play_episodes
 from dopamine_lm.generation.assembly import agent_and_sampler, decoding_and_model, restore_sampler
 from dopamine_lm.generation.decoding import Sampler
 from dopamine_lm.generation.evaluation import evaluate_completions
@@ -24,6 +24,7 @@ from dopamine_lm.offline.writing import played, sampled, write_dataset
 from dopamine_lm.runner import Runner
 from dopamine_lm.seeding import derive_seed, seeded
 from dopamine_lm.transcript import Transcript
+from dopamine_lm.video import Video
 
 _DEFAULT_EPISODES = 10  # for a run that had no evaluation
 
@@ -40,18 +41,22 @@ def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> A
     return actor
 
 
-def evaluate(restored: Actor | Sampler, episodes: int | None, seed: int, transcribe: bool) -> dict[str, Any]:
+def evaluate(
+    restored: Actor | Sampler, episodes: int | None, seed: int, transcribe: bool, video: Path | None
+) -> dict[str, Any]:
     """Call with the run's configuration loaded."""
     episodes = episodes or _runner("evaluation_episodes") or _DEFAULT_EPISODES
     first_seed = derive_seed(seed, "evaluate")  # not the episodes by which the best checkpoint was chosen
     seeds = range(first_seed, first_seed + episodes)
+    if video and isinstance(restored, Sampler):
+        raise UserError("--video needs an environment, and this run generates text. Use --transcript.")
     try:
         if isinstance(restored, Sampler):
             evaluation = evaluate_completions(_runner("generation")(), restored, seeds)
         else:
-            evaluation = _play(restored, seeds, transcribe)
+            evaluation = _play(restored, seeds, transcribe, video)
     except Unbound:
-        if _runner("dataset") is None:
+        if video or _runner("dataset") is None:
             raise
         evaluation = _on_held_out(restored, seeds)
     returns = [outcome.score for outcome in evaluation.outcomes]
@@ -104,16 +109,23 @@ def _on_held_out(restored: Actor | Sampler, seeds: range) -> Evaluation:
     return offline.on_held_out(dataset, pupil)(seeds, None, lambda: None)
 
 
-def _play(actor: Actor, seeds: range, transcribe: bool) -> Evaluation:
+def _play(actor: Actor, seeds: range, transcribe: bool, video_file: Path | None) -> Evaluation:
     runner = bound_arguments(Runner, "create_environment_fn", "num_envs", "max_steps_per_episode", "log_info_keys")
-    with for_evaluation.set_to(True):
-        count = min(runner["num_envs"], len(seeds))
-        lanes = Lanes(runner["create_environment_fn"], count, runner["max_steps_per_episode"])
-    with contextlib.closing(lanes):
+    is_filmed = iter([video_file is not None])  # the first lane alone
+
+    def create_env() -> Any:
+        with for_evaluation.set_to(True), for_video.set_to(next(is_filmed, False)):
+            return runner["create_environment_fn"]()
+
+    with contextlib.ExitStack() as resources:
+        lanes = Lanes(create_env, min(runner["num_envs"], len(seeds)), runner["max_steps_per_episode"])
+        resources.callback(lanes.close)
         lanes.spec.require_same(actor.spec, "The environment", "the policy's")
         epsilon = bound_arguments(DQNAgent, "epsilon_eval")["epsilon_eval"]
         transcript = Transcript(actor.spec) if transcribe else None
-        outcomes = play_episodes(actor, lanes, seeds, epsilon, transcript=transcript)
+        video = resources.enter_context(Video(video_file, lanes.env, actor.spec).recording()) if video_file else None
+        watchers: list[Watcher] = [watcher for watcher in (transcript, video) if watcher]
+        outcomes = play_episodes(actor, lanes, seeds, epsilon, None, video.look if video else lambda: None, watchers)
     infos, means = [logged_info(outcome.last_info, runner["log_info_keys"]) for outcome in outcomes], {}
     for key in runner["log_info_keys"]:
         values = [info[key] for info in infos if key in info]

@@ -53,7 +53,7 @@ def test_every_gin_name_is_documented_with_its_default():
             function = part.wrapped.__init__ if inspect.isclass(part.wrapped) else part.wrapped
             for name, parameter in inspect.signature(function).parameters.items():
                 if name not in ("self", *part.denylist):
-                    actual[f"{part.name}.{name}"] = settings._render(parameter.default)
+                    actual[f"{part.name}.{name}"] = settings.render(parameter.default)
     documented = dict(re.findall(r"^\| `(\w+\.\w+)` \| `?(.*?)`? ?\|", PAGES["configuration.md"], re.MULTILINE))
     assert documented == actual | {"create_environment.name": ""}
 

@@ -10,7 +10,7 @@ from dopamine_lm.config.statements import shipped_configs
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_with_its_shipped_configs_from_any_directory(tmp_path, source):
     project, site = tmp_path / "project", tmp_path / "site"
-    shutil.copytree(CHECKOUT, project, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "tests", "baselines"))
+    shutil.copytree(CHECKOUT, project, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "tests"))
     shutil.rmtree(project / "runs", ignore_errors=True)
     if source == "wheel":
         assert python("-m", "pip", "wheel", "--no-deps", project, "-w", tmp_path).returncode == 0
@@ -33,3 +33,6 @@ def test_an_installed_copy_trains_with_its_shipped_configs_from_any_directory(tm
     result = python("-v", site / "bin/dopamine-lm", *arguments, cwd=tmp_path, PYTHONPATH=str(site))
     assert result.returncode == 0 and str(site / "dopamine_lm/runner.py") in result.stderr
     assert rows(tmp_path / "run")[-1]["updates"] > 0
+    arguments = ["plot", "run", "baselines/cartpole/dqn", "baselines/roadrunner", "--output=figure.png"]
+    result = python(site / "bin/dopamine-lm", *arguments, cwd=tmp_path, PYTHONPATH=str(site))
+    assert "CartPole-v1,dqn (baseline),eval_return,5," in result.stdout, result.stderr

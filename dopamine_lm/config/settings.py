@@ -15,6 +15,7 @@ import numpy as np
 
 from dopamine_lm.config import parts, state
 from dopamine_lm.config.binding import PYTHON_OBJECT
+from dopamine_lm.config.statements import Macro, Reference
 from dopamine_lm.errors import UserError, did_you_mean, warn
 
 Settings = dict[str, str]  # 'scope/Part.parameter' -> its value in gin's syntax
@@ -53,7 +54,7 @@ def effective() -> Settings:
         for parameter, value in {**passed_by_gin, **state.received.get(key, {})}.items():
             if any(gin.config.iterate_references(passed_by_gin.get(parameter))):
                 value = passed_by_gin[parameter]  # the reference says more than the object made from it
-            settings[_name(*key, parameter)] = _render(value)
+            settings[_name(*key, parameter)] = render(value)
     return dict(sorted(settings.items()))
 
 
@@ -112,7 +113,7 @@ def report_ignored(part: str, parameters: Iterable[str], reason: str) -> None:
     key, defaults = ("", f"{parts.MODULE}.{part}"), _defaults()
     for parameter in parameters:
         name, origin = f"{part}.{parameter}", state.origins.get((*key, parameter))
-        if origin and origin.is_users and _render(state.bindings[key][parameter]) != defaults.get(name):
+        if origin and origin.is_users and render(state.bindings[key][parameter]) != defaults.get(name):
             warn(f"{name} (in {origin.label}) has no effect: {reason}.")
 
 
@@ -126,7 +127,7 @@ def _defaults() -> Settings:
         part = state.registry[selector].wrapped
         for name, parameter in inspect.signature(part.__init__ if inspect.isclass(part) else part).parameters.items():
             if parameter.default is not parameter.empty:
-                defaults[_name(scope, selector, name)] = _render(parameter.default)
+                defaults[_name(scope, selector, name)] = render(parameter.default)
     return defaults
 
 
@@ -134,17 +135,22 @@ def _name(scope: str, selector: str, parameter: str) -> str:
     return f"{scope}/{state.registry.minimal_selector(selector)}.{parameter}".lstrip("/")
 
 
-def _render(value: Any) -> str:
+def render(value: Any) -> str:
+    """Returns a value in gin's syntax."""
     match value:
+        case Reference(name, called):
+            return f"@{name}()" if called else f"@{name}"
+        case Macro(name):
+            return f"%{name}"
         case gin.config.ConfigurableReference():
             if value.configurable.selector in ("gin.macro", "gin.constant"):
-                return _render(copy.deepcopy(value))
+                return render(copy.deepcopy(value))
             name = "/".join([*value.scopes, state.registry.minimal_selector(value.configurable.selector)])
             return f"@{name}()" if value.evaluate else f"@{name}"
         case enum.Enum():
             return f"%{type(value).__name__}.{value.name}"
         case np.generic() | np.ndarray():
-            return _render(value.tolist())
+            return render(value.tolist())
         case float() if math.isinf(value):
             return "1e999" if value > 0 else "-1e999"
         case None | bool() | int() | float() | str() | bytes() if value == value:
@@ -152,19 +158,19 @@ def _render(value: Any) -> str:
         case os.PathLike():
             return repr(os.fspath(value))
         case list():
-            return f"[{', '.join(map(_render, value))}]"
+            return f"[{', '.join(map(render, value))}]"
         case tuple():
-            return f"({', '.join(map(_render, value))}{',' if len(value) == 1 else ''})"
+            return f"({', '.join(map(render, value))}{',' if len(value) == 1 else ''})"
         case Mapping():
-            items = sorted(f"{_render(key)}: {_render(item)}" for key, item in value.items())
+            items = sorted(f"{render(key)}: {render(item)}" for key, item in value.items())
             return f"{{{', '.join(items)}}}"
         case functools.partial() if _is_our_part(value.func):
-            return _render(value.func)  # the part records the partial's arguments itself
+            return render(value.func)  # the part records the partial's arguments itself
     # One that was made before the run began has left no record of its arguments.
     if _is_our_part(type(value)) and any(
         name == f"{parts.MODULE}.{type(value).__name__}" for _, name in state.received
     ):
-        return f"{_render(type(value))}()"
+        return f"{render(type(value))}()"
     if (inspect.isclass(value) or inspect.isfunction(value)) and (part := state.registration(value)):
         return f"@{state.registry.minimal_selector(part.selector)}"
     name = getattr(value, "__name__", type(value).__name__)

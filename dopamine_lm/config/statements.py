@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +63,21 @@ class Import:
 
 
 Statement = Binding | Import
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+Bindings = str | Sequence[str] | None
 
 
 def shipped_configs() -> list[str]:
     return sorted(path.relative_to(SHIPPED).as_posix() for path in SHIPPED.rglob("*.gin"))
+
+
+def read(gin_files: Files, gin_bindings: Bindings) -> list[Statement]:
+    files = [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files or ()
+    bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings or ()
+    return [
+        *(statement for file in files for statement in read_file(file)),
+        *(statement for binding in bindings for statement in read_binding(binding)),
+    ]
 
 
 def read_file(name: str | os.PathLike[str], includers: tuple[Path, ...] = ()) -> Iterator[Statement]:

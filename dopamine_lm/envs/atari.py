@@ -18,9 +18,13 @@ Outcome = tuple[Any, Any, Any, Any, dict[str, Any]]  # what Gymnasium's `step` r
 _TWO_PLAYER_GAMES = ("combat", "joust", "maze_craze", "warlords")
 
 
+def game_name(rom: str) -> str:
+    """From 'ms_pacman' to 'MsPacman'."""
+    return rom.title().replace("_", "")
+
+
 def games() -> dict[str, str]:
-    """Maps 'MsPacman' to 'ms_pacman', for every game."""
-    return {rom.title().replace("_", ""): rom for rom in roms.get_all_rom_ids()}
+    return {game_name(rom): rom for rom in roms.get_all_rom_ids()}
 
 
 def find_rom(name: str) -> str | None:
@@ -32,16 +36,16 @@ def find_rom(name: str) -> str | None:
 class AtariLanes:
     """Several copies of one game, which step together on ale-py's threads."""
 
-    def __init__(self, rom: str, count: int, sticky_actions: bool, terminal_on_life_loss: bool) -> None:
+    def __init__(self, rom: str, count: int, sticky_actions: bool, terminal_on_life_loss: bool, colour: bool) -> None:
         # Every argument is spelled out, because ale-py's defaults are another protocol.
         self._games = ale_py.AtariVectorEnv(
             rom,
             count,
             frameskip=4,
             maxpool=True,
-            grayscale=True,
-            img_height=84,
-            img_width=84,
+            grayscale=not colour,
+            img_height=210 if colour else 84,
+            img_width=160 if colour else 84,
             stack_num=1,  # the agent stacks, so that replay holds each frame once
             repeat_action_probability=0.25 if sticky_actions else 0.0,
             full_action_space=False,
@@ -98,8 +102,8 @@ class AtariGame(gymnasium.Env[np.ndarray, int]):
         self.observation_space = gymnasium.spaces.Box(0, 255, (84, 84), np.uint8)
         self.action_space = self._lane.action_space
 
-    def lanes(self, count: int) -> AtariLanes:
-        return AtariLanes(self.rom, count, self._sticky_actions, self._terminal_on_life_loss)
+    def lanes(self, count: int, colour: bool = False) -> AtariLanes:
+        return AtariLanes(self.rom, count, self._sticky_actions, self._terminal_on_life_loss, colour)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -114,3 +118,34 @@ class AtariGame(gymnasium.Env[np.ndarray, int]):
 
     def close(self) -> None:
         self._lane.close()
+
+
+class InColour(gymnasium.Wrapper):
+    """Renders a game's whole screen. The agent's emulator keeps grey frames only, so a twin plays along."""
+
+    render_mode = "rgb_array"
+
+    def __init__(self, game: AtariGame) -> None:
+        super().__init__(game)
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
+        self._twin = game.lanes(1, colour=True)
+        emulator = ale_py.ALEInterface()
+        emulator.loadROM(str(roms.get_rom_path(game.rom)))
+        self.action_names = [action.name for action in emulator.getMinimalActionSet()]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        seed = int(self.np_random.integers(2**31)) if seed is None else int(seed) % 2**31
+        self._screen = self._twin.reset(0, seed)[0]
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: int) -> Outcome:
+        outcome = self.env.step(action)
+        self._screen = next(self._twin.step([int(action)]))[0]
+        return outcome
+
+    def render(self) -> Any:
+        return self._screen
+
+    def close(self) -> None:
+        self._twin.close()
+        self.env.close()

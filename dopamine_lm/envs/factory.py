@@ -13,6 +13,7 @@ from dopamine_lm.envs import atari
 from dopamine_lm.errors import Unbound, UserError, did_you_mean
 
 for_evaluation = ContextValue(False)
+for_video = ContextValue(False)
 
 
 @configurable()
@@ -48,7 +49,8 @@ def _make_atari(rom: str, arguments: dict[str, Any]) -> gymnasium.Env:
     options = list(inspect.signature(atari.AtariGame).parameters)[1:]
     for unknown in arguments.keys() - options:
         raise UserError(f"Atari games take the kwargs {' and '.join(options)}, not {unknown!r}.")
-    return atari.AtariGame(rom, **arguments)
+    game = atari.AtariGame(rom, **arguments)
+    return atari.InColour(game) if for_video.get() else game
 
 
 def _make_registered(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:
@@ -62,6 +64,8 @@ def _make_registered(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:
             f"{env_id!r} is neither a Gymnasium id nor an Atari game."
             f"{did_you_mean(env_id, [*gymnasium.registry, *atari.games()])}{untrusted}"
         )
+    if for_video.get() and _can_render(env_id):
+        arguments = {**arguments, "render_mode": "rgb_array"}
     try:
         # Gymnasium's checker rejects ordinary text, and our lanes check every step anyway.
         return gymnasium.make(env_id, **{"disable_env_checker": True, **arguments})
@@ -71,3 +75,10 @@ def _make_registered(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:
         if "unexpected keyword argument" not in str(error):
             raise
         raise UserError(f"Check create_environment.kwargs and eval_kwargs for {env_id}: {error}") from None
+
+
+def _can_render(env_id: str) -> bool:
+    creator: Any = gymnasium.registry[env_id].entry_point
+    creator = gymnasium.envs.registration.load_env_creator(creator) if isinstance(creator, str) else creator
+    # A function has no metadata to ask.
+    return not inspect.isclass(creator) or "rgb_array" in creator.metadata.get("render_modes", ())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import filelock
 
+from dopamine_lm.config import statements
 from dopamine_lm.errors import UserError
 from dopamine_lm.runs import files
 from dopamine_lm.runs.checkpoint import Checkpoint
@@ -25,6 +26,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.lock_file = self.path / ".lock"
         self._format_file = self.path / "format.json"
 
     @classmethod
@@ -63,16 +65,22 @@ class RunFolder:
         return None
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Holds the folder for this process. The system frees the lock when the process dies."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+            lock = filelock.FileLock(self.lock_file).acquire(timeout=0)
         except filelock.Timeout:
             raise UserError(f"{self.path} is in use by another process. Stop it, or use another base_dir.") from None
         except OSError as error:
             raise UserError(f"{self.path} cannot be the base_dir: {error.strerror}.") from None
         with lock:
+            yield
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Locks the folder, to train in it."""
+        with self.locked():
             if not self.holds_run():
                 ours = (self.config_file, self.metrics_file, self.path / "checkpoints")
                 if foreign := [path.name for path in ours if path.exists()]:
@@ -81,6 +89,11 @@ class RunFolder:
                         "and we will not write over it. Use another base_dir."
                     )
             yield
+
+    def read_config(self) -> list[statements.Statement]:
+        if not self.config_file.is_file():
+            raise UserError(f"{self.config_file} is missing. Running the run's train command again restores it.")
+        return list(statements.read_file(self.config_file))
 
     def write_config(self, gin_text: str) -> None:
         with self.writing():

@@ -3,8 +3,7 @@
 import io
 import json
 import math
-import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
@@ -14,9 +13,6 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.runs import files
 from dopamine_lm.runs.folder import RunFolder
-
-if TYPE_CHECKING:
-    import pandas
 
 Metrics = dict[str, Any]
 
@@ -72,11 +68,8 @@ class MetricsLog:
         files.write_durably(self._events, _event(entry), "ab")
 
 
-def load_metrics(base_dir: str | os.PathLike[str]) -> "pandas.DataFrame":
-    """Returns a run's metrics.jsonl, a row for each iteration."""
-    import pandas
-
-    path = RunFolder.existing(base_dir).metrics_file
+def read_metrics(folder: RunFolder) -> list[Metrics]:
+    path = folder.metrics_file
     text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
     rows = []
     for number, line in enumerate(text.splitlines(keepends=True), start=1):
@@ -85,9 +78,7 @@ def load_metrics(base_dir: str | os.PathLike[str]) -> "pandas.DataFrame":
         except ValueError:
             if line.endswith("\n"):  # a last line without one is still being written
                 raise UserError(f"{path}, line {number}, is damaged. Training there again restores it.") from None
-    return pandas.DataFrame(
-        [{name: math.nan if value is None else value for name, value in row.items()} for row in rows]
-    )
+    return rows
 
 
 def _line(metrics: Metrics) -> bytes:

@@ -6,11 +6,14 @@ from rich.console import Console
 from dopamine_lm.runs.metrics import Metrics
 
 
+def plain_console() -> Console:
+    """On standard error. It takes users' text as it is."""
+    return Console(stderr=True, force_jupyter=False, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
 class Display:
     def __init__(self) -> None:
-        self._console = Console(
-            stderr=True, force_jupyter=False, markup=False, highlight=False, emoji=False, soft_wrap=True
-        )
+        self._console = plain_console()
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),

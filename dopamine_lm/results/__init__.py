@@ -1,0 +1,1 @@
+"""Learning curves of runs, sweeps and published results, with their statistics and figures."""

@@ -1,0 +1,82 @@
+"""A run's learning curve, and the readers of those that are not in run folders."""
+
+import dataclasses
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dopamine_lm.envs import atari
+from dopamine_lm.errors import UserError
+from dopamine_lm.runs.metrics import Metrics
+from dopamine_lm.text_files import read_text
+
+_DOPAMINE_ITERATION = 250_000  # agent steps
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    method: str
+    task: str
+    seed: int
+    source: Path
+    rows: list[Metrics]
+    point: dict[str, Any] = dataclasses.field(default_factory=dict)  # in a sweep's grid
+
+
+def task_name(environment: str | None, game: str | None = None) -> str:
+    """One name for each spelling of an environment. `game` is its keyword argument of that name."""
+    if environment is None:
+        return "No environment"
+    name = environment.rpartition(":")[2].removeprefix("dopamine_lm/")
+    return _atari_game(name) or (f"{name} {game}" if game else name)
+
+
+def read_json(path: Path) -> Iterator[Curve]:
+    """Reads one of our baselines, or one of Dopamine's files of published curves."""
+    try:
+        content = json.loads(read_text(path, "curve file"))
+        yield from _dopamines(path, content) if isinstance(content, list) else _baseline(path, content)
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{path} is neither one of our baselines nor Dopamine's list of Iteration, Value and Agent: {error!r}."
+        ) from None
+
+
+def _baseline(path: Path, record: dict[str, Any]) -> Iterator[Curve]:
+    if "command" in record and "steps" not in record:  # a measurement that is no curve
+        return
+    columns = ("steps", "train_return", "eval_return")
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*(record[name] for name in columns), strict=True)]
+    method, task = path.stem.rpartition("_")[0] or path.stem, task_name(record["environment"], record.get("game"))
+    yield Curve(f"{method} (baseline)", task, record["seed"], path, rows)
+
+
+def _dopamines(path: Path, records: list[dict[str, Any]]) -> Iterator[Curve]:
+    words = re.findall(r"[A-Za-z]+", path.stem)
+    spans = ("".join(words[start:stop]) for start, stop in itertools.combinations(range(len(words) + 1), 2))
+    games = set(filter(None, map(_atari_game, spans)))
+    if len(games) != 1:
+        raise UserError(f"Dopamine's curves name their game in the file's name, as in breakout.json. {path} does not.")
+    (game,) = games
+    runs: dict[tuple[str, int], list[Metrics]] = {}
+    seeds: Counter[str] = Counter()
+    for record in ({key.lower(): value for key, value in each.items()} for each in records):
+        agent, steps = str(record["agent"]), (int(record["iteration"]) + 1) * _DOPAMINE_ITERATION
+        # An agent's runs follow one another, with nothing between them but the iteration's fall.
+        if (earlier := runs.get((agent, seeds[agent]))) and steps <= earlier[-1]["steps"]:
+            seeds[agent] += 1
+        value = None if record["value"] is None else float(record["value"])
+        runs.setdefault((agent, seeds[agent]), []).append({"steps": steps, "train_return": value})
+    for (agent, seed), rows in runs.items():
+        yield Curve(f"{agent} (Dopamine)", game, seed, path, rows)
+
+
+def _atari_game(name: str) -> str | None:
+    rom = atari.find_rom(name)
+    return rom and atari.game_name(rom)

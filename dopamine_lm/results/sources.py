@@ -1,0 +1,138 @@
+"""Finds the curves in runs, sweeps and baselines, and decides which runs are seeds of one method."""
+
+import ast
+import dataclasses
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas
+
+from dopamine_lm.config import statements
+from dopamine_lm.config.settings import SAFE_TO_CHANGE, render
+from dopamine_lm.errors import UserError, did_you_mean, warn
+from dopamine_lm.results.curves import Curve, read_json, task_name
+from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.runs.metrics import Metrics, read_metrics
+from dopamine_lm.sweeps.folder import point_of
+from dopamine_lm.sweeps.grid import Point, describe
+
+Source = str | os.PathLike[str]
+BASELINES = statements.SHIPPED.with_name("baselines")
+_NO_PART_OF_A_METHOD = {*SAFE_TO_CHANGE, "Runner.seed", "create_environment.name"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    curve: Curve  # whose method is not known yet
+    settings: frozenset[tuple[str, str]]  # apart from its seed and task
+    sweep: Path | None
+    variant: Point  # its place in the sweep's grid, apart from its task
+
+
+def load_metrics(base_dir: Source | Sequence[Source]) -> pandas.DataFrame:
+    """Returns a row for each iteration.
+
+    Args:
+        base_dir: a run. Or a sweep, a folder of runs, 'baselines/NAME', a file of Dopamine's curves, or a list of
+            these; then the columns method, task, seed and source, and one for each axis of a grid, come first.
+    """
+    if isinstance(base_dir, str | os.PathLike):
+        if (folder := RunFolder(base_dir)).holds_run():
+            return _frame(read_metrics(folder))
+        base_dir = [base_dir]
+    return _frame(
+        {"method": each.method, "task": each.task, "seed": each.seed, "source": str(each.source), **each.point, **row}
+        for each in find_curves(base_dir)
+        for row in each.rows
+    )
+
+
+def find_curves(sources: Iterable[Source]) -> list[Curve]:
+    paths = dict.fromkeys(path.resolve() for source in sources for path in _locate(source))
+    runs = [_read_run(path) for path in paths if path.is_dir()]
+    return [*_with_methods(runs), *(curve for path in paths if path.is_file() for curve in read_json(path))]
+
+
+def _frame(rows: Iterable[Metrics]) -> pandas.DataFrame:
+    return pandas.DataFrame([{name: float("nan") if v is None else v for name, v in row.items()} for row in rows])
+
+
+def _locate(source: Source) -> list[Path]:
+    path = Path(source).expanduser()
+    if found := [path] if path.is_file() else list(_runs_in(path)):
+        return found
+    if path.parts[:1] != (BASELINES.name,):
+        raise UserError(f"There is no run in {path.absolute()}: no format.json is in it or below it.")
+    names: dict[str, list[Path]] = defaultdict(list)
+    for file in sorted(BASELINES.glob("*/*_[0-9]*.json")):  # METHOD_SEED.json
+        task = f"{BASELINES.name}/{file.parent.name}"
+        for name in (task, f"{task}/{file.stem.rpartition('_')[0]}"):
+            names[name].append(file)
+    if (wanted := path.as_posix().lower()) not in names:
+        tasks = ", ".join(name for name in names if name.count("/") == 1)
+        raise UserError(f"There is no baseline {wanted!r}.{did_you_mean(wanted, names)} There are: {tasks}.")
+    return names[wanted]
+
+
+def _runs_in(root: Path) -> Iterator[Path]:
+    for folder, subfolders, _ in os.walk(root, followlinks=True):
+        subfolders.sort()
+        if RunFolder(folder).holds_run():
+            subfolders.clear()
+            yield Path(folder)
+
+
+def _read_run(path: Path) -> _Run:
+    folder, point = RunFolder(path), point_of(path)
+    values = {each.name: each.value for each in folder.read_config() if isinstance(each, statements.Binding)}
+    kwargs = dict(values.pop("create_environment.kwargs", None) or {})
+    task = task_name(values.get("create_environment.name"), kwargs.pop("game", None))
+    settings = frozenset(
+        (name, render(value))
+        for name, value in {**values, "create_environment.kwargs": kwargs}.items()
+        if name not in _NO_PART_OF_A_METHOD
+    )
+    axes = {name: _literal(text) for name, text in (point or {}).items()}
+    variant = {name: text for name, text in (point or {}).items() if name != "create_environment.name"}
+    if isinstance(axes.get("create_environment.kwargs"), dict) and "game" in axes["create_environment.kwargs"]:
+        del variant["create_environment.kwargs"]
+    curve = Curve("", task, values.get("Runner.seed", 0), path, read_metrics(folder), axes)
+    return _Run(curve, settings, None if point is None else path.parents[bool(point)], variant)
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):  # it names a part
+        return text
+
+
+def _with_methods(runs: list[_Run]) -> Iterator[Curve]:
+    """In a sweep a method is a point of the grid, on any task. Elsewhere it is the runs whose settings agree."""
+    groups: dict[object, list[_Run]] = defaultdict(list)
+    repeats: dict[object, int] = defaultdict(int)  # one seed twice is two methods, such as before and after a change
+    for run in runs:
+        kind = (run.sweep, frozenset(run.variant.items())) if run.sweep else run.settings
+        repeats[kind, run.curve.task, run.curve.seed] += 1
+        groups[kind, repeats[kind, run.curve.task, run.curve.seed]].append(run)
+    has_several_sweeps = len({run.sweep for run in runs if run.sweep}) > 1
+    names = [_method_name(group, has_several_sweeps) for group in groups.values()]
+    for place, (name, group) in enumerate(zip(names, groups.values(), strict=True)):
+        method = name if names.count(name) == 1 else f"{name} ({names[: place + 1].count(name)})"
+        if len({(run.curve.task, run.settings) for run in group}) > len({run.curve.task for run in group}):
+            warn(f"The runs of {method} differ in more than their seed. Compare their config.gin.")
+        yield from (dataclasses.replace(run.curve, method=method) for run in group)
+
+
+def _method_name(group: list[_Run], with_sweep: bool) -> str:
+    if sweep := group[0].sweep:
+        variant = describe(group[0].variant)
+        return f"{sweep.name}: {variant}" if with_sweep and variant else variant or sweep.name
+    folders = [run.curve.source for run in group]
+    words = [re.split(r"[_-]", folder.name) for folder in folders]
+    shared = "_".join(word for word in words[0] if word != "seed" and all(word in others for others in words))
+    return shared or Path(os.path.commonpath([folder.parent for folder in folders])).name

@@ -1,0 +1,41 @@
+"""Means and interquartile means with bootstrap intervals, after Agarwal et al. 2021 (arXiv 2108.13264)."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_RESAMPLES = 2000
+
+Statistic = Callable[[np.ndarray], np.ndarray]  # from [runs, steps] to [steps]
+
+
+class Estimate(NamedTuple):
+    """Each is [steps]. The interval covers 95%, and is NaN where some task has one run only."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def mean(scores: np.ndarray) -> np.ndarray:
+    return scores.mean(axis=0)
+
+
+def interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    cut = len(scores) // 4
+    return np.sort(scores, axis=0)[cut : len(scores) - cut].mean(axis=0)
+
+
+def estimate(statistic: Statistic, tasks: Sequence[np.ndarray]) -> Estimate:
+    """Takes [runs, steps] for each task. Runs are drawn again within their task, and tasks never are."""
+    value = statistic(np.concatenate(tasks))
+    if min(map(len, tasks)) < 2:
+        return Estimate(value, *np.full((2, len(value)), np.nan))
+    rng = np.random.default_rng(0)
+    draws = [rng.integers(len(runs), size=(_RESAMPLES, len(runs))) for runs in tasks]
+    resampled = [
+        statistic(np.concatenate([runs[drawn[number]] for runs, drawn in zip(tasks, draws, strict=True)]))
+        for number in range(_RESAMPLES)
+    ]
+    return Estimate(value, *np.percentile(resampled, [2.5, 97.5], axis=0))

@@ -1,0 +1,69 @@
+"""Where attempts run: on this machine's cores, or on a Ray cluster."""
+
+import concurrent.futures
+import logging
+import os
+import threading
+from pathlib import Path
+from typing import Protocol
+
+from dopamine_lm.errors import UserError, import_extra, warn
+from dopamine_lm.sweeps.grid import Job
+from dopamine_lm.sweeps.worker import Ending, attempt
+
+
+class Pool(Protocol):
+    def submit(self, job: Job) -> concurrent.futures.Future[Ending]: ...
+
+    def ending(self, future: concurrent.futures.Future[Ending]) -> Ending: ...
+
+    def close(self) -> None:
+        """Has the runs that are under way save and stop."""
+
+
+class LocalPool:
+    def __init__(self, runs: int, cpus_per_run: int | None) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._threads, self._stop = cpus_per_run or max(1, cores // runs), threading.Event()
+        self._executor = concurrent.futures.ThreadPoolExecutor(max(1, cores // self._threads))
+
+    def submit(self, job: Job) -> concurrent.futures.Future[Ending]:
+        return self._executor.submit(attempt, job, self._threads, Path.cwd(), self._stop)
+
+    def ending(self, future: concurrent.futures.Future[Ending]) -> Ending:
+        return future.result()
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False, cancel_futures=True)
+        self._stop.set()
+        self._executor.shutdown()
+
+
+class RayPool:
+    def __init__(self, address: str, cpus_per_run: int, gpus_per_run: float) -> None:
+        self._ray, self._threads = import_extra("ray", "ray"), cpus_per_run
+        if gpus_per_run > 1 and not gpus_per_run.is_integer():
+            raise UserError(f"--gpus_per_run is {gpus_per_run}. Ray shares out single GPUs only.")
+        try:
+            self._ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, ImportError) as error:
+            raise UserError(f"Cannot connect to Ray at {address}: {error}") from None
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        if not any(node.get("CPU", 0) >= cpus_per_run and node.get("GPU", 0) >= gpus_per_run for node in nodes):
+            warn(f"No node has {cpus_per_run} CPUs and {gpus_per_run:g} GPUs. The runs wait until one joins.")
+        # The sweep does the retrying, in the same way for both pools.
+        self._attempt = self._ray.remote(num_cpus=cpus_per_run, num_gpus=gpus_per_run, max_retries=0)(attempt)
+
+    def submit(self, job: Job) -> concurrent.futures.Future[Ending]:
+        return self._attempt.remote(job, self._threads, Path.cwd()).future()
+
+    def ending(self, future: concurrent.futures.Future[Ending]) -> Ending:
+        try:
+            return future.result()
+        except self._ray.exceptions.RayTaskError as error:
+            return Ending("failed", str(error).strip().rpartition("\n")[2])
+        except self._ray.exceptions.RayError as error:
+            return Ending("died", f"Ray lost its worker ({type(error).__name__}).")
+
+    def close(self) -> None:
+        self._ray.shutdown()

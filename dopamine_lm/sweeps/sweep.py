@@ -1,0 +1,82 @@
+"""Sees each run of a sweep to its end."""
+
+import concurrent.futures
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rich.live import Live
+
+from dopamine_lm.errors import UserError
+from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.runs.progress import plain_console
+from dopamine_lm.runs.stopping import StopSignals
+from dopamine_lm.sweeps import folder
+from dopamine_lm.sweeps.grid import Job
+from dopamine_lm.sweeps.pools import Pool
+from dopamine_lm.sweeps.status import Status, table
+
+MOST_DEATHS = 3  # of a run within one iteration
+
+
+def run_sweep(base_dir: Path, jobs: Sequence[Job], create_pool: Callable[[], Pool]) -> list[Status]:
+    root = RunFolder(base_dir)
+    if root.holds_run():
+        raise UserError(f"{root.path} is a run's folder. Give the sweep a base_dir of its own.")
+    with root.locked(), root.writing():
+        statuses = [Status(job, "done" if folder.is_finished(job) else "waiting") for job in jobs]
+        with contextlib.closing(create_pool()) as pool, StopSignals() as signals:
+            _Sweep(statuses, pool).run(signals)
+    if signals.received:
+        raise signals.pop_exception()
+    return statuses
+
+
+class _Sweep:
+    def __init__(self, statuses: list[Status], pool: Pool) -> None:
+        self._statuses, self._pool, self._console = statuses, pool, plain_console()
+        self._attempts: dict[concurrent.futures.Future, Status] = {}
+        self._deaths: Counter[tuple[Path, int | None]] = Counter()  # by run and its last logged step
+
+    def run(self, signals: StopSignals) -> None:
+        for status in self._statuses:
+            if status.state == "done":
+                status.refresh()
+            else:
+                folder.enrol(status.job)
+                self._submit(status)
+        with Live(console=self._console, auto_refresh=False, redirect_stdout=False) as live:
+            while self._attempts and not signals.received:
+                ended, _ = concurrent.futures.wait(self._attempts, 1, concurrent.futures.FIRST_COMPLETED)
+                for future, status in list(self._attempts.items()):
+                    before = status.cells()
+                    status.refresh()
+                    if future in ended:
+                        self._end(future)
+                    if status.cells() != before and not self._console.is_terminal:  # a file gets no live table
+                        self._console.print("  ".join(status.cells()).strip())
+                live.update(table(self._statuses, max(self._console.height - 4, 1)), refresh=True)
+            live.update(table(self._statuses, len(self._statuses)))
+        if not self._console.is_terminal:
+            self._console.line()
+
+    def _submit(self, status: Status) -> None:
+        status.wait()
+        self._attempts[self._pool.submit(status.job)] = status
+
+    def _end(self, future: concurrent.futures.Future) -> None:
+        status = self._attempts.pop(future)
+        job, (kind, status.reason) = status.job, self._pool.ending(future)
+        place = (job.folder, status.newest.get("steps"))
+        self._deaths[place] += kind == "died"
+        if kind == "done":
+            folder.mark_finished(job)
+            status.state = "done"
+        elif kind == "died" and self._deaths[place] < MOST_DEATHS:
+            self._console.print(f"{job.folder}: {status.reason} It continues from its checkpoint.")
+            status.restarts += 1
+            self._submit(status)
+        else:
+            self._console.print(f"{job.folder} failed: {status.reason}")
+            status.state = "failed"

@@ -1,0 +1,79 @@
+"""One attempt at one run, in a process of its own. A sweep's threads and Ray's workers both call `attempt`."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import filelock
+
+from dopamine_lm import cli
+from dopamine_lm.errors import UserError
+from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.sweeps import folder
+from dopamine_lm.sweeps.grid import Job, digest_of
+
+_THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+_SECONDS_TO_SAVE = 300  # for an earlier attempt that still holds the folder
+
+
+class Ending(NamedTuple):
+    kind: Literal["done", "failed", "died"]  # only a run that died is tried again
+    reason: str = ""
+
+
+def attempt(job: Job, threads: int, working_dir: Path, stop: threading.Event | None = None) -> Ending:
+    if not (folder.is_enrolled(job) and working_dir.is_dir()):
+        missing = working_dir if folder.is_enrolled(job) else job.folder
+        return Ending("failed", f"{socket.gethostname()} cannot see {missing}. Every node needs it at that path.")
+    os.chdir(working_dir)
+    with contextlib.suppress(UserError):  # training names what is wrong with the files
+        if digest_of(job.gin_files, job.gin_bindings) != job.digest:
+            return Ending("failed", "Its gin files have changed since the sweep began.")
+    command = [sys.executable, "-m", __name__, str(job.folder), f"--seed={job.seed}"]
+    command += [f"--gin_files={name}" for name in job.gin_files]
+    command += [f"--gin_bindings={binding}" for binding in job.gin_bindings]
+    variables = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", **os.environ, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
+    with (job.folder / folder.LOG).open("a+", encoding="utf-8", errors="replace") as log:
+        print(f"Starting on {socket.gethostname()}, with {threads} thread(s).", file=log, flush=True)
+        began_at = log.tell()
+        # A session of its own, so that Ctrl-C reaches it once only, through us.
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=variables, start_new_session=True
+        ) as process:
+            while process.returncode is None and not (stop and stop.is_set()):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(0.2)
+        log.seek(began_at)
+        return _ending(process.returncode, log.read())
+
+
+def _ending(status: int, output: str) -> Ending:
+    if status == 0:
+        return Ending("done")
+    if status < 0 or status > 128:
+        return Ending("died", f"Its process was ended by signal {abs(status) % 128}.")
+    _, is_ours, message = f"\n{output}".rpartition("\nError: ")
+    return Ending("failed", message.strip() if is_ours else output.strip().rpartition("\n")[2])
+
+
+def _stop_with_the_parent() -> None:
+    """The pipe closes when the sweep stops or dies, and the run then saves as at any SIGTERM."""
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _train(base_dir: str, *flags: str) -> int:
+    threading.Thread(target=_stop_with_the_parent, daemon=True).start()
+    with contextlib.suppress(filelock.Timeout), filelock.FileLock(RunFolder(base_dir).lock_file, _SECONDS_TO_SAVE):
+        pass
+    return cli.main(["train", f"--base_dir={base_dir}", *flags])
+
+
+if __name__ == "__main__":
+    sys.exit(_train(*sys.argv[1:]))
