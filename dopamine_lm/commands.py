@@ -144,7 +144,8 @@ def _sweep(values: flags.FlagValues) -> None:
         create_pool = functools.partial(
             pools.RayPool, values.ray_address, values.cpus_per_run or 1, values.gpus_per_run
         )
-    statuses = sweep.run_sweep(base_dir, jobs, create_pool)
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints there when a node dies
+        statuses = sweep.run_sweep(base_dir, jobs, create_pool)
     for status in statuses:
         print(json.dumps(status.summary()))
     if failures := sum(status.state == "failed" for status in statuses):

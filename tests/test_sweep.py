@@ -83,7 +83,8 @@ def test_runs_save_and_stop_with_their_sweep(tmp_path, number, status):
 
 
 @pytest.fixture
-def two_nodes(monkeypatch):
+def two_nodes(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))  # where Ray keeps its token
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on loopback
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("PYTHONPATH", process_environment()["PYTHONPATH"])
