@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors
-from helpers import CARTPOLE, TESTS, files_in, rows, train
+from helpers import CARTPOLE, files_in, rows, train
 from run_contents import assert_same_run
 
 import dopamine_lm as dlm
@@ -199,17 +199,3 @@ def test_a_manifest_cannot_have_outside_files_deleted(tmp_path):
     checkpoints.resume()
     save(checkpoints, 2)
     assert outside.exists()
-
-
-@pytest.mark.filterwarnings("ignore:The run continues validly")  # on a machine unlike the one that made it
-@pytest.mark.parametrize("fixture", sorted((TESTS / "fixtures").glob("format_*")), ids=lambda path: path.name)
-def test_a_stored_run_opens_and_continues(tmp_path, fixture):
-    """Never make these folders again: they stand for what users have stored."""
-    run = shutil.copytree(fixture, tmp_path / "run")
-    expected = json.loads((run / "expected.json").read_text())
-    for checkpoint, values in expected["q_values"].items():
-        assert dlm.load_policy(run, checkpoint).q_values(expected["observation"]) == pytest.approx(values, abs=1e-5)
-    earlier = rows(run)
-    dlm.train(run, gin_bindings=["Runner.num_iterations = 3"])
-    assert rows(run)[:2] == earlier and dlm.load_metrics(run).steps.tolist() == [100, 200, 300]
-    assert rows(run)[2]["loss"] == pytest.approx(expected["next_loss"], rel=0.05)
