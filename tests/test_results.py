@@ -43,6 +43,13 @@ def write_run(path, returns, env="CartPole-v1", seed=0, gamma=0.9, period=100):
     run.metrics_file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def test_a_run_whose_environment_a_function_chose_is_plotted(plot):
+    write_run("runs/a", [1, 2])
+    RunFolder("runs/a").write_config("create_environment.name = @name()\ncreate_environment.kwargs = @arguments()\n")
+    table, _ = plot("runs")
+    assert [row["value"] for row in table.values()] == ["2"]
+
+
 def test_the_interquartile_mean_drops_a_quarter_at_each_end():
     scores = np.array([[-100, 1, 2, 3, 4, 10, 11, 999]], float).T
     assert statistics.interquartile_mean(scores[::-1]).item() == (2 + 3 + 4 + 10) / 4

@@ -88,5 +88,6 @@ def _aggregate(row: SubFigure, comparison: Comparison, styles: dict[str, Any]) -
     at_the_end.use_sticky_edges = False
     at_the_end.set_yticks(range(len(lines)), [textwrap.fill(method, 24) for method in lines])
     at_the_end.set(title="At the last step", xlabel=measure, ylim=(len(lines) - 0.4, -0.6))
+    at_the_end.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))  # close scores have long labels
     at_the_end.tick_params(axis="y", length=0)
     at_the_end.grid(False, axis="y")

@@ -89,8 +89,9 @@ def _runs_in(root: Path) -> Iterator[Path]:
 def _read_run(path: Path) -> _Run:
     folder, point = RunFolder(path), point_of(path)
     values = {each.name: each.value for each in folder.read_config() if isinstance(each, statements.Binding)}
-    kwargs = dict(values.pop("create_environment.kwargs", None) or {})
-    task = task_name(values.get("create_environment.name"), kwargs.pop("game", None))
+    environment, kwargs = values.get("create_environment.name"), values.pop("create_environment.kwargs", None) or {}
+    game = kwargs.pop("game", None) if isinstance(kwargs, dict) else None  # either may be a function's call
+    task = task_name(environment if isinstance(environment, str | None) else render(environment), game)
     settings = frozenset(
         (name, render(value))
         for name, value in {**values, "create_environment.kwargs": kwargs}.items()
