@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -59,6 +60,9 @@ def _evaluate_flags(values: flags.FlagValues) -> None:
 
 
 def _evaluate(values: flags.FlagValues) -> None:
+    if values.video:  # pygame would look for a screen and a sound card, and complain on a server
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     # An environment that prints must not spoil the one JSON object on standard output.
     with contextlib.redirect_stdout(sys.stderr):
         result = api.evaluate(

@@ -51,6 +51,7 @@ def test_a_notebook_runs_with_each_cell_twice(path, tmp_path, tensorboards):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.get("text", "") for output in outputs)
     assert not re.search(r"Error: |RunWarning|Traceback", printed), printed  # a shell command's failure raises nothing
+    assert "\x1b[?25l" not in printed  # an animation, which Jupyter would garble
     assert sum("image/png" in output.get("data", {}) for output in outputs) >= 4
     if "first_agent" in path.name:
         (server,) = tensorboards()

@@ -1,5 +1,7 @@
 """What a run shows on standard error: a progress bar, and a line for each iteration."""
 
+import sys
+
 from rich import progress
 from rich.console import Console
 
@@ -8,7 +10,15 @@ from dopamine_lm.runs.metrics import Metrics
 
 def plain_console() -> Console:
     """On standard error. It takes users' text as it is."""
-    return Console(stderr=True, force_jupyter=False, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return Console(
+        stderr=True,
+        force_terminal=sys.stderr.isatty(),  # Jupyter sets FORCE_COLOR, but cannot move the cursor
+        force_jupyter=False,
+        markup=False,
+        highlight=False,
+        emoji=False,
+        soft_wrap=True,
+    )
 
 
 class Display:
