@@ -1,12 +1,16 @@
 import inspect
 import re
+import shlex
+import tomllib
 
 import pytest
-from helpers import CHECKOUT, TESTS
+from helpers import CHECKOUT, TESTS, cli, flags
+from test_dopamine_gin import IMPORTS
 
 import dopamine_lm as dlm
 from dopamine_lm.config import parts, settings, state
 from dopamine_lm.config.statements import shipped_configs
+from dopamine_lm.sweeps.grid import Plan
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"))}
 
@@ -43,6 +47,49 @@ def test_gin_examples_run(text, tmp_path):
     short = ["Runner.num_iterations = 1", "Runner.training_steps = 192", "Runner.evaluation_episodes = 0"]
     dlm.train(tmp_path / "run", tmp_path / "example.gin", [*short, "DQNAgent.min_replay_history = 160"])
     assert dlm.load_metrics(tmp_path / "run").gradient_norm.item() > 0
+
+
+@pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
+@pytest.mark.parametrize("text", examples("toml"))
+def test_toml_examples_give_their_runs(text, tmp_path):
+    (tmp_path / "example.toml").write_text(text)
+    jobs = Plan().after(tmp_path / "example.toml").jobs(tmp_path, tmp_path)
+    assert len(jobs) > len(tomllib.loads(text)["seeds"])
+    short = ["Runner.num_iterations = 1", "Runner.training_steps = 16", "Runner.evaluation_episodes = 0"]
+    dlm.train(jobs[-1].folder, jobs[-1].gin_files, [*jobs[-1].gin_bindings, *short])
+    assert len(dlm.load_metrics(jobs[-1].folder)) == 1
+
+
+def commands_in(page):
+    scripts = "".join(re.findall(r"```sh\n(.*?)```", PAGES[page], re.DOTALL)).replace("\\\n", "")
+    commands = re.findall(r"(?:^|/)dopamine-lm (.*)", scripts, re.MULTILINE)
+    return [shlex.split(command, comments=True) for command in commands]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if commands_in(page)])
+def test_a_pages_commands_run_in_order(page, tmp_path):
+    dopamines_file = tmp_path / "dopamine/tf/agents/rainbow/configs/rainbow.gin"
+    dopamines_file.parent.mkdir(parents=True)
+    dopamines_file.write_text(IMPORTS + "create_agent.agent_name = 'rainbow'\nRunner.evaluation_steps = 0")
+    budget = flags({"Runner.num_iterations": 1, "Runner.training_steps": 16})
+    if page != "dopamine.md":
+        budget += flags({"Runner.evaluation_episodes": 1})
+    shorter = {"train": budget, "sweep": budget, "evaluate": ["--episodes=1"], "collect": ["--episodes=8"]}
+    for command in commands_in(page):
+        result = cli(*command, *shorter.get(command[0], []), cwd=tmp_path)
+        assert result.returncode == 0 and "Warning: " not in result.stderr, (command, result.stderr)
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links_lead_to_a_file_and_a_heading(page):
+    here = CHECKOUT / ("" if page == "README.md" else "docs") / page
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = here.parent / path if path else here
+        assert target.is_file(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
 
 
 def test_every_gin_name_is_documented_with_its_default():
