@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -149,6 +150,8 @@ def _quiet_transformers() -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The initializer .* is unseeded")  # T5's, whose values the file replaces
+            yield
     finally:
         logging.set_verbosity(verbosity)
