@@ -72,7 +72,7 @@ def test_a_pages_commands_run_in_order(page, tmp_path):
     dopamines_file = tmp_path / "dopamine/tf/agents/rainbow/configs/rainbow.gin"
     dopamines_file.parent.mkdir(parents=True)
     dopamines_file.write_text(IMPORTS + "create_agent.agent_name = 'rainbow'\nRunner.evaluation_steps = 0")
-    budget = flags({"Runner.num_iterations": 1, "Runner.training_steps": 16})
+    budget = flags({"Runner.num_iterations": 1, "Runner.training_steps": 32})
     if page != "dopamine.md":
         budget += flags({"Runner.evaluation_episodes": 1})
     shorter = {"train": budget, "sweep": budget, "evaluate": ["--episodes=1"], "collect": ["--episodes=8"]}

@@ -29,10 +29,6 @@ class Kind(NamedTuple):
     fits: Callable[[Any], bool]
 
 
-def list_of(kind: Kind) -> Kind:
-    return Kind(f"a list, each item {kind.wording}", lambda value: type(value) is list and all(map(kind.fits, value)))
-
-
 ANYTHING = Kind("anything", lambda value: True)
 TEXT = Kind("a string", lambda value: isinstance(value, str))
 NUMBER = Kind("a finite number", lambda value: isinstance(value, int | float) and abs(value) <= _LARGEST_FLOAT32)

@@ -106,7 +106,7 @@ def describe(point: Point) -> str:
     for (name, value), parameter in zip(point.items(), short, strict=True):
         value = value.strip("'").removeprefix("@")
         if name == FILES_AXIS:
-            words.append(re.sub(r"\.gin\b|['\[\]]", "", value).replace(", ", " + "))
+            words.append(re.sub(r"\.gin\b|['\[\]]", "", value).replace(", ", " + ") or "no file")
         elif name == "create_environment.name":
             words.append(value)
         else:
