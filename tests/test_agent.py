@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from helpers import collecting, run_steps
+from helpers import all_transitions, collecting, run_steps
 from toy_envs import Bandit, Endless, Scripted
 
+from dopamine_lm.agents.exploration import Persistence
 from dopamine_lm.agents.optimizers import Adam, RMSprop
 from dopamine_lm.agents.schedules import LinearDecay
 from dopamine_lm.errors import UserError
@@ -222,3 +223,21 @@ def test_an_op_that_xla_lacks_is_met_with_the_remedy():
     with pytest.raises(UserError, match="jit_compile = False"):
         trained_policy(Bandit, 40, loss=loss)
     assert trained_policy(Endless, 200, loss=loss, jit_compile=False).q_values([1.0])[0] == pytest.approx(1, abs=0.1)
+
+
+def test_a_random_action_is_repeated_for_one_to_so_many_steps_but_not_when_it_is_masked():
+    persistence, rng, lanes = Persistence(4), np.random.default_rng(0), 4000
+    everywhere, allowed = np.ones(lanes, bool), np.ones((lanes, 2), bool)
+    persistence.extend(np.ones(lanes, int), everywhere, allowed, rng)
+    allowed[:100, 1] = False
+    for share in (3 / 4, 2 / 4, 1 / 4, 0):
+        actions = np.zeros(lanes, int)
+        persistence.extend(actions, ~everywhere, allowed, rng)
+        assert actions[100:].mean() == pytest.approx(share, abs=0.03 * bool(share)) and not actions[:100].any()
+
+
+def test_a_repeated_action_ends_with_its_episode():
+    agent, collector = collecting(lambda: Endless(ends_after=5), longest_random_repeat=10**9)
+    run_steps(agent, collector, 200)
+    episodes = all_transitions(agent.replay).actions.reshape(-1, 5)
+    assert (episodes == episodes[:, :1]).all() and len(set(episodes[:, 0])) > 1

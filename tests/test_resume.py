@@ -99,6 +99,14 @@ def test_drawn_fractions_augmentation_spectral_norm_and_soft_targets_resume_exac
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
 
+def test_repeated_random_actions_resume_exactly(tmp_path):
+    settings = {**CARTPOLE, "DQNAgent.longest_random_repeat": 30, "DQNAgent.epsilon_train": 1.0}
+    train(tmp_path / "whole", settings)
+    for iterations in (1, 2):
+        train(tmp_path / "stopped", {**settings, "Runner.num_iterations": iterations})
+    assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+
+
 def test_sigterm_saves_and_a_second_process_is_refused(tmp_path):
     endless = {**CARTPOLE, "Runner.training_steps": 10**8, "Runner.checkpoint_period": 100}
     command = [sys.executable, "-m", "dopamine_lm.train", f"--base_dir={tmp_path}", *flags(endless)]

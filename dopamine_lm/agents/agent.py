@@ -60,6 +60,7 @@ class DQNAgent:
         epsilon_train: Fraction = 0.01,
         epsilon_eval: Fraction = 0.001,
         epsilon_decay_period: Count = 250_000,
+        longest_random_repeat: PositiveCount = 1,
         temperature: NonNegative = 0.0,
         novelty_bonus: NonNegative = 0.0,
         optimizer: Callable[[], Any] | keras.optimizers.Optimizer = Adam,
@@ -89,6 +90,9 @@ class DQNAgent:
             raise UserError("DQNAgent.augmentation needs observations that are images of uint8. Set it to None.")
         if novelty_bonus and not spec.lists_actions:
             raise UserError("DQNAgent.novelty_bonus needs actions as text. Set it to 0.")
+        if longest_random_repeat > 1 and spec.lists_actions:
+            raise UserError("DQNAgent.longest_random_repeat needs Discrete actions. Set it to 1.")
+        self._persistence = exploration.Persistence(longest_random_repeat) if longest_random_repeat > 1 else None
         self._novelty = ActionNovelty(novelty_bonus) if novelty_bonus else None
         self._rng = np.random.default_rng(derive_seed(seed, "agent"))
         self._acting_seed = derive_seed(seed, "acting")
@@ -126,20 +130,19 @@ class DQNAgent:
     def begin(self, lane: int, first: TimeStep) -> None:
         if self.actor.text_memory:
             self._recollections[lane] = self.actor.new_recollection()
+        if self._persistence:
+            self._persistence.repeats.pop(lane, None)
         self.replay.begin_episode(lane, self._perceive(lane, first), first.action_mask)
 
     def act(self) -> list[int]:
         """Returns an action for each lane."""
         allowed = self.replay.current_masks()
         explores = self._rng.random(len(allowed)) < self.epsilon
-        if explores.all():
-            return exploration.random_allowed(allowed, self._rng).tolist()
-        states = self.replay.current_states()
-        q_values = self.actor.q_values(states, (self._acting_seed, self.steps))
-        scores = q_values - self.actor.repeat_penalties(states) + self.actor.sampling_noise(allowed.shape, self._rng)
-        actions = exploration.best_allowed(scores, allowed)
+        actions = np.zeros(len(allowed), np.int64) if explores.all() else self._preferred(allowed)
         if explores.any():
             actions[explores] = exploration.random_allowed(allowed[explores], self._rng)
+        if self._persistence:
+            self._persistence.extend(actions, explores, allowed, self._rng)
         return actions.tolist()
 
     def observe(self, lane: int, action: int, step: TimeStep) -> None:
@@ -200,6 +203,7 @@ class DQNAgent:
             # As text, because a game's own words are keys here, and one could be the format's "$array".
             "memories": [json.dumps(dataclasses.asdict(each.notes)) for each in self._recollections.values()],
             "novelty": self._novelty and self._novelty.episodes,
+            "repeats": self._persistence and list(self._persistence.repeats.items()),
         }
 
     def restore(self, state: dict[str, Any], replay_chunks: chunks.Chunks) -> None:
@@ -211,6 +215,8 @@ class DQNAgent:
         self.replay.restore(state["replay"])
         if self._novelty:
             self._novelty.episodes[:] = state["novelty"]
+        if self._persistence:
+            self._persistence.repeats = dict(state["repeats"])
         for lane, notes in enumerate(state.get("memories", ())):
             self._recollections[lane] = self.actor.new_recollection()
             self._recollections[lane].notes = Notes(**json.loads(notes))
@@ -219,6 +225,12 @@ class DQNAgent:
         store, blank = _store_for(self.actor)
         sizes = {"num_actions": self.actor.spec.num_actions, "stack_size": self._stack_size, "horizon": self._horizon}
         return Replay(store, sampler, blank, capacity=capacity, gamma=self._gamma, **sizes)
+
+    def _preferred(self, allowed: np.ndarray) -> np.ndarray:
+        states = self.replay.current_states()
+        q_values = self.actor.q_values(states, (self._acting_seed, self.steps))
+        scores = q_values - self.actor.repeat_penalties(states) + self.actor.sampling_noise(allowed.shape, self._rng)
+        return exploration.best_allowed(scores, allowed)
 
     def _perceive(self, lane: int, step: TimeStep) -> Percept:
         percept = self._recollections[lane].see(step) if self._recollections else self.actor.perceive(step.observation)

@@ -23,7 +23,10 @@ from dopamine_lm.networks.token_values import PrefixEncoder, TokenHead
 from dopamine_lm.networks.transformer import TransformerEncoder
 from dopamine_lm.training import AgentTraining
 
-_ONLY_WITH_LANES = ("epsilon_start", "epsilon_train", "epsilon_eval", "epsilon_decay_period", "temperature")
+_ONLY_WITH_LANES = (
+    *("epsilon_start", "epsilon_train", "epsilon_eval", "epsilon_decay_period"),
+    *("longest_random_repeat", "temperature"),
+)
 
 
 def build_training(task: Generation, batch_size: int, seed: int, clip_rewards: bool) -> AgentTraining:

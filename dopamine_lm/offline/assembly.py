@@ -26,7 +26,7 @@ from dopamine_lm.tally import Tally
 from dopamine_lm.training import AgentTraining
 
 _ONLY_ONLINE = (
-    *("epsilon_start", "epsilon_train", "epsilon_decay_period", "novelty_bonus"),
+    *("epsilon_start", "epsilon_train", "epsilon_decay_period", "longest_random_repeat", "novelty_bonus"),
     *("min_replay_history", "update_period", "updates_per_period"),
 )
 
