@@ -146,6 +146,7 @@ EXPERIMENTS = {
         for task, name in CLASSIC.items()
         for agent in ("dqn", "rainbow")
     },
+    "mountaincar/repeats": Experiment("classic/mountain_car.gin", "MountainCar-v0", 5, 100),
     **{
         f"{game.lower()}/laptop": Experiment("atari100k/laptop.gin", game, 1, 30)
         for game in ("RoadRunner", "KungFuMaster")
