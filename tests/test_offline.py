@@ -233,14 +233,16 @@ def test_each_method_learns_tokens(tiny_model, tmp_path, config, family):
     ]
     settings = {**TOKENS, "TransformerEncoder.model_name": tiny_model(family), "Adam.learning_rate": 1e-2}
     settings |= {"Runner.dataset": write(tmp_path / "data", data), "Decoding.top_k": len(tiny_models.WORDS)}
+    iterations = 2 if family == "gpt2" else 6  # a random T5 barely tells the two prompts apart
+    settings |= {"Runner.num_iterations": iterations, "LinearDecay.period": iterations * QUICK["Runner.training_steps"]}
     train(tmp_path / "run", settings, ["generation/tune.gin"] * (config != "ilql") + [f"offline/{config}.gin"])
-    completions = dlm.load_policy(tmp_path / "run").generate(["go", "open"] * 48, seed=0)
+    completions = dlm.load_policy(tmp_path / "run").generate(["go", "open"] * 400, seed=0)
     for texts, rewarded, other in ((completions[::2], "red", "blue"), (completions[1::2], "door", "north")):
         firsts = [text.split(" ")[0] for text in texts]
         if config == "cloning":
-            assert texts.count(other) > texts.count(rewarded) > 5 and texts.count(other) + texts.count(rewarded) > 44
+            assert [texts.count(other) / 400, texts.count(rewarded) / 400] == pytest.approx([2 / 3, 1 / 3], abs=0.1)
         else:
-            assert firsts.count(rewarded) > 40
+            assert firsts.count(rewarded) > 340
     again = api.evaluate(tmp_path / "run", "latest", None, (), 0, False)
     assert again["loss"] == rows(tmp_path / "run")[-1]["eval_loss"] > 0
 

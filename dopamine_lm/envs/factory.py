@@ -81,4 +81,4 @@ def _can_render(env_id: str) -> bool:
     creator: Any = gymnasium.registry[env_id].entry_point
     creator = gymnasium.envs.registration.load_env_creator(creator) if isinstance(creator, str) else creator
     # A function has no metadata to ask.
-    return not inspect.isclass(creator) or "rgb_array" in creator.metadata.get("render_modes", ())
+    return not hasattr(creator, "metadata") or "rgb_array" in creator.metadata.get("render_modes", ())
