@@ -27,14 +27,14 @@ class Compiled:
 
     def __call__(self, *inputs: Any) -> list[np.ndarray]:
         function, tensors = self._prepare(inputs)
-        return _awaited(lambda: function(*tensors))
+        return _awaited(lambda: function(tensors))
 
     def start(self, *inputs: Any) -> Callable[[], list[np.ndarray]]:
         """Begins the call on a thread of TensorFlow's, which needs no GIL. The result waits for its outputs."""
         function, tensors = self._prepare(inputs)
         # TensorFlow's public switch for this is for the whole thread, and starts a new worker each time.
         with context.executor_scope(self._background):
-            outputs = function(*tensors)
+            outputs = function(tensors)
         return lambda: _awaited(lambda: outputs)
 
     @functools.cached_property
@@ -67,7 +67,9 @@ class Compiled:
             with tf.name_scope("compiled"):  # outside a scope, a layer class named _Block is an invalid name
                 return self._function(*tf.nest.pack_sequence_as(structure, inputs))
 
-        return tf.function(unpacking, jit_compile=self._jit_compile, autograph=False).get_concrete_function(*tensors)
+        trace = tf.function(unpacking, jit_compile=self._jit_compile, autograph=False).get_concrete_function(*tensors)
+        # The public call would first match the tensors to the signature, which the shapes' key has done.
+        return functools.partial(trace._call_flat, captured_inputs=trace.captured_inputs)
 
 
 def _awaited(outputs: Callable[[], list[tf.Tensor]]) -> list[np.ndarray]:
