@@ -325,7 +325,7 @@ def test_a_transcript_marks_repeats_and_keeps_to_its_limits():
     create_env = functools.partial(Offering, [["go north"]], reward=1.0)
     agent, _ = text_agent(create_env)
     transcript = Transcript(agent.actor.spec, max_steps=2, max_characters=3)
-    play_episodes(agent.actor, Lanes(create_env, 1, 5), range(1), 0.0, transcript=transcript)
+    play_episodes(agent.actor, Lanes(create_env, 1, 5), range(1), 0.0, watchers=[transcript])
     lines = str(transcript).splitlines()
     assert lines[7].endswith("go  [...]  (less 0.1 for repeats)")
     assert lines[10:] == ["Cut after step 5, with return 5", "  | the [...]"]
