@@ -3,6 +3,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -98,6 +99,16 @@ def two_nodes(monkeypatch, tmp_path):
         yield cluster, nodes[1]
     finally:
         cluster.shutdown()
+
+
+@pytest.mark.full
+def test_a_ray_address_where_nothing_listens_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was left to retry."))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        assert main(["sweep", f"--base_dir={tmp_path}", "--gin_files=classic/dqn.gin", f"--ray_address={address}"]) == 1
+    assert f"Cannot connect to Ray at {address}" in capsys.readouterr().err
 
 
 @pytest.mark.full

@@ -3,9 +3,11 @@
 import concurrent.futures
 import logging
 import os
+import socket
 import threading
 from pathlib import Path
 from typing import Protocol
+from urllib.parse import urlsplit
 
 from dopamine_lm.errors import UserError, import_extra, warn
 from dopamine_lm.sweeps.grid import Job
@@ -45,8 +47,11 @@ class RayPool:
         if gpus_per_run > 1 and not gpus_per_run.is_integer():
             raise UserError(f"--gpus_per_run is {gpus_per_run}. Ray shares out single GPUs only.")
         try:
+            target = urlsplit(f"//{address}")
+            if target.port:  # Ray would try a mistyped address for many minutes
+                socket.create_connection((target.hostname, target.port), timeout=30).close()
             self._ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, ValueError, ImportError) as error:
+        except (OSError, ValueError, ImportError) as error:
             raise UserError(f"Cannot connect to Ray at {address}: {error}") from None
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         if not any(node.get("CPU", 0) >= cpus_per_run and node.get("GPU", 0) >= gpus_per_run for node in nodes):
