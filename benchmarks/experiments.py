@@ -125,7 +125,7 @@ OFFLINE = {
         methods={"ilql": 3},
     ),
 }
-OFFLINE["maze_walls"]["cql"].changes["CQLLoss.cql_weight"] = "1"
+OFFLINE["maze_walls"]["cql"].changes["CQLLoss.cql_weight"] = "4"
 CLASSIC = {"cartpole": "CartPole-v1", "acrobot": "Acrobot-v1", "mountaincar": "MountainCar-v0"}
 TEXT_GAMES = {
     "twc": text_game("textworld_express", "TextWorldExpress", 3, 100),
