@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import dopamine_lm as dlm
 from dopamine_lm.collection import LaneCollector
@@ -81,3 +82,8 @@ def run_steps(agent, collector, steps):
 
 def all_transitions(replay):
     return replay.transitions(np.array(replay.live_rows("transitions")) % replay.capacity)
+
+
+def slow(*values):
+    """A case that only .ci/full runs."""
+    return pytest.param(*values, marks=pytest.mark.full)

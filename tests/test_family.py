@@ -4,7 +4,7 @@ import gin
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import bindings, collecting, run_steps
+from helpers import bindings, collecting, run_steps, slow
 from toy_envs import Fork
 
 import dopamine_lm as dlm
@@ -41,7 +41,7 @@ ON_VECTORS = [
 ]
 
 
-@pytest.mark.parametrize("config", [*ON_VECTORS, *ON_IMAGES])
+@pytest.mark.parametrize("config", [*ON_VECTORS, "atari100k/drq.gin", slow("atari/btr.gin")])
 def test_each_agent_learns(config):
     dlm.load_gin_configs(config, bindings(QUICK | ON_IMAGES.get(config, {})))
     env = Fork(16 if config in ON_IMAGES else None)

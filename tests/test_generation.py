@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tiny_models
-from helpers import CHECKOUT, bindings, cli, flags, python, rows
+from helpers import CHECKOUT, bindings, cli, flags, python, rows, slow
 from run_contents import assert_same_run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -35,10 +35,6 @@ SMALL = {
     "DQNAgent.target_update_period": 100,
     "Adam.learning_rate": 3e-3,
 }
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def says_the_wanted_word(prompts, completions, wanted):
@@ -128,6 +124,7 @@ def test_the_command_generates_in_a_new_process_without_the_reward(tuned):
     assert lines == [{"prompt": "go north", "completion": text} for text in model.generate(["go north"] * 3, 5, 1)]
 
 
+@pytest.mark.full
 def test_a_run_continues_exactly_and_only_with_its_prompts(tuned, tiny_model, tmp_path):
     tune(tmp_path, tiny_model("gpt2"), {"Runner.num_iterations": 1})
     with pytest.raises(UserError, match="made with other prompts"):

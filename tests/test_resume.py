@@ -6,7 +6,7 @@ import sys
 import gin
 import kill_and_resume
 import pytest
-from helpers import CARTPOLE, SHORT, bindings, cli, files_in, flags, process_environment, rows, train
+from helpers import CARTPOLE, SHORT, bindings, cli, files_in, flags, process_environment, rows, slow, train
 from run_contents import assert_same_run, run_contents
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Alarm
@@ -40,10 +40,7 @@ def logged_steps(folder):
     return steps
 
 
-@pytest.mark.parametrize(
-    "scenario",
-    [pytest.param(name, marks=[pytest.mark.full] * (name == "text_actions")) for name in kill_and_resume.SCENARIOS],
-)
+@pytest.mark.parametrize("scenario", [name if name == "cartpole" else slow(name) for name in kill_and_resume.SCENARIOS])
 def test_a_killed_run_ends_as_one_that_was_never_stopped(scenario, tmp_path, tiny_model):
     changes = {"TransformerEncoder.model_name": tiny_model("bert")} if scenario.startswith("text") else {}
     kill_and_resume.check(scenario, 1, tmp_path, random.Random(), changes)
@@ -76,6 +73,7 @@ def test_stopping_anywhere_changes_nothing(tmp_path, reference, capsys):
     assert_same_run(tmp_path, reference)
 
 
+@pytest.mark.full
 def test_drawn_fractions_augmentation_spectral_norm_and_soft_targets_resume_exactly(tmp_path):
     settings = {
         **SHORT,

@@ -1,7 +1,7 @@
 import gin
 import numpy as np
 import pytest
-from helpers import CARTPOLE, SHORT, bindings, rows, train
+from helpers import CARTPOLE, SHORT, bindings, rows, slow, train
 from run_contents import assert_same_run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Endless
@@ -14,15 +14,12 @@ from dopamine_lm.runs.folder import RunFolder
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
 
-SLOW_CONFIGS = [f"text/{name}.gin" for name in ("maze_walls", "text_nav", "textworld", "textworld_express", "wordle")]
-SLOW_CONFIGS += ["atari/btr.gin"]
-# The rest have tests of their own.
+QUICK_CONFIGS = ("agents/", "classic/", "atari/dqn.gin", "atari100k/laptop.gin", "text/maze.gin")
+# Generation and offline configs have tests of their own.
 ON_LANES = [name for name in shipped_configs() if not name.startswith(("generation/", "offline/"))]
 
 
-@pytest.mark.parametrize(
-    "config", [pytest.param(name, marks=[pytest.mark.full] * (name in SLOW_CONFIGS)) for name in ON_LANES]
-)
+@pytest.mark.parametrize("config", [name if name.startswith(QUICK_CONFIGS) else slow(name) for name in ON_LANES])
 def test_every_shipped_config_makes_real_updates(tmp_path, config):
     settings = {
         **SHORT,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tiny_models
-from helpers import MINILM, SHORT, collecting, files_in, rows, run_steps, train
+from helpers import MINILM, SHORT, collecting, files_in, rows, run_steps, slow, train
 from toy_envs import Bandit, NovelText
 
 import dopamine_lm as dlm
@@ -29,10 +29,6 @@ HUB_MODELS = (
 )
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
-
-
 def text_agent(encoder, create_env=lambda: Bandit(PROMPTS), learning_rate=3e-3, **arguments):
     quick = {"min_replay_history": 16, "update_period": 2, "batch_size": 8, "epsilon_decay_period": 1000}
     return collecting(create_env, lanes=2, encoder=encoder, optimizer=Adam(learning_rate), **quick, **arguments)
@@ -50,7 +46,7 @@ def assert_solves_the_bandit(agent, collector, steps=300):
     assert values == pytest.approx(np.eye(2), abs=0.3)
 
 
-QUICK_CASES = {("bert", 1), ("distilbert", 0), ("roberta", 0), ("gpt2", "all"), ("t5", 1)}
+QUICK_CASES = {("bert", 1), ("distilbert", 0), ("roberta", 0), ("t5", 1)}
 
 
 @pytest.mark.parametrize(
@@ -73,7 +69,7 @@ def test_each_family_learns_and_only_the_declared_layers_change(tiny_model, fami
             assert (variable.numpy() != old).any() == declared, variable.name
 
 
-QUICK_POLICIES = {("bert", "mixed_float16"), ("t5", "mixed_bfloat16")}
+QUICK_POLICIES = {("t5", "mixed_bfloat16")}
 
 
 @pytest.mark.parametrize(

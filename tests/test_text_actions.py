@@ -6,7 +6,7 @@ import json
 import gymnasium
 import numpy as np
 import pytest
-from helpers import SHORT, all_transitions, bindings, cli, collecting, rows, run_steps, train
+from helpers import SHORT, all_transitions, bindings, cli, collecting, rows, run_steps, slow, train
 from run_contents import assert_same_run
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from toy_envs import Bandit, Corridor, Menu, Offering
@@ -30,10 +30,6 @@ from dopamine_lm.transcript import Transcript
 
 HASH = functools.partial(HashEncoder, 16)
 SMALL = {**SHORT, "DQNAgent.encoder": "@HashEncoder", "HashEncoder.width": 16, "Combiner.width": 16}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def text_agent(create_env, encoder=HASH, **arguments):
@@ -281,6 +277,7 @@ def test_the_rule_against_loops_is_the_same_everywhere(tmp_path):
     assert in_training == in_evaluation == in_policy == in_own_loop
 
 
+@pytest.mark.full
 def test_a_run_continues_exactly_whatever_the_order_of_its_lists(tmp_path):
     settings = {
         **SMALL,

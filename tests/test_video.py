@@ -3,7 +3,7 @@ import json
 import imageio_ffmpeg
 import numpy as np
 import pytest
-from helpers import CARTPOLE, SHORT, train
+from helpers import CARTPOLE, SHORT, slow, train
 from PIL import Image
 
 from dopamine_lm.cli import main
@@ -19,7 +19,7 @@ def evaluate(run, capsys, *arguments):
 
 
 @pytest.mark.parametrize(
-    "settings", [CARTPOLE, {**SHORT, "create_environment.name": "Breakout"}], ids=["cartpole", "atari"]
+    "settings", [CARTPOLE, slow({**SHORT, "create_environment.name": "Breakout"})], ids=["cartpole", "atari"]
 )
 def test_the_film_is_the_first_episode_and_changes_no_result(tmp_path, capsys, settings):
     train(tmp_path / "run", settings | NO_UPDATES | {"DQNAgent.epsilon_eval": 0.9})
