@@ -14,15 +14,18 @@ from dopamine_lm.cli import main
 # On a machine unlike the one that made them.
 pytestmark = pytest.mark.filterwarnings("ignore:The run continues validly")
 ONE_MORE = "Runner.num_iterations = 3"
+MODELS = {"format_1_text_actions": "bert", "format_1_tuned": "gpt2"}
 
 
 @pytest.fixture
-def enter(tmp_path, monkeypatch):
+def enter(tmp_path, monkeypatch, tiny_model):
     """Goes into a fixture's copy, and returns what is expected of it."""
 
     def enter_copy(name):
         monkeypatch.chdir(shutil.copytree(TESTS / "fixtures" / name, tmp_path / name))
-        for config in Path().glob("run/config.gin"):  # its model has moved
+        if name in MODELS:  # it has moved, and the run accepts it only if tiny_models still makes the same bytes
+            shutil.copytree(tiny_model(MODELS[name]), "model")
+            config = Path("run/config.gin")
             config.write_text(re.sub(r"'/models/\w+'", repr(str(Path("model").absolute())), config.read_text()))
         return json.loads(Path("expected.json").read_text()) if Path("expected.json").exists() else None
 
