@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tiny_models
-from helpers import SHORT, all_transitions, bindings, collecting, rows, train
+from helpers import SHORT, all_transitions, bindings, collecting, rows, slow, train
 from run_contents import assert_same_run
 
 import dopamine_lm as dlm
@@ -90,11 +90,7 @@ FIRST_AND_SECOND_MOVE = dict(zip(METHODS, [(0, 0), (1, 1), (0, 1), (1, 1), (1, 1
 
 @pytest.mark.parametrize(
     ("method", "as_text"),
-    [
-        pytest.param(method, as_text, marks=[pytest.mark.full] * as_text)
-        for method in METHODS
-        for as_text in (False, True)
-    ],
+    [case for method in METHODS for case in ((method, False), slow(method, True))],
 )
 def test_each_method_learns_what_it_should(tmp_path, method, as_text):
     data = two_doors(as_text)
@@ -222,8 +218,8 @@ TOKENS = {**QUICK, "Runner.num_envs": 16, "Decoding.max_new_tokens": 3, "TokenHe
     ("config", "family"),
     [
         ("ilql", "gpt2"),
-        *(pytest.param(method, "gpt2", marks=pytest.mark.full) for method in METHODS),
-        pytest.param("ilql", "t5-generator", marks=pytest.mark.full),
+        *(slow(method, "gpt2") for method in METHODS),
+        slow("ilql", "t5-generator"),
     ],
 )
 def test_each_method_learns_tokens(tiny_model, tmp_path, config, family):
