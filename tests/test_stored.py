@@ -1,32 +1,33 @@
 """The folders in fixtures/ stand for what users have stored. Never make them again."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import TESTS, files_in, rows
+from helpers import TESTS, files_in, rows, slow
+from public_surface import surface
+from stored_runs import DATA_SETS, RUNS, behaviour, command
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
+from dopamine_lm.offline.formats import read_episodes
 
 # On a machine unlike the one that made them.
 pytestmark = pytest.mark.filterwarnings("ignore:The run continues validly")
 ONE_MORE = "Runner.num_iterations = 3"
-MODELS = {"format_1_text_actions": "bert", "format_1_tuned": "gpt2"}
+FIXTURES = TESTS / "fixtures"
+MODELS = str(FIXTURES / "models")
 
 
 @pytest.fixture
-def enter(tmp_path, monkeypatch, tiny_model):
+def enter(tmp_path, monkeypatch):
     """Goes into a fixture's copy, and returns what is expected of it."""
 
     def enter_copy(name):
-        monkeypatch.chdir(shutil.copytree(TESTS / "fixtures" / name, tmp_path / name))
-        if name in MODELS:  # it has moved, and the run accepts it only if tiny_models still makes the same bytes
-            shutil.copytree(tiny_model(MODELS[name]), "model")
-            config = Path("run/config.gin")
-            config.write_text(re.sub(r"'/models/\w+'", repr(str(Path("model").absolute())), config.read_text()))
+        monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / name))
+        for config in Path().glob("run/config.gin"):  # a model may move, because the run knows its digest
+            config.write_text(config.read_text().replace("'/models/", f"'{MODELS}/"))
         return json.loads(Path("expected.json").read_text()) if Path("expected.json").exists() else None
 
     return enter_copy
@@ -42,7 +43,7 @@ def test_a_stored_run_opens_and_continues(enter):
     assert rows(run)[2]["loss"] == pytest.approx(expected["next_loss"], rel=0.05)
 
 
-@pytest.mark.parametrize("name", ["format_1_text_actions", "format_1_logged"])
+@pytest.mark.parametrize("name", [slow("format_1_text_actions"), "format_1_logged"])
 def test_stored_runs_on_text_and_on_a_data_set_open_and_continue(enter, name):
     expected = enter(name)
     assert dlm.load_policy("run").q_values(*expected["query"]) == pytest.approx(expected["q_values"], abs=1e-4)
@@ -50,13 +51,14 @@ def test_stored_runs_on_text_and_on_a_data_set_open_and_continue(enter, name):
     assert rows("run")[2]["loss"] == pytest.approx(expected["next_loss"], rel=0.05)
 
 
+@pytest.mark.full
 def test_a_stored_tuned_model_opens_and_continues(enter):
     def says_red(prompts, completions):
         return ["red" in text for text in completions]
 
     expected, prompts = enter("format_1_tuned"), ["go north", "open the door"]
     assert dlm.load_policy("run").generate(prompts * 2, beta=1000, seed=0) == expected["completions"]
-    dlm.tune("run", "model", prompts, says_red, [*expected["bindings"], ONE_MORE])
+    dlm.tune("run", f"{MODELS}/gpt2", prompts, says_red, [*expected["bindings"], ONE_MORE])
     assert rows("run")[2]["loss"] == pytest.approx(expected["next_loss"], rel=0.05)
 
 
@@ -67,3 +69,48 @@ def test_a_stored_sweep_is_read_and_known_to_be_finished(enter):
     assert main(["sweep", "--base_dir=runs", "--sweep_file=sweep.toml"]) == 0
     assert files_in(run) == before and list(Path().glob("runs/*/seed_*")) == [run]
     assert dlm.load_metrics("runs")[["DQNAgent.gamma", "steps"]].to_numpy().tolist() == [[0.5, 100]]
+
+
+def assert_next_row(expected):
+    for name, value in expected["next_row"].items():
+        assert rows("run")[1][name] == (value and pytest.approx(value, rel=0.05)), name
+
+
+@pytest.mark.parametrize("kind", RUNS)
+def test_each_kind_of_stored_run_acts_as_it_did(enter, kind):
+    expected = enter(f"format_1_kinds/{kind}")
+    assert behaviour("run") == pytest.approx(expected["behaviour"], abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", [kind if kind == "tuned_on_a_table" else slow(kind) for kind in RUNS])
+def test_each_kind_of_stored_run_continues_with_its_first_command(enter, kind):
+    expected = enter(f"format_1_kinds/{kind}")
+    given = [binding.replace("MODELS", MODELS) for binding in expected["gin_bindings"]]
+    dlm.train("run", expected["gin_files"], [*given, "Runner.num_iterations = 2"])
+    assert_next_row(expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", RUNS)
+def test_each_kind_of_stored_run_evaluates_and_continues_by_its_own_config(enter, kind):
+    expected = enter(f"format_1_kinds/{kind}")
+    if "returns" in expected:
+        returns = command("evaluate", "--base_dir=run", "--episodes=2")["returns"]
+        assert returns == pytest.approx(expected["returns"], abs=1e-4)
+    dlm.train("run", (), "Runner.num_iterations = 2")
+    assert_next_row(expected)
+
+
+@pytest.mark.parametrize("name", DATA_SETS)
+def test_a_stored_data_set_is_read_whole(enter, name):
+    expected, episodes = enter("format_1_kinds/data_sets")[name], list(read_episodes(name))
+    assert expected == {
+        "episodes": len(episodes),
+        "transitions": sum(len(episode.actions) for episode in episodes),
+        "mean_return": pytest.approx(sum(sum(episode.rewards) for episode in episodes) / len(episodes)),
+    }
+
+
+def test_the_released_public_surface_is_all_there():
+    released = (FIXTURES / "public_surface.txt").read_text().splitlines()
+    assert len(released) > 600 and sorted(set(released) - set(surface())) == []

@@ -12,7 +12,8 @@ def save(family, folder):
     import tokenizers
     import transformers
 
-    kind, family = family, "t5" if family.endswith("t5-generator") else family
+    is_generator, is_classifier = family.endswith("t5-generator"), family.endswith("-classifier")
+    is_tied, family = not family.startswith("flan"), "t5" if is_generator else family.removesuffix("-classifier")
     bert = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
     sizes = {
         "bert": {**bert, "max_position_embeddings": POSITIONS},
@@ -22,15 +23,20 @@ def save(family, folder):
         "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": POSITIONS},
         "t5": {"d_model": 16, "num_layers": 2, "num_heads": 2, "d_kv": 8, "d_ff": 32},
     }[family]
-    if kind != family:
-        sizes |= {"decoder_start_token_id": 1, "pad_token_id": 1, "tie_word_embeddings": not kind.startswith("flan")}
+    kind = transformers.TFAutoModel
+    if is_generator:
+        kind = transformers.TFAutoModelForSeq2SeqLM
+        sizes |= {"decoder_start_token_id": 1, "pad_token_id": 1, "tie_word_embeddings": is_tied}
+    if is_classifier:  # large weights, or every text would get the same score
+        kind = transformers.TFAutoModelForSequenceClassification
+        sizes |= {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}, "initializer_range": 0.5}
     config = transformers.AutoConfig.for_model(family, vocab_size=len(WORDS), eos_token_id=2, **sizes)
     tf_keras.utils.set_random_seed(0)
-    model = (transformers.TFAutoModel if kind == family else transformers.TFAutoModelForSeq2SeqLM).from_config(config)
+    model = kind.from_config(config)
     model.build_in_name_scope()
     if family == "t5":  # its default embeddings are all near 1, so that all texts would look alike
         model.shared.embeddings.assign(20 * (model.shared.embeddings - 1))
-    if kind != family:  # or one token would have nearly all the probability
+    if is_generator:  # or one token would have nearly all the probability
         model.decoder.final_layer_norm.weight.assign(0.1 * model.decoder.final_layer_norm.weight)
     model.save_pretrained(folder, safe_serialization=True)
 

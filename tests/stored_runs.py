@@ -1,0 +1,176 @@
+"""Makes the stored runs in fixtures/, with what the release did with them. It uses the public surface alone.
+
+With a release installed: python tests/stored_runs.py NEW_FOLDER MODELS_FOLDER
+
+A run records its model's absolute path, so give a neutral one, such as /models, that holds fixtures/models.
+"""
+
+import contextlib
+import io
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import gymnasium
+from helpers import SHORT, bindings, rows
+
+import dopamine_lm as dlm
+from dopamine_lm.cli import main
+
+BRIEF = {**SHORT, "Runner.num_iterations": 1, "Runner.training_steps": 40, "DQNAgent.batch_size": 4}
+ATARI = {**BRIEF, "Runner.max_steps_per_episode": 12, "QHead.hidden_sizes": (2,), "DQNAgent.update_horizon": 3}
+MAZE = {**BRIEF, "create_environment.name": "dopamine_lm/Maze-v0", "TransformerEncoder.model_name": "MODELS/bert"}
+OFFLINE = {"Runner.num_iterations": 1, "Runner.training_steps": 8, "DQNAgent.batch_size": 4}
+TOKENS = {"Runner.num_envs": 4, "Decoding.max_new_tokens": 3, "Decoding.top_k": 6, "TokenHead.hidden_sizes": (4,)}
+DOPAMINE_GIN = """import dopamine.discrete_domains.gym_lib
+create_agent.agent_name = 'rainbow'
+create_gym_environment.environment_name = 'CartPole'
+create_gym_environment.version = 'v1'
+Runner.create_environment_fn = @gym_lib.create_gym_environment
+Runner.training_steps = 40
+Runner.evaluation_steps = 20
+RainbowAgent.stack_size = %gym_lib.CARTPOLE_STACK_SIZE
+RainbowAgent.network = @gym_lib.CartpoleRainbowNetwork
+RainbowAgent.num_atoms = 5
+RainbowAgent.min_replay_history = 20
+RainbowAgent.optimizer = @tf.train.RMSPropOptimizer()
+WrappedPrioritizedReplayBuffer.replay_capacity = 150
+WrappedPrioritizedReplayBuffer.batch_size = 4
+"""
+SALE = [("Dealer", "go north"), ("Dealer", "open"), ("Buyer", "the door"), ("Dealer", "red")]
+LMRL_RECORDS = [
+    {"lines": ["red door? blue", "open? go"], "correct": False, "word": ["door"]},
+    {"from_state": "north", "action": "go", "reward": 0, "done": False},
+    {"from_state": "south", "action": "open", "reward": 1, "done": True},
+    {
+        "buyer_info": {"budget": 30000},
+        "lines": [{"role": role, "text": text} for role, text in SALE],
+        "output": {"car_bought": True, "msrp": 20000, "buy_price": 18000},
+    },
+    {"observations": ["go", "the door", "open the red door " * 3], "actions": ["red", "blue"], "rewards": [0, 1]}
+    | {"terminated": False},
+]
+
+# For each kind of run: its gin files, its bindings, and the files that it reads.
+RUNS = {
+    "atari": (
+        ["atari100k/laptop.gin"],
+        {**ATARI, "create_environment.name": "Breakout", "NatureCNN.convolutions": [(2, 12, 12)]},
+        {},
+    ),
+    "atari_by_old_id": (
+        ["agents/dqn.gin"],
+        {**ATARI, "create_environment.name": "PongNoFrameskip-v4", "NatureCNN.convolutions": [(2, 20, 20)]},
+        {},
+    ),
+    "dopamine_gin": (
+        ["dopamine.gin"],
+        {"Runner.num_iterations": 1, "MLP.hidden_sizes": (4,)},
+        {"dopamine.gin": DOPAMINE_GIN},
+    ),
+    "tuple_observations": (
+        ["agents/iqn.gin"],
+        {**BRIEF, "create_environment.name": "Blackjack-v1", "MLP.hidden_sizes": (4,), "Adam.use_ema": True},
+        {},
+    ),
+    "text": (["agents/dqn.gin"], MAZE, {}),
+    "trainable": (["agents/dqn.gin"], {**MAZE, "TransformerEncoder.trainable_layers": 1}, {}),
+    "tuned_on_a_table": (
+        ["generation/tune.gin"],
+        {
+            **{name: value for name, value in BRIEF.items() if "epsilon" not in name and "episode" not in name},
+            **TOKENS,
+            "Runner.evaluation_episodes": 4,
+            "DQNAgent.update_period": 4,
+            "TransformerEncoder.model_name": "MODELS/t5-generator",
+            "Generation.prompts": "prompts.tsv",
+            "Generation.reward_fn": "@ClassifierReward",
+            "ClassifierReward.model_name": "MODELS/bert-classifier",
+        },
+        {"prompts.tsv": 'prompt\ttopic\n"go"\ta\n\tb\nopen the door\tc\n'},
+    ),
+    "logged_dialogues": (
+        ["generation/tune.gin", "offline/cloning.gin"],
+        {
+            **OFFLINE,
+            **TOKENS,
+            "TransformerEncoder.model_name": "MODELS/gpt2",
+            "TransformerEncoder.trainable_layers": 1,
+            "Runner.dataset": "lmrl.jsonl",
+        },
+        {"lmrl.jsonl": "".join(json.dumps(record) + "\n" for record in LMRL_RECORDS)},
+    ),
+    "ilql": (
+        ["offline/ilql.gin"],
+        {**OFFLINE, **TOKENS, "TransformerEncoder.model_name": "MODELS/gpt2", "Runner.dataset": "completions.jsonl"},
+        {},
+    ),
+}
+# For each kind of data set: the flags of `collect`.
+DATA_SETS = {
+    "masked.jsonl.gz": ["--gin_bindings=create_environment.name = 'Taxi-v4'"],
+    "text.jsonl": ["--gin_bindings=create_environment.name = 'dopamine_lm/TextNavPartial-v0'"],
+    "completions.jsonl": [
+        "--base_dir=../tuned_on_a_table/run",
+        "--gin_bindings=Generation.prompts = ['go', 'open the door']",
+    ],
+}
+
+
+def command(*arguments):
+    """Returns the JSON that a command prints."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(arguments) == 0
+    return json.loads(output.getvalue())
+
+
+def behaviour(run):
+    """What a run's policy answers, as numbers or as texts."""
+    policy = dlm.load_policy(run)
+    if hasattr(policy, "generate"):
+        return policy.generate(["go north", "open the door"] * 4, seed=0)
+    dlm.load_gin_configs(Path(run, "config.gin"))
+    reads_whole_screens = "PongNoFrameskip-v4" in Path(run, "config.gin").read_text()
+    env = gymnasium.make("PongNoFrameskip-v4") if reads_whole_screens else dlm.create_environment()
+    observation, values = env.reset(seed=0)[0], []
+    for _ in range(3):  # the later ones see a stack of frames
+        values += policy.q_values(observation).tolist()
+        policy.act(observation)
+        observation = env.step(1)[0]
+    return values
+
+
+def make_run(name, models):
+    files, settings, inputs = RUNS[name]
+    for file, text in inputs.items():
+        Path(file).write_text(text)
+    if name == "ilql":
+        shutil.copy("../data_sets/completions.jsonl", ".")
+    given = bindings(settings)
+    dlm.train("run", files, [binding.replace("MODELS", models) for binding in given], seed=0)
+    expected = {"gin_files": files, "gin_bindings": given, "behaviour": behaviour("run")}
+    if "Runner.dataset" not in settings:
+        expected["returns"] = command("evaluate", "--base_dir=run", "--episodes=2")["returns"]
+    dlm.train(shutil.copytree("run", "continued"), (), "Runner.num_iterations = 2")
+    expected["next_row"] = {key: rows("continued")[1][key] for key in ("steps", "updates", "loss", "train_return")}
+    shutil.rmtree("continued")
+    Path("run/.lock").unlink(missing_ok=True)
+    Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+def make_data_sets():
+    limit = "--gin_bindings=Runner.max_steps_per_episode = 3"
+    summaries = {
+        name: command("collect", f"--output={name}", "--episodes=10", *flags, *[limit] * ("base_dir" not in flags[0]))
+        for name, flags in DATA_SETS.items()
+    }
+    Path("expected.json").write_text(json.dumps(summaries, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    root, models_folder = Path(sys.argv[1]).absolute(), sys.argv[2]
+    for kind in [*list(RUNS)[:-1], "data_sets", "ilql"]:
+        (root / kind).mkdir(parents=True)
+        with contextlib.chdir(root / kind):
+            make_data_sets() if kind == "data_sets" else make_run(kind, models_folder)
