@@ -148,7 +148,7 @@ EXPERIMENTS = {
     },
     "mountaincar/repeats": Experiment("classic/mountain_car.gin", "MountainCar-v0", 5, 100),
     **{
-        f"{game.lower()}/laptop": Experiment("atari100k/laptop.gin", game, 1, 30)
+        f"{game.lower()}/laptop": Experiment("atari100k/laptop.gin", game, 1, 100)
         for game in ("RoadRunner", "KungFuMaster")
     },
     **{f"{task}/{name}": each for task, agent in TEXT_GAMES.items() for name, each in with_controls(agent).items()},

@@ -1,13 +1,12 @@
 """Gathers an agent's training experience from environment lanes."""
 
 import dataclasses
-import hashlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dopamine_lm.envs.lanes import Episode, Lanes, TimeStep
+from dopamine_lm.envs.lanes import Episode, Lanes
 from dopamine_lm.evaluation import Outcome
 from dopamine_lm.seeding import derive_seed
 from dopamine_lm.tally import Tally
@@ -49,7 +48,7 @@ class LaneCollector:
             "tally": self.tally.state(),
             "episodes_begun": self._episodes_begun,
             "episodes": [dataclasses.asdict(episode) for episode in self._lanes.episodes],
-            "fingerprints": [_fingerprint(self._lanes.newest[lane]) for lane in range(len(self._lanes))],
+            "fingerprints": [self._lanes.newest[lane].fingerprint() for lane in range(len(self._lanes))],
         }
 
     def restore(self, state: dict[str, Any]) -> list[str]:
@@ -96,18 +95,10 @@ class LaneCollector:
         trace = []
         step = self._lanes.reset(0, seed=0)
         for index in range(1, _PROBE_STEPS):
-            trace.append(_fingerprint(step))
+            trace.append(step.fingerprint())
             if step.last:
                 step = self._lanes.reset(0, seed=index)
                 continue
             allowed = np.flatnonzero(step.allowed(self._lanes.spec))
             step = self._lanes.step([int(allowed[index % len(allowed)]), *[None] * (len(self._lanes) - 1)])[0]
         return trace
-
-
-def _fingerprint(step: TimeStep) -> str:
-    observation = step.observation
-    content = observation.encode(errors="replace") if isinstance(observation, str) else observation.tobytes()
-    mask = b"" if step.action_mask is None else step.action_mask.tobytes()
-    offer = b"" if step.valid_actions is None else ascii(step.valid_actions).encode()
-    return hashlib.blake2b(content + mask + offer + repr(step.reward).encode(), digest_size=8).hexdigest()

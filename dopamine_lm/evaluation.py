@@ -9,6 +9,7 @@ import numpy as np
 from dopamine_lm.agents.actor import Actor
 from dopamine_lm.agents.players import Choice, Players
 from dopamine_lm.envs.lanes import Episode, Lanes, TimeStep, logged_info
+from dopamine_lm.errors import warn
 from dopamine_lm.tally import Tally
 from dopamine_lm.transcript import Transcript
 
@@ -18,10 +19,12 @@ class Outcome:
     score: float
     length: int
     last_info: Mapping[str, Any]
+    trajectory: int | None = None  # a hash of its actions and of all that it showed, where that was recorded
 
     @classmethod
-    def of(cls, episode: Episode, last: TimeStep) -> "Outcome":
-        return cls(episode.score, len(episode.actions), last.info)
+    def of(cls, episode: Episode, last: TimeStep, fingerprints: Sequence[str] = ()) -> "Outcome":
+        trajectory = hash((*fingerprints, *episode.actions)) if fingerprints else None
+        return cls(episode.score, len(episode.actions), last.info, trajectory)
 
     def add_to(self, tally: Tally, info_keys: Sequence[str]) -> None:
         figures = {"return": self.score, "length": self.length, **logged_info(self.last_info, info_keys)}
@@ -33,6 +36,23 @@ class Evaluation(NamedTuple):
     outcomes: list[Outcome]
     metrics: Mapping[str, float | None]  # of all the episodes together
     texts: dict[str, str]  # for TensorBoard, by tag
+
+    @property
+    def distinct_episodes(self) -> int | None:
+        """None where no episode was played in an environment."""
+        return len({outcome.trajectory for outcome in self.outcomes} - {None}) or None
+
+    def warn_of_copies(self) -> bool:
+        """Warns if half of the episodes or more repeat another one step for step. Returns whether it did."""
+        distinct, played = self.distinct_episodes, len(self.outcomes)
+        if distinct is None or 2 * distinct > played:
+            return False
+        warn(
+            f"{played - distinct} of {played} evaluation episodes are exact copies of another, so the mean return "
+            f"rests on {distinct}. Let the seed vary the episodes (on Atari, with 'noop_max' or 'sticky_actions' in "
+            "create_environment.eval_kwargs), or evaluate fewer."
+        )
+        return True
 
 
 class Watcher(Protocol):
@@ -74,6 +94,7 @@ def play_episodes(
     outcomes: dict[int, Outcome] = {}
     players = Players(actor, len(lanes), epsilon)
     rngs: dict[int, np.random.Generator] = {}  # by lane, for the episodes in play
+    fingerprints: dict[int, list[str]] = {}  # by lane, of its episode's steps
 
     def begin_next_episode(lane: int) -> None:
         rngs.pop(lane, None)
@@ -81,7 +102,7 @@ def play_episodes(
         if not has_played_enough and (seed := next(unplayed[lane], None)) is not None:
             rngs[lane] = np.random.default_rng([seed, 1])  # not the environment's own stream
             players.forget(lane)
-            lanes.reset(lane, seed)
+            fingerprints[lane] = [lanes.reset(lane, seed).fingerprint()]
 
     for lane in range(len(lanes)):
         begin_next_episode(lane)
@@ -92,9 +113,10 @@ def play_episodes(
         rounds += 1
         for lane, step in lanes.step([choices[i].action if i in choices else None for i in range(len(lanes))]).items():
             episode = lanes.episodes[lane]
+            fingerprints[lane].append(step.fingerprint())
             for watcher in watchers if episode.seed == seeds[0] else ():
                 watcher.add(seen[lane], choices[lane], step)
             if step.last:
-                outcomes[episode.seed] = Outcome.of(episode, step)
+                outcomes[episode.seed] = Outcome.of(episode, step, fingerprints[lane])
                 begin_next_episode(lane)
     return [outcomes[seed] for seed in sorted(outcomes)]

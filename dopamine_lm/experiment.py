@@ -52,6 +52,7 @@ class Experiment:
         self._history: History = []
         self._training_seconds = 0.0  # in this iteration
         self._saved_at = 0  # in steps
+        self._warned_of_copies = False
 
     @property
     def finished(self) -> bool:
@@ -128,6 +129,7 @@ class Experiment:
     def _end_iteration(self, check: StopCheck) -> None:
         iteration, steps = len(self._history), self._training.steps
         evaluation, evaluated = self._evaluate(iteration, check), Tally()
+        self._warned_of_copies = self._warned_of_copies or evaluation.warn_of_copies()
         for outcome in evaluation.outcomes:
             outcome.add_to(evaluated, self._schedule.log_info_keys)
         metrics = {

@@ -59,11 +59,13 @@ def evaluate(
         if video or _runner("dataset") is None:
             raise
         evaluation = _on_held_out(restored, seeds)
+    evaluation.warn_of_copies()
     returns = [outcome.score for outcome in evaluation.outcomes]
     return {
         "mean_return": sum(returns) / episodes if returns else None,
         "returns": returns,
         "lengths": [outcome.length for outcome in evaluation.outcomes],
+        **({"distinct_episodes": evaluation.distinct_episodes} if evaluation.distinct_episodes else {}),
         **evaluation.metrics,
         **({"transcript": "\n".join(evaluation.texts.values())} if transcribe else {}),
     }

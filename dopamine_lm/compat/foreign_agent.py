@@ -87,15 +87,17 @@ class ForeignTraining:
 
     def _play(self, lanes: Lanes, seed: int, check: StopCheck) -> Outcome:
         step = lanes.reset(0, seed)
+        fingerprints = [step.fingerprint()]
         action = self._agent.begin_episode(step.raw_observation)
         while True:
             check()
             step = lanes.step([self._index_of(action)])[0]
+            fingerprints.append(step.fingerprint())
             reward = step.clipped().reward if self._clip_rewards else step.reward
             if step.last or step.terminal:
                 self._agent.end_episode(reward)
                 if step.last:
-                    return Outcome.of(lanes.episodes[0], step)
+                    return Outcome.of(lanes.episodes[0], step, fingerprints)
                 action = self._agent.begin_episode(step.raw_observation)  # a life was lost
             else:
                 action = self._agent.step(reward, step.raw_observation)

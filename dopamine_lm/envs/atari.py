@@ -1,5 +1,6 @@
 """Atari games under Dopamine's protocol, on ale-py's vector environment."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import gymnasium
 import numpy as np
 from ale_py import roms
 
-from dopamine_lm.config.values import checked
+from dopamine_lm.config.values import Count, checked
 from dopamine_lm.errors import UserError
 
 Outcome = tuple[Any, Any, Any, Any, dict[str, Any]]  # what Gymnasium's `step` returns
@@ -33,10 +34,23 @@ def find_rom(name: str) -> str | None:
     return next((rom for game, rom in games().items() if game.lower() == bare), None)
 
 
+@dataclasses.dataclass
+class AtariSettings:
+    """What `create_environment.kwargs` may hold for an Atari game."""
+
+    sticky_actions: bool = True
+    terminal_on_life_loss: bool = False
+    noop_max: Count = 0  # an episode starts after fewer idle frames than this, as its seed draws them
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            setattr(self, field.name, checked(field.name, field.type, getattr(self, field.name)))
+
+
 class AtariLanes:
     """Several copies of one game, which step together on ale-py's threads."""
 
-    def __init__(self, rom: str, count: int, sticky_actions: bool, terminal_on_life_loss: bool, colour: bool) -> None:
+    def __init__(self, rom: str, count: int, settings: AtariSettings, colour: bool) -> None:
         # Every argument is spelled out, because ale-py's defaults are another protocol.
         self._games = ale_py.AtariVectorEnv(
             rom,
@@ -47,9 +61,9 @@ class AtariLanes:
             img_height=210 if colour else 84,
             img_width=160 if colour else 84,
             stack_num=1,  # the agent stacks, so that replay holds each frame once
-            repeat_action_probability=0.25 if sticky_actions else 0.0,
+            repeat_action_probability=0.25 if settings.sticky_actions else 0.0,
             full_action_space=False,
-            noop_max=0,
+            noop_max=settings.noop_max,
             use_fire_reset=False,
             reward_clipping=False,
             episodic_life=False,  # it would restart the whole game at the first lost life
@@ -58,7 +72,7 @@ class AtariLanes:
             autoreset_mode="NextStep",  # `reset` comes first, so no lane in use restarts by itself
         )
         self.action_space = self._games.single_action_space
-        self._terminal_on_life_loss = terminal_on_life_loss
+        self._terminal_on_life_loss = settings.terminal_on_life_loss
         self._lives = self._games.reset()[1]["lives"].copy()  # ale-py wants a full reset before a partial one
 
     def reset(self, lane: int, seed: int) -> tuple[np.ndarray, dict[str, Any]]:
@@ -92,18 +106,16 @@ class AtariLanes:
 class AtariGame(gymnasium.Env[np.ndarray, int]):
     """One game as a plain Gymnasium environment, whose observation is one 84x84 frame."""
 
-    def __init__(self, rom: str, sticky_actions: bool = True, terminal_on_life_loss: bool = False) -> None:
+    def __init__(self, rom: str, settings: AtariSettings) -> None:
         if rom in _TWO_PLAYER_GAMES:
             raise UserError(f"The Atari game {rom!r} needs two players, which ale-py cannot emulate.")
-        self.rom = rom
-        self._sticky_actions = checked("sticky_actions", bool, sticky_actions)
-        self._terminal_on_life_loss = checked("terminal_on_life_loss", bool, terminal_on_life_loss)
+        self.rom, self.settings = rom, settings
         self._lane = self.lanes(1)
         self.observation_space = gymnasium.spaces.Box(0, 255, (84, 84), np.uint8)
         self.action_space = self._lane.action_space
 
     def lanes(self, count: int, colour: bool = False) -> AtariLanes:
-        return AtariLanes(self.rom, count, self._sticky_actions, self._terminal_on_life_loss, colour)
+        return AtariLanes(self.rom, count, self.settings, colour)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

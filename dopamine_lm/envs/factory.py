@@ -46,10 +46,10 @@ def create_environment(
 
 
 def _make_atari(rom: str, arguments: dict[str, Any]) -> gymnasium.Env:
-    options = list(inspect.signature(atari.AtariGame).parameters)[1:]
+    options = list(inspect.signature(atari.AtariSettings).parameters)
     for unknown in arguments.keys() - options:
-        raise UserError(f"Atari games take the kwargs {' and '.join(options)}, not {unknown!r}.")
-    game = atari.AtariGame(rom, **arguments)
+        raise UserError(f"Atari games take the kwargs {', '.join(options)}, not {unknown!r}.")
+    game = atari.AtariGame(rom, atari.AtariSettings(**arguments))
     return atari.InColour(game) if for_video.get() else game
 
 

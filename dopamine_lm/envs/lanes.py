@@ -1,6 +1,7 @@
 """N copies of an environment behind one adapter, which yields checked, real transitions only."""
 
 import dataclasses
+import hashlib
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -32,6 +33,14 @@ class TimeStep(NamedTuple):
     def env_action(self, spec: EnvSpec, action: int) -> int | str:
         """Returns our action, which counts from 0, as `env.step` takes it."""
         return action + spec.first_action if self.valid_actions is None else self.valid_actions[action]
+
+    def fingerprint(self) -> str:
+        """A short digest of all that the agent is shown."""
+        observation = self.observation
+        content = observation.encode(errors="replace") if isinstance(observation, str) else observation.tobytes()
+        mask = b"" if self.action_mask is None else self.action_mask.tobytes()
+        offer = b"" if self.valid_actions is None else ascii(self.valid_actions).encode()
+        return hashlib.blake2b(content + mask + offer + repr(self.reward).encode(), digest_size=8).hexdigest()
 
     def clipped(self) -> "TimeStep":
         return self._replace(reward=max(-1.0, min(1.0, self.reward)))
