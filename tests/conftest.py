@@ -1,15 +1,31 @@
+import atexit
 import os
+import random
+import shutil
+import tempfile
 
+import numpy as np
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Most of a test's time is XLA's compiling, and tiny networks gain nothing from optimized code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1")
+if "TF_XLA_FLAGS" not in os.environ:  # pytest's workers, and the processes that tests start, inherit one cache
+    compiled = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, compiled, ignore_errors=True)
+    os.environ["TF_XLA_FLAGS"] = f"--tf_xla_persistent_cache_directory={compiled}"
 
 import tiny_models
 import toy_envs  # noqa: F401  (registers them)
 
 from dopamine_lm.config import state
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Keras's initializers draw from `random`. A test's outcome must not depend on the tests before it."""
+    random.seed(0)
+    np.random.seed(0)
 
 
 @pytest.fixture(autouse=True)

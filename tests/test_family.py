@@ -35,9 +35,11 @@ ON_IMAGES = {
     "atari100k/drq.gin": {"DQNAgent.encoder": "@NatureCNN", "NatureCNN.convolutions": [(8, 3, 1), (8, 4, 2)]},
     "atari/btr.gin": {"DQNAgent.encoder": "@ImpalaCNN", "ImpalaCNN.channels": (8,), "ImpalaCNN.pooled_size": 2},
 }
+# The quick ones hold every head, loss and sampler between them.
 ON_VECTORS = [
-    *(f"atari/{name}.gin" for name in ("dqn", "double", "dueling", "c51", "qr_dqn", "iqn", "m_dqn", "m_iqn")),
-    *("atari/rainbow.gin", "atari/dopamine_rainbow.gin", "atari100k/der.gin"),
+    *(f"atari/{name}.gin" for name in ("dqn", "qr_dqn", "m_iqn", "rainbow")),
+    *(slow(f"atari/{name}.gin") for name in ("double", "dueling", "c51", "iqn", "m_dqn", "dopamine_rainbow")),
+    slow("atari100k/der.gin"),
 ]
 
 

@@ -43,7 +43,7 @@ def logged_steps(folder):
 @pytest.mark.parametrize("scenario", [name if name == "cartpole" else slow(name) for name in kill_and_resume.SCENARIOS])
 def test_a_killed_run_ends_as_one_that_was_never_stopped(scenario, tmp_path, tiny_model):
     changes = {"TransformerEncoder.model_name": tiny_model("bert")} if scenario.startswith("text") else {}
-    kill_and_resume.check(scenario, 1, tmp_path, random.Random(), changes)
+    kill_and_resume.check(scenario, 1, tmp_path, random.Random(scenario), changes)
 
 
 def test_stopping_anywhere_changes_nothing(tmp_path, reference, capsys):

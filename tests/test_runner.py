@@ -14,12 +14,12 @@ from dopamine_lm.runs.folder import RunFolder
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
 
-QUICK_CONFIGS = ("agents/", "classic/", "atari/dqn.gin", "atari100k/laptop.gin", "text/maze.gin")
+QUICK_CONFIGS = ("classic/dqn.gin", "atari/dqn.gin", "text/maze.gin")  # test_family.py has the agents learn
 # Generation and offline configs have tests of their own.
 ON_LANES = [name for name in shipped_configs() if not name.startswith(("generation/", "offline/"))]
 
 
-@pytest.mark.parametrize("config", [name if name.startswith(QUICK_CONFIGS) else slow(name) for name in ON_LANES])
+@pytest.mark.parametrize("config", [name if name in QUICK_CONFIGS else slow(name) for name in ON_LANES])
 def test_every_shipped_config_makes_real_updates(tmp_path, config):
     settings = {
         **SHORT,

@@ -1,5 +1,6 @@
 """Small environments with known answers, registered as toy/<Class>-v0."""
 
+import itertools
 import os
 import random
 import signal
@@ -124,11 +125,13 @@ class Faulty(Toy):
 class Unseeded(Toy):
     """Only its rewards ignore the seed, and each episode is one step, so an open episode shows nothing."""
 
+    rewards = (1 / count for count in itertools.count(1))
+
     def reset(self, *, seed=None, options=None):
         return [0.0], {}
 
     def step(self, action):
-        return [0.0], random.SystemRandom().random(), True, False, {}
+        return [0.0], next(self.rewards), True, False, {}
 
 
 class NovelText(Toy):
@@ -171,8 +174,8 @@ class Menu(Toy):
 
     observation_space = action_space = spaces.Text(99)
 
-    def __init__(self, cues=("red", "blue"), extras=0, order=None):
-        self.cues, self.extras, self.order = cues, [f"door {number}" for number in range(extras)], order
+    def __init__(self, cues=("red", "blue"), extras=0):
+        self.cues, self.extras = cues, [f"door {number}" for number in range(extras)]
 
     def reset(self, *, seed=None, options=None):
         self.cue, self.started = self.cues[seed % 2], None
@@ -187,7 +190,7 @@ class Menu(Toy):
 
     def info(self, actions):
         self.offered = actions + self.extras
-        return {"valid_actions": random.Random(self.order).sample(self.offered * 2, 2 * len(self.offered))}
+        return {"valid_actions": random.sample(self.offered * 2, 2 * len(self.offered))}  # not by the episode's seed
 
 
 class Corridor(Toy):

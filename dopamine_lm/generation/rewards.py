@@ -14,7 +14,7 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.errors import EnvironmentCrash, UserError
 from dopamine_lm.generation.prompts import Row
-from dopamine_lm.networks.backbone import Backbone
+from dopamine_lm.networks.backbone import Backbone, forward
 from dopamine_lm.networks.model_files import SENTIMENT_MODEL, Use
 from dopamine_lm.networks.transformer import recorded_model
 from dopamine_lm.replay.texts import PADDING
@@ -60,7 +60,7 @@ class ClassifierReward:
 
     def _score(self, tokens: tf.Tensor) -> tf.Tensor:
         mask = tf.cast(tokens != PADDING, tf.int32)
-        logits = self._backbone.model(input_ids=tf.maximum(tokens, 0), attention_mask=mask, return_dict=True).logits
+        logits = forward(self._backbone.model, input_ids=tf.maximum(tokens, 0), attention_mask=mask).logits
         return (tf.nn.softmax(logits) if logits.shape[1] > 1 else logits)[:, self._label]
 
 

@@ -78,7 +78,7 @@ class Backbone:
     def hidden_states(self, tokens: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Maps [batch, length] to float32 [batch, length, width]. Padding goes on the right."""
         # Dropout stays off: its randomness is stateful, so no checkpoint could restore it.
-        outputs = self.model(input_ids=tokens, attention_mask=tf.cast(mask, tf.int32), training=False, return_dict=True)
+        outputs = forward(self.model, input_ids=tokens, attention_mask=tf.cast(mask, tf.int32), training=False)
         return tf.cast(outputs.last_hidden_state, tf.float32)
 
     def top_variables(self, layers: int | None) -> dict[str, tf.Variable]:
@@ -140,6 +140,11 @@ class Backbone:
         if self.max_length <= tokenizer.num_special_tokens_to_add():
             raise UserError(f"TransformerEncoder.max_length is {self.max_length}, which special tokens alone fill.")
         return tokenizer
+
+
+def forward(layer: Any, **inputs: Any) -> Any:
+    """Calls a layer of transformers. tf_keras would first spend seconds rewriting its source with AutoGraph."""
+    return tf.autograph.experimental.do_not_convert(layer.__call__)(**inputs, return_dict=True)
 
 
 @contextlib.contextmanager

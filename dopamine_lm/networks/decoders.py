@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from dopamine_lm.networks.backbone import Backbone
+from dopamine_lm.networks.backbone import Backbone, forward
 from dopamine_lm.replay.texts import PADDING
 
 
@@ -49,13 +49,13 @@ class Causal:
 
     def step(self, tokens: tf.Tensor, cache: Cache) -> tuple[tf.Tensor, Cache]:
         mask = tf.pad(cache.written, [[0, 0], [0, 1]], constant_values=1)
-        outputs = self._backbone.model.transformer(
+        outputs = forward(
+            self._backbone.model.transformer,
             input_ids=tokens[:, None],
             past_key_values=cache.past,
             attention_mask=mask,
             position_ids=tf.reduce_sum(cache.written, axis=1, keepdims=True),
             use_cache=True,
-            return_dict=True,
         )
         past = [layer[..., 1:, :] for layer in outputs.past_key_values]
         return tf.cast(outputs.last_hidden_state[:, 0], tf.float32), Cache(past, mask[:, 1:])
@@ -69,12 +69,12 @@ class Causal:
 
     def _pass(self, tokens: tf.Tensor) -> Any:
         mask = _present(tokens)
-        return self._backbone.model.transformer(
+        return forward(
+            self._backbone.model.transformer,
             input_ids=tf.maximum(tokens, 0),
             attention_mask=mask,
             position_ids=tf.cumsum(mask, axis=1, exclusive=True),  # GPT-2's own would count the padding
             use_cache=True,
-            return_dict=True,
         )
 
 
@@ -115,16 +115,16 @@ class SequenceToSequence:
 
     def _encoded(self, prompts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         mask = _present(prompts)
-        outputs = self._backbone.model.encoder(input_ids=tf.maximum(prompts, 0), attention_mask=mask, return_dict=True)
+        outputs = forward(self._backbone.model.encoder, input_ids=tf.maximum(prompts, 0), attention_mask=mask)
         return outputs.last_hidden_state, mask
 
     def _decoded(self, tokens: tf.Tensor, source: tuple[tf.Tensor, tf.Tensor], **cached: Any) -> Any:
-        return self._backbone.model.decoder(
+        return forward(
+            self._backbone.model.decoder,
             input_ids=tokens,
             encoder_hidden_states=source[0],
             encoder_attention_mask=source[1],
             use_cache=True,
-            return_dict=True,
             **cached,
         )
 
