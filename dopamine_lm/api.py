@@ -186,7 +186,7 @@ def _opened(
     manifest, weights = folder.checkpoints.policy(checkpoint)
     if foreign := manifest.get("foreign_agent"):
         raise UserError(f"{folder.path} was trained by your own {foreign}, so it holds no policy that we can load.")
-    with _configured(statements.read((), gin_bindings), folder.read_config(), trust_code):
+    with _configured(statements.read((), gin_bindings), folder.read_config(), trust_code), folder.opened():
         from dopamine_lm import saved
 
         yield saved.restore(manifest, weights)

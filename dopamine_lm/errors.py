@@ -7,6 +7,11 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from dopamine_lm.context import ContextValue
+
+# While a run is open, the warnings that it has given. Its parts are often built more than once.
+warned: ContextValue[set[str] | None] = ContextValue(None)
+
 
 class UserError(ValueError):
     """A problem that the user can mend. The command line prints it without a traceback."""
@@ -25,6 +30,10 @@ class RunWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    if (given := warned.get()) is not None:
+        if message in given:
+            return
+        given.add(message)
     # A fresh registry each time: Python would hide the repeat when a notebook cell runs again.
     warnings.warn_explicit(message, RunWarning, "dopamine_lm", 0, registry={})
 

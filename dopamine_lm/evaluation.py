@@ -43,9 +43,9 @@ class Evaluation(NamedTuple):
         return len({outcome.trajectory for outcome in self.outcomes} - {None}) or None
 
     def warn_of_copies(self) -> bool:
-        """Warns if half of the episodes or more repeat another one step for step. Returns whether it did."""
+        """Warns if more than half of the episodes repeat another one step for step. Returns whether it did."""
         distinct, played = self.distinct_episodes, len(self.outcomes)
-        if distinct is None or 2 * distinct > played:
+        if distinct is None or 2 * distinct >= played:
             return False
         warn(
             f"{played - distinct} of {played} evaluation episodes are exact copies of another, so the mean return "

@@ -140,7 +140,7 @@ class Runner:
         require_eager_tensorflow()
         folder = RunFolder(self._base_dir)
         resources.enter_context(folder.claimed())
-        with state.isolated(self._config):
+        with state.isolated(self._config), folder.opened():
             checkpoint = folder.resume()
             state.resumed.update(checkpoint.manifest["settings"] if checkpoint else {})
             settings.forget_built_parts(but=("Runner", "create_runner"))

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from dopamine_lm.agents.players import Choice
 from dopamine_lm.envs.lanes import TimeStep
 from dopamine_lm.envs.spec import EnvSpec, env_name
-from dopamine_lm.errors import UserError, import_extra
+from dopamine_lm.errors import EnvironmentCrash, UserError, import_extra
 
 _GIF_PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"  # a frame's own, so it streams
 _FORMATS: dict[str, dict[str, Any]] = {
@@ -70,6 +70,8 @@ class Video:
             picture = Image.fromarray(np.asarray(self._env.render(), np.uint8))
         except gymnasium.error.DependencyNotInstalled as error:
             raise UserError(f"{error}. In your clone of dopamine_lm, run: pip install '.[video]'") from None
+        except Exception as error:
+            raise EnvironmentCrash(f"{env_name(self._env)}, step {self._steps}: render raised {error!r}") from error
         width = 16 * max(1, round(picture.width * _HEIGHT / picture.height / 16))
         self._picture = picture.resize((width, _HEIGHT))
 

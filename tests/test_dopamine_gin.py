@@ -209,7 +209,11 @@ def test_dopamines_names_over_a_config_of_ours_change_nothing_else():
     changes = ["WrappedReplayBuffer.batch_size = 5", "create_atari_environment.sticky_actions = True"]
     dlm.load_gin_configs("atari100k/laptop.gin", changes)
     assert (bound("DQNAgent.batch_size"), bound("QHead.hidden_sizes")) == ("5", "(256,)")
-    assert gin.query_parameter("create_environment.kwargs") == {"sticky_actions": True, "terminal_on_life_loss": True}
+    assert gin.query_parameter("create_environment.kwargs") == {
+        "sticky_actions": True,
+        "terminal_on_life_loss": True,
+        "noop_max": 30,
+    }
     assert "evaluation_steps" not in gin.config_str()
     with pytest.raises(UserError, match="a config of ours, which chooses the agent"):
         dlm.load_gin_configs("atari/dqn.gin", "create_agent.agent_name = 'rainbow'")

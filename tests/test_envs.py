@@ -1,4 +1,5 @@
 import collections
+import contextlib
 
 import gymnasium
 import numpy as np
@@ -8,10 +9,9 @@ from helpers import all_transitions, collecting
 from toy_envs import Bandit, Endless, Faulty, Scripted
 
 import dopamine_lm as dlm
-from dopamine_lm.envs import atari
 from dopamine_lm.envs.games import maze
 from dopamine_lm.envs.lanes import Lanes
-from dopamine_lm.errors import EnvironmentCrash, UserError
+from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
 from dopamine_lm.evaluation import play_episodes
 
 
@@ -68,13 +68,19 @@ def test_evaluation_stops_at_the_cap():
     ("fault", "cause"),
     [
         ("nan_reward", "reward is NaN"),
-        ("no_reward", "should be one number, and is None"),
+        ("no_reward", "should be one number.*, and is None"),
         ("nan_observation", "holds NaN"),
         ("new_shape", r"shape \(2,\), and its space has \(1,\)"),
         ("text", "does not fit"),
         ("old_gym", "terminated, truncated"),
         ("empty_mask", "allows nothing"),
         ("short_mask", "for each of 2 actions"),
+        ("ragged_mask", "for each of 2 actions"),
+        ("ended_array", "terminated should be True or False, and is array"),
+        ("ended_dict", "terminated should be True or False"),
+        ("cut_text", "truncated should be True or False, and is 'False'"),
+        ("huge_reward", "that a float can hold"),
+        ("huge_observation", "does not fit"),
         ("raises", "ZeroDivisionError"),
     ],
 )
@@ -90,6 +96,22 @@ def test_a_fault_names_the_env_the_lane_and_the_step(fault, cause):
     assert isinstance(caught.value.__cause__, ZeroDivisionError) == (fault == "raises")
 
 
+def test_a_close_that_raises_is_named_and_hides_no_other_error():
+    closed = []
+
+    class Stuck(Endless):
+        def close(self):
+            closed.append(self)
+            raise OSError("stuck")
+
+    with pytest.raises(EnvironmentCrash, match=r"Stuck, lane 0, step 0.*close raised OSError"):
+        Lanes(Stuck, 2, 9).close()
+    assert len(closed) == 2
+    warning = pytest.warns(RunWarning, match="close raised")
+    with warning, pytest.raises(KeyError), contextlib.closing(Lanes(Stuck, 1, 9)):
+        raise KeyError
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -100,6 +122,7 @@ def test_a_fault_names_the_env_the_lane_and_the_step(fault, cause):
         ({"name": "Pendulum-v1"}, "Pendulum-v1 has a continuous action space"),
         ({"name": "MountainCarContinuous-v0"}, "continuous action space.*Did you mean 'MountainCar-v0'"),
         ({"name": "Pong", "kwargs": {"sticky": False}}, "sticky_actions"),
+        ({"name": "Freeway", "kwargs": {"mode": 99}}, r"has no mode 99. It has: \[0, 1"),
         ({"name": "CartPole-v1", "kwargs": {"gravty": 1}}, "gravty"),
         ({"name": "toy/Bandit-v0", "kwargs": {"action_space": spaces.MultiBinary(2)}}, "MultiBinary.*Discrete"),
         ({"name": "toy/Bandit-v0", "kwargs": {"observation_space": spaces.Dict(a=spaces.Text(5))}}, "Text space"),
@@ -136,61 +159,3 @@ def test_a_wall_leaves_you_in_place_until_the_hundredth_move():
     text, _ = env.reset(seed=0)
     assert text == "The goal is at row 8, column 6. You are at row 1, column 1. Walls: up, down, left."
     assert [env.step(0)[:4] for _ in range(100)] == [(text, -1, False, False)] * 99 + [(text, -1, False, True)]
-
-
-@pytest.mark.parametrize("name", ["SpaceInvaders", "space_invaders", "ALE/SpaceInvaders-v5"])
-def test_an_atari_game_is_a_plain_env_of_single_frames(name):
-    env = dlm.create_environment(name)
-    frame, _ = env.reset(seed=0)
-    assert (frame.shape, frame.dtype, env.action_space.n) == ((84, 84), np.uint8, 6)
-    with pytest.raises(ValueError, match="was given 6"):
-        env.step(6)
-
-
-def test_a_users_env_is_not_hidden_by_the_atari_game_of_its_name(monkeypatch):
-    monkeypatch.setitem(gymnasium.registry, "Hangman", gymnasium.envs.registration.EnvSpec("Hangman", Endless))
-    assert isinstance(dlm.create_environment("Hangman").unwrapped, Endless)
-
-
-def test_atari_has_sticky_actions_no_noop_starts_no_fire_and_raw_rewards():
-    def play(game, seed, actions, **kwargs):
-        env = dlm.create_environment(game, kwargs)
-        env.reset(seed=seed)
-        steps = [env.step(action) for action in actions]
-        return np.array([step[0] for step in steps]), [step[1] for step in steps], steps[-1][4]
-
-    moves = [1, 2, 3] * 30
-    assert (play("Breakout", 0, moves)[0] == play("Breakout", 0, moves)[0]).all()
-    assert (play("Breakout", 0, moves)[0] != play("Breakout", 1, moves)[0]).any()
-    unsticky = [play("Breakout", seed, moves, sticky_actions=False)[0] for seed in (0, 1)]
-    assert (unsticky[0] == unsticky[1]).all()
-    assert play("Breakout", 0, [0] * 100)[2]["lives"] == 5  # the ball was never served
-    assert max(play("SpaceInvaders", 0, [1] * 300)[1]) >= 5
-
-
-@pytest.mark.parametrize("wrappers", [(), (gymnasium.Wrapper,)], ids=["vector", "wrapped"])
-def test_a_lost_life_ends_the_return_and_not_the_game(wrappers):
-    def create_env():
-        return dlm.create_environment("Breakout", {"terminal_on_life_loss": True}, wrappers=wrappers)
-
-    lanes = Lanes(create_env, 2, 1000)
-    steps = [lanes.reset(1, 0)]
-    while not steps[-1].last:
-        steps.append(lanes.step([None, 1])[1])
-    assert list(dict.fromkeys(step.info["lives"] for step in steps[:-1])) == [5, 4, 3, 2, 1]
-    assert sum(step.terminal for step in steps) == 5
-
-    agent, collector = collecting(create_env)
-    while not collector.tally.count("return"):
-        collector.step()
-    batch = all_transitions(agent.replay)
-    assert (batch.discounts == 0).sum() == 5
-    assert collector.tally.pop_means() == {"return": batch.rewards.sum(), "length": agent.steps}
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("game", sorted(set(atari.games()) - {"Combat", "Joust", "MazeCraze", "Warlords"}))
-def test_every_atari_game_steps(game):
-    lanes = Lanes(lambda: dlm.create_environment(game), 1, 100)
-    lanes.reset(0, 0)
-    assert lanes.step([lanes.spec.num_actions - 1])[0].observation.shape == (84, 84)

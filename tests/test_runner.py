@@ -7,13 +7,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy_envs import Endless
 
 import dopamine_lm as dlm
+from dopamine_lm import api
 from dopamine_lm.config.statements import shipped_configs
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
-
+NO_UPDATES = {**SHORT, "DQNAgent.min_replay_history": 999}
 QUICK_CONFIGS = ("classic/dqn.gin", "atari/dqn.gin", "text/maze.gin")  # test_family.py has the agents learn
 # Generation and offline configs have tests of their own.
 ON_LANES = [name for name in shipped_configs() if not name.startswith(("generation/", "offline/"))]
@@ -83,6 +84,7 @@ def test_metrics_tensorboard_and_callbacks_agree(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("lanes", "episodes"), [(1, 4), (2, 4), (3, 6)])
+@pytest.mark.filterwarnings("ignore:.*exact copies")
 def test_evaluation_steps_are_played_in_whole_episodes(tmp_path, lanes, episodes):
     scripted = {"create_environment.name": "toy/Scripted-v0", "create_environment.kwargs": {"rewards": [1, 2, 3]}}
     once = {"Runner.num_iterations": 1, "Runner.training_steps": 6, "Runner.num_envs": lanes}
@@ -146,3 +148,14 @@ def test_a_diverging_run_keeps_its_last_good_checkpoint(tmp_path):
     with pytest.raises(UserError, match=r"Training stopped at step 1\d\d"):
         train(tmp_path, {**CARTPOLE, "DQNAgent.min_replay_history": 110, "Adam.learning_rate": 1e30})
     assert len(rows(tmp_path)) == 1 and np.isfinite(dlm.load_policy(tmp_path).q_values([0.1] * 4)).all()
+
+
+def test_evaluation_says_when_its_episodes_are_copies(tmp_path):
+    settings = {**NO_UPDATES, "create_environment.name": "toy/Bandit-v0", "Runner.evaluation_episodes": 10}
+    with pytest.warns(RunWarning, match="8 of 10 evaluation episodes are exact copies") as warnings:
+        train(tmp_path / "a", settings)
+    assert len(warnings) == 1  # and not in each iteration
+    with pytest.warns(RunWarning, match="rests on 2"):
+        assert api.evaluate(tmp_path / "a", "latest", 6, (), 0, False)["distinct_episodes"] == 2
+    train(tmp_path / "b", {**settings, "create_environment.name": "CartPole-v1"})
+    assert api.evaluate(tmp_path / "b", "latest", 6, (), 0, False)["distinct_episodes"] == 6

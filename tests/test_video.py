@@ -7,7 +7,7 @@ from helpers import CARTPOLE, SHORT, slow, train
 from PIL import Image
 
 from dopamine_lm.cli import main
-from dopamine_lm.envs.atari import AtariGame, InColour
+from dopamine_lm.envs.atari import AtariGame, AtariSettings, InColour
 
 NO_UPDATES = {"DQNAgent.min_replay_history": 140, "Runner.num_iterations": 1, "Runner.evaluation_episodes": 0}
 PANEL = 320
@@ -36,7 +36,7 @@ def test_the_film_is_the_first_episode_and_changes_no_result(tmp_path, capsys, s
 
 
 def test_the_colour_screen_shows_the_game_that_the_agent_plays():
-    env, rng = InColour(AtariGame("breakout")), np.random.default_rng(0)
+    env, rng = InColour(AtariGame("breakout", AtariSettings())), np.random.default_rng(0)
     env.reset(seed=5)
     assert env.action_names == ["NOOP", "FIRE", "RIGHT", "LEFT"]
     places = []

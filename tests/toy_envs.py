@@ -118,6 +118,12 @@ class Faulty(Toy):
             "text": ("north", 0.0, False, False, {}),
             "old_gym": ([0.0], 0.0, False, {}),
             "empty_mask": ([0.0], 0.0, False, False, {"action_mask": [0, 0]}),
+            "ragged_mask": ([0.0], 0.0, False, False, {"action_mask": [1, [0, 1]]}),
+            "ended_array": ([0.0], 0.0, np.array([True, False]), False, {}),
+            "ended_dict": ([0.0], 0.0, {"__all__": False}, False, {}),
+            "cut_text": ([0.0], 0.0, False, "False", {}),
+            "huge_reward": ([0.0], 10**400, False, False, {}),
+            "huge_observation": ([10**400], 0.0, False, False, {}),
             "short_mask": ([0.0], 0.0, False, False, {"action_mask": [1]}),
         }[self.fault]
 

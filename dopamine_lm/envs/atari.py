@@ -11,12 +11,26 @@ import numpy as np
 from ale_py import roms
 
 from dopamine_lm.config.values import Count, checked
+from dopamine_lm.envs.atari_modes import GamesInTurn, load_emulator
 from dopamine_lm.errors import UserError
 
 Outcome = tuple[Any, Any, Any, Any, dict[str, Any]]  # what Gymnasium's `step` returns
 
 # ale-py ships these ROMs but has no one-player mode for them, and loading one ends the process.
 _TWO_PLAYER_GAMES = ("combat", "joust", "maze_craze", "warlords")
+
+# Spelled out, because ale-py's defaults are another protocol.
+_PROTOCOL: dict[str, Any] = {
+    "frameskip": 4,
+    "maxpool": True,
+    "stack_num": 1,  # the agent stacks, so that replay holds each frame once
+    "use_fire_reset": False,
+    "reward_clipping": False,
+    "episodic_life": False,  # it would restart the whole game at the first lost life
+    "life_loss_info": False,
+    "max_num_frames_per_episode": 2**31 - 1,  # the Runner cuts episodes, and gets the true last frame
+    "autoreset_mode": "NextStep",  # `reset` comes first, so no lane in use restarts by itself
+}
 
 
 def game_name(rom: str) -> str:
@@ -28,8 +42,18 @@ def games() -> dict[str, str]:
     return {game_name(rom): rom for rom in roms.get_all_rom_ids()}
 
 
+def gym_era_kwargs(name: str) -> dict[str, Any] | None:
+    """For an id such as 'PongNoFrameskip-v4', returns what ale-py has registered it with."""
+    spec = gymnasium.registry.get(name)
+    if spec is None or spec.entry_point != "ale_py.env:AtariEnv":
+        return None
+    return spec.kwargs if re.fullmatch(rf"{game_name(spec.kwargs.get('game', ''))}[A-Za-z]*-v[04]", name) else None
+
+
 def find_rom(name: str) -> str | None:
-    """Accepts 'MsPacman', 'ms_pacman' and 'ALE/MsPacman-v5'."""
+    """Accepts 'MsPacman', 'ms_pacman', 'ALE/MsPacman-v5' and 'MsPacmanNoFrameskip-v4'."""
+    if registered := gym_era_kwargs(name):
+        return registered["game"]
     bare = re.sub(r"^ALE/(\w+)-v5$", r"\1", name).replace("_", "").lower()
     return next((rom for game, rom in games().items() if game.lower() == bare), None)
 
@@ -41,6 +65,9 @@ class AtariSettings:
     sticky_actions: bool = True
     terminal_on_life_loss: bool = False
     noop_max: Count = 0  # an episode starts after fewer idle frames than this, as its seed draws them
+    full_action_space: bool = False
+    mode: Count | None = None
+    difficulty: Count | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -51,26 +78,19 @@ class AtariLanes:
     """Several copies of one game, which step together on ale-py's threads."""
 
     def __init__(self, rom: str, count: int, settings: AtariSettings, colour: bool) -> None:
-        # Every argument is spelled out, because ale-py's defaults are another protocol.
-        self._games = ale_py.AtariVectorEnv(
-            rom,
-            count,
-            frameskip=4,
-            maxpool=True,
-            grayscale=not colour,
-            img_height=210 if colour else 84,
-            img_width=160 if colour else 84,
-            stack_num=1,  # the agent stacks, so that replay holds each frame once
-            repeat_action_probability=0.25 if settings.sticky_actions else 0.0,
-            full_action_space=False,
-            noop_max=settings.noop_max,
-            use_fire_reset=False,
-            reward_clipping=False,
-            episodic_life=False,  # it would restart the whole game at the first lost life
-            life_loss_info=False,
-            max_num_frames_per_episode=2**31 - 1,  # the Runner cuts episodes, and gets the true last frame
-            autoreset_mode="NextStep",  # `reset` comes first, so no lane in use restarts by itself
-        )
+        options: dict[str, Any] = {
+            "grayscale": not colour,
+            "img_height": 210 if colour else 84,
+            "img_width": 160 if colour else 84,
+            "repeat_action_probability": 0.25 if settings.sticky_actions else 0.0,
+            "full_action_space": settings.full_action_space,
+            "noop_max": settings.noop_max,
+        }
+        self._games: Any
+        if settings.mode is None and settings.difficulty is None:
+            self._games = ale_py.AtariVectorEnv(rom, count, **options, **_PROTOCOL)
+        else:
+            self._games = GamesInTurn(rom, count, settings.mode, settings.difficulty, **options)
         self.action_space = self._games.single_action_space
         self._terminal_on_life_loss = settings.terminal_on_life_loss
         self._lives = self._games.reset()[1]["lives"].copy()  # ale-py wants a full reset before a partial one
@@ -141,9 +161,9 @@ class InColour(gymnasium.Wrapper):
         super().__init__(game)
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
         self._twin = game.lanes(1, colour=True)
-        emulator = ale_py.ALEInterface()
-        emulator.loadROM(str(roms.get_rom_path(game.rom)))
-        self.action_names = [action.name for action in emulator.getMinimalActionSet()]
+        emulator = load_emulator(game.rom)
+        actions = emulator.getLegalActionSet() if game.settings.full_action_space else emulator.getMinimalActionSet()
+        self.action_names = [action.name for action in actions]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         seed = int(self.np_random.integers(2**31)) if seed is None else int(seed) % 2**31

@@ -6,14 +6,16 @@ from typing import Any
 
 import gymnasium
 
-from dopamine_lm import user_code
-from dopamine_lm.config.parts import configurable
+from dopamine_lm import legacy, user_code
+from dopamine_lm.config.parts import configurable, record
 from dopamine_lm.context import ContextValue
 from dopamine_lm.envs import atari
-from dopamine_lm.errors import Unbound, UserError, did_you_mean
+from dopamine_lm.errors import Unbound, UserError, did_you_mean, warn
 
 for_evaluation = ContextValue(False)
 for_video = ContextValue(False)
+
+_ATARI_KWARGS = tuple(inspect.signature(atari.AtariSettings).parameters)
 
 
 @configurable()
@@ -33,22 +35,41 @@ def create_environment(
     """
     if name is None:
         raise Unbound("No environment is named. Bind create_environment.name, or pass a gin file that does.")
-    arguments = {**(kwargs or {}), **((eval_kwargs or {}) if for_evaluation.get() else {})}
     module, _, env_id = name.rpartition(":")
     if module:
         user_code.import_module(module)
-    is_registered = env_id in gymnasium.registry and not env_id.startswith("ALE/")
-    rom = None if is_registered else atari.find_rom(env_id)
-    env = _make_atari(rom, arguments) if rom else _make_registered(env_id, arguments)
+    rom = _rom(env_id, {*(kwargs or ()), *(eval_kwargs or ())}, bool(wrappers))
+    if rom and kwargs and "noop_max" in kwargs and legacy.format_1.get():
+        warn("This run began without no-op starts, and trains without. 'noop_max' in eval_kwargs evaluates with them.")
+        kwargs = {key: value for key, value in kwargs.items() if key != "noop_max"}
+        record("create_environment", "kwargs", kwargs)
+    arguments = {**(kwargs or {}), **((eval_kwargs or {}) if for_evaluation.get() else {})}
+    env = _make_atari(env_id, rom, arguments) if rom else _make_registered(env_id, arguments)
     for wrapper in wrappers:
         env = wrapper(env)
+    registered = None if rom else atari.gym_era_kwargs(env_id)
+    if registered and "obs_type" not in arguments and env.observation_space == env.unwrapped.observation_space:
+        warn(
+            f"{env_id} has none of our Atari preprocessing here, because it has wrappers or ale-py's own kwargs, or "
+            f"the run began without it. A new run with the name {atari.game_name(registered['game'])!r} has it."
+        )
     return env
 
 
-def _make_atari(rom: str, arguments: dict[str, Any]) -> gymnasium.Env:
-    options = list(inspect.signature(atari.AtariSettings).parameters)
-    for unknown in arguments.keys() - options:
-        raise UserError(f"Atari games take the kwargs {', '.join(options)}, not {unknown!r}.")
+def _rom(env_id: str, keywords: set[str], has_wrappers: bool) -> str | None:
+    """Returns the game, where the environment is to be an Atari game under our preprocessing."""
+    if atari.gym_era_kwargs(env_id):
+        # Programs written for Gym preprocess these ids themselves, and need ale-py's own environment for that.
+        wants_ale_py = has_wrappers or not keywords <= set(_ATARI_KWARGS) or legacy.format_1.get()
+        return None if wants_ale_py else atari.find_rom(env_id)
+    return None if env_id in gymnasium.registry and not env_id.startswith("ALE/") else atari.find_rom(env_id)
+
+
+def _make_atari(env_id: str, rom: str, arguments: dict[str, Any]) -> gymnasium.Env:
+    for unknown in arguments.keys() - _ATARI_KWARGS:
+        raise UserError(f"Atari games take the kwargs {', '.join(_ATARI_KWARGS)}, not {unknown!r}.")
+    if registered := atari.gym_era_kwargs(env_id):
+        arguments = {"sticky_actions": registered["repeat_action_probability"] > 0, **arguments}
     game = atari.AtariGame(rom, atari.AtariSettings(**arguments))
     return atari.InColour(game) if for_video.get() else game
 

@@ -1,7 +1,10 @@
 """N copies of an environment behind one adapter, which yields checked, real transitions only."""
 
+import contextlib
 import dataclasses
 import hashlib
+import reprlib
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -69,10 +72,6 @@ class GymnasiumLanes:
             if action is not None:
                 yield env.step(action)
 
-    def close(self) -> None:
-        for env in self._envs:
-            env.close()
-
 
 class Lanes:
     """Steps the copies and casts what they return. The caller resets a lane after its last step."""
@@ -85,15 +84,16 @@ class Lanes:
         self.steps = 0  # summed over lanes
         self._max_steps = max_steps_per_episode
         self._simulators: AtariLanes | GymnasiumLanes
+        self._closables: Sequence[AtariLanes | gymnasium.Env]
         if isinstance(self.env, AtariGame):
             self._simulators = self.env.lanes(count)
-            self._names = [env_name(self.env)] * count
+            self._names, self._closables = [env_name(self.env)] * count, [self._simulators]
         else:
             envs = [self.env, *(create_env() for _ in range(count - 1))]
             if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
                 raise UserError("Runner.create_environment_fn must return a new environment at each call.")
             self._simulators = GymnasiumLanes(envs)
-            self._names = [env_name(env) for env in envs]
+            self._names, self._closables = [env_name(env) for env in envs], envs
 
     def __len__(self) -> int:
         return len(self.episodes)
@@ -138,7 +138,17 @@ class Lanes:
         return time_steps
 
     def close(self) -> None:
-        self._simulators.close()
+        """Closes every lane. An error that is already on its way up is not hidden by one from here."""
+        earlier, failures = sys.exception(), []
+        for lane, closable in enumerate(self._closables):
+            try:
+                closable.close()
+            except Exception as error:
+                failures.append((f"{self._place(lane)}: close raised {error!r}", error))
+        if failures and earlier is None:
+            raise EnvironmentCrash(failures[0][0]) from failures[0][1]
+        if failures:
+            warn(failures[0][0])
 
     def _checked(self, lane: int, outcome: Outcome) -> TimeStep:
         episode = self.episodes[lane]
@@ -147,8 +157,9 @@ class Lanes:
                 raise UserError("step must return (observation, reward, terminated, truncated, info)")
             observation, reward, terminated, truncated, info = outcome
             reward = _reward(reward)
-            last = bool(terminated or truncated or len(episode.actions) >= self._max_steps)
-            terminal = bool(terminated or info.get("life_lost"))
+            terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
+            last = terminated or truncated or len(episode.actions) >= self._max_steps
+            terminal = terminated or _flag('info["life_lost"]', info.get("life_lost"))
             mask, offered = None, None
             if self.spec.lists_actions:
                 offered = () if terminated else _offered(info, last)
@@ -184,11 +195,20 @@ def _offered(info: dict[str, Any], last: bool) -> tuple[str, ...]:
     raise UserError('info["valid_actions"] is empty, and the episode is not over')
 
 
+def _flag(name: str, raw: Any) -> bool:
+    if type(raw) is bool or raw is None:
+        return bool(raw)
+    with contextlib.suppress(TypeError, ValueError):
+        if isinstance(value := np.asarray(raw).item(), int | float) and value == value:
+            return bool(value)
+    raise UserError(f"{name} should be True or False, and is {reprlib.repr(raw)}")
+
+
 def _reward(raw: Any) -> float:
     try:
         reward = raw if type(raw) is float else float(np.asarray(raw).item())
-    except (TypeError, ValueError):
-        raise UserError(f"the reward should be one number, and is {raw!r}") from None
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(f"the reward should be one number that a float can hold, and is {reprlib.repr(raw)}") from None
     if not abs(reward) <= _LARGEST_FLOAT32:
         raise UserError(f"the reward is {'NaN' if reward != reward else reward}")
     return reward
@@ -198,7 +218,7 @@ def logged_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float
     """Picks the numbers that `Runner.log_info_keys` asks for out of an episode's last info."""
     try:
         return {key: float(info[key]) for key in keys if key in info}
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         found = {key: info.get(key) for key in keys}
         raise UserError(
             f"Runner.log_info_keys needs numbers or booleans, and the episode ended with {found}."

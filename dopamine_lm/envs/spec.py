@@ -1,5 +1,6 @@
 """What an environment's observations and actions look like, and how ours are made from them."""
 
+import contextlib
 import dataclasses
 import math
 import reprlib
@@ -74,14 +75,15 @@ class EnvSpec:
             return _array(self.layout, raw)
         except UserError:
             raise
-        except (TypeError, ValueError, LookupError) as error:
+        except (TypeError, ValueError, LookupError, OverflowError) as error:
             raise UserError(f"the observation does not fit the observation space ({error!r})") from None
 
     def action_mask(self, raw: Any) -> np.ndarray:
-        mask = np.asarray(raw)
-        if mask.shape != (self.num_actions,) or not ((mask == 0) | (mask == 1)).all():
-            raise UserError(f"the action mask needs a 0 or 1 for each of {self.num_actions} actions, and is {raw!r}")
-        return mask.astype(bool)
+        with contextlib.suppress(TypeError, ValueError):  # a ragged list
+            mask = np.asarray(raw)
+            if mask.shape == (self.num_actions,) and ((mask == 0) | (mask == 1)).all():
+                return mask.astype(bool)
+        raise UserError(f"the action mask needs a 0 or 1 for each of {self.num_actions} actions, and is {raw!r}")
 
 
 def canonical_actions(raw: Any) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from dopamine_lm.agents.actor import Actor
 from dopamine_lm.agents.players import Players
 from dopamine_lm.envs.lanes import Lanes, TimeStep
 from dopamine_lm.envs.spec import EnvSpec, env_name
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import EnvironmentCrash, UserError
 from dopamine_lm.generation.decoding import Sampler
 from dopamine_lm.generation.task import Generation
 
@@ -36,7 +36,10 @@ def played(lanes: Lanes, seeds: range, actor: Actor | None, scripted: bool, epsi
         allowed = np.flatnonzero(step.allowed(spec))
         if script is None or rng.random() < epsilon:
             return int(rng.choice(allowed))
-        action, offered = script(), _offered(step, spec)
+        try:
+            action, offered = script(), _offered(step, spec)
+        except Exception as error:
+            raise EnvironmentCrash(f"{env_name(lanes.env)}: scripted_action raised {error!r}") from error
         if action not in offered:
             raise UserError(f"{env_name(lanes.env)}: scripted_action returned {action!r}, which is not allowed.")
         return int(allowed[offered.index(action)])

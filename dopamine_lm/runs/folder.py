@@ -8,13 +8,14 @@ from pathlib import Path
 
 import filelock
 
+from dopamine_lm import legacy
 from dopamine_lm.config import statements
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, warned
 from dopamine_lm.runs import files
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.checkpoints import Checkpoints
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _CONFIG_HEADER = "# The settings that took effect in this run.\n\n"
 
@@ -38,11 +39,20 @@ class RunFolder:
 
     def holds_run(self) -> bool:
         """Also refuses a run whose format this release cannot read."""
+        return self._version() is not None
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Runs a block that builds the run's parts. They read their inputs as the run's format says."""
+        with legacy.format_1.set_to(self._version() == 1 and self.checkpoints.any_saved()), warned.set_to(set()):
+            yield
+
+    def _version(self) -> int | None:
         if not self._format_file.is_file():
-            return False
+            return None
         try:
             version = int(json.loads(self._format_file.read_bytes())["format_version"])
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise UserError(
                 f'{self._format_file} is damaged. This release writes it as {{"format_version": {FORMAT_VERSION}}}.'
             ) from None
@@ -51,7 +61,7 @@ class RunFolder:
                 f"{self.path} has format version {version}, which is newer than the {FORMAT_VERSION} "
                 "that this release reads. Upgrade dopamine_lm."
             )
-        return True
+        return version
 
     def resume(self) -> Checkpoint | None:
         """Returns the checkpoint to continue from. None means that nothing was ever saved here."""
@@ -97,7 +107,7 @@ class RunFolder:
 
     def write_config(self, gin_text: str) -> None:
         with self.writing():
-            if not self._format_file.exists():
+            if not self.checkpoints.any_saved():
                 files.replace_atomically(self._format_file, json.dumps({"format_version": FORMAT_VERSION}).encode())
             files.replace_atomically(self.config_file, (_CONFIG_HEADER + gin_text).encode())
 
