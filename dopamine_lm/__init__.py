@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from dopamine_lm.agents.losses import Loss
     from dopamine_lm.api import load_gin_configs, load_policy, train, tune
     from dopamine_lm.envs.factory import create_environment
-    from dopamine_lm.generation.rewards import ClassifierReward
+    from dopamine_lm.generation.classifier import ClassifierReward
     from dopamine_lm.networks.q_network import Encoder, TextEncoder
     from dopamine_lm.replay.buffer import Batch
     from dopamine_lm.results.sources import load_metrics
@@ -36,7 +36,7 @@ __all__ = [
 # Imported on first use, because TensorFlow takes seconds to load.
 _HOMES = {
     "Batch": "replay.buffer",
-    "ClassifierReward": "generation.rewards",
+    "ClassifierReward": "generation.classifier",
     "DQNAgent": "agents.agent",
     "Encoder": "networks.q_network",
     "Loss": "agents.losses",

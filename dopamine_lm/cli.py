@@ -1,6 +1,5 @@
 """The command line. Flags live in their own FlagValues, so a host program's absl flags are untouched."""
 
-import os
 import sys
 import traceback
 import warnings
@@ -10,12 +9,11 @@ from typing import Any
 from absl import flags
 
 from dopamine_lm.commands import COMMANDS, FLAGS_ONLY
-from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError, did_you_mean
+from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError, did_you_mean, for_terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow's start-up notes would bury ours
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
@@ -66,7 +64,9 @@ def _dispatch(arguments: list[str]) -> None:
 def _own_message(error: Exception) -> str:
     """Drops what gin and Keras add to an exception as it passes through them."""
     message = str(error).split("\n  In call to configurable")[0]
-    return message.split("\x1b[1m")[-1].split("\x1b[0m")[0]
+    if message.startswith("Exception encountered when calling"):
+        message = message.split("\x1b[1m")[-1].split("\x1b[0m")[0]
+    return for_terminal(message)
 
 
 def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any, **others: Any) -> None:

@@ -142,7 +142,7 @@ def _sweep(values: flags.FlagValues) -> None:
         raise UserError("--gpus_per_run needs --ray_address. Local runs share whatever GPUs they see.")
     plan = grid.Plan(values.gin_files, values.gin_bindings, values.grid, list(map(int, values.seeds)))
     base_dir, file = Path(values.base_dir).expanduser().absolute(), Path(values.sweep_file or "").expanduser()
-    jobs = (plan.after(file) if values.sweep_file else plan).jobs(base_dir, beside=file.parent)
+    jobs = plan.jobs_after(file, base_dir) if values.sweep_file else plan.jobs(base_dir, beside=Path())
     create_pool: Callable[[], pools.Pool] = functools.partial(pools.LocalPool, len(jobs), values.cpus_per_run)
     if values.ray_address:
         create_pool = functools.partial(

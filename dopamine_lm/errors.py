@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import importlib
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -35,7 +36,7 @@ def warn(message: str) -> None:
             return
         given.add(message)
     # A fresh registry each time: Python would hide the repeat when a notebook cell runs again.
-    warnings.warn_explicit(message, RunWarning, "dopamine_lm", 0, registry={})
+    warnings.warn_explicit(for_terminal(message), RunWarning, "dopamine_lm", 0, registry={})
 
 
 @contextlib.contextmanager
@@ -44,7 +45,7 @@ def located(place: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{place}: {error}.") from None
+        raise UserError(f"{place}: {str(error).removesuffix('.')}.") from None
 
 
 def import_extra(module: str, extra: str) -> Any:
@@ -63,3 +64,14 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def without_controls(text: str) -> str:
+    """Spells out the characters that would steer a terminal, split a row or spoil XML."""
+    return re.sub(
+        "[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]", lambda match: ascii(match[0])[1:-1], text
+    )
+
+
+def for_terminal(message: str) -> str:
+    return "\n".join(map(without_controls, message.split("\n")))

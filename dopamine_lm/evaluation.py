@@ -67,7 +67,7 @@ def on_lanes(actor: Actor, lanes: Lanes | None, epsilon: float) -> Evaluator:
     def evaluate(seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
         if lanes is None:
             return Evaluation([], {}, {})
-        # Short, because every checkpoint holds all the transcripts so far.
+        # Short, because TensorBoard's file gets one in each iteration.
         transcript = Transcript(actor.spec, max_steps=50, max_characters=1000) if actor.spec.is_text else None
         outcomes = play_episodes(actor, lanes, seeds, epsilon, min_steps, check, [transcript] if transcript else [])
         return Evaluation(outcomes, {}, {} if transcript is None else {"Eval/Transcript": str(transcript)})

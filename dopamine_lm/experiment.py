@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ import tensorflow as tf
 
 from dopamine_lm.allocator import reusing_large_blocks
 from dopamine_lm.config.settings import Settings
+from dopamine_lm.devices import describe_device, thread_count, warn_of_unusable_gpu
 from dopamine_lm.errors import warn
 from dopamine_lm.evaluation import Evaluation, StopCheck
 from dopamine_lm.runs.checkpoint import Checkpoint
@@ -103,6 +103,10 @@ class Experiment:
     def running(self) -> Iterator[None]:
         with self._folder.writing():
             self._log.match(self._history)
+        if not self.finished:
+            warn_of_unusable_gpu()
+            self._display.say(f"Training {self._training.describe()} on {describe_device()}.")
+            self._display.say(f"Logs and checkpoints are in {self._folder.path}.")
         total = self._schedule.num_iterations * self._schedule.training_steps
         with self.signals, self._display.bar(self._training.steps, total), reusing_large_blocks():
             yield
@@ -141,6 +145,8 @@ class Experiment:
             "steps_per_second": (steps - self._iteration_began_at) / self._training_seconds,
             **self._training.pop_metrics(),
         }
+        # Earlier transcripts are in TensorBoard's file. Keeping them here would make each save larger than the last.
+        self._history = [entry._replace(texts=None) for entry in self._history]
         self._history.append(Entry(time.time(), metrics, evaluation.texts))
         self._training_seconds = 0.0
         # Saved before it is logged, so that the logs never show what a resume would lose.
@@ -188,10 +194,8 @@ class Experiment:
 
 def _machine() -> dict[str, Any]:
     """What the last bits of the arithmetic depend on."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = tf.config.threading.get_intra_op_parallelism_threads() or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0))
     return {
-        "the thread count": threads or cores,
+        "the thread count": thread_count(),
         "the processor": " ".join([platform.machine(), *np.show_config("dicts")["SIMD Extensions"].get("found", [])]),
         "the accelerator count": sum(device.device_type != "CPU" for device in tf.config.get_visible_devices()),
         "TensorFlow": tf.__version__,

@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from dopamine_lm.errors import UserError
+from dopamine_lm.text_files import require_no_nul
 
 LONGEST_RECORD = 2**29  # characters
 _CHUNK = 2**20
@@ -26,6 +29,8 @@ def read_records(
     """
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            require_no_nul(file.read(2), path, role)
+            file.seek(0)
             scanner = _Scanner(file, path)
             is_array = scanner.takes("[") and (scanner.takes("]") or not opens_a_record(scanner.value()))
             file.seek(0)
@@ -62,8 +67,11 @@ class _Scanner:
         """Passes blank space. Returns the next character, or nothing at the file's end."""
         while True:
             self._move_to(_BLANK.match(self._buffer, self._position).end())  # type: ignore[union-attr]
-            if self._position < len(self._buffer) or not self._read_more():
-                return self._buffer[self._position : self._position + 1]
+            if self._position == len(self._buffer):
+                self._buffer, self._position = self._file.read(_CHUNK), 0
+                if self._buffer:
+                    continue
+            return self._buffer[self._position : self._position + 1]
 
     def takes(self, mark: str) -> bool:
         found = self.peek() == mark
@@ -83,12 +91,16 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 may_go_on = error.pos > len(self._buffer) - _LONGEST_LITERAL or error.msg.startswith("Unterminated")
                 line = self._line + self._buffer.count("\n", self._position, error.pos)
-                if not (may_go_on and self._read_more()):
+                if not (may_go_on and self._read_rest_of_value()):
                     found_at = f" (noticed on line {line})" if line > self._line else ""
                     raise UserError(f"{self.place}, is not JSON: {error.msg.removesuffix(' at')}{found_at}.") from None
-            except (RecursionError, ValueError) as error:  # the second is an integer of thousands of digits
+            except RecursionError:
+                raise UserError(f"{self.place}, cannot be read as JSON: its brackets nest hundreds deep.") from None
+            except ValueError as error:  # an integer of thousands of digits
                 raise UserError(f"{self.place}, cannot be read as JSON: {error}.") from None
             else:
+                if end - self._position > LONGEST_RECORD:
+                    raise self._too_long()
                 self._move_to(end)
                 return value
 
@@ -96,11 +108,40 @@ class _Scanner:
         self._line += self._buffer.count("\n", self._position, position)
         self._position = position
 
-    def _read_more(self) -> bool:
-        """Doubles what is left, so that a long record is parsed a few times only."""
-        left = len(self._buffer) - self._position
-        if left >= LONGEST_RECORD:
-            raise UserError(f"{self.place}: a record is longer than the limit of {LONGEST_RECORD:,} characters.")
-        more = self._file.read(min(max(left, _CHUNK), LONGEST_RECORD - left))
-        self._buffer, self._position = self._buffer[self._position :] + more, 0
-        return bool(more)
+    def _too_long(self) -> UserError:
+        return UserError(f"{self.place}: a record is longer than the limit of {LONGEST_RECORD:,} characters.")
+
+    def _read_rest_of_value(self) -> bool:
+        """Reads on until its brackets close, so that a record past the limit is refused before it is parsed."""
+        pieces, brackets = [self._buffer[self._position :]], _Brackets()
+        length = len(pieces[0])
+        while not brackets.close_in(pieces[-1]):
+            if length >= LONGEST_RECORD:
+                raise self._too_long()
+            if not (more := self._file.read(min(_CHUNK, LONGEST_RECORD - length))):
+                break
+            pieces.append(more)
+            length += len(more)
+        self._buffer, self._position = "".join(pieces), 0
+        return len(pieces) > 1
+
+
+class _Brackets:
+    """Follows the depth of a JSON value that arrives in pieces."""
+
+    _UNMARKED = bytes(set(range(256)) - set(b'"[]{}'))
+    _STEPS = np.array([(code in b"[{") - (code in b"]}") for code in range(256)], np.int8)
+
+    def __init__(self) -> None:
+        self._depth, self._in_string, self._backslash = 0, False, b""
+
+    def close_in(self, text: str) -> bool:
+        unpaired = (self._backslash + text.encode()).replace(b"\\\\", b"")
+        self._backslash = b"\\" * unpaired.endswith(b"\\")
+        marks = np.frombuffer(unpaired.replace(b'\\"', b"").translate(None, self._UNMARKED), np.uint8)
+        if not len(marks):
+            return False
+        in_string = np.logical_xor.accumulate(marks == ord('"')) ^ self._in_string
+        depths = self._depth + np.cumsum(self._STEPS[marks] * ~in_string, dtype=np.int32)
+        self._depth, self._in_string = int(depths[-1]), bool(in_string[-1])
+        return bool(((depths <= 0) & ~in_string).any())

@@ -10,6 +10,7 @@ import gymnasium
 import tensorflow as tf
 
 import dopamine_lm.agents.schedules
+import dopamine_lm.generation.classifier
 import dopamine_lm.networks.hashing
 import dopamine_lm.networks.impala
 import dopamine_lm.networks.scratch  # noqa: F401  (nothing else imports these, and they register gin names)
@@ -19,7 +20,7 @@ from dopamine_lm.collection import LaneCollector
 from dopamine_lm.compat.foreign_agent import ForeignTraining
 from dopamine_lm.compat.own_loop import DrivenAgent, HandedSteps, YourLoop
 from dopamine_lm.config import parts, settings, state
-from dopamine_lm.config.values import Count, PositiveCount
+from dopamine_lm.config.values import Copies, Count, PositiveCount
 from dopamine_lm.envs.factory import create_environment, for_evaluation
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import Unbound, UserError, warn
@@ -65,7 +66,7 @@ class Runner:
         evaluation_episodes: Count = 10,
         evaluation_steps: Count | None = None,
         max_steps_per_episode: PositiveCount = 27_000,
-        num_envs: PositiveCount = 1,
+        num_envs: Copies = 1,
         clip_rewards: bool = False,
         checkpoint_period: PositiveCount | None = None,
         keep_every: PositiveCount | None = None,
@@ -163,6 +164,8 @@ class Runner:
     def _require_fitting_settings(self) -> None:
         if self._schedule.evaluation_steps is not None:
             settings.report_ignored("Runner", ["evaluation_episodes"], "Runner.evaluation_steps replaces it")
+        if self._init_from is None:
+            settings.report_ignored("Runner", ["init_checkpoint"], "there is no Runner.init_from")
         if not self._generation:
             return
         if self._create_agent_fn or self._schedule.evaluation_steps is not None or self._schedule.log_info_keys:

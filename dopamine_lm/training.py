@@ -1,5 +1,6 @@
 """What an experiment asks of the thing that it trains, and how a DQNAgent answers."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +14,8 @@ from dopamine_lm.replay.chunks import Chunks, live_chunks
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.tally import Tally
+
+_LARGEST_WEIGHT = 2e19  # the product of two overflows float32
 
 
 class Snapshot(NamedTuple):
@@ -31,6 +34,9 @@ class Training(Protocol):
     @property
     def tally(self) -> Tally:
         """Of the training episodes that have ended."""
+
+    def describe(self) -> str:
+        """Names the model, for the line that a run starts with."""
 
     def iteration_end(self, iteration: int, began_at: int, training_steps: int) -> int:
         """Returns the step count at which this iteration's training is over."""
@@ -73,6 +79,13 @@ class AgentTraining:
     def tally(self) -> Tally:
         return self._collector.tally
 
+    def describe(self) -> str:
+        network = self.agent.actor.network
+        encoder = getattr(network.encoder, "reader", network.encoder)
+        name = getattr(getattr(encoder, "backbone", None), "name", type(encoder).__name__)
+        weights = sum(math.prod(variable.shape) for variable in network.trainable_variables)
+        return f"{name} with {type(network.head).__name__} ({weights:,} weights learn)"
+
     def iteration_end(self, iteration: int, began_at: int, training_steps: int) -> int:
         return max((iteration + 1) * training_steps, began_at + 1)  # a batch of completions can span iterations
 
@@ -99,7 +112,9 @@ class AgentTraining:
     def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
         agent = self.agent
         policy = agent.actor.network.weights()
-        if not all(np.isfinite(array).all() for array in policy.values()):
+        trainable = (name for name, variable in agent.actor.network.variables.items() if variable.trainable)
+        is_huge = any(np.abs(policy[name]).max(initial=0) > _LARGEST_WEIGHT for name in trainable)
+        if is_huge or not all(np.isfinite(array).all() for array in policy.values()):
             raise UserError(
                 f"Training stopped at step {agent.steps}: the weights overflowed, and were not saved. "
                 "The likely cause is a learning rate that is far too high."

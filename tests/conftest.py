@@ -3,6 +3,7 @@ import os
 import random
 import shutil
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,3 +51,15 @@ def tiny_model(tmp_path_factory):
         return str(root / family)
 
     return folder_of
+
+
+@pytest.fixture
+def edited_model(tiny_model, tmp_path):
+    """Returns a copy of a tiny model, with these entries in one of its JSON files."""
+
+    def copy_of(family, file="config.json", **changes):
+        folder = shutil.copytree(tiny_model(family), Path(tempfile.mkdtemp(dir=tmp_path), "model"))
+        tiny_models.edit_json(folder, file, **changes)
+        return folder
+
+    return copy_of

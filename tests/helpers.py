@@ -53,7 +53,8 @@ def files_in(folder):
 
 
 def process_environment(**variables):
-    return {**os.environ, "PYTHONPATH": str(TESTS), **variables}
+    inherited = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
+    return {**inherited, "PYTHONPATH": str(TESTS), **variables}
 
 
 def python(*arguments, cwd=None, **variables):

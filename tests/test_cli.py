@@ -6,7 +6,7 @@ from helpers import CARTPOLE, SHORT, cli, flags, python, rows, train
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import RunWarning, UserError
 
 PLUGIN = """
 import pathlib, gin, gymnasium, keras
@@ -77,9 +77,28 @@ def test_a_mistake_ends_with_a_few_lines(arguments, message, tmp_path, monkeypat
 def test_a_mistake_in_a_real_process_has_no_traceback_and_no_noise(tmp_path):
     result = cli("train", f"--base_dir={tmp_path}", "--gin_bindings=create_environment.name='Breakot'")
     assert result.returncode == 1
-    # On some processors TensorFlow announces oneDNN as it loads, whatever its log level.
-    ours = [line for line in result.stderr.splitlines() if "oneDNN" not in line and "absl::InitializeLog" not in line]
-    assert ours == ["Error: 'Breakot' is neither a Gymnasium id nor an Atari game. Did you mean 'Breakout'?"]
+    assert result.stderr == "Error: 'Breakot' is neither a Gymnasium id nor an Atari game. Did you mean 'Breakout'?\n"
+
+
+def test_a_run_starts_quietly_with_its_model_its_device_and_its_folder(tmp_path, tiny_model):
+    settings = {**SHORT, "create_environment.name": "dopamine_lm/Maze-v0", "Runner.num_iterations": 1}
+    settings |= {"TransformerEncoder.model_name": tiny_model("gpt2"), "QHead.hidden_sizes": ()}
+    result = cli(
+        "train", f"--base_dir={tmp_path}", *flags(settings), CUDA_VISIBLE_DEVICES="", TF_NUM_INTRAOP_THREADS="1"
+    )
+    first, second, third, *_ = result.stderr.splitlines()
+    assert first == f"Training {tiny_model('gpt2')} with QHead (68 weights learn) on the CPU (1 thread)."
+    assert second == f"Logs and checkpoints are in {tmp_path}." and third.startswith("iteration 0 ")
+
+
+def test_a_gpu_that_tensorflow_cannot_load_is_reported(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Tesla T4 (UUID: GPU-1)'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("tensorflow.config.list_physical_devices", lambda kind: [])
+    with pytest.warns(RunWarning, match=r"GPU 0: Tesla T4, which TensorFlow could not load.*\[gpu\]"):
+        train(tmp_path / "run", {**CARTPOLE, "Runner.num_iterations": 1, "Runner.training_steps": 2})
 
 
 def test_an_exception_in_the_users_env_keeps_its_traceback(tmp_path, capsys):

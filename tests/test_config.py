@@ -57,6 +57,21 @@ def takes_anything(level=1, **options):
         (["DQNAgent.target_update_rate = 0"], "above 0"),
         (["Runner.training_steps = 1"], "below num_envs"),
         (["create_environment.eval_kwargs = {'colour': 1}"], "colour"),
+        (["Adam.use_ema = True"], "use_ema does nothing without ema_overwrite_frequency"),
+        (["X = 10", "Categorical.vmin = -%X"], "a minus cannot stand before %"),
+        (["QHead.dueling = true"], "write True, not true"),
+        (["MLP.activation = \u201crelu\u201d"], "LEFT DOUBLE QUOTATION MARK. Write a straight quote"),
+        (["DQNAgent.gamma =\u00a00.5"], "NO-BREAK SPACE. Write a plain space"),
+        (["Categorical.vmin = \u22121"], "MINUS SIGN. Write a plain -"),
+        (["DQNAgent.gamma = 0,5"], "0,5 has a comma"),
+        ([f"MLP.hidden_sizes = {'[' * 5000}"], "brackets may nest 50 deep"),
+        ([f"DQNAgent.gamma = 1{'0' * 350}"], "DQNAgent.gamma must be"),
+        ([*(f"M{n} = [%M{n + 1}, %M{n + 1}]" for n in range(22)), "M22 = 1"], "1,000,000 values in all"),
+        (["DQNAgent.batch_size = 1e9"], "batch_size must be 1,048,576 at most"),
+        (["DQNAgent.stack_size = 1e7"], "stack_size must be 65,536 at most"),
+        (["Runner.num_envs = 1e8"], "num_envs must be 65,536 at most"),
+        (["DQNAgent.batches_per_update = 1e12"], r"An update of .* needs at least [\d,.]+ GB"),
+        (["MLP.hidden_sizes = (1000000, 1000000)"], r"1,000,000,000,000 weights needs [\d,.]+ GB"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, lines, message):
@@ -104,6 +119,28 @@ def test_a_binding_without_effect_is_a_warning(tmp_path):
     with pytest.warns(RunWarning, match=r"Runner\.num_iterations .* overridden by Python"):
         dlm.Runner(tmp_path / "b", num_iterations=1).run_experiment()
     assert "Runner.num_iterations = 1\n" in (tmp_path / "b/config.gin").read_text()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"Adam.ema_momentum": 0.5},
+        {"Runner.init_checkpoint": "best"},
+        {"QHead.distribution": "@Categorical", "QLearningLoss.huber_delta": 2.0},
+    ],
+)
+def test_a_setting_that_another_one_switches_off_is_a_warning(tmp_path, changes):
+    with pytest.warns(RunWarning, match=list(changes)[-1]):
+        train(tmp_path, NO_UPDATES | changes | {"Runner.num_iterations": 1, "Runner.training_steps": 2})
+
+
+@pytest.mark.parametrize(("files", "times"), [(1000, 1), (30, 2)])
+def test_includes_without_end_are_refused(tmp_path, files, times):
+    for number in range(files):
+        (tmp_path / f"{number}.gin").write_text(f"include '{number + 1}.gin'\n" * times)
+    (tmp_path / f"{files}.gin").touch()
+    with pytest.raises(UserError, match=r"\.gin, line \d: includes may nest 50 deep, and number 1,000 in all"):
+        dlm.load_gin_configs(tmp_path / "0.gin")
 
 
 def test_includes_resolve_beside_the_including_file(tmp_path, monkeypatch):

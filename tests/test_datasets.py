@@ -60,6 +60,7 @@ def changed(**fields):
         (f"[\n{LINE},\n7]", "line 3, item 2: a record should be an object, and is 7"),
         (f"[{LINE},\n{LINE}", "line 2, is not JSON: the array needs ','"),
         ('{"obs": []}', r"line 1: the fields \['obs'\] are of no format"),
+        ('{"lines": [{"role": "Seller", "text": "Hi."}]}', "line 1: the field output is missing"),
         ('{"lines": ["no question"], "correct": true}', r"lines\[0\] should be a question"),
         ('[{"state": "a", "action": "b", "done": true}]', r"the field \[0\].reward is missing"),
         ('{"text_history": ["a","b","c","d"], "rewards": [0,0], "dones": [1,0]}', "dones ends the episode at index 0"),
@@ -95,6 +96,7 @@ def line(role, text):
 HISTORY = {"text_history": ["a", "x", "b", "y", "c"]}
 WORDLE = [["Wordle:\n", 0], ["c r a n e\n", 1], ["b y b b g\n", 0], ["s t a r e\n", 1], ["g g g g g\n", 0]]
 SALE = [line("Dealer", "Hello."), line("Buyer", "Hi."), line("Buyer", "A van?"), line("Dealer", "$18,000.")]
+BUYER = {"buyer_info": {"budget": 30000}}
 LMRL_SAMPLES = {
     "maze or chess": ([step("a", "x", -1, False), step("b", "y", 0, True)], (["a", "b", "b"], ["x", "y"], [-1, 0], 1)),
     "a cut maze": ([step("a", "x", -1, False) | {"next_state": "b"}], (["a", "b"], ["x"], [-1], 0)),
@@ -113,11 +115,20 @@ LMRL_SAMPLES = {
         {"lines": ["Big? Or small? No.", "Is it Oslo? Yes."], "correct": True, "word": ["Oslo"]},
         (["", "No.", "Yes."], ["Big? Or small?", "Is it Oslo?"], [-1, 0], 1),
     ),
-    "a sale": (
-        {"buyer_info": {}, "lines": SALE, "output": {"car_bought": True, "msrp": 20000, "buy_price": 18000}},
-        (["", "Hi.\nA van?", ""], ["Hello.", "$18,000."], [0, 0.9], 1),
+    "cut questions": ({"lines": ["Big? No."], "correct": False}, (["", "No."], ["Big?"], [-1], 0)),
+    "twenty wrong questions": (
+        {"lines": ["Big? No."] * 20, "correct": False},
+        (["", *["No."] * 20], ["Big?"] * 20, [-1] * 20, 1),
     ),
-    "no sale": (
+    "a sale": (
+        BUYER | {"lines": SALE, "output": {"car_bought": True, "msrp": 20000, "buy_price": 18000}},
+        (["", "Hi.\nA van?", ""], ["Hello.", "$18,000."], [0, 18 / 25], 1),
+    ),
+    "a buyer who leaves": (
+        BUYER | {"lines": [line("Seller", "Hello."), *SALE[:2]], "output": {"car_bought": False, "msrp": 20000}},
+        (["", "Hi."], ["Hello. Hello."], [-0.5], 1),
+    ),
+    "no price": (
         {"buyer_info": {}, "lines": SALE[:2], "output": {"car_bought": False, "msrp": None, "buy_price": None}},
         (["", "Hi."], ["Hello."], [0], 1),
     ),
@@ -129,6 +140,18 @@ def test_lmrl_gyms_formats_in_either_container(tmp_path, name):
     record, expected = LMRL_SAMPLES[name]
     assert read(tmp_path, f"{json.dumps(record)}\n" * 2, "lines.json") == [expected] * 2
     assert read(tmp_path, json.dumps([record] * 2), "array.jsonl") == [expected] * 2
+
+
+def test_chess_moves_keep_their_rewards_and_make_games(tmp_path):
+    moves = [("a", "x", 0, False), ("b", "y", 1, True), ("c", "z", 0, False)]
+    records = [dict(zip(("from_state", "action", "reward", "done"), move, strict=True)) for move in moves]
+    won, cut = (["a", "b", ""], ["x", "y"], [0, 1], True), (["c", "c"], ["z"], [0], False)
+    assert read(tmp_path, json.dumps(records)) == [won, cut]
+
+
+def test_fields_that_we_do_not_read_are_listed(tmp_path):
+    (tmp_path / "data").write_text(json.dumps(GOOD | {"valid_action": []}))
+    assert "['valid_action'] are not read" in str(Dataset(tmp_path / "data"))
 
 
 def test_the_best_episodes_and_the_held_out_ones(tmp_path):
@@ -173,6 +196,19 @@ def test_the_command_writes_what_it_reports(tmp_path):
     first = episodes[0]
     assert all(action in allowed for action, allowed in zip(first.actions, first.valid_actions, strict=False))
     assert min(map(len, first.valid_actions)) < 6
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:.*is set to None", "ignore:.*env_spec")
+def test_a_minari_data_sets_masks_are_read(tmp_path, monkeypatch):
+    import minari
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    infos = {"action_mask": np.eye(6, dtype=np.int8)[[4, 2]]}
+    buffer = EpisodeBuffer(0, 0, None, [7, 8], [4], [1.0], [False], [True], infos)
+    minari.create_dataset_from_buffers("toy/masks-v0", [buffer], env=gymnasium.make("Taxi-v4"))
+    assert [episode.valid_actions for episode in read_episodes("minari:toy/masks-v0")] == [[[4], [2]]]
 
 
 @pytest.mark.full

@@ -87,6 +87,15 @@ def test_textworld_games_files_and_splits(tmp_path):
         make("TextWorld", games=tmp_path)
 
 
+def test_tw_make_is_found_when_it_is_neither_beside_python_nor_on_the_path(tmp_path, monkeypatch):
+    (tmp_path / "python").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"')
+    (tmp_path / "python").chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setenv("PATH", os.defpath)
+    monkeypatch.setenv("DOPAMINE_LM_CACHE", str(tmp_path))
+    assert "coin" in make("TextWorld", **COINS).reset(seed=0)[0]
+
+
 def test_textworlds_running_score_becomes_rewards():
     env = make("TextWorld", challenge="tw-simple", settings={"rewards": "dense", "goal": "brief"}, num_games=1)
     walkthrough = json.loads(env.unwrapped._games[0].with_suffix(".json").read_text())["metadata"]["walkthrough"]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import types
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
 from dopamine_lm.generation.assembly import build_training
 from dopamine_lm.generation.decoding import padded_left
 from dopamine_lm.generation.evaluation import distinct_share
-from dopamine_lm.generation.rewards import Reward
+from dopamine_lm.generation.prompt_batches import PromptBatches
 from dopamine_lm.generation.task import Generation
 
 PROMPTS = [{"prompt": "go north", "wanted": "red"}, {"prompt": "open the door", "wanted": "blue"}]
@@ -179,7 +180,7 @@ def test_an_impossible_model_is_refused(tiny_model, family, changes, message):
         (lambda prompts, completions: [1, None, 1], "must return a list of numbers"),
         (lambda prompts, completions: [1, math.nan, 1], "returned NaN for the prompt 'open the door'"),
         (lambda prompts, completions, topic: [], r"other columns \(wanted\).*'topic'"),
-        (lambda completions: [], "must take prompts, completions"),
+        (lambda texts: [], "must take prompts, completions"),
         ([len, len], r"\(weight, function\) pairs"),
     ],
 )
@@ -192,26 +193,6 @@ def test_a_reward_that_raises_keeps_its_traceback(tmp_path):
     with pytest.raises(EnvironmentCrash, match="reward function <lambda> raised") as caught:
         tune(tmp_path, "no such model", reward_fn=lambda prompts, completions: 1 / 0)
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
-
-
-def test_a_weighted_sum_gives_each_function_the_columns_that_it_takes():
-    def all_columns(prompts, completions, **columns):
-        return np.array([[len(columns["Target Word"][0])], [columns["n"][1] is None]])
-
-    terms = [(2, lambda _, texts: map(len, texts)), (-1, lambda _, __, target_word: [len(w) for w in target_word])]
-    table = [{"prompt": "a", "Target Word": "xyz", "n": 1}, {"prompt": "b", "Target Word": "x"}]
-    assert Reward([*terms, (0.5, all_columns)], ["Target Word", "n"])(table, ["12", "1"]) == [4 - 3 + 1.5, 2 - 1 + 0.5]
-
-
-@pytest.mark.full
-def test_the_sentiment_classifier_as_a_reward():
-    positive = dlm.ClassifierReward(label="positive")
-    good, bad = positive(["The film was", "The film was"], [" wonderful.", " a dull and tiresome waste of an evening."])
-    assert good > 0.9 > 0.1 > bad and positive(["The film was"], [" wonderful."]) == pytest.approx([good], abs=1e-5)
-    with pytest.raises(UserError, match="has: negative, positive"):
-        dlm.ClassifierReward(label="joy")
-    with pytest.raises(UserError, match="lacks"):
-        dlm.ClassifierReward("distilbert/distilbert-base-uncased")
 
 
 BRIEF = {
@@ -238,6 +219,16 @@ def test_the_sentiment_config_trains_continues_and_evaluates(tmp_path):
     assert len(rows(tmp_path)) == 2 and "Warning" not in continued.stderr
     untuned = json.loads(cli("evaluate", f"--base_dir={tmp_path}", *flags({"Decoding.beta": 0})).stdout)
     assert untuned["kl"] == 0 and 0 < untuned["mean_return"] < 1
+
+
+def test_of_many_prompts_only_those_near_a_batch_are_tokenized_and_each_is_as_likely():
+    asked = []
+    model = types.SimpleNamespace(tokenize=lambda prompt: (asked.append(prompt) or prompt, False))
+    batches = PromptBatches([{"prompt": "a" * length} for length in (1, 1, 1, 99)] * 5000, model)
+    assert not asked
+    rng = np.random.default_rng(0)
+    lengths = np.array([[len(row["prompt"]) for row in batches.draw(2, rng)] for _ in range(1000)])
+    assert (lengths[:, 0] == lengths[:, 1]).all() and (lengths == 99).mean() == pytest.approx(0.25, abs=0.04)
 
 
 def test_distinct_ngrams():

@@ -198,6 +198,7 @@ POLE = {"observations": [[0] * 4] * 2, "actions": [1], "rewards": [1], "terminat
         (POLE | {"valid_actions": [[0], [0]]}, {}, r"line 2: .* 1 is not among valid_actions\[0\]"),
         (POLE | {"observations": [[0] * 4, [0]]}, {}, r"line 2: the field observations\[1\]: .* shape \(1,\)"),
         (POLE | {"observations": [[0] * 4, [None] * 4]}, {}, r"observations\[1\]: .*NaN"),
+        (POLE | {"observations": [[0] * 4, [10**400] * 4]}, {}, r"line 2: the field observations\[1\]"),
         ({"from_state": "a", "action": "b"}, {}, "line 2: the record has no reward"),
         (POLE, {"DQNAgent.loss": "@ImplicitQLoss"}, "Set DQNAgent.head = @ImplicitHead"),
         (POLE, {"DQNAgent.head": "@ImplicitHead"}, "cannot train an ImplicitHead"),
@@ -239,6 +240,9 @@ def test_each_method_learns_tokens(tiny_model, tmp_path, config, family):
             assert [texts.count(other) / 400, texts.count(rewarded) / 400] == pytest.approx([2 / 3, 1 / 3], abs=0.1)
         else:
             assert firsts.count(rewarded) > 340
+    if config == "ilql":
+        cloned = dlm.load_policy(tmp_path / "run").generate(["go"] * 400, beta=0, seed=0)
+        assert [cloned.count("blue") / 400, cloned.count("red") / 400] == pytest.approx([2 / 3, 1 / 3], abs=0.1)
     again = api.evaluate(tmp_path / "run", "latest", None, (), 0, False)
     assert again["loss"] == rows(tmp_path / "run")[-1]["eval_loss"] > 0
 
@@ -258,3 +262,33 @@ def test_a_dialogue_is_one_episode_and_a_logged_token_is_always_a_candidate(tiny
     assert batch.rewards.tolist() == [0, 0, 2, 0, 0, 3] and batch.discounts.tolist() == [1] * 5 + [0]
     (sampled,) = sampler.complete(["go\nred blue\nthe door\n"], 0, keep_prefixes=True)
     assert prefixes.context[3] == pytest.approx(sampled.prefixes[0].context, abs=1e-5)
+
+
+def token_pupil(model, path, records):
+    dataset = Dataset(write(path, records), held_out_fraction=0.5)
+    settings = {**TOKENS, "TransformerEncoder.model_name": model, "Decoding.top_k": 2, "DQNAgent.update_horizon": 1}
+    dlm.load_gin_configs("offline/ilql.gin", bindings(settings | {"DQNAgent.jit_compile": False}))
+    return dataset, assembly.pupil_of_tokens(dataset, Generation, 2, False)
+
+
+def test_a_cut_dialogue_bootstraps_and_a_word_outside_the_vocabulary_is_reported(tiny_model, tmp_path):
+    cut = {"observations": ["go", "the door"], "actions": ["{"], "rewards": [2], "terminated": False}
+    dataset, pupil = token_pupil(tiny_model("gpt2"), tmp_path / "data", [cut])
+    with pytest.warns(RunWarning, match="vocabulary lacks some of the") as warnings:
+        assembly.build_training(dataset, pupil, 1, None)
+    assert "logged completion '{'" in str(warnings[-1].message)
+    batch, sampler = all_transitions(pupil.agent.replay), pupil.filler._sampler
+    assert batch.rewards.tolist() == [0, 2] and batch.discounts.tolist() == [1, 1]
+    (next_turn,) = sampler.complete(["go\n{\nthe door\n"], 0, keep_prefixes=True)
+    assert batch.next_observations[1, 0] == pytest.approx(sampler.decoding.layout.pack(next_turn.prefixes[0]), abs=1e-5)
+
+
+def test_a_held_out_token_is_not_made_a_candidate(tiny_model, tmp_path):
+    words = [word for word in tiny_models.WORDS[4:] for _ in range(2)]
+    records = [{"prompt": "go", "completion": word, "reward": 0} for word in words]
+    dataset, pupil = token_pupil(tiny_model("gpt2"), tmp_path / "data", records)
+    evaluator = assembly.on_held_out(dataset, pupil)
+    firsts = all_transitions(evaluator._replay).observations[::2, 0]
+    assert len(firsts) == 8 and (firsts == firsts[0]).all()
+    metrics = evaluator(range(1), None, lambda: None).metrics
+    assert 6 / 16 <= metrics["outside_top_k"] <= 1 - metrics["agreement"]

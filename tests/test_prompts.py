@@ -1,6 +1,6 @@
 import pytest
 
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.generation.prompts import read_prompts
 from dopamine_lm.generation.task import Generation
 
@@ -27,6 +27,26 @@ def test_files_as_people_save_them(tmp_path, name, content):
     assert read(tmp_path, name, content) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        ('prompt\tn\n"Hello" she said\t1\n', ['"Hello" she said']),
+        ('prompt\tn\n"Hello\t1\nshe said\t2\n6 feet 2"\t3\n', ['"Hello', "she said", '6 feet 2"']),
+        ('prompt\tn\n"Hello"\t1\n', ['"Hello"']),
+        ('prompt\tn\n"""Hello"" she said"\t1\n', ['"Hello" she said']),
+        ('"prompt"\t"n"\n"Hello"\t"1"\n', ["Hello"]),
+        ("prompt\nWell, then; go\n", ["Well, then; go"]),
+    ],
+)
+def test_a_tsv_keeps_what_was_typed_and_drops_a_spreadsheets_quotes(tmp_path, content, prompts):
+    assert [row["prompt"] for row in read(tmp_path, "a.tsv", content)] == prompts
+
+
+def test_a_blank_cell_is_skipped_and_a_long_one_is_read(tmp_path):
+    with pytest.warns(RunWarning, match=r"a\.csv, line 2: the prompt is blank.*skipped"):
+        assert read(tmp_path, "a.csv", f"prompt,n\n ,1\n{'a' * 200_000},2\n") == [{"prompt": "a" * 200_000, "n": "2"}]
+
+
 def test_a_text_file_has_a_prompt_a_line(tmp_path):
     assert read(tmp_path, "a.txt", "\ufeffone, two \r\n\r\nthree\u2028four") == [
         {"prompt": "one, two"},
@@ -39,6 +59,7 @@ def test_a_text_file_has_a_prompt_a_line(tmp_path):
     [
         ("a.txt", "\n\n", "holds no prompts"),
         ("a.txt", "é".encode("cp1252"), "is not UTF-8"),
+        *((f"a.{kind}", '"prompt"\n"a"'.encode("utf-16-le"), "Save it as UTF-8") for kind in ("txt", "csv", "jsonl")),
         ("a.csv", "text,topic\na,b\n", r"line 1 \(the header\) needs one column 'prompt'.*prompt_column"),
         ("a.csv", "prompt\nWell, then\n", "line 2: more cells than the header"),
         ("a.csv", "prompt,a,a\n1,2,3\n", "names a column twice"),

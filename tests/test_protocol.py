@@ -120,7 +120,7 @@ def test_a_foreign_agent_plays_atari_under_a_config_of_ours_on_one_lane(tmp_path
     short = ["Runner.num_iterations = 1", "Runner.training_steps = 8", "Runner.max_steps_per_episode = 5"]
     dlm.load_gin_configs("atari/dqn.gin", short)
     agent = Recorder()
-    with pytest.warns(RunWarning, match="(num_envs|checkpoint_period) has no effect"):
+    with pytest.warns(RunWarning, match="(num_envs|checkpoint_period) has no effect|exact copies"):
         dlm.Runner(tmp_path, lambda *_, summary_writer: agent).run_experiment()
     assert agent.calls[0][2].shape == (84, 84) and len(agent.calls) == (2 + 8) * 6
     assert "Runner.num_envs = 1\n" in (tmp_path / "config.gin").read_text()

@@ -1,15 +1,21 @@
 import csv
 import io
 import json
+import resource
 from pathlib import Path
+from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
-from dopamine_lm.results import statistics
-from dopamine_lm.results.sources import BASELINES
+from dopamine_lm.errors import UserError
+from dopamine_lm.results import fonts, statistics
+from dopamine_lm.results.comparison import compare
+from dopamine_lm.results.report import write_report
+from dopamine_lm.results.sources import BASELINES, find_curves
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.sweeps import folder
 from dopamine_lm.sweeps.grid import Plan
@@ -139,6 +145,44 @@ def test_a_name_stays_text_in_the_figure_and_the_table(plot):
     assert r">=1+$\x$&lt;b&gt;<" in Path("a.svg").read_text() and ">_under<" in Path("a.svg").read_text()
 
 
+def test_control_characters_in_a_name_are_spelled_out(plot):
+    write_run("a\x1b[1m\rb", [1, 2])
+    assert list(plot(".", output="a.svg")[0]) == [("CartPole-v1", r"a\x1b[1m\rb")]
+    assert r"a\x1b[1m\rb" in "".join(ElementTree.parse("a.svg").getroot().itertext())
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_character_comes_from_any_installed_font_or_is_named_once(plot, monkeypatch):
+    stix = Path(matplotlib.get_data_path(), "fonts/ttf/STIXGeneral.ttf")  # has the first character, unlike the default
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", lambda: [str(stix)])
+    assert fonts.families_for("a\u306e\u5317") == (["sans-serif", "STIXGeneral"], {"\u5317"})
+    write_run("\u306e\u5317", [1, 2])
+    (message,) = plot(".", output="a.png")[1].splitlines()
+    assert "No installed font has \u5317." in message
+
+
+def test_thirty_methods_have_thirty_kinds_of_line(plot, monkeypatch):
+    for number in range(30):
+        write_run(f"method{chr(0x410 + number)}", [1, 2], gamma=number / 30)
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.extend(figure.axes[0].lines))
+    plot(".", output="a.png")
+    assert len({(line.get_color(), line.get_linestyle(), line.get_marker()) for line in drawn}) == 30
+
+
+def test_a_full_disk_is_named_and_leaves_no_cut_file():
+    write_run("run", [1, 2])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    comparison = compare(list(find_curves(["run"])), None, (), None)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"a\.png cannot be written"):
+            write_report(comparison, Path("a.png"), "all")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in Path().iterdir()] == ["run"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "output", "message"),
     [
@@ -151,6 +195,7 @@ def test_a_name_stays_text_in_the_figure_and_the_table(plot):
         (["run", "--panels=aggregate"], "a.png", "two tasks"),
         (["run", "--max_steps=1"], "a.png", "No run has logged"),
         (["curves.json"], "a.png", "as in breakout.json"),
+        (["pong.json"], "a.png", "pong.json nests its brackets"),
         (["precious.csv"], "a.png", "neither one of our baselines"),
         ([], "a.png", "Name what to plot"),
     ],
@@ -158,6 +203,7 @@ def test_a_name_stays_text_in_the_figure_and_the_table(plot):
 def test_a_mistake_is_named(plot, arguments, output, message):
     write_run("run", [1])
     Path("curves.json").write_text("[]")
+    Path("pong.json").write_text("[" * 100_000)
     Path("precious.csv").write_text("mine")
     assert message in plot(*arguments, output=output)[1]
     assert Path("precious.csv").read_text() == "mine" and not Path(output).exists()

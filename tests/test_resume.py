@@ -121,6 +121,32 @@ def test_sigterm_saves_and_a_second_process_is_refused(tmp_path):
     assert "Traceback" not in messages
 
 
+def test_a_closed_terminal_saves_unless_the_run_is_under_nohup(tmp_path):
+    outer = signal.signal(signal.SIGHUP, lambda *_: pytest.fail("The run left SIGHUP to kill it."))
+    dlm.load_gin_configs("agents/dqn.gin", bindings(CARTPOLE))
+    try:
+        with pytest.raises(SystemExit, match="129"):
+            dlm.Runner(tmp_path, callbacks=[lambda _: signal.raise_signal(signal.SIGHUP)]).run_experiment()
+        assert 100 <= RunFolder(tmp_path).resume().manifest["steps"] < 200
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        dlm.Runner(tmp_path, callbacks=[lambda _: signal.raise_signal(signal.SIGHUP)]).run_experiment()
+    finally:
+        signal.signal(signal.SIGHUP, outer)
+    assert logged_steps(tmp_path) == [100, 200]
+
+
+@pytest.mark.filterwarnings("ignore:.*exact copies")
+def test_a_save_does_not_hold_earlier_transcripts_and_tensorboard_keeps_them(tmp_path):
+    settings = {**SHORT, "create_environment.name": "dopamine_lm/Maze-v0", "DQNAgent.encoder": "@HashEncoder"}
+    settings |= {"HashEncoder.width": 4, "Runner.training_steps": 2}
+    for iterations in (2, 4):
+        train(tmp_path, settings | {"Runner.num_iterations": iterations})
+    history = RunFolder(tmp_path).resume().training()["history"]
+    assert [bool(texts) for _, _, texts in history] == [False, False, False, True]
+    events = EventAccumulator(str(tmp_path / "tensorboard"), {"tensors": 0}).Reload()
+    assert [event.step for event in events.Tensors("Eval/Transcript")] == [2, 4, 6, 8]
+
+
 def test_evaluation_does_not_affect_training_and_the_seed_does(tmp_path, reference):
     train(tmp_path / "a", {**CARTPOLE, "Runner.evaluation_episodes": 5})
     train(tmp_path / "b", CARTPOLE, seed=1)

@@ -1,7 +1,7 @@
 import gin
 import numpy as np
 import pytest
-from helpers import CARTPOLE, SHORT, bindings, rows, slow, train
+from helpers import CARTPOLE, SHORT, bindings, collecting, rows, slow, train
 from run_contents import assert_same_run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Endless
@@ -10,6 +10,7 @@ import dopamine_lm as dlm
 from dopamine_lm import api
 from dopamine_lm.config.statements import shipped_configs
 from dopamine_lm.errors import RunWarning, UserError
+from dopamine_lm.policy import Policy
 from dopamine_lm.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
@@ -84,12 +85,12 @@ def test_metrics_tensorboard_and_callbacks_agree(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("lanes", "episodes"), [(1, 4), (2, 4), (3, 6)])
-@pytest.mark.filterwarnings("ignore:.*exact copies")
 def test_evaluation_steps_are_played_in_whole_episodes(tmp_path, lanes, episodes):
     scripted = {"create_environment.name": "toy/Scripted-v0", "create_environment.kwargs": {"rewards": [1, 2, 3]}}
     once = {"Runner.num_iterations": 1, "Runner.training_steps": 6, "Runner.num_envs": lanes}
-    with pytest.warns(RunWarning, match="evaluation_episodes .*evaluation_steps replaces it"):
+    with pytest.warns(RunWarning, match="evaluation_steps replaces it|exact copies") as warnings:
         train(tmp_path, {**SHORT, **scripted, **once, "Runner.evaluation_steps": 10})
+    assert "Runner.evaluation_episodes" in str(warnings[0].message)
     assert (rows(tmp_path)[0]["eval_episodes"], rows(tmp_path)[0]["eval_return"]) == (episodes, 6)
 
 
@@ -148,6 +149,20 @@ def test_a_diverging_run_keeps_its_last_good_checkpoint(tmp_path):
     with pytest.raises(UserError, match=r"Training stopped at step 1\d\d"):
         train(tmp_path, {**CARTPOLE, "DQNAgent.min_replay_history": 110, "Adam.learning_rate": 1e30})
     assert len(rows(tmp_path)) == 1 and np.isfinite(dlm.load_policy(tmp_path).q_values([0.1] * 4)).all()
+
+
+def test_a_run_that_ends_with_the_update_that_overflows_is_not_complete(tmp_path):
+    once = {"Runner.num_iterations": 1, "DQNAgent.min_replay_history": 96, "Runner.evaluation_episodes": 0}
+    with pytest.raises(UserError, match="Training stopped at step 100"):
+        train(tmp_path, CARTPOLE | once | {"Adam.learning_rate": 1e30})
+
+
+def test_values_that_are_not_finite_are_an_error_when_acting():
+    agent, collector = collecting(Endless, epsilon_start=0, epsilon_train=0, min_replay_history=0)
+    agent.actor.network.trainable_variables[-1].assign([np.nan, 0])
+    for act in (collector.step, lambda: Policy(agent.actor).act([0]), lambda: Policy(agent.actor).q_values([0])):
+        with pytest.raises(UserError, match="NaN"):
+            act()
 
 
 def test_evaluation_says_when_its_episodes_are_copies(tmp_path):

@@ -138,6 +138,18 @@ def test_a_sweep_on_ray_loses_a_node_and_ends_as_the_local_one(tmp_path, two_nod
     assert len(rows(remote[0]["base_dir"])) == 2
 
 
+@pytest.mark.full
+def test_a_run_on_ray_sees_no_gpu_that_it_did_not_ask_for_and_saves_when_its_sweep_stops(tmp_path, two_nodes):
+    command = [*WAITING, "--base_dir=s", "--gin_bindings=Runner.num_iterations = 100000"]
+    with started(*command, f"--ray_address={two_nodes[0].address}", cwd=tmp_path) as process:
+        wait_until(lambda: trapped(tmp_path), process)
+        assert [run.environ()["CUDA_VISIBLE_DEVICES"] for run in trapped(tmp_path)] == [""]
+        process.terminate()
+        (tmp_path / "released").touch()
+        assert process.wait(120) == 143
+    wait_until(lambda: "Stopped and saved" in (tmp_path / "s/seed_0/sweep.log").read_text())
+
+
 class ScriptedPool:
     def __init__(self, kind):
         self.kind, self.submitted = kind, []
@@ -159,6 +171,14 @@ def attempts(tmp_path, kind, plan):
     pool = ScriptedPool(kind)
     statuses = sweep.run_sweep(tmp_path, plan.jobs(tmp_path, tmp_path), lambda: pool)
     return len(pool.submitted), [status.state for status in statuses]
+
+
+def test_a_signal_stops_a_sweep_that_is_still_making_its_folders(tmp_path, monkeypatch):
+    enrol = folder.enrol
+    monkeypatch.setattr(folder, "enrol", lambda job: (enrol(job), signal.raise_signal(signal.SIGTERM)))
+    with pytest.raises(SystemExit, match="143"):
+        attempts(tmp_path, "done", Plan(seeds=range(50)))
+    assert [path.name for path in tmp_path.glob("seed_*")] == ["seed_0"]
 
 
 def test_a_run_that_always_dies_fails(tmp_path):
@@ -219,12 +239,14 @@ def test_any_value_gets_a_folder_of_its_own_inside_the_sweep(tmp_path):
         ([f"--grid=A.{name} = {list(range(99))}" for name in "abcdef"], "the limit is 10,000"),
         (["--sweep_file=misspelt.toml"], "Did you mean 'seeds'"),
         (["--sweep_file=broken.toml"], "line 1"),
+        (["--sweep_file=nested.toml"], "nested.toml nests brackets"),
         (["--sweep_file=absent.toml"], "cannot be read"),
     ],
 )
 def test_a_mistake_is_named_before_anything_starts(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     Path("misspelt.toml").write_text("seed = [0]")
+    Path("nested.toml").write_text("seeds = " + "[" * 5000)
     Path("broken.toml").write_text("seeds: [0]\n")
     assert main(["sweep", "--base_dir=s", *arguments]) == 1
     assert message in capsys.readouterr().err and not os.path.exists("s")

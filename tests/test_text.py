@@ -1,12 +1,11 @@
 import functools
-import json
 import shutil
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import tiny_models
 from helpers import MINILM, SHORT, collecting, files_in, rows, run_steps, slow, train
+from tiny_models import edit_json, edit_weights
 from toy_envs import Bandit, NovelText
 
 import dopamine_lm as dlm
@@ -191,15 +190,6 @@ def test_trained_layers_are_saved(tiny_model, tmp_path):
     assert np.array([policy.q_values(prompt) for prompt in PROMPTS]) == pytest.approx(np.eye(2), abs=0.3)
 
 
-def edit_weights(folder, edit):
-    weights = edit(safetensors.numpy.load_file(folder / "model.safetensors"))
-    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "tf"})
-
-
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -207,8 +197,8 @@ def edit_config(folder, **changes):
             lambda folder: edit_weights(folder, lambda w: {k: w[k] for k in w if "_._1/attention/self/q" not in k}),
             "lacks 2 tensors",
         ),
-        (lambda folder: edit_config(folder, model_type="llama"), "'llama', which is not supported.*distilbert"),
-        (lambda folder: edit_config(folder, intermediate_size=64), "cannot be loaded"),
+        (lambda folder: edit_json(folder, model_type="llama"), "'llama', which is not supported.*distilbert"),
+        (lambda folder: edit_json(folder, intermediate_size=64), r"dense/\w+:0 has the shape .*32.*needs .*64"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "no model.safetensors"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot be loaded"),
         (lambda folder: (folder / "config.json").unlink(), "no readable config.json"),

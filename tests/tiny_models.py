@@ -2,6 +2,8 @@
 
 import json
 
+import safetensors.numpy
+
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "gpt2", "t5")
 POSITIONS = 40
 WORDS = ["[UNK]", "[PAD]", "[END]", "[START]", "go", "north", "south", "red", "blue", "door", "the", "open"]
@@ -9,7 +11,6 @@ WORDS = ["[UNK]", "[PAD]", "[END]", "[START]", "go", "north", "south", "red", "b
 
 def save(family, folder):
     import tf_keras
-    import tokenizers
     import transformers
 
     is_generator, is_classifier = family.endswith("t5-generator"), family.endswith("-classifier")
@@ -39,6 +40,11 @@ def save(family, folder):
     if is_generator:  # or one token would have nearly all the probability
         model.decoder.final_layer_norm.weight.assign(0.1 * model.decoder.final_layer_norm.weight)
     model.save_pretrained(folder, safe_serialization=True)
+    save_tokenizer(family, folder)
+
+
+def save_tokenizer(family, folder):
+    import tokenizers
 
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[UNK]"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -49,3 +55,13 @@ def save(family, folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "[END]", "unk_token": "[UNK]"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def edit_weights(folder, edit):
+    weights = edit(safetensors.numpy.load_file(folder / "model.safetensors"))
+    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "tf"})
+
+
+def edit_json(folder, file="config.json", **changes):
+    path = folder / file
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))

@@ -12,16 +12,18 @@ import numpy as np
 
 from dopamine_lm.agents import exploration
 from dopamine_lm.agents.actor import Actor, Percept
+from dopamine_lm.agents.footprint import require_memory_for_updates
 from dopamine_lm.agents.learner import Learner, NotFinite
 from dopamine_lm.agents.losses import QLearningLoss
 from dopamine_lm.agents.memory import Notes, Recollection
 from dopamine_lm.agents.novelty import ActionNovelty
 from dopamine_lm.agents.optimizers import Adam
 from dopamine_lm.config.parts import configurable, instance
-from dopamine_lm.config.values import Count, Fraction, NonNegative, PositiveCount, PositiveFraction
+from dopamine_lm.config.values import BatchSize, Copies, Count, Fraction, NonNegative, PositiveCount, PositiveFraction
 from dopamine_lm.envs.lanes import TimeStep
 from dopamine_lm.envs.spec import EnvSpec
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, located
+from dopamine_lm.networks.distributions import require_finite
 from dopamine_lm.networks.heads import QHead
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.scope import building
@@ -51,10 +53,10 @@ class DQNAgent:
         updates_per_period: PositiveCount = 1,
         target_update_period: PositiveCount = 8_000,
         target_update_rate: PositiveFraction = 1.0,
-        batch_size: PositiveCount = 32,
+        batch_size: BatchSize = 32,
         batches_per_update: PositiveCount = 1,
         replay_capacity: PositiveCount = 1_000_000,
-        stack_size: PositiveCount = 1,
+        stack_size: Copies = 1,
         memory: Any = None,
         epsilon_start: Fraction = 1.0,
         epsilon_train: Fraction = 0.01,
@@ -110,6 +112,7 @@ class DQNAgent:
             self._sampler = instance(sampler, "DQNAgent.sampler", "sample")
             self._stack_size, self._horizon, self._gamma = stack_size, update_horizon, gamma
             self.replay = self._replay(replay_capacity, self._sampler)
+            require_memory_for_updates(self.actor, batch_size, batches_per_update)
             target = QNetwork(spec, encoder, head, derive_seed(seed, "target"), self.actor.text_memory is not None)
             target.build(self.actor.states([self.actor.blank_state]))
             self.learner = Learner(
@@ -229,6 +232,8 @@ class DQNAgent:
     def _preferred(self, allowed: np.ndarray) -> np.ndarray:
         states = self.replay.current_states()
         q_values = self.actor.q_values(states, (self._acting_seed, self.steps))
+        with located(f"Training stopped at step {self.steps}"):
+            require_finite(q_values[allowed])
         scores = q_values - self.actor.repeat_penalties(states) + self.actor.sampling_noise(allowed.shape, self._rng)
         return exploration.best_allowed(scores, allowed)
 

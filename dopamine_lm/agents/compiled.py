@@ -75,6 +75,8 @@ class Compiled:
 def _awaited(outputs: Callable[[], list[tf.Tensor]]) -> list[np.ndarray]:
     try:
         return [output.numpy() for output in outputs()]
+    except tf.errors.ResourceExhaustedError as error:
+        raise UserError(f"Out of memory. Lower DQNAgent.batch_size or Runner.num_envs.\n{error.message}") from None
     except tf.errors.InvalidArgumentError as error:
         if "unsupported operations" not in error.message:
             raise

@@ -11,6 +11,7 @@ import tensorflow as tf
 from dopamine_lm.agents.augmentation import RandomShift
 from dopamine_lm.agents.compiled import Compiled
 from dopamine_lm.agents.losses import Loss
+from dopamine_lm.agents.optimizers import require_honoured
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
@@ -44,6 +45,7 @@ class Learner:
     ) -> None:
         if hasattr(loss, "require_head"):  # ours refuse, before any training, a head that they cannot train
             loss.require_head(online.head)
+        require_honoured(optimizer)
         self.online, self.target, self.loss = online, target, loss
         self.updates, self.batches_per_update = 0, batches_per_update
         self._optimizer, self._augmentation, self._seed = optimizer, augmentation, seed

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from dopamine_lm.agents.loss_math import greedy_actions, huber, project, quantile_huber, select, soft_policy, soft_value
 from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Fraction, Positive
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
@@ -143,6 +144,8 @@ def _binding(distribution: Any) -> str:
 
 def _require_huber_for_quantiles(loss: Any, head: Any) -> None:
     distribution = _distribution(loss, head)
+    if isinstance(distribution, Categorical):
+        report_ignored(type(loss).__name__, ["huber_delta"], "@Categorical learns by cross-entropy")
     if loss.huber_delta is None and isinstance(distribution, Quantiles | ImplicitQuantiles):
         raise UserError(
             f"With {type(loss).__name__}.huber_delta = None, {_binding(distribution)} would learn expectiles and not "

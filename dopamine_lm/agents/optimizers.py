@@ -4,7 +4,9 @@ from typing import Any
 
 import keras
 
+from dopamine_lm import legacy
 from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Decay, Fraction, NonNegative, Positive, PositiveCount
 from dopamine_lm.errors import UserError
 
@@ -57,11 +59,22 @@ class _RMSprop(keras.optimizers.RMSprop):
 
     def build(self, variables: list[Any]) -> None:
         super().build(variables)
-        for mean_square in self._velocities:
-            mean_square.assign(keras.ops.full_like(mean_square, self._initial_mean_square))
+        for variable in self.variables:
+            if variable.name.endswith("_velocity"):
+                variable.assign(keras.ops.full_like(variable, self._initial_mean_square))
+
+
+def require_honoured(optimizer: keras.optimizers.Optimizer) -> None:
+    """Refuses the options that take effect only in Keras's `fit`."""
+    if getattr(optimizer, "use_ema", False) and not optimizer.ema_overwrite_frequency:
+        legacy.refuse("The optimizer's use_ema does nothing without ema_overwrite_frequency. Set that too, or neither.")
+    if getattr(optimizer, "loss_scale_factor", None) or isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        legacy.refuse("The optimizer must not scale the loss, because we do that ourselves under float16.")
 
 
 def _keras_optimizer(kind: type, arguments: dict[str, object]) -> keras.optimizers.Optimizer:
+    if not arguments["use_ema"]:
+        report_ignored(kind.__name__.lstrip("_"), ["ema_momentum", "ema_overwrite_frequency"], "use_ema is False")
     try:
         return kind(**arguments)
     except ValueError as error:  # such as two kinds of clipping at once

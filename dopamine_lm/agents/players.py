@@ -9,6 +9,7 @@ import numpy as np
 from dopamine_lm.agents import exploration
 from dopamine_lm.agents.actor import Actor
 from dopamine_lm.envs.lanes import TimeStep
+from dopamine_lm.networks.distributions import require_finite
 
 
 class Choice(NamedTuple):
@@ -32,7 +33,10 @@ class Players:
 
     def q_values(self, lane: int, step: TimeStep) -> np.ndarray:
         """Returns what `act` would find, and remembers nothing."""
-        return self._actor.q_values(self._actor.states([copy.copy(self._memories[lane]).see(step)]))[0]
+        q_values = self._actor.q_values(self._actor.states([copy.copy(self._memories[lane]).see(step)]))[0]
+        allowed = step.allowed(self._actor.spec)
+        require_finite(q_values[: len(allowed)][allowed])
+        return q_values
 
     def act(self, steps: Mapping[int, TimeStep], rngs: Mapping[int, np.random.Generator]) -> dict[int, Choice]:
         """Answers the newest step of each lane in play, with that lane's generator."""
@@ -47,6 +51,7 @@ class Players:
         for lane, step in steps.items():
             allowed, rng = step.allowed(actor.spec), rngs[lane]
             own_q_values, own_scores = q_values[lane, : len(allowed)], scores[lane, : len(allowed)]
+            require_finite(own_q_values[allowed])
             explores = rng.random() < self._epsilon
             ranking = rng.random(len(allowed)) if explores else own_scores + actor.sampling_noise(allowed.shape, rng)
             action = int(exploration.best_allowed(ranking, allowed))

@@ -42,6 +42,9 @@ class ForeignTraining:
         self._seed, self._clip_rewards, self._info_keys = seed, clip_rewards, info_keys
         self._episodes = 0
 
+    def describe(self) -> str:
+        return f"your own {self.foreign_agent}"
+
     def iteration_end(self, iteration: int, began_at: int, training_steps: int) -> int:
         return began_at + training_steps
 

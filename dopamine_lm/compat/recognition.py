@@ -6,8 +6,8 @@ from typing import Any
 
 from dopamine_lm.compat import vocabulary
 from dopamine_lm.config import state
-from dopamine_lm.config.statements import Binding, Import, Macro, Reference, Statement
-from dopamine_lm.errors import UserError, did_you_mean
+from dopamine_lm.config.statements import Binding, Import, Macro, Reference, Statement, as_dict
+from dopamine_lm.errors import UserError, did_you_mean, located
 
 
 def is_dopamine_import(statement: Statement) -> bool:
@@ -51,20 +51,24 @@ def without_macros(bindings: Sequence[Binding]) -> list[Binding]:
     macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
     used: set[str] = set()
 
-    def filled(value: Any, within: frozenset[str] = frozenset()) -> Any:
+    def filled(value: Any) -> Any:
         match value:
-            case Macro(name) if name in macros and name not in within:
+            case Macro(name) if name in macros:
                 used.add(name)
-                return filled(macros[name], within | {name})
+                return filled(macros[name])
             case Macro() if constant := _constant_name(value):
                 return vocabulary.CONSTANTS[constant]
             case list() | tuple():
-                return type(value)(filled(item, within) for item in value)
+                return type(value)(filled(item) for item in value)
             case dict():
-                return {filled(key, within): filled(item, within) for key, item in value.items()}
+                return as_dict((filled(key), filled(item)) for key, item in value.items())
         return value
 
-    bindings = [dataclasses.replace(binding, value=filled(binding.value)) for binding in bindings]
+    def without(binding: Binding) -> Binding:
+        with located(f"In {binding.origin.label}"):
+            return dataclasses.replace(binding, value=filled(binding.value))
+
+    bindings = list(map(without, bindings))
     return [binding for binding in bindings if binding.parameter or binding.name not in used]
 
 

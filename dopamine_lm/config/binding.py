@@ -10,7 +10,7 @@ import gin
 
 from dopamine_lm import user_code
 from dopamine_lm.config import state
-from dopamine_lm.config.statements import Binding, Import, Macro, Origin, Reference, Statement
+from dopamine_lm.config.statements import Binding, Import, Macro, Origin, Reference, Statement, as_dict
 from dopamine_lm.errors import UserError, did_you_mean
 
 PYTHON_OBJECT = "python."  # config.gin writes what only Python can supply as %python.name
@@ -110,8 +110,7 @@ def _resolve(value: Any, macros: dict[str, Binding]) -> Any:
             _find_part(name.rsplit("/", 1)[-1])
             return gin.config.ConfigurableReference(name, called)
         case Macro(name) if name in macros:
-            # Without the macro itself, so that a circular definition ends in an error.
-            return _resolve(macros[name].value, {key: macros[key] for key in macros.keys() - {name}})
+            return _resolve(macros[name].value, macros)
         case Macro(name) if name.startswith(PYTHON_OBJECT):
             raise UserError(
                 f"%{name} stands for an object that a Python program passed in. Use that program, "
@@ -126,7 +125,7 @@ def _resolve(value: Any, macros: dict[str, Binding]) -> Any:
         case list() | tuple():
             return type(value)(_resolve(item, macros) for item in value)
         case dict():
-            return {_resolve(key, macros): _resolve(item, macros) for key, item in value.items()}
+            return as_dict((_resolve(key, macros), _resolve(item, macros)) for key, item in value.items())
     return value
 
 

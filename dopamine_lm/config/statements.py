@@ -1,15 +1,22 @@
 """Reads gin files into statements, without running or binding anything."""
 
 import dataclasses
+import itertools
 import os
 import tokenize
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from gin import config_parser
 
-from dopamine_lm.errors import UserError, did_you_mean
+from dopamine_lm.config.syntax import DEEPEST_NESTING, first_slip
+from dopamine_lm.errors import UserError, did_you_mean, located
+from dopamine_lm.text_files import read_text
+
+MOST_INCLUDES = 1000
+MOST_EXPANDED = 1_000_000
+_LONGEST_SHOWN = 200  # characters of a binding, in a message
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package once installed, beside it in a checkout.
@@ -67,6 +74,15 @@ Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 Bindings = str | Sequence[str] | None
 
 
+def as_dict(items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """For a dict whose macros have been expanded."""
+    pairs = list(items)
+    try:
+        return dict(pairs)
+    except TypeError:
+        raise UserError("A macro that stands for a list or a dict cannot be a dict's key.") from None
+
+
 def shipped_configs() -> list[str]:
     return sorted(path.relative_to(SHIPPED).as_posix() for path in SHIPPED.rglob("*.gin"))
 
@@ -74,24 +90,50 @@ def shipped_configs() -> list[str]:
 def read(gin_files: Files, gin_bindings: Bindings) -> list[Statement]:
     files = [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files or ()
     bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings or ()
-    return [
+    statements = [
         *(statement for file in files for statement in read_file(file)),
         *(statement for binding in bindings for statement in read_binding(binding)),
     ]
+    _require_bounded_macros([statement for statement in statements if isinstance(statement, Binding)])
+    return statements
 
 
-def read_file(name: str | os.PathLike[str], includers: tuple[Path, ...] = ()) -> Iterator[Statement]:
+def read_file(name: str | os.PathLike[str]) -> Iterator[Statement]:
     """Yields the statements of a path or a shipped config, with its includes expanded."""
-    path = _locate(name, includers)
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    yield from _parse(text, str(path), (*includers, path))
+    return _read_file(name, (), itertools.count(1))
 
 
 def read_binding(text: str) -> Iterator[Statement]:
-    return _parse(text.strip(), f"the binding {text!r}", ())
+    shown = text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+    return _parse(text.strip(), f"the binding {shown!r}", (), itertools.count(1))
+
+
+def _read_file(
+    name: str | os.PathLike[str], includers: tuple[Path, ...], includes: Iterator[int]
+) -> Iterator[Statement]:
+    path = _locate(name, includers)
+    return _parse(read_text(path, "gin file"), str(path), (*includers, path), includes)
+
+
+def _require_bounded_macros(bindings: list[Binding]) -> None:
+    """Refuses macros that would take for ever to expand."""
+    macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
+    expanded = itertools.count(1)
+
+    def visit(value: Any, within: tuple[str, ...], depth: int) -> None:
+        if within and (depth > DEEPEST_NESTING or next(expanded) > MOST_EXPANDED):
+            raise UserError(f"macros may nest {DEEPEST_NESTING} deep, and stand for {MOST_EXPANDED:,} values in all")
+        if isinstance(value, Macro) and value.name in within:
+            raise UserError(f"the macro %{value.name} is not defined, other than by itself")
+        if isinstance(value, Macro) and value.name in macros:
+            visit(macros[value.name], (*within, value.name), depth + 1)
+        elif isinstance(value, list | tuple | dict):
+            for item in (*value, *value.values()) if isinstance(value, dict) else value:
+                visit(item, within, depth + 1)
+
+    for binding in bindings:
+        with located(f"In {binding.origin.label}"):
+            visit(binding.value, (), 0)
 
 
 def _locate(name: str | os.PathLike[str], includers: tuple[Path, ...]) -> Path:
@@ -99,7 +141,7 @@ def _locate(name: str | os.PathLike[str], includers: tuple[Path, ...]) -> Path:
     if includers:
         in_shipped_config = Origin("", includers[-1]).shipped
         folders = [SHIPPED] if in_shipped_config else [includers[-1].parent, *folders]
-    found = [path for folder in folders if (path := folder / Path(name).expanduser()).is_file()]
+    found = [path for folder in folders if os.path.isfile(path := folder / os.path.expanduser(name))]
     open_files = [path.resolve() for path in includers]
     for path in found:
         # A user's classic/dqn.gin may include the shipped file of the same name.
@@ -107,8 +149,9 @@ def _locate(name: str | os.PathLike[str], includers: tuple[Path, ...]) -> Path:
             return path
     if found:
         raise UserError(f"{includers[-1]} includes {name}, which includes it in turn.")
-    neighbours = (folders[0] / name).parent.glob("*.gin")
-    known = [*shipped_configs(), *(str(Path(name).with_name(path.name)) for path in neighbours)]
+    known, folder = shipped_configs(), Path(name).parent
+    if os.path.isdir(folders[0] / folder):
+        known += [str(folder / path.name) for path in (folders[0] / folder).glob("*.gin")]
     included_by = f" (included by {includers[-1]})" if includers else ""
     raise UserError(
         f"There is no gin file {str(name)!r}{included_by}.{did_you_mean(str(name), known)} "
@@ -124,10 +167,12 @@ class _InertValues(config_parser.ParserDelegate):
         return Macro(macro_name)
 
 
-def _parse(text: str, source: str, files: tuple[Path, ...]) -> Iterator[Statement]:
+def _parse(text: str, source: str, files: tuple[Path, ...], includes: Iterator[int]) -> Iterator[Statement]:
     def origin(line: int | None) -> Origin:
         return Origin(f"{source}, line {line}", files[-1]) if files else Origin(source)
 
+    if slip := first_slip(text):
+        raise UserError(f"Cannot parse {origin(slip[0]).label}: {slip[1]}.")
     try:
         parsed = list(config_parser.ConfigParser(text, _InertValues()))
     except SyntaxError as error:
@@ -143,7 +188,11 @@ def _parse(text: str, source: str, files: tuple[Path, ...]) -> Iterator[Statemen
             case config_parser.BindingStatement(scope, part, parameter, value, _):
                 yield Binding(scope, part, parameter, value, where)
             case config_parser.IncludeStatement(filename, _):
-                yield from read_file(filename, files)
+                if len(files) >= DEEPEST_NESTING or next(includes) > MOST_INCLUDES:
+                    raise UserError(
+                        f"{where.label}: includes may nest {DEEPEST_NESTING} deep, and number {MOST_INCLUDES:,} in all."
+                    )
+                yield from _read_file(filename, files, includes)
             case config_parser.ImportStatement(module, _, _, _):
                 if module.startswith("__gin__"):
                     raise UserError(

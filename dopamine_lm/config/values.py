@@ -1,9 +1,10 @@
 """Checks a parameter's value against its annotation."""
 
 import dataclasses
-import math
 import numbers
 import os
+import reprlib
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,8 @@ class Bound:
 
 Count = Annotated[int, Bound("of 0 or more", lambda value: value >= 0)]
 PositiveCount = Annotated[int, Bound("of 1 or more", lambda value: value >= 1)]
+BatchSize = Annotated[PositiveCount, Bound("1,048,576 at most", lambda value: value <= 2**20)]
+Copies = Annotated[PositiveCount, Bound("65,536 at most", lambda value: value <= 2**16)]
 Positive = Annotated[float, Bound("above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, Bound("of 0 or more", lambda value: value >= 0)]
 Fraction = Annotated[float, Bound("from 0 to 1", lambda value: 0 <= value <= 1)]
@@ -38,6 +41,10 @@ _WORDING: dict[Any, str] = {
 }
 
 
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
+
+
 class _Mismatch(Exception):
     pass
 
@@ -46,8 +53,8 @@ def checked(name: str, annotation: Any, value: Any) -> Any:
     """Returns `value` as the annotated type: 1e6 as an int, a list as a tuple."""
     try:
         return _convert(annotation, value)
-    except _Mismatch:
-        raise UserError(f"{name} must be {_describe(annotation)}, not {value!r}.") from None
+    except _Mismatch as mismatch:
+        raise UserError(f"{name} must be {str(mismatch) or _describe(annotation)}, not {_SHORT.repr(value)}.") from None
 
 
 def _convert(annotation: Any, value: Any) -> Any:
@@ -62,6 +69,9 @@ def _convert(annotation: Any, value: Any) -> Any:
                 continue
     elif kind is Annotated:
         value = _convert(arguments[0], value)
+        for limit in arguments[2:]:
+            if not limit.holds(value):
+                raise _Mismatch(limit.wording)
         if arguments[1].holds(value):
             return value
     elif kind is Literal:
@@ -69,7 +79,7 @@ def _convert(annotation: Any, value: Any) -> Any:
             return value
     elif kind in (int, float):
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if is_number and math.isfinite(value) and (kind is float or value == int(value)):
+        if is_number and abs(value) <= sys.float_info.max and (kind is float or value == int(value)):
             return kind(value)
     elif kind is Sequence:
         if isinstance(value, list | tuple):

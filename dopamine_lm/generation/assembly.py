@@ -11,10 +11,10 @@ import numpy as np
 from dopamine_lm.agents.agent import DQNAgent
 from dopamine_lm.config import parts, settings
 from dopamine_lm.envs.spec import EnvSpec
-from dopamine_lm.errors import warn
 from dopamine_lm.generation.collector import CompletionCollector
-from dopamine_lm.generation.decoding import Decoding, Sampler, padded_length
+from dopamine_lm.generation.decoding import Decoding, Sampler
 from dopamine_lm.generation.evaluation import on_prompts
+from dopamine_lm.generation.prompt_batches import PromptBatches
 from dopamine_lm.generation.task import Generation
 from dopamine_lm.networks.implicit import ImplicitHead
 from dopamine_lm.networks.language_model import LanguageModel
@@ -32,14 +32,11 @@ _ONLY_WITH_LANES = (
 def build_training(task: Generation, batch_size: int, seed: int, clip_rewards: bool) -> AgentTraining:
     task.try_reward()  # before the wait for a model
     decoding, model = decoding_and_model()
-    tokenized = [model.tokenize(row["prompt"]) for row in task.train]
-    if cut := sum(truncated for _, truncated in tokenized):
-        warn(f"{cut} training prompts lose their beginning, to fit in {model.max_prompt_tokens} tokens.")
-    lengths = [padded_length(tokens) for tokens, _ in tokenized]
-    agent, sampler = agent_and_sampler(model, decoding, max(lengths), batch_size)
+    prompts = PromptBatches(task.train, model)
+    agent, sampler = agent_and_sampler(model, decoding, prompts.longest, batch_size)
     agent.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
     settings.report_ignored("DQNAgent", _ONLY_WITH_LANES, "generation explores by sampling")
-    collector = CompletionCollector(task, lengths, sampler, agent, seed, clip_rewards)
+    collector = CompletionCollector(task, prompts, sampler, agent, seed, clip_rewards)
     return AgentTraining(agent, collector, on_prompts(task, sampler), has_epsilon=False)
 
 
@@ -75,6 +72,8 @@ def _layers(model: LanguageModel) -> dict[str, Any]:
     head: Any = functools.partial(TokenHead, model=model)
     if parts.bound_arguments(DQNAgent, "head")["head"] is ImplicitHead:
         head = functools.partial(ImplicitHead, make_head=head)
+        if parts.bound_arguments(ImplicitHead, "beta")["beta"]:
+            settings.report_ignored("ImplicitHead", ["beta"], "on tokens, Decoding.beta weighs the values")
     return {"encoder": functools.partial(PrefixEncoder, model), "head": head}
 
 

@@ -1,6 +1,6 @@
 """Gathers an agent's training experience from batches of completions."""
 
-import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +11,7 @@ from dopamine_lm.envs.lanes import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.evaluation import Outcome
 from dopamine_lm.generation.decoding import Completion, Sampler, padded_left
+from dopamine_lm.generation.prompt_batches import PromptBatches
 from dopamine_lm.generation.task import Generation
 from dopamine_lm.seeding import derive_seed
 from dopamine_lm.tally import Tally
@@ -22,7 +23,7 @@ class CompletionCollector:
     def __init__(
         self,
         task: Generation,
-        lengths: list[int],
+        prompts: PromptBatches,
         sampler: Sampler,
         agent: DQNAgent,
         seed: int,
@@ -30,21 +31,14 @@ class CompletionCollector:
     ) -> None:
         self.tally = Tally()
         self._task, self._sampler, self._agent, self._seed = task, sampler, agent, seed
-        self._clip_rewards = clip_rewards
+        self._prompts, self._clip_rewards = prompts, clip_rewards
         self._batches = 0
-        self._lengths = lengths  # of each training prompt, padded
-        self._by_length = collections.defaultdict(list)
-        for index, length in enumerate(lengths):
-            self._by_length[length].append(index)
 
     def step(self) -> None:
         seed, sampler = derive_seed(self._seed, "completions", self._batches), self._sampler
-        rng = np.random.default_rng(seed)
-        # Prompts of one length fill a batch, and each is still as likely as any other.
-        alike = self._by_length[self._lengths[rng.integers(len(self._lengths))]]
-        rows = [self._task.train[index] for index in rng.choice(alike, sampler.batch_size)]
+        rows = self._prompts.draw(sampler.batch_size, np.random.default_rng(seed))
         completions = sampler.complete([row["prompt"] for row in rows], seed, keep_prefixes=True)
-        rewards = self._task.reward(rows, [completion.text for completion in completions])
+        rewards = self._task.score(rows, completions)
         self._batches += 1
         for completion, reward in zip(completions, rewards, strict=True):
             self._remember(completion, reward)
@@ -65,7 +59,7 @@ class CompletionCollector:
         return []
 
     def _remember(self, completion: Completion, reward: float) -> None:
-        (first, *later), actions = token_steps(self._sampler, [completion], [reward], max(self._by_length))
+        (first, *later), actions = token_steps(self._sampler, [completion], [reward], self._prompts.longest)
         self._agent.begin(0, first)
         for action, step in zip(actions, later, strict=True):
             self._agent.observe(0, action, step.clipped() if self._clip_rewards else step)
@@ -74,14 +68,19 @@ class CompletionCollector:
 def token_steps(
     sampler: Sampler, turns: Sequence[Completion], rewards: Sequence[float], prompt_length: int
 ) -> tuple[list[TimeStep], list[int]]:
-    """Makes one episode of these turns: a step before each token, and one after the last. Returns the actions too."""
+    """Makes one episode of these turns: a step before each token, and one after the last. Returns the actions too.
+
+    A cut dialogue has one turn more than rewards. It ends in the state before that turn, which keeps its value.
+    """
     steps, earned = [], 0.0
-    for turn, reward in zip(turns, rewards, strict=True):
+    for turn, reward in itertools.zip_longest(turns, rewards):
         for prefix in turn.prefixes:
             if not sampler.model.frozen:
                 prefix = prefix._replace(context=padded_left(turn.prompt, prompt_length))
             steps.append(TimeStep(sampler.decoding.layout.pack(prefix), reward=earned))
             earned = 0.0
         earned = reward
-    steps.append(steps[-1]._replace(reward=earned, terminal=True, last=True))  # its state is never valued
-    return steps, [action for turn in turns for action in turn.actions]
+    if len(turns) == len(rewards):
+        steps.append(steps[-1]._replace(reward=earned, terminal=True))  # its state is never valued
+    steps[-1] = steps[-1]._replace(last=True)
+    return steps, [action for turn in turns[: len(rewards)] for action in turn.actions]

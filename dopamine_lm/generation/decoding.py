@@ -14,6 +14,9 @@ from dopamine_lm.agents.compiled import Compiled
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
+from dopamine_lm.generation.endings import Endings
+from dopamine_lm.networks.distributions import require_finite
+from dopamine_lm.networks.implicit import ImplicitHead, policy_terms
 from dopamine_lm.networks.language_model import LanguageModel, Prefix, PrefixLayout
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.replay.texts import PADDING, bucket
@@ -29,7 +32,7 @@ class Decoding:
     Args:
         top_k: how many of the model's likeliest tokens are the actions.
         temperature: of the model's own probabilities.
-        beta: a token's probability is the model's times exp(beta * Q). 0 is the untuned model.
+        beta: a token's probability is the model's times exp(beta * Q). 0 is the untuned model, or ILQL's clone.
         stop_strings: the first of these ends a completion, and is no part of it.
     """
 
@@ -52,6 +55,7 @@ class Completion:
     prompt: np.ndarray  # token ids
     truncated: bool = False  # whether the prompt lost its beginning
     text: str = ""
+    separator: str = ""  # what stands between the prompt and the text, when a person reads both
     tokens: list[int] = dataclasses.field(default_factory=list)
     actions: list[int] = dataclasses.field(default_factory=list)  # each token's place among its candidates
     prefixes: list[Prefix] = dataclasses.field(default_factory=list)  # the state before each token
@@ -64,12 +68,15 @@ class Sampler:
         self, model: LanguageModel, network: QNetwork, decoding: Decoding, batch_size: int, jit_compile: bool
     ) -> None:
         self.model, self.network, self.decoding, self.batch_size = model, network, decoding, batch_size
+        self.endings = Endings(model.backbone, decoding.stop_strings)
         # With trainable layers, the Q-network's own copy of the model reads along.
         self._decoders = [model.decoder] if model.frozen else [model.decoder, network.encoder.decoder]
         compiled = functools.partial(tf.function, jit_compile=jit_compile, autograph=False)
-        # A pair for each length, because TensorFlow warns of a function that it traces often.
-        self._compiled_for = functools.cache(lambda length: (compiled(self._begin), compiled(self._step)))
-        self._q_values = Compiled(lambda vectors: [network.head(vectors).q_values], jit_compile)
+        # New partials for each length, because TensorFlow warns when it traces one function's code often.
+        self._compiled_for = functools.cache(
+            lambda length: [compiled(functools.partial(function)) for function in (self._begin, self._step)]
+        )
+        self._policy_terms = Compiled(lambda vectors: list(policy_terms(network.head(vectors))), jit_compile)
 
     def complete(
         self,
@@ -92,28 +99,36 @@ class Sampler:
                 noise[row] = np.random.default_rng(noise_seeds[index]).gumbel(size=noise.shape[1:])
             tilt = self.decoding.beta if beta is None else beta
             self._sample([completions[index] for index in batch], noise, tilt, keep_prefixes, before_step)
+        for prompt, completion in zip(prompts, completions, strict=True):
+            if prompt[-1:].strip() and completion.text[:1].strip():
+                completion.separator = self.model.separator(completion.prompt, completion.tokens)
         return completions
 
-    def follow(self, prompts: Sequence[np.ndarray], logged: Sequence[list[int]]) -> list[Completion]:
-        """Reads logged tokens as if it had written them. One outside the top k takes the last candidate's place."""
+    def follow(self, prompts: Sequence[np.ndarray], logged: Sequence[list[int]], admits: bool) -> list[Completion]:
+        """Reads logged tokens as if it had written them.
+
+        Args:
+            admits: whether a token outside the top k takes the last candidate's place. If not, its action is -1.
+        """
         completions = [Completion(prompt, tokens=tokens) for prompt, tokens in zip(prompts, logged, strict=True)]
         for batch in self._batches(completions):
             own = [completions[index] for index in batch]
             written = self._blank_rows()
             for row, completion in zip(written, own, strict=False):
                 row[: len(completion.tokens)] = completion.tokens
-            steps = itertools.islice(self._prefixes(own, written), max(len(each.tokens) for each in own))
+            steps = itertools.islice(self._prefixes(own, written, admits), max(len(each.tokens) for each in own))
             for index, (prefixes, _) in enumerate(steps):
                 for row, completion in enumerate(own):
                     if index < len(completion.tokens):
-                        completion.actions.append(int(np.argmax(prefixes.candidates[row] == written[row, index])))
+                        places = np.flatnonzero(prefixes.candidates[row] == written[row, index])
+                        completion.actions.append(int(places[0]) if len(places) else -1)
                         completion.prefixes.append(Prefix(*(part[row] for part in prefixes)))
         return completions
 
     def _batches(self, completions: Sequence[Completion]) -> Iterator[list[int]]:
         by_length = collections.defaultdict(list)
         for index, completion in enumerate(completions):
-            by_length[padded_length(completion.prompt)].append(index)
+            by_length[padded_length(len(completion.prompt))].append(index)
         for alike in by_length.values():
             yield from (alike[start : start + self.batch_size] for start in range(0, len(alike), self.batch_size))
 
@@ -135,22 +150,26 @@ class Sampler:
                 completion.log_likelihood += float(log_probabilities[row, actions[row]])
                 if keeps:
                     completion.prefixes.append(Prefix(*(part[row] for part in prefixes)))
-                if self._is_ended_by(completion, int(written[row, index])):
+                completion.tokens.append(int(written[row, index]))
+                completion.text, has_ended = self.endings.read(completion.tokens)
+                if has_ended:
                     del unfinished[row]
             if not unfinished:
                 return
 
-    def _prefixes(self, batch: list[Completion], written: np.ndarray) -> Iterator[tuple[Prefix, np.ndarray]]:
+    def _prefixes(
+        self, batch: list[Completion], written: np.ndarray, admits: bool = False
+    ) -> Iterator[tuple[Prefix, np.ndarray]]:
         """Yields the states before each column of `written`, and the candidates' log-probabilities among all tokens.
 
-        A column that is filled beforehand is among the candidates. The caller fills another before it goes on.
+        The caller fills each column before it goes on. With `admits`, one that is filled beforehand is a candidate.
         """
-        length = padded_length(batch[0].prompt)
+        length = padded_length(len(batch[0].prompt))
         (begin, step), columns = self._compiled_for(length), np.arange(written.shape[1])
         prompts = np.stack([padded_left(batch[row % len(batch)].prompt, length) for row in range(self.batch_size)])
         (tokens, caches), total = begin(prompts), 0.0
         for index in columns.tolist():
-            outputs, caches = step(tokens, tf.constant(written[:, index]), caches)
+            outputs, caches = step(tokens, tf.constant(np.where(admits, written[:, index], PADDING)), caches)
             states, candidates, log_probabilities = (output.numpy() for output in outputs)
             if not np.isfinite(log_probabilities).all():
                 raise UserError(
@@ -163,18 +182,12 @@ class Sampler:
             tokens = tf.constant(np.maximum(written[:, index], 0))
 
     def _log_policy(self, prefixes: Prefix, beta: float) -> np.ndarray:
-        if beta == 0:
+        if beta == 0 and not isinstance(self.network.head, ImplicitHead):
             return np.asarray(prefixes.log_prior)
-        (q_values,) = self._q_values(self.decoding.layout.pack(prefixes))
-        return _log_softmax(prefixes.log_prior + beta * q_values.astype(np.float64))
-
-    def _is_ended_by(self, completion: Completion, token: int) -> bool:
-        backbone = self.model.backbone
-        completion.tokens.append(token)
-        text = backbone.detokenize(completion.tokens)
-        stops = [text.index(stop) for stop in self.decoding.stop_strings if stop in text]
-        completion.text = text[: min(stops, default=None)]
-        return bool(stops) or token == backbone.end_token
+        clone, q_values = self._policy_terms(self.decoding.layout.pack(prefixes))
+        scores = prefixes.log_prior + clone + beta * q_values.astype(np.float64)
+        require_finite(scores)
+        return _log_softmax(scores)
 
     def _begin(self, prompts: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
         begun = [decoder.begin(prompts, self.decoding.layout.new_tokens) for decoder in self._decoders]
@@ -193,8 +206,8 @@ class Sampler:
         return [stepped[-1][0], candidates, log_probabilities], [cache for _, cache in stepped]
 
 
-def padded_length(tokens: np.ndarray) -> int:
-    return bucket(len(tokens), _SHORTEST_PROMPT)  # padding takes no position, so this may pass the model's limit
+def padded_length(length: int) -> int:
+    return bucket(length, _SHORTEST_PROMPT)  # padding takes no position, so this may pass the model's limit
 
 
 def padded_left(tokens: np.ndarray, length: int) -> np.ndarray:

@@ -26,7 +26,7 @@ def evaluate_completions(
     texts = [completion.text for completion in completions]
     outcomes = [
         Outcome(reward, len(completion.tokens), {})
-        for reward, completion in zip(task.reward(rows, texts), completions, strict=True)
+        for reward, completion in zip(task.score(rows, completions), completions, strict=True)
     ]
     log_likelihood = sum(each.log_likelihood for each in completions) / sum(outcome.length for outcome in outcomes)
     metrics = {

@@ -6,13 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from dopamine_lm import legacy
 from dopamine_lm.config.statements import SHIPPED
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, warn
 from dopamine_lm.json_files import read_records
-from dopamine_lm.text_files import read_table, read_text
+from dopamine_lm.tables import read_table
+from dopamine_lm.text_files import read_text
 
 Row = dict[str, Any]  # has "prompt"
 Placed = Iterator[tuple[str, Any]]  # records, each with where it stands
+
+_TABLES = (".csv", ".tsv")
 
 
 def read_prompts(source: Any, column: str) -> list[Row]:
@@ -25,7 +29,16 @@ def read_prompts(source: Any, column: str) -> list[Row]:
             f"Prompts are a file's path, or a list of strings or of dicts, not a {type(source).__name__}. "
             "A DataFrame becomes one with to_dict('records')."
         )
-    rows = [_row(place, record, column) for place, record in records]
+    rows, blank = [], []
+    # A list's or JSON's empty string may be meant. An empty cell is what a spreadsheet leaves.
+    skips_blank = name.lower().endswith(_TABLES) and not legacy.format_1.get()
+    for place, record in records:
+        row = _row(place, record, column)
+        blank += [] if row["prompt"].strip() else [place]
+        rows += [row] if row["prompt"].strip() or not skips_blank else []
+    if blank and isinstance(source, str | os.PathLike):
+        fate = "skipped" if skips_blank else "kept"
+        warn(f"{blank[0]}: the prompt is blank. Such prompts ({len(blank)} in all) are {fate}.")
     if not rows:
         raise UserError(f"{name} holds no prompts.")
     return rows
@@ -33,11 +46,12 @@ def read_prompts(source: Any, column: str) -> list[Row]:
 
 def _from_file(path: Path, column: str) -> Placed:
     path = SHIPPED / path if not path.exists() and (SHIPPED / path).is_file() else path
-    if path.suffix.lower() in (".csv", ".tsv"):
+    name = str(path)
+    if path.suffix.lower() in _TABLES:
         return _from_table(path, column)
     if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".json", ".ndjson")):
         return read_records(path, "prompt file")
-    return ((str(path), line.strip()) for line in read_text(path, "prompt file").split("\n") if line.strip())
+    return ((name, line.strip()) for line in read_text(path, "prompt file").split("\n") if line.strip())
 
 
 def _from_table(path: Path, column: str) -> Placed:

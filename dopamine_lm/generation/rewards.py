@@ -1,67 +1,27 @@
-"""Calls the user's reward functions and checks what they return; a classifier as a ready-made one."""
+"""Calls the user's reward functions and checks what they return."""
 
 import inspect
+import itertools
 import math
 import numbers
-import os
+import re
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from dopamine_lm.config.parts import configurable
-from dopamine_lm.errors import EnvironmentCrash, UserError
+from dopamine_lm.context import ContextValue
+from dopamine_lm.errors import EnvironmentCrash, UserError, warn
 from dopamine_lm.generation.prompts import Row
-from dopamine_lm.networks.backbone import Backbone, forward
-from dopamine_lm.networks.model_files import SENTIMENT_MODEL, Use
-from dopamine_lm.networks.transformer import recorded_model
-from dopamine_lm.replay.texts import PADDING
 
-_CLASSIFIED_AT_ONCE = 16
+# While sampled completions are scored: what stands between a prompt and its completion when a person reads both.
+separators: ContextValue[Mapping[tuple[str, str], str]] = ContextValue({})
+
+Column = str | None  # None stands for the completions
+
+_TEXTS: dict[str, Column] = {"prompts": "prompt", "completions": None}
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-
-
-@configurable()
-class ClassifierReward:
-    """The probability that a Hugging Face classifier gives to one label, or a model's one output as it is.
-
-    Args:
-        label: in any letter case.
-        with_prompt: whether it reads the prompt before the completion.
-    """
-
-    def __init__(
-        self,
-        model_name: str | os.PathLike = SENTIMENT_MODEL,
-        label: str = "POSITIVE",
-        with_prompt: bool = True,
-        revision: str | None = None,
-    ) -> None:
-        self._backbone = Backbone(
-            recorded_model("ClassifierReward", model_name, revision, Use.CLASSIFY), None, "float32"
-        )
-        labels = {name.lower(): index for index, name in self._backbone.model.config.id2label.items()}
-        if len(labels) > 1 and label.lower() not in labels:
-            raise UserError(f"ClassifierReward.label is {label!r}, and {model_name} has: {', '.join(labels)}.")
-        self._label, self._with_prompt = labels.get(label.lower(), 0), with_prompt
-        self._scores = tf.function(self._score, [tf.TensorSpec([None, None], tf.int32)], autograph=False)
-
-    def __call__(self, prompts: Sequence[str], completions: Sequence[str]) -> list[float]:
-        texts = map(_joined, prompts, completions) if self._with_prompt else completions
-        tokenized, scores = [self._backbone.tokenize(text)[0] for text in texts], []
-        for start in range(0, len(tokenized), _CLASSIFIED_AT_ONCE):
-            batch = tokenized[start : start + _CLASSIFIED_AT_ONCE]
-            longest = max(map(len, batch))
-            padded = [np.pad(tokens, (0, longest - len(tokens)), constant_values=PADDING) for tokens in batch]
-            scores += self._scores(np.stack(padded)).numpy().tolist()
-        return scores
-
-    def _score(self, tokens: tf.Tensor) -> tf.Tensor:
-        mask = tf.cast(tokens != PADDING, tf.int32)
-        logits = forward(self._backbone.model, input_ids=tf.maximum(tokens, 0), attention_mask=mask).logits
-        return (tf.nn.softmax(logits) if logits.shape[1] > 1 else logits)[:, self._label]
 
 
 class Reward:
@@ -86,24 +46,20 @@ class _Term:
     def __init__(self, function: Any, columns: Sequence[str]) -> None:
         self._function = function
         self._name = f"The reward function {getattr(function, '__name__', type(function).__name__)}"
-        signature = inspect.signature(function)
-        parameters = list(signature.parameters.values())
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        first_two = [each.name for each in parameters[:2] if each.kind is each.POSITIONAL_OR_KEYWORD]
-        self._keywords = {
-            keyword: column
-            for column in columns
-            if (keyword := _as_keyword(column, signature)) not in first_two
-            and (takes_any or keyword in signature.parameters)
-        }
         self._columns = columns
+        self._by_position, self._by_keyword = _arguments(inspect.signature(function), columns)
 
     def __call__(self, rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:
-        extras = {keyword: [row.get(column) for row in rows] for keyword, column in self._keywords.items()}
+        def values(column: Column) -> list[Any]:
+            return list(completions) if column is None else [row.get(column) for row in rows]
+
         try:
-            result = self._function([row["prompt"] for row in rows], list(completions), **extras)
+            result = self._function(
+                *map(values, self._by_position), **{name: values(column) for name, column in self._by_keyword.items()}
+            )
+            result = list(result) if isinstance(result, Iterator) else result
         except Exception as error:
-            if isinstance(error, TypeError) and "positional argument" in str(error):
+            if isinstance(error, TypeError) and re.search("(positional|keyword-only) argument", str(error)):
                 raise UserError(
                     f"{self._name} must take prompts, completions, and any of the prompts' other columns "
                     f"({', '.join(self._columns) or 'there are none'}): {str(error).splitlines()[0]}."
@@ -113,7 +69,7 @@ class _Term:
 
     def _checked(self, result: Any, rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:
         try:
-            values = np.asarray(list(result) if isinstance(result, Iterator) else result)
+            values = np.asarray(result)
         except (ValueError, TypeError):
             values = np.asarray(None)
         if values.dtype.kind not in "biuf" or values.ndim == 0:
@@ -130,12 +86,34 @@ class _Term:
         return values
 
 
+def _arguments(signature: inspect.Signature, columns: Sequence[str]) -> tuple[list[Column], dict[str, Column]]:
+    """Returns the columns to pass by position, and those to pass by keyword.
+
+    A function with a parameter `completions` gets everything by name. Any other gets the prompts and the completions
+    first, whatever it calls them.
+    """
+    parameters = signature.parameters
+    known = {_as_keyword(column, signature): column for column in columns} | _TEXTS
+    first_two = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD][:2]
+    if "completions" not in parameters:
+        by_position, passed = list(_TEXTS.values()), {*first_two, *_TEXTS}
+        if "prompts" in first_two[1:] or set(first_two) & known.keys() - _TEXTS.keys():
+            warn(
+                f"A reward function's parameters {' and '.join(first_two)} get the prompts and the completions, in "
+                "that order. To have arguments passed by name, call one parameter `completions`."
+            )
+    else:
+        if first_two[1:] == ["completions"] and first_two[0] not in known and "prompts" not in parameters:
+            known[first_two[0]] = known.pop("prompts")
+        named = list(itertools.takewhile(known.__contains__, first_two))
+        by_position, passed = [known[name] for name in named], set(named)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return by_position, {
+        name: column for name, column in known.items() if name not in passed and (takes_any or name in parameters)
+    }
+
+
 def _as_keyword(column: str, signature: inspect.Signature) -> str:
     """A column `Target Word` reaches a parameter `target_word`."""
     plain = "_".join(column.lower().split())
     return plain if plain in signature.parameters and column not in signature.parameters else column
-
-
-def _joined(prompt: str, completion: str) -> str:
-    # A causal model's first word brings its own space, and T5's does not.
-    return prompt + (" " if completion[:1].isalnum() and not prompt[-1:].isalnum() else "") + completion

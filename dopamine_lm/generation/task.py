@@ -1,14 +1,18 @@
 """What a model is tuned on: prompts to train with, prompts to evaluate with, and a reward."""
 
+import functools
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Decay
 from dopamine_lm.errors import Unbound, UserError
+from dopamine_lm.generation.decoding import Completion
 from dopamine_lm.generation.prompts import Row, read_prompts
-from dopamine_lm.generation.rewards import Reward
+from dopamine_lm.generation.rewards import Reward, separators
 from dopamine_lm.seeding import derive_seed
 
 _TRIAL_COMPLETIONS = (" a trial of the reward function.", "", " 2 + 2")
@@ -40,13 +44,19 @@ class Generation:
             self.train, self.evaluation = _split(self.train, eval_fraction)
         else:
             self.evaluation = read_prompts(eval_prompts, prompt_column)
+            report_ignored("Generation", ["eval_fraction"], "there are eval_prompts")
         columns = dict.fromkeys(name for row in (*self.train, *self.evaluation) for name in row if name != "prompt")
         self.reward = Reward(reward_fn, list(columns))
 
     def try_reward(self) -> None:
         self.reward([self.train[index % len(self.train)] for index in range(3)], _TRIAL_COMPLETIONS)
 
-    @property
+    def score(self, rows: Sequence[Row], completions: Sequence[Completion]) -> list[float]:
+        between = {(row["prompt"], each.text): each.separator for row, each in zip(rows, completions, strict=True)}
+        with separators.set_to(between):
+            return self.reward(rows, [each.text for each in completions])
+
+    @functools.cached_property
     def digest(self) -> str:
         """Of the training prompts, which a continued run must share."""
         return hashlib.sha256(json.dumps([row["prompt"] for row in self.train]).encode()).hexdigest()

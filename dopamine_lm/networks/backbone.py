@@ -11,11 +11,14 @@ import numpy as np
 import safetensors
 import tensorflow as tf
 
+from dopamine_lm import legacy
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.model_files import ModelFiles, Use
+from dopamine_lm.networks.families import Use, require_honoured
+from dopamine_lm.networks.model_files import GENERATION_CONFIG, ModelFiles
 from dopamine_lm.networks.scope import building
 
 _LONGEST_DEFAULT = 512
+_TOKENIZED_AT_ONCE = 1024
 _UNUSED = "pooler"  # a layer of the BERT families, which many checkpoints lack
 
 
@@ -33,9 +36,9 @@ class Backbone:
         self._files, self._dtype_policy = files, dtype_policy
         with _quiet_transformers():
             self._model_class = getattr(transformers, family.model_classes[files.use])
-        self._config = self._model_class.config_class.from_dict(files.config)
+            self._config = _config_for(self._model_class, files)
         self.width: int = getattr(self._config, family.width_key)
-        self.name, self.vocabulary_size, self.end_token = files.name, self._config.vocab_size, self._config.eos_token_id
+        self.name, self.vocabulary_size = files.name, self._config.vocab_size
         # Of a model that generates from an encoder's states, the layers that count are the decoder's.
         self.has_encoder = files.use is Use.GENERATE and "num_decoder_layers" in self._config.to_dict()
         self.num_layers: int = getattr(self._config, "num_decoder_layers" if self.has_encoder else family.layers_key)
@@ -60,19 +63,47 @@ class Backbone:
         # GPT-2 has no token at all for an empty text.
         return np.array(tokens or [self._tokenizer.eos_token_id or 0], np.int32), truncated
 
+    def tokenize_pair(self, first: str, second: str) -> tuple[np.ndarray, np.ndarray, bool]:
+        """Returns token ids, their types, and whether the longer text's beginning was cut to make them fit."""
+        texts = [[text.encode(errors="replace").decode()] for text in (first, second)]  # in lists, or '' is dropped
+        (encoding,) = self._tokenizer(*texts, truncation=True, max_length=self.max_length).encodings
+        return np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int32), bool(encoding.overflowing)
+
+    def most_tokens(self, texts: list[str]) -> int:
+        """Returns the length of the longest text, uncut. It is many times faster than `tokenize` on each."""
+        tokenizer, most = self._tokenizer.backend_tokenizer, 0
+        tokenizer.no_truncation()  # transformers sets both anew for each call of its own
+        tokenizer.no_padding()
+        for start in range(0, len(texts), _TOKENIZED_AT_ONCE):
+            batch = [text.encode(errors="replace").decode() for text in texts[start : start + _TOKENIZED_AT_ONCE]]
+            most = max(most, *map(len, tokenizer.encode_batch_fast(batch)))
+        return most
+
     def plain_tokens(self, text: str) -> list[int]:
         """Without special tokens around it, and uncut."""
         text = text.encode(errors="replace").decode()
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def detokenize(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    def detokenize(self, tokens: list[int], with_special: bool = False) -> str:
+        text = self._tokenizer.decode(tokens, skip_special_tokens=not with_special, clean_up_tokenization_spaces=False)
+        return str(text)
+
+    @functools.cached_property
+    def special_tokens(self) -> list[str]:
+        return [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+
+    @functools.cached_property
+    def end_tokens(self) -> list[int]:
+        """A model may name them in three places, and in each as a number or a list."""
+        named = (self._config.eos_token_id, self._files.settings(GENERATION_CONFIG).get("eos_token_id"))
+        tokens = tf.nest.flatten([*named, self._tokenizer.eos_token_id])
+        return [token for token in dict.fromkeys(tokens) if token is not None and token in range(self.vocabulary_size)]
 
     @property
     def token_embeddings(self) -> tf.Variable:
         return self.model.get_input_embeddings().embeddings
 
-    def has_unknown_words(self, tokens: np.ndarray) -> bool:
+    def has_unknown_words(self, tokens: np.ndarray | list[int]) -> bool:
         return self._tokenizer.unk_token_id in tokens and self._tokenizer.unk_token_id != self._tokenizer.eos_token_id
 
     def hidden_states(self, tokens: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
@@ -97,16 +128,15 @@ class Backbone:
 
     @functools.cached_property
     def model(self) -> Any:
-        from tf_keras.src.mixed_precision.policy import Policy, policy_scope
-
         name = self._files.name
-        with building(), policy_scope(Policy(self._dtype_policy)), _quiet_transformers():
+        with building(), _computing_in(self._dtype_policy), _quiet_transformers():
             try:
                 model, report = self._model_class.from_pretrained(
                     self._files.folder,
                     config=self._config,
                     use_safetensors=True,
                     output_loading_info=True,
+                    ignore_mismatched_sizes=True,  # so that it reports them, for us to refuse
                 )
             except (
                 OSError,
@@ -116,6 +146,14 @@ class Backbone:
             ) as error:
                 raise UserError(f"The weights of {name} cannot be loaded: {error}") from None
         # transformers would only warn, and use random ones.
+        for key, found, wanted in report["mismatched_keys"]:
+            # PyTorch stores a dense layer's kernel transposed.
+            is_kernel = any(each.shape == wanted and each.name.endswith("kernel:0") for each in model.weights)
+            wanted = tuple(wanted)[:: -1 if is_kernel and "/" not in key and "embed" not in key else 1]
+            raise UserError(
+                f"The weights of {name} cannot be loaded: the tensor {key} has the shape {tuple(found)}, "
+                f"and its config.json needs {wanted}."
+            )
         uses_all = self._files.use is Use.CLASSIFY
         if lacking := sorted(key for key in report["missing_keys"] if uses_all or _UNUSED not in key):
             raise UserError(
@@ -127,11 +165,16 @@ class Backbone:
     def _tokenizer(self) -> Any:
         import transformers
 
+        settings, loader = self._files.settings("tokenizer_config.json"), transformers.AutoTokenizer
+        options: dict[str, Any] = {"config": self._config, "trust_remote_code": False}
+        is_list = isinstance(settings.get("extra_special_tokens"), list)
+        if is_list or "backend" in settings or settings.get("tokenizer_class") == "TokenizersBackend":
+            # Saved by transformers 5, whose tokenizer.json says it all, and whose settings our version misreads.
+            loader, options = transformers.PreTrainedTokenizerFast, {"extra_special_tokens": {}} if is_list else {}
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self._files.folder, config=self._config, trust_remote_code=False, truncation_side="left"
-            )
-        except (OSError, ValueError, TypeError, ImportError) as error:
+            with _quiet_transformers():
+                tokenizer = loader.from_pretrained(self._files.folder, truncation_side="left", **options)
+        except Exception as error:  # the tokenizers library raises this very class
             raise UserError(f"{self._files.name} has no usable tokenizer; it needs a tokenizer.json: {error}") from None
         if len(tokenizer) > self._config.vocab_size:
             raise UserError(
@@ -140,6 +183,38 @@ class Backbone:
         if self.max_length <= tokenizer.num_special_tokens_to_add():
             raise UserError(f"TransformerEncoder.max_length is {self.max_length}, which special tokens alone fill.")
         return tokenizer
+
+
+def _config_for(model_class: Any, files: ModelFiles) -> Any:
+    """Says in the terms of our version of transformers what config.json means to the current one."""
+    entries, is_t5 = dict(files.config), files.config["model_type"] == "t5"
+    if files.use is Use.GENERATE and is_t5:
+        entries["is_decoder"] = False  # PyTorch overrides it for the encoder, and TensorFlow does not
+        entries.setdefault("scale_decoder_outputs", entries.get("tie_word_embeddings") is not False)
+        entries["tie_word_embeddings"] = not files.has_own_output_layer()
+        in_generation_config = files.settings(GENERATION_CONFIG).get("decoder_start_token_id")
+        starts = (entries.get("decoder_start_token_id"), in_generation_config, entries.get("pad_token_id"), 0)
+        entries["decoder_start_token_id"] = next(token for token in starts if token is not None)
+    elif files.use is Use.GENERATE and files.has_own_output_layer():
+        legacy.refuse(f"{files.name} has an lm_head of its own (tie_word_embeddings), which we cannot read for GPT-2.")
+    try:
+        config = model_class.config_class.from_dict(entries)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"The config.json of {files.name} is not valid: {error}") from None
+    require_honoured(files.name, config)
+    return config
+
+
+@contextlib.contextmanager
+def _computing_in(dtype_policy: str) -> Iterator[None]:
+    from tf_keras import mixed_precision
+
+    outer = mixed_precision.global_policy()
+    mixed_precision.set_global_policy(dtype_policy)
+    try:
+        yield
+    finally:
+        mixed_precision.set_global_policy(outer)
 
 
 def forward(layer: Any, **inputs: Any) -> Any:

@@ -25,6 +25,15 @@ class Values(NamedTuple):
     behaviour_logits: tf.Tensor | None = None  # [B, A]
 
 
+def require_finite(q_values: np.ndarray) -> None:
+    """NumPy's argmax would take a NaN for the best action, and say nothing."""
+    if not np.isfinite(q_values).all():
+        raise UserError(
+            "The network gave Q-values that are NaN or infinite, so it cannot act. Likely causes: a learning rate "
+            "that is too high, very large observations, or float16."
+        )
+
+
 @configurable()
 class Categorical:
     """C51 (Bellemare et al. 2017): a distribution over `num_atoms` returns from `vmin` (or -vmax) to `vmax`."""

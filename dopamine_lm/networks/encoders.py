@@ -60,7 +60,7 @@ class MLP(keras.layers.Layer):
         if (layer_norm or spectral_norm) and not hidden_sizes:
             raise UserError("MLP.layer_norm and spectral_norm have nothing to normalize: MLP.hidden_sizes is empty.")
         self.bounds = np.array(input_bounds, np.float32)
-        dense = [keras.layers.Dense(size) for size in hidden_sizes]
+        dense = [keras.layers.Dense(size, kernel_initializer=kernel_initializer()) for size in hidden_sizes]
         self.hidden = [SpectralNorm(layer) for layer in dense] if spectral_norm else dense
         self.norms = [keras.layers.LayerNormalization() for _ in hidden_sizes if layer_norm]
 

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable, instance
+from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
@@ -44,6 +45,8 @@ class QHead(keras.layers.Layer):
         super().__init__()
         if layer_norm and not hidden_sizes:
             raise UserError("QHead.layer_norm has nothing to normalize, because QHead.hidden_sizes is empty.")
+        if not noisy:
+            report_ignored("QHead", ["initial_noise"], "QHead.noisy is False")
         self.num_actions, self.noisy, self.initial_variance = num_actions, noisy, initial_variance
         self.distribution = instance(distribution, "QHead.distribution", "width") if distribution else None
         self.width = self.distribution.width if self.distribution else 1

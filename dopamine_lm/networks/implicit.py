@@ -59,3 +59,9 @@ class ImplicitHead(keras.layers.Layer):
             state_values=outputs["value"].q_values[:, 0],
             behaviour_logits=logits,
         )
+
+
+def policy_terms(values: Values) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the clone's logits and Q. A language model's policy adds the first, and beta times the second."""
+    q_values = tf.minimum(*values.twins) if values.twins else values.q_values
+    return tf.zeros_like(q_values) if values.behaviour_logits is None else values.behaviour_logits, q_values

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, warn
 from dopamine_lm.networks.backbone import Backbone
 from dopamine_lm.networks.decoders import decoder_of
-from dopamine_lm.networks.model_files import Use
+from dopamine_lm.networks.families import Use
 from dopamine_lm.networks.transformer import recorded_model, require_layers
 
 
@@ -63,6 +63,7 @@ class LanguageModel:
             dtype_policy,
         )
         self.backbone = self.new_backbone()
+        self._warned_of: set[str] = set()
         self.trainable_layers = require_layers(self.backbone, trainable_layers)
         self.decoder = decoder_of(self.backbone)
         self.max_prompt_tokens = self.backbone.max_length - (0 if self.backbone.has_encoder else layout.new_tokens)
@@ -80,4 +81,21 @@ class LanguageModel:
         return Backbone(*self._arguments)
 
     def tokenize(self, prompt: str) -> tuple[np.ndarray, bool]:
-        return self.backbone.tokenize(prompt, self.max_prompt_tokens)
+        tokens, truncated = self.backbone.tokenize(prompt, self.max_prompt_tokens)
+        self.warn_of_unknown_words("prompt", prompt, tokens)
+        return tokens, truncated
+
+    def warn_of_unknown_words(self, role: str, text: str, tokens: np.ndarray | list[int]) -> None:
+        """Warns once for each role that a text can have."""
+        if role not in self._warned_of and self.backbone.has_unknown_words(tokens):
+            self._warned_of.add(role)
+            warn(
+                f"The model's vocabulary lacks some of the {role} {text[-80:]!r}. In every {role}, such characters "
+                "become the unknown token. GPT-2's tokens can spell any text."
+            )
+
+    def separator(self, prompt: np.ndarray, completion: list[int]) -> str:
+        """Returns the space between the two, where neither's own text shows one. A word may also run on."""
+        decode, end, start = self.backbone.detokenize, prompt[-4:].tolist(), completion[:4]
+        runs_on = not self.backbone.has_encoder and len(decode(end + start)) <= len(decode(end) + decode(start))
+        return "" if runs_on else " "

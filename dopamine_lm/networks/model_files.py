@@ -1,64 +1,18 @@
 """Finds a Hugging Face model's files, and vets them before transformers reads any."""
 
+import contextlib
 import dataclasses
-import enum
 import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-import huggingface_hub.utils
+import numpy as np
+import safetensors
 
 from dopamine_lm.errors import UserError, did_you_mean
-
-
-class Use(enum.Enum):
-    ENCODE = "encode text"
-    GENERATE = "generate text"
-    CLASSIFY = "classify text"
-
-
-@dataclasses.dataclass(frozen=True)
-class Family:
-    model_classes: dict[Use, str]
-    layers_key: str  # these three name entries of config.json
-    width_key: str
-    positions_key: str | None  # None where positions are relative
-    block_prefix: str  # before a block's number in a variable's name
-    final_norm: str | None = None  # a layer after the last block
-    reserved_positions: int = 0
-    bears_float16: bool = True
-
-
-def _like_bert(stem: str) -> dict[Use, str]:
-    return {Use.ENCODE: f"TF{stem}Model", Use.CLASSIFY: f"TF{stem}ForSequenceClassification"}
-
-
-_BERT = ("num_hidden_layers", "hidden_size", "max_position_embeddings", "layer_._")
-FAMILIES = {
-    "bert": Family(_like_bert("Bert"), *_BERT),
-    "distilbert": Family(_like_bert("DistilBert"), "n_layers", "dim", "max_position_embeddings", "layer_._"),
-    "roberta": Family(_like_bert("Roberta"), *_BERT, reserved_positions=2),
-    "xlm-roberta": Family(_like_bert("XLMRoberta"), *_BERT, reserved_positions=2),
-    "gpt2": Family(
-        {Use.ENCODE: "TFGPT2Model", Use.GENERATE: "TFGPT2LMHeadModel"},
-        "n_layer",
-        "n_embd",
-        "n_positions",
-        "h_._",
-        "ln_f",
-    ),
-    "t5": Family(
-        {Use.ENCODE: "TFT5EncoderModel", Use.GENERATE: "TFT5ForConditionalGeneration"},
-        "num_layers",
-        "d_model",
-        None,
-        "block_._",
-        "final_layer_norm",
-        bears_float16=False,
-    ),
-}
+from dopamine_lm.networks import hub
+from dopamine_lm.networks.families import FAMILIES, Family, Use
 
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -81,6 +35,8 @@ _EXAMPLES = {
     Use.CLASSIFY: SENTIMENT_MODEL,
 }
 
+GENERATION_CONFIG = "generation_config.json"
+# A folder's digest is made of these. Stored runs hold it, so the list cannot change.
 _FILES = (
     "config.json",
     "model*.safetensors",
@@ -107,12 +63,25 @@ class ModelFiles:
     def family(self) -> Family:
         return FAMILIES[self.config["model_type"]]
 
+    def settings(self, file: str) -> dict[str, Any]:
+        """Returns one of the folder's optional JSON files."""
+        return _read_object(self.name, self.folder / file) if (self.folder / file).exists() else {}
 
-class _NoBar(huggingface_hub.utils.tqdm):
-    """Hides the count of files, which shows even when all are cached. A real download has its own bar."""
+    def has_own_output_layer(self) -> bool:
+        """Whether the logits come from other weights than the token embeddings. transformers 5 goes by the tensors."""
+        if self.config.get("tie_word_embeddings") is False:
+            return True
+        output = self._tensor("lm_head.weight")
+        embeddings = ("shared.weight", "transformer.wte.weight", "wte.weight")
+        return output is not None and not np.array_equal(output, self._tensor(*embeddings))
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "disable": True})
+    def _tensor(self, *names: str) -> Any:
+        for path in sorted(self.folder.glob("model*.safetensors")):
+            # Loading the model names a damaged file.
+            with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, "tf") as file:
+                for name in set(names).intersection(file.keys()):
+                    return file.get_tensor(name)
+        return None
 
 
 def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
@@ -126,10 +95,14 @@ def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
             )
         revision = digest
     else:
-        # The configuration alone comes first, so that an unsupported model costs no download.
-        folder = _download(name, revision, ["config.json"])
+        try:
+            folder = hub.fetch(
+                name, revision, (*_FILES, GENERATION_CONFIG), lambda each: _vetted_config(name, each, use)
+            )
+        except hub.NotFetched as error:
+            is_misspelt = error.is_unknown and name not in KNOWN_MODELS
+            raise UserError(f"{error}{did_you_mean(name, KNOWN_MODELS) if is_misspelt else ''}") from None
         config, revision = _vetted_config(name, folder, use), folder.name
-        _download(name, revision, list(_FILES))
     if not any(folder.glob("model*.safetensors")):
         raise UserError(
             f"{name} has no model.safetensors, and other weight formats can run code as they load. "
@@ -138,27 +111,10 @@ def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
     return ModelFiles(name, revision, folder, config, use)
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar)
-        )
-    except (OSError, ValueError) as error:
-        suggestion = "" if name in KNOWN_MODELS else did_you_mean(name, KNOWN_MODELS)
-        at = f" at revision {revision}" if revision else ""
-        raise UserError(
-            f"The model {name!r}{at} is not a folder, and could not be fetched from the Hugging Face Hub "
-            f"({type(error).__name__}).{suggestion} Check the name and the connection."
-        ) from None
-
-
 def _vetted_config(name: str, folder: Path, use: Use) -> dict[str, Any]:
     # As plain JSON: a model_type that transformers' Auto classes act on can run code (CVE-2026-5241).
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{name} has no readable config.json: {error}") from None
-    model_type = config.get("model_type") if isinstance(config, dict) else None
+    config = _read_object(name, folder / "config.json")
+    model_type = config.get("model_type")
     fitting = [kind for kind, family in FAMILIES.items() if use in family.model_classes]
     if model_type not in fitting:
         fault = f"cannot {use.value}" if model_type in list(FAMILIES) else "is not supported"
@@ -166,7 +122,14 @@ def _vetted_config(name: str, folder: Path, use: Use) -> dict[str, Any]:
             f"{name} is of the family {model_type!r}, which {fault} here. The families that can {use.value} are "
             f"{', '.join(fitting)}: for example {_EXAMPLES[use]}."
         )
-    return dict(config)
+    return config
+
+
+def _read_object(name: str, path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())}
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{name} has no readable {path.name}: {error}") from None
 
 
 def _digest(folder: Path) -> str:

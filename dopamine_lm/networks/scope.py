@@ -1,12 +1,14 @@
 """Builds models eagerly and under their own dtype policy, whatever the caller's are."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import keras
 import tensorflow as tf
 
 from dopamine_lm.backend import require_eager_tensorflow
+from dopamine_lm.errors import UserError
 
 
 @contextlib.contextmanager
@@ -18,5 +20,11 @@ def building(dtype_policy: str = "float32") -> Iterator[None]:
         keras.config.set_dtype_policy(dtype_policy)  # layers read it once, as they are made
         try:
             yield
+        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+            shape = re.search(r"shape ?([\[(][\d, ]+[])])", str(error))
+            raise UserError(
+                f"The machine has no memory for an array{f' of the shape {shape[1]}' if shape else ''}. "
+                "Lower the sizes of the network's parts."
+            ) from None
         finally:
             keras.config.set_dtype_policy(outer_policy)

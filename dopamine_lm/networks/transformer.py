@@ -11,8 +11,9 @@ from dopamine_lm.config import parts
 from dopamine_lm.config.values import Count, PositiveCount
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.networks.backbone import Backbone
+from dopamine_lm.networks.families import Use
 from dopamine_lm.networks.hashing import hash_vector
-from dopamine_lm.networks.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL, ModelFiles, Use, find_model
+from dopamine_lm.networks.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL, ModelFiles, find_model
 from dopamine_lm.networks.pooling import Standardize, masked_mean
 from dopamine_lm.replay.texts import PADDING
 

@@ -1,14 +1,35 @@
 """How a layer's kernel starts, and how its size is held in check."""
 
+import math
+from collections.abc import Callable
+
 import keras
 import tensorflow as tf
 
+from dopamine_lm.errors import UserError
+from dopamine_lm.replay.memory import machine_bytes
 
-def kernel_initializer(variance: float | None) -> keras.initializers.Initializer:
-    """Uniform, with that variance over the count of inputs, or else Glorot's."""
-    if variance is None:
-        return keras.initializers.GlorotUniform()
-    return keras.initializers.VarianceScaling(variance, "fan_in", "uniform")
+BYTES_PER_WEIGHT = 16  # float32 in the online and the target network, the gradient, and one of the optimizer's slots
+
+
+def kernel_initializer(variance: float | None = None) -> Callable[..., tf.Tensor]:
+    """Uniform, with that variance over the count of inputs, or else Glorot's. It refuses a kernel that cannot fit."""
+    initializers = keras.initializers
+    draw = (
+        initializers.GlorotUniform()
+        if variance is None
+        else initializers.VarianceScaling(variance, "fan_in", "uniform")
+    )
+
+    def initialize(shape: tuple[int, ...], dtype: str | None = None) -> tf.Tensor:
+        if (needed := BYTES_PER_WEIGHT * math.prod(shape)) > (available := machine_bytes()):
+            raise UserError(
+                f"A layer of {math.prod(shape):,} weights needs {needed / 1e9:,.1f} GB to train, "
+                f"and this machine has {available / 1e9:,.1f} GB. Lower the network's sizes, such as hidden_sizes."
+            )
+        return draw(shape, dtype)
+
+    return initialize
 
 
 class SpectralNorm(keras.layers.Layer):

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from dopamine_lm.agents.agent import DQNAgent
 from dopamine_lm.agents.offline_losses import CloningLoss
 from dopamine_lm.config import settings
@@ -34,7 +36,8 @@ _ONLY_ONLINE = (
 class Filler(Protocol):
     steps_per_action: int  # at most
 
-    def fill(self, replay: Replay, episodes: Iterable[LoggedEpisode]) -> None: ...
+    def fill(self, replay: Replay, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
+        """Returns for each transition whether the policy can take its action. In data that trains, it always can."""
 
 
 class Pupil(NamedTuple):
@@ -62,7 +65,7 @@ def pupil_of_tokens(dataset: Dataset, create_task: Callable[[], Any], batch_size
         task = None
     decoding, model = generation.decoding_and_model()
     episodes = dataset.episodes(dataset.split(holds_out=False)[0])
-    longest = max(padded_length(tokens) for episode in episodes for tokens, _ in prompts_of(episode, model))
+    longest = max(padded_length(len(tokens)) for episode in episodes for tokens, _ in prompts_of(episode, model))
     agent, sampler = generation.agent_and_sampler(model, decoding, longest, batch_size)
     filler = TokenFiller(agent.actor, sampler, longest, clip_rewards)
     return Pupil(agent, filler, task and on_prompts(task, sampler), decoding.beta)
@@ -78,13 +81,15 @@ def build_training(dataset: Dataset, pupil: Pupil, training_steps: int, saved: C
     if not isinstance(agent.learner.loss, CloningLoss):
         dataset.require_rewards("every loss but CloningLoss")
     settings.report_ignored("DQNAgent", _ONLY_ONLINE, "this run learns from a data set, and a step is an update")
+    if pupil.beta is not None:
+        settings.report_ignored("DQNAgent", ["epsilon_eval", "temperature"], "a language model samples by Decoding")
     settings.report_ignored("DQNAgent", ["replay_capacity"], "replay takes the data set's size")
     if pupil.evaluator:
         settings.report_ignored("Dataset", ["held_out_fraction"], "this run evaluates by playing")
-    Display().say(f"{dataset} {training.episodes:,} of them train, and {held_out.episodes:,} are held out.")
+    Display().say(f"{dataset} {training.episodes:,} episodes train, and {held_out.episodes:,} are held out.")
     replay = _replay_for(pupil, training, trains=True)
     if saved is None:  # a checkpoint has its replay
-        pupil.filler.fill(replay, dataset.episodes(training))
+        pupil.filler.fill(replay, dataset.episodes(training), trains=True)
     collector = DatasetCollector(agent, dataset.digest, math.gcd(training_steps, agent.learner.updates_per_call))
     return AgentTraining(agent, collector, pupil.evaluator or on_held_out(dataset, pupil), has_epsilon=False)
 
@@ -92,8 +97,8 @@ def build_training(dataset: Dataset, pupil: Pupil, training_steps: int, saved: C
 def on_held_out(dataset: Dataset, pupil: Pupil) -> Evaluator:
     _, held_out = dataset.split(holds_out=True)
     replay = _replay_for(pupil, held_out, trains=False)
-    pupil.filler.fill(replay, dataset.episodes(held_out))
-    return HeldOutEvaluator(pupil.agent, replay, pupil.beta)
+    is_possible = pupil.filler.fill(replay, dataset.episodes(held_out), trains=False)
+    return HeldOutEvaluator(pupil.agent, replay, is_possible, pupil.beta)
 
 
 def _replay_for(pupil: Pupil, share: Share, trains: bool) -> Replay:

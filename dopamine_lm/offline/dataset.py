@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import math
+import reprlib
 import statistics
 import types
 from collections.abc import Iterator, Sequence
@@ -49,6 +50,7 @@ class Dataset:
         self._returns: list[float] = []
         self._lengths: list[int] = []
         self._actions: set[Any] = set()
+        self._unread: set[str] = set()
         self.without_rewards: str | None = None  # the place of the first such episode
         digest = hashlib.sha256()
         for episode in self._episodes():
@@ -62,7 +64,8 @@ class Dataset:
 
     def __str__(self) -> str:
         counts = f"{len(self._lengths):,} episodes and {sum(self._lengths):,} transitions"
-        return f"The data set has {counts}, with a mean return of {statistics.fmean(self._returns):.5g}."
+        unread = f" Its fields {reprlib.repr(sorted(self._unread))} are not read." if self._unread else ""
+        return f"The data set has {counts}, with a mean return of {statistics.fmean(self._returns):.5g}.{unread}"
 
     def require_rewards(self, user: str) -> None:
         if self.without_rewards:
@@ -105,7 +108,7 @@ class Dataset:
         observation = first.observations[0]
         try:
             shape = None if isinstance(observation, str) else np.array(observation, np.float32).shape
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             raise UserError(
                 f"{first.place}: observations[0] is neither a string nor an array of numbers. "
                 "Other kinds need create_environment.name."
@@ -128,6 +131,7 @@ class Dataset:
     def _count(self, episode: LoggedEpisode) -> None:
         self._returns.append(sum(episode.rewards))
         self._lengths.append(len(episode.actions))
+        self._unread.update(episode.unread_fields)
         if not episode.has_rewards:
             self.without_rewards = self.without_rewards or episode.place
         if len(self._actions) > MOST_INFERRED_ACTIONS:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,9 @@ class LoggedEpisode:
     has_rewards: bool = True
     is_completion: bool = False  # one prompt and what follows it directly, where other texts are turns
     place: str = ""  # where it stands, for messages
+    unread_fields: Collection[str] = ()
+    is_move: bool = False  # of a game that is logged a move a record
+    next_record_follows: bool = False  # with the state after that move
 
 
 class Kind(NamedTuple):
@@ -46,6 +49,7 @@ class Fields:
         if not isinstance(record, dict):
             raise UserError(f"{prefix.rstrip('.') or 'a record'} should be an object, and is {reprlib.repr(record)}")
         self._values, self._prefix = {name.lower(): value for name, value in record.items()}, prefix
+        self.unread = set(self._values)
         if len(self._values) < len(record):
             raise UserError(f"the fields {reprlib.repr(list(record))} differ only in letter case")
 
@@ -58,6 +62,7 @@ class Fields:
     def one(self, name: str, kind: Kind) -> Any:
         if name not in self._values:
             raise UserError(f"the field {self._prefix}{name} is missing")
+        self.unread.discard(name)
         return _required(self._prefix + name, self._values[name], kind)
 
     def each(self, name: str, kind: Kind, *lengths: int) -> list[Any]:

@@ -2,9 +2,11 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from dopamine_lm.errors import UserError, import_extra, located
 from dopamine_lm.json_files import read_records
@@ -23,11 +25,7 @@ _OFFER = Kind(  # by types, because a list can be long and stand at every step
 def read_episodes(source: Source) -> Iterator[LoggedEpisode]:
     minari = _minari_dataset(source)
     records = read_records(Path(source).expanduser(), "data set", lmrl.is_step) if minari is None else _records(minari)
-    for place, record in records:
-        with located(place):
-            episode = _episode(record)
-        episode.place = place
-        yield episode
+    return lmrl.whole_games(_placed_episodes(records))
 
 
 def declared_spaces(source: Source) -> Any:
@@ -35,10 +33,19 @@ def declared_spaces(source: Source) -> Any:
     return _minari_dataset(source)
 
 
-def _episode(record: Any) -> LoggedEpisode:
-    if isinstance(record, list):
-        return lmrl.from_steps(record)
-    fields = Fields(record)
+def _placed_episodes(records: Iterable[tuple[str, Any]]) -> Iterator[LoggedEpisode]:
+    for place, record in records:
+        with located(place):
+            if isinstance(record, list):
+                episode = lmrl.from_steps(record)
+            else:
+                episode = _episode(fields := Fields(record))
+                episode.unread_fields = fields.unread
+        episode.place = place
+        yield episode
+
+
+def _episode(fields: Fields) -> LoggedEpisode:
     if "observations" in fields or "actions" in fields:
         return _from_ours(fields)
     if "prompt" in fields or "completion" in fields:
@@ -84,6 +91,9 @@ def _records(dataset: Any) -> Iterator[tuple[str, Any]]:
             "rewards": episode.rewards.tolist(),
             "terminated": bool(episode.terminations[-1:].any()),
         }
+        if isinstance(episode.infos, dict) and (masks := episode.infos.get("action_mask")) is not None:
+            first_action = int(getattr(dataset.action_space, "start", 0))
+            record["valid_actions"] = [(np.flatnonzero(mask) + first_action).tolist() for mask in masks]
         yield f"{_MINARI}{dataset.id}, episode {episode.id}", record
 
 

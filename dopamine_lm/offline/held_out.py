@@ -9,7 +9,8 @@ from dopamine_lm.agents.agent import DQNAgent
 from dopamine_lm.agents.compiled import Compiled
 from dopamine_lm.agents.exploration import best_allowed
 from dopamine_lm.evaluation import Evaluation, StopCheck
-from dopamine_lm.networks.distributions import Values
+from dopamine_lm.networks.distributions import Values, require_finite
+from dopamine_lm.networks.implicit import policy_terms
 from dopamine_lm.replay.buffer import Batch, Replay
 
 
@@ -17,11 +18,12 @@ class HeldOutEvaluator:
     """The mean loss, with the network as its own target, and how often the policy's first choice is the logged one.
 
     Args:
+        is_possible: false for a logged token outside the model's top k. It counts as a miss, and has no loss.
         beta: the tilt of a language model's probabilities, or None for a policy that is greedy in its values.
     """
 
-    def __init__(self, agent: DQNAgent, replay: Replay, beta: float | None) -> None:
-        self._agent, self._replay, self._beta = agent, replay, beta
+    def __init__(self, agent: DQNAgent, replay: Replay, is_possible: np.ndarray, beta: float | None) -> None:
+        self._agent, self._replay, self._is_possible, self._beta = agent, replay, is_possible, beta
         self._judged = Compiled(self._judge, agent.jit_compile)
 
     def __call__(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
@@ -33,9 +35,15 @@ class HeldOutEvaluator:
             batch = self._replay.transitions(slots)._replace(weights=np.ones(size, np.float32))
             errors, scores = self._judged(batch)
             choices = best_allowed(scores - self._agent.actor.repeat_penalties(batch.observations), batch.action_mask)
-            loss += float(errors[: total - start].sum())
-            agreements += int((choices == batch.actions)[: total - start].sum())
-        return Evaluation([], {"loss": loss / total, "agreement": agreements / total} if total else {}, {})
+            counts = self._is_possible[slots] & (np.arange(size) < total - start)
+            require_finite(scores[batch.action_mask])
+            loss += float(errors[counts].sum())
+            agreements += int((choices == batch.actions)[counts].sum())
+        if not total:
+            return Evaluation([], {}, {})
+        possible = int(self._is_possible.sum())
+        metrics = {"loss": loss / possible if possible else None, "agreement": agreements / total}
+        return Evaluation([], metrics | ({} if self._beta is None else {"outside_top_k": 1 - possible / total}), {})
 
     def _judge(self, batch: Batch) -> list[tf.Tensor]:
         def network(states: Any, seed: Any = None, training: bool = False) -> Values:
@@ -43,4 +51,7 @@ class HeldOutEvaluator:
 
         _, errors, _ = self._agent.learner.loss(network, network, batch, tf.zeros([2], tf.int64))  # type: ignore[arg-type]
         values = network(batch.observations)
-        return [errors, values.q_values if self._beta is None else values.log_prior + self._beta * values.q_values]
+        if self._beta is None:
+            return [errors, values.q_values]
+        clone, q_values = policy_terms(values)
+        return [errors, values.log_prior + clone + self._beta * q_values]

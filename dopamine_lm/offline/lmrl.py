@@ -1,8 +1,10 @@
 """The records of LMRL-Gym's data files (Abdulhai et al. 2023)."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from dopamine_lm import legacy
 from dopamine_lm.errors import UserError
 from dopamine_lm.offline.episodes import ANYTHING, FLAG, NUMBER, TEXT, Fields, Kind, LoggedEpisode
 
@@ -13,7 +15,11 @@ _PAIR = Kind(
     lambda value: type(value) is list and len(value) == 2 and TEXT.fits(value[0]) and FLAG.fits(value[1]),
 )
 _QUESTION = Kind('a question and its answer, parted by "? "', lambda value: TEXT.fits(value) and "? " in value)
-_ROLE = Kind("Dealer or Buyer", lambda value: TEXT.fits(value) and value.lower() in ("dealer", "buyer"))
+_ROLE = Kind(
+    "Dealer, Seller or Buyer", lambda value: TEXT.fits(value) and value.lower() in ("dealer", "seller", "buyer")
+)
+_PRICE = Kind("0, or a number of 1 or more", lambda value: NUMBER.fits(value) and (value == 0 or value >= 1))
+_MOST_QUESTIONS = 20
 
 
 def is_step(item: Any) -> bool:
@@ -53,33 +59,85 @@ def _from_sequence(fields: Fields) -> LoggedEpisode:
     return _from_pieces(pieces, bool(fields.one("done", FLAG)))
 
 
-def _from_pair(state: str, action: str) -> Callable[[Fields], LoggedEpisode]:
-    """Chess positions, each with a move to clone."""
-    return lambda fields: LoggedEpisode(
-        [fields.one(state, TEXT), ""], [fields.one(action, TEXT)], [0.0], terminated=True, has_rewards=False
-    )
+def whole_games(episodes: Iterable[LoggedEpisode]) -> Iterator[LoggedEpisode]:
+    """Joins the records of single moves into games. Other episodes pass as they are."""
+    game: LoggedEpisode | None = None
+    for episode in episodes:
+        if game and episode.is_move:
+            game.observations[-1:] = episode.observations
+            game.actions += episode.actions
+            game.rewards += episode.rewards
+            game.terminated, game.next_record_follows = episode.terminated, episode.next_record_follows
+        else:
+            yield from [game] if game else []
+            game = episode
+        if not game.next_record_follows:
+            yield game
+            game = None
+    yield from [game] if game else []
+
+
+def _to_clone(fields: Fields, state: str = "in_text", action: str = "out_text") -> LoggedEpisode:
+    """A chess position with a move."""
+    return LoggedEpisode([fields.one(state, TEXT), ""], [fields.one(action, TEXT)], [0.0], True, has_rewards=False)
+
+
+def _from_move(fields: Fields) -> LoggedEpisode:
+    """A move of a chess game. Without a reward and an ending, it can only be cloned."""
+    if legacy.format_1.get() or not ("reward" in fields or "done" in fields):
+        return _to_clone(fields, "from_state", "action")
+    state, done = fields.one("from_state", TEXT), bool(fields.one("done", FLAG))
+    after = [fields.one(name, TEXT) for name in ("next_state", "to_state") if name in fields]
+    observations, reward = [state, [*after, "" if done else state][0]], float(fields.one("reward", NUMBER))
+    move = LoggedEpisode(observations, [fields.one("action", TEXT)], [reward], done)
+    move.is_move, move.next_record_follows = True, not (done or after)
+    return move
+
+
+def _from_lines(fields: Fields) -> LoggedEpisode:
+    has_roles = any(isinstance(line, dict) for line in fields.each("lines", ANYTHING))
+    return _from_sale(fields) if has_roles else _from_questions(fields)
 
 
 def _from_questions(fields: Fields) -> LoggedEpisode:
     """Twenty Questions and Guess My City. A question costs 1, but for a right last one. `word` is the secret."""
     pieces: list[Piece] = []
-    for line in fields.each("lines", _QUESTION):
+    lines = fields.each("lines", _QUESTION)
+    for line in lines:
         question, _, answer = line.rpartition("? ")
         pieces += [(f"{question}?", True, -1), (answer, False, 0)]
-    episode = _from_pieces(pieces, terminated=True)
-    episode.rewards[-1] += fields.one("correct", FLAG)
+    correct = fields.one("correct", FLAG)
+    episode = _from_pieces(pieces, terminated=bool(correct) or len(lines) >= _MOST_QUESTIONS or legacy.format_1.get())
+    episode.rewards[-1] += correct
     return episode
 
 
 def _from_sale(fields: Fields) -> LoggedEpisode:
-    """Car Dealer. The agent is the dealer, who does not know `buyer_info`, and earns the price over the list price."""
+    """Car Dealer. The agent is the dealer, who does not know `buyer_info`."""
     lines = [Fields(line, f"lines[{index}].") for index, line in enumerate(fields.each("lines", ANYTHING))]
-    pieces = [(line.one("text", TEXT), line.one("role", _ROLE).lower() == "dealer", 0.0) for line in lines]
-    episode, output = _from_pieces(pieces, terminated=True), Fields(fields.one("output", ANYTHING), "output.")
-    if output.one("car_bought", FLAG) and "buy_price" in output and "msrp" in output:
-        price = Kind("a number of 1 or more", lambda value: NUMBER.fits(value) and value >= 1)
-        episode.rewards[-1] = output.one("buy_price", NUMBER) / output.one("msrp", price)
+    pieces: list[Piece] = []
+    for is_dealers, turn in itertools.groupby(lines, lambda line: line.one("role", _ROLE).lower() != "buyer"):
+        texts = [line.one("text", TEXT) for line in turn]
+        is_one_action = is_dealers and not legacy.format_1.get()
+        pieces += [(text, is_dealers, 0.0) for text in ([" ".join(texts)] if is_one_action else texts)]
+    episode = _from_pieces(pieces, terminated=True)
+    episode.rewards[-1] = _sale_reward(fields, Fields(fields.one("output", ANYTHING), "output."))
     return episode
+
+
+def _sale_reward(fields: Fields, output: Fields) -> float:
+    """A sale earns the price over the mean of budget and list price. No sale costs what the budget left over."""
+    is_sold = output.one("car_bought", FLAG)
+    if (
+        "msrp" not in output
+        or (is_sold and "buy_price" not in output)
+        or not (list_price := output.one("msrp", _PRICE))
+    ):
+        return 0.0
+    if legacy.format_1.get():
+        return output.one("buy_price", NUMBER) / list_price if is_sold else 0.0
+    budget = Fields(fields.one("buyer_info", ANYTHING), "buyer_info.").one("budget", _PRICE)
+    return output.one("buy_price", _PRICE) / ((budget + list_price) / 2) if is_sold else 1 - budget / list_price
 
 
 def _from_pieces(pieces: Iterable[Piece], terminated: bool) -> LoggedEpisode:
@@ -110,8 +168,7 @@ def _ends(dones: list[Any], name: str, last: int) -> bool:
 READERS: dict[str, Callable[[Fields], LoggedEpisode]] = {
     "text_history": _from_history,
     "sequence": _from_sequence,
-    "from_state": _from_pair("from_state", "action"),
-    "in_text": _from_pair("in_text", "out_text"),
-    "output": _from_sale,
-    "lines": _from_questions,
+    "from_state": _from_move,
+    "in_text": _to_clone,
+    "lines": _from_lines,
 }

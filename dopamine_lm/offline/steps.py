@@ -25,12 +25,13 @@ class StepFiller:
     def __init__(self, actor: Actor, dataset: Dataset, clip_rewards: bool) -> None:
         self._actor, self._dataset, self._clip_rewards = actor, dataset, clip_rewards
 
-    def fill(self, replay: Replay, episodes: Iterable[LoggedEpisode]) -> None:
+    def fill(self, replay: Replay, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
         for episode in episodes:
             with located(episode.place):
                 steps = [self._step(episode, index) for index in range(len(episode.observations))]
                 actions = [self._action(episode, index, step) for index, step in enumerate(steps[:-1])]
             add_episode(replay, self._actor, steps, actions, self._clip_rewards)
+        return np.ones(len(replay), bool)
 
     def _step(self, episode: LoggedEpisode, index: int) -> TimeStep:
         spec, last = self._actor.spec, index == len(episode.actions)

@@ -66,9 +66,9 @@ def sampled(task: Generation, sampler: Sampler, seeds: range, beta: float | None
     for start in range(0, len(seeds), at_once):
         own = seeds[start : start + at_once]
         rows = [task.train[seed % len(task.train)] for seed in own]
-        texts = [each.text for each in sampler.complete([row["prompt"] for row in rows], own[0], beta)]
-        for row, text, reward in zip(rows, texts, task.reward(rows, texts), strict=True):
-            yield {"prompt": row["prompt"], "completion": text, "reward": reward}
+        completions = sampler.complete([row["prompt"] for row in rows], own[0], beta)
+        for row, completion, reward in zip(rows, completions, task.score(rows, completions), strict=True):
+            yield {"prompt": row["prompt"], "completion": completion.text, "reward": reward}
 
 
 def write_dataset(path: Path, records: Iterable[Record]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas
 
-from dopamine_lm.errors import UserError, did_you_mean, warn
+from dopamine_lm.errors import UserError, did_you_mean, warn, without_controls
 from dopamine_lm.results import statistics
 from dopamine_lm.results.curves import Curve
 
@@ -42,6 +42,10 @@ class Comparison:
 def compare(curves: Sequence[Curve], metric: str | None, methods: Sequence[str], max_steps: int | None) -> Comparison:
     """`methods` chooses and orders them, each as 'name' or 'name -> new name'."""
     curves = _chosen(curves, methods) if methods else curves
+    curves = [
+        dataclasses.replace(curve, method=without_controls(curve.method), task=without_controls(curve.task))
+        for curve in curves
+    ]
     metric = _metric(curves, metric)
     traces: dict[str, dict[str, list[Trace]]] = defaultdict(lambda: defaultdict(list))  # by task and method
     for curve in curves:
@@ -70,7 +74,7 @@ def compare(curves: Sequence[Curve], metric: str | None, methods: Sequence[str],
         if len(set(map(len, normalised))) > 1:
             warn(f"{method} has more runs on some tasks than on others, and those weigh more across tasks.")
         across_tasks[method] = _line(statistics.interquartile_mean, normalised, f"{method} across tasks")
-    return Comparison(metric, shown, tasks, across_tasks, normalisation, len(scales))
+    return Comparison(without_controls(metric), shown, tasks, across_tasks, normalisation, len(scales))
 
 
 def _chosen(curves: Sequence[Curve], methods: Sequence[str]) -> list[Curve]:

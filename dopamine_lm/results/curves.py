@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -42,7 +43,9 @@ def read_json(path: Path) -> Iterator[Curve]:
         yield from _dopamines(path, content) if isinstance(content, list) else _baseline(path, content)
     except UserError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except RecursionError:
+        raise UserError(f"{path} nests its brackets too deeply: the limit for a curve file is two levels.") from None
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise UserError(
             f"{path} is neither one of our baselines nor Dopamine's list of Iteration, Value and Agent: {error!r}."
         ) from None
@@ -51,8 +54,10 @@ def read_json(path: Path) -> Iterator[Curve]:
 def _baseline(path: Path, record: dict[str, Any]) -> Iterator[Curve]:
     if "command" in record and "steps" not in record:  # a measurement that is no curve
         return
-    columns = ("steps", "train_return", "eval_return")
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*(record[name] for name in columns), strict=True)]
+    rows = [
+        {"steps": int(steps), "train_return": _number(train), "eval_return": _number(evaluated)}
+        for steps, train, evaluated in zip(record["steps"], record["train_return"], record["eval_return"], strict=True)
+    ]
     method, task = path.stem.rpartition("_")[0] or path.stem, task_name(record["environment"], record.get("game"))
     yield Curve(f"{method} (baseline)", task, record["seed"], path, rows)
 
@@ -71,10 +76,13 @@ def _dopamines(path: Path, records: list[dict[str, Any]]) -> Iterator[Curve]:
         # An agent's runs follow one another, with nothing between them but the iteration's fall.
         if (earlier := runs.get((agent, seeds[agent]))) and steps <= earlier[-1]["steps"]:
             seeds[agent] += 1
-        value = None if record["value"] is None else float(record["value"])
-        runs.setdefault((agent, seeds[agent]), []).append({"steps": steps, "train_return": value})
+        runs.setdefault((agent, seeds[agent]), []).append({"steps": steps, "train_return": _number(record["value"])})
     for (agent, seed), rows in runs.items():
         yield Curve(f"{agent} (Dopamine)", game, seed, path, rows)
+
+
+def _number(value: Any) -> float | None:
+    return None if value is None or not math.isfinite(float(value)) else float(value)
 
 
 def _atari_game(name: str) -> str | None:

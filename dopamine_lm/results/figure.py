@@ -1,8 +1,10 @@
 """Draws a comparison. It uses no pyplot, so it needs no display and leaves a notebook's figures alone."""
 
 import io
+import itertools
 import math
 import textwrap
+import warnings
 from typing import Any
 
 import matplotlib
@@ -12,11 +14,14 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from dopamine_lm.errors import UserError, warn
 from dopamine_lm.results.comparison import Comparison, Lines
+from dopamine_lm.results.fonts import families_for
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
+_LINES = list(itertools.product(("", "s", "^", "x"), _DASHES, _COLOURS))
 _METRICS = {"eval_return": "Evaluation return", "train_return": "Training return"}
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -27,6 +32,7 @@ _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "grid.color": "0.92",
     "lines.linewidth": 1.6,
+    "lines.markersize": 4,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "svg.fonttype": "none",
     "text.parse_math": False,  # a $ in a method's name is text
@@ -42,15 +48,21 @@ def draw(comparison: Comparison, with_tasks: bool, with_aggregate: bool, file_fo
     heights = [math.ceil(len(tasks) / columns) * _PANEL_HEIGHT] if tasks else []
     heights += [max(_PANEL_HEIGHT, 0.25 * len(comparison.across_tasks))] * with_aggregate
     width = max(columns, 2 if with_aggregate else 1.4) * _PANEL_WIDTH
+    if len(comparison.methods) > len(_LINES):
+        raise UserError(f"A figure tells {len(_LINES)} methods apart. Choose with --method, or write only the .csv.")
     styles = {
-        method: {"color": _COLOURS[n % len(_COLOURS)], "linestyle": _DASHES[n // len(_COLOURS) % len(_DASHES)]}
-        for n, method in enumerate(comparison.methods)
+        method: {"color": colour, "linestyle": dashes, "marker": marker}
+        for method, (marker, dashes, colour) in zip(comparison.methods, _LINES, strict=False)
         if tasks or method in comparison.across_tasks
     }
+    fonts, missing = families_for("".join([*styles, *tasks, comparison.metric]))
+    if missing and file_format != "svg":  # whose viewer brings the fonts
+        warn(f"No installed font has {''.join(sorted(missing))}. Install one, write an .svg, or rename with --method.")
     labels = [textwrap.fill(method, int(width * _CHARACTERS_AN_INCH) - 8) for method in styles]
     per_row = max(1, int(width * _CHARACTERS_AN_INCH) // (max(map(len, labels)) + 8))
     legend_rows = math.ceil(len(labels) / per_row)
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE | {"font.family": fonts}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure((width, sum(heights) + _LEGEND_ROW * (legend_rows + 1)), layout="constrained")
         rows = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
         for place, (task, lines) in enumerate(tasks.items()):
@@ -69,7 +81,8 @@ def draw(comparison: Comparison, with_tasks: bool, with_aggregate: bool, file_fo
 
 def _curves(axes: Axes, lines: Lines, styles: dict[str, Any]) -> None:
     for method, (steps, (value, low, high), _) in lines.items():
-        axes.plot(steps, value, marker="o" if len(steps) == 1 else "", **styles[method])
+        marker = styles[method]["marker"] or ("o" if len(steps) == 1 else "")
+        axes.plot(steps, value, **styles[method] | {"marker": marker}, markevery=max(1, len(steps) // 8))
         axes.fill_between(steps, low, high, color=styles[method]["color"], alpha=0.18, linewidth=0)
     axes.set(xlabel="Steps", xlim=(0, None))
     axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(6, steps=[1, 2, 5, 10]))

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import tempfile
 from pathlib import Path
 
 from dopamine_lm.errors import UserError, warn
@@ -26,13 +27,21 @@ def write_report(comparison: Comparison, output: Path, panels: str) -> str:
     if file_format != "csv":
         with_aggregate = panels != "tasks" and bool(comparison.across_tasks)
         contents[output] = draw(comparison, panels != "aggregate", with_aggregate, file_format)
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        for path, content in contents.items():
-            path.write_bytes(content)
-    except OSError as error:
-        raise UserError(f"{error.filename} cannot be written: {error.strerror}.") from None
+    _write_all_or_none(contents)
     return table
+
+
+def _write_all_or_none(contents: dict[Path, bytes]) -> None:
+    path = next(reversed(contents))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            for path in reversed(contents):
+                Path(scratch, path.name).write_bytes(contents[path])
+            for path in reversed(contents):
+                Path(scratch, path.name).replace(path)
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def _table(comparison: Comparison) -> str:

@@ -1,4 +1,4 @@
-"""metrics.jsonl and TensorBoard. Both are made from the history that the newest checkpoint holds."""
+"""metrics.jsonl and TensorBoard. Both follow the history that the newest checkpoint holds."""
 
 import io
 import json
@@ -48,12 +48,14 @@ class MetricsLog:
         self._events = folder.tensorboard / "events.out.tfevents.0.dopamine_lm"
 
     def match(self, history: History) -> None:
-        """Makes both logs say exactly what `history` does, however the last process left them."""
+        """Makes both logs say what `history` does, however the last process left them. Logged texts are kept."""
         self._events.parent.mkdir(exist_ok=True)
         header = _record(Event(file_version="brain.Event:2"))
+        logged = _whole_records(self._events.read_bytes() if self._events.exists() else b"")
+        events = (logged.get((entry.ended_at, entry.metrics["steps"])) or _event(entry) for entry in history)
         for path, expected in (
             (self._lines, b"".join(_line(entry.metrics) for entry in history)),
-            (self._events, header + b"".join(_event(entry) for entry in history)),
+            (self._events, header + b"".join(events)),
         ):
             found = path.read_bytes() if path.exists() else b""
             if expected.startswith(found):  # appending keeps an open TensorBoard following the file
@@ -110,6 +112,23 @@ def _tag(name: str) -> str:
 
 
 def _record(event: Event) -> bytes:
+    return _framed(event.SerializeToString())
+
+
+def _framed(payload: bytes) -> bytes:
+    """A TFRecord: 8 bytes of length, 4 of checksum, the payload, and 4 more of checksum."""
     buffer = io.BytesIO()
-    RecordWriter(buffer).write(event.SerializeToString())
+    RecordWriter(buffer).write(payload)
     return buffer.getvalue()
+
+
+def _whole_records(content: bytes) -> dict[tuple[float, int], bytes]:
+    """Returns an event file's undamaged records, by their time and step."""
+    records, start = {}, 0
+    while start < len(content):
+        record = content[start : start + 16 + int.from_bytes(content[start : start + 8], "little")]
+        if _framed(record[12:-4]) == record:
+            event = Event.FromString(record[12:-4])
+            records[event.wall_time, event.step] = record
+        start += len(record)
+    return records

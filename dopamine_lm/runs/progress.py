@@ -5,6 +5,7 @@ import sys
 from rich import progress
 from rich.console import Console
 
+from dopamine_lm.errors import for_terminal
 from dopamine_lm.runs.metrics import Metrics
 
 
@@ -37,7 +38,7 @@ class Display:
         self._task = self._bar.add_task("steps")
 
     def say(self, message: str) -> None:
-        self._console.print(message)
+        self._console.print(for_terminal(message))
 
     def bar(self, steps: int, total: int) -> progress.Progress:
         """Returns a context manager that shows the bar."""

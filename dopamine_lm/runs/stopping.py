@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop, which the run honours between two steps."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, which the run honours between two steps."""
 
 import signal
 import threading
@@ -20,7 +20,9 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            # Windows has no SIGHUP, and under nohup a run is meant to outlive its terminal.
+            hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+            for number in (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])):
                 self._outer_handlers[number] = signal.signal(number, self._handle)
         return self
 
@@ -35,7 +37,7 @@ class StopSignals:
     def pop_exception(self) -> BaseException:
         """What the signal would have done to the caller."""
         received, self.received = self.received, None
-        return KeyboardInterrupt() if received == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+        return KeyboardInterrupt() if received == signal.SIGINT else SystemExit(128 + (received or 0))
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.received == number == signal.SIGINT:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import math
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Sequence
@@ -54,10 +55,15 @@ class Plan:
 
     def after(self, path: Path) -> "Plan":
         """Returns a file's plan, with this one laid over it."""
+        text = read_text(path, "sweep file")
         try:
-            written = {key.lower(): value for key, value in tomllib.loads(read_text(path, "sweep file")).items()}
-        except tomllib.TOMLDecodeError as error:
+            table = tomllib.loads(text)
+        except ValueError as error:
             raise UserError(f"The sweep file {path} is not TOML: {error}.") from None
+        except RecursionError:
+            raise UserError(f"The sweep file {path} nests brackets, and the limit is one list for a key.") from None
+        if len(written := {key.lower(): value for key, value in table.items()}) < len(table):
+            raise UserError(f"{path} has keys that differ only in letter case.")
         keys = [field.name for field in dataclasses.fields(self)]
         for unknown in written.keys() - keys:
             raise UserError(f"{path} has {unknown!r}.{did_you_mean(unknown, keys)} Its keys are {', '.join(keys)}.")
@@ -71,6 +77,11 @@ class Plan:
             (*lists["grid"], *self.grid),
             self.seeds or lists["seeds"],
         )
+
+    def jobs_after(self, path: Path, base_dir: Path) -> list[Job]:
+        plan = self.after(path)
+        with located(f"In the sweep of {path}"):
+            return plan.jobs(base_dir, beside=path.parent)
 
     def jobs(self, base_dir: Path, beside: Path) -> list[Job]:
         """Seed by seed, so that a sweep that is cut short has some of every point. Gin files may lie `beside`."""
@@ -133,7 +144,7 @@ def _axis(text: str, beside: Path) -> tuple[str, list[Choice]]:
 
 
 def _found(names: Iterable[str], beside: Path) -> tuple[str, ...]:
-    return tuple(str(beside / name) if (beside / name).is_file() else name for name in names)
+    return tuple(str(beside / name) if os.path.isfile(beside / name) else name for name in names)
 
 
 def _folder_name(point: Point) -> str:

@@ -6,12 +6,12 @@ import os
 import socket
 import threading
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from dopamine_lm.errors import UserError, import_extra, warn
 from dopamine_lm.sweeps.grid import Job
-from dopamine_lm.sweeps.worker import Ending, attempt
+from dopamine_lm.sweeps.worker import SECONDS_TO_SAVE, Ending, attempt
 
 
 class Pool(Protocol):
@@ -58,9 +58,13 @@ class RayPool:
             warn(f"No node has {cpus_per_run} CPUs and {gpus_per_run:g} GPUs. The runs wait until one joins.")
         # The sweep does the retrying, in the same way for both pools.
         self._attempt = self._ray.remote(num_cpus=cpus_per_run, num_gpus=gpus_per_run, max_retries=0)(attempt)
+        self._hides_gpus = not gpus_per_run
+        self._tasks: dict[concurrent.futures.Future[Ending], Any] = {}
 
     def submit(self, job: Job) -> concurrent.futures.Future[Ending]:
-        return self._attempt.remote(job, self._threads, Path.cwd()).future()
+        task = self._attempt.remote(job, self._threads, Path.cwd(), hides_gpus=self._hides_gpus)
+        self._tasks[future := task.future()] = task
+        return future
 
     def ending(self, future: concurrent.futures.Future[Ending]) -> Ending:
         try:
@@ -71,4 +75,8 @@ class RayPool:
             return Ending("died", f"Ray lost its worker ({type(error).__name__}).")
 
     def close(self) -> None:
+        for future, task in reversed(self._tasks.items()):  # those that wait first, or they would start
+            if not future.done():
+                self._ray.cancel(task)
+        concurrent.futures.wait(self._tasks, SECONDS_TO_SAVE)
         self._ray.shutdown()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.live import Live
 
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, for_terminal
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.progress import plain_console
 from dopamine_lm.runs.stopping import StopSignals
@@ -41,6 +41,8 @@ class _Sweep:
 
     def run(self, signals: StopSignals) -> None:
         for status in self._statuses:
+            if signals.received:
+                return
             if status.state == "done":
                 status.refresh()
             else:
@@ -57,7 +59,8 @@ class _Sweep:
                     if status.cells() != before and not self._console.is_terminal:  # a file gets no live table
                         self._console.print("  ".join(status.cells()).strip())
                 live.update(table(self._statuses, max(self._console.height - 4, 1)), refresh=True)
-            live.update(table(self._statuses, len(self._statuses)))
+            if not signals.received:
+                live.update(table(self._statuses, len(self._statuses)))
         if not self._console.is_terminal:
             self._console.line()
 
@@ -78,5 +81,5 @@ class _Sweep:
             status.restarts += 1
             self._submit(status)
         else:
-            self._console.print(f"{job.folder} failed: {status.reason}")
+            self._console.print(for_terminal(f"{job.folder} failed: {status.reason}"))
             status.state = "failed"

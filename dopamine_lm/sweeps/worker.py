@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,7 +20,7 @@ from dopamine_lm.sweeps import folder
 from dopamine_lm.sweeps.grid import Job, digest_of
 
 _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
-_SECONDS_TO_SAVE = 300  # for an earlier attempt that still holds the folder
+SECONDS_TO_SAVE = 300  # for an attempt that has been told to stop
 
 
 class Ending(NamedTuple):
@@ -27,7 +28,10 @@ class Ending(NamedTuple):
     reason: str = ""
 
 
-def attempt(job: Job, threads: int, working_dir: Path, stop: threading.Event | None = None) -> Ending:
+def attempt(
+    job: Job, threads: int, working_dir: Path, stop: threading.Event | None = None, hides_gpus: bool = False
+) -> Ending:
+    """Without `stop` this is a task of Ray's, which is stopped by a KeyboardInterrupt or by killing its worker."""
     if not (folder.is_enrolled(job) and working_dir.is_dir()):
         missing = working_dir if folder.is_enrolled(job) else job.folder
         return Ending("failed", f"{socket.gethostname()} cannot see {missing}. Every node needs it at that path.")
@@ -38,7 +42,10 @@ def attempt(job: Job, threads: int, working_dir: Path, stop: threading.Event | N
     command = [sys.executable, "-m", __name__, str(job.folder), f"--seed={job.seed}"]
     command += [f"--gin_files={name}" for name in job.gin_files]
     command += [f"--gin_bindings={binding}" for binding in job.gin_bindings]
-    variables = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", **os.environ, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
+    if stop is None and os.name == "posix":  # a worker of Ray's kills its children as it ends, but not theirs
+        command = ["sh", "-c", '"$@"; exit $?', "sh", *command]
+    variables = {**os.environ, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
+    variables |= {"CUDA_VISIBLE_DEVICES": ""} if hides_gpus else {}
     with (job.folder / folder.LOG).open("a+", encoding="utf-8", errors="replace") as log:
         print(f"Starting on {socket.gethostname()}, with {threads} thread(s).", file=log, flush=True)
         began_at = log.tell()
@@ -46,11 +53,15 @@ def attempt(job: Job, threads: int, working_dir: Path, stop: threading.Event | N
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=variables, start_new_session=True
         ) as process:
-            while process.returncode is None and not (stop and stop.is_set()):
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(0.2)
+            _wait(process, stop)  # leaving the block closes the pipe, and waits for the save
         log.seek(began_at)
         return _ending(process.returncode, log.read())
+
+
+def _wait(process: subprocess.Popen, stop: threading.Event | None) -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        while process.poll() is None and not (stop and stop.is_set()):
+            time.sleep(0.2)
 
 
 def _ending(status: int, output: str) -> Ending:
@@ -70,7 +81,7 @@ def _stop_with_the_parent() -> None:
 
 def _train(base_dir: str, *flags: str) -> int:
     threading.Thread(target=_stop_with_the_parent, daemon=True).start()
-    with contextlib.suppress(filelock.Timeout), filelock.FileLock(RunFolder(base_dir).lock_file, _SECONDS_TO_SAVE):
+    with contextlib.suppress(filelock.Timeout), filelock.FileLock(RunFolder(base_dir).lock_file, SECONDS_TO_SAVE):
         pass
     return cli.main(["train", f"--base_dir={base_dir}", *flags])
 

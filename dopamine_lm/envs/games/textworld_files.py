@@ -1,8 +1,10 @@
 """Finds TextWorld's game files, or generates them."""
 
 import hashlib
+import importlib.metadata
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -73,14 +75,22 @@ class GeneratedGames(Sequence[Path]):
         return game
 
     def _make(self, seed: int, path: Path) -> None:
-        program = Path(sys.executable).with_name("tw-make")
-        command = [sys.executable, str(program), *self._arguments, f"--seed={seed}", f"--output={path}", "--silent"]
+        command = [sys.executable, _tw_make(), *self._arguments, f"--seed={seed}", f"--output={path}", "--silent"]
         # Its generator walks through sets, so a seed gives one game only under one hash seed.
         environment = {**os.environ, "PYTHONHASHSEED": "0"}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, start_new_session=True)
         if result.returncode:
             reason = (result.stderr.strip().splitlines() or [f"status {result.returncode}"])[-1]
             raise UserError(f"TextWorld could not make {' '.join(self._arguments)} with seed {seed}: {reason}")
+
+
+def _tw_make() -> str:
+    """pip records where it put the script, which need not be beside Python or on the PATH."""
+    recorded = (str(file.locate()) for file in importlib.metadata.files("textworld") or () if file.name == "tw-make")
+    for program in (*recorded, shutil.which("tw-make")):
+        if program and os.path.isfile(program):
+            return program
+    raise UserError("TextWorld's program tw-make is missing. Install the package textworld again.")
 
 
 def _as_flags(settings: Mapping[str, Any]) -> list[str]:

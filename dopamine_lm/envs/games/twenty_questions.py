@@ -8,7 +8,7 @@ import gymnasium
 
 from dopamine_lm.envs.games.common import Start, Step, pick, require_offered, text_space
 from dopamine_lm.errors import UserError
-from dopamine_lm.text_files import read_table
+from dopamine_lm.tables import read_table
 
 _TURNS = 20
 _OUR_TABLE = Path(__file__).with_suffix(".csv")
@@ -47,7 +47,7 @@ def _guess(name: str) -> str:
 
 
 def _read_table(path: str | os.PathLike[str]) -> dict[str, dict[str, bool]]:
-    (_, (_, *questions)), *rows = read_table(path, "table")
+    (_, (_, *questions)), *rows = read_table(Path(path), "table")
     if not rows or not questions or not all(questions):
         raise UserError(f"{path} needs a question over each column but the first, and a row for each object.")
     table = {}

@@ -1,0 +1,84 @@
+"""Fetches a model's files from the Hugging Face Hub, or finds them in its cache."""
+
+import contextlib
+import fnmatch
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled, RepositoryNotFoundError, RevisionNotFoundError
+
+from dopamine_lm.errors import UserError, warn
+
+_SECONDS_TO_ANSWER = 10
+
+
+class NotFetched(UserError):
+    is_unknown = False  # the Hub answered, and has no model of that name
+
+
+def fetch(name: str, revision: str | None, patterns: Sequence[str], vet: Callable[[Path], object]) -> Path:
+    """Returns the folder, whose name is the commit. `vet` sees its config.json before the rest is downloaded."""
+    cached = _whole_in_cache(name, revision)
+    if cached and re.fullmatch("[0-9a-f]{40}", revision or ""):  # a commit cannot have changed
+        return cached
+    try:
+        listed = huggingface_hub.model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER).siblings or []
+        folder = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
+        vet(folder)
+        wanted = [each.rfilename for each in listed if "/" not in each.rfilename]
+        wanted = [file for file in wanted if any(fnmatch.fnmatch(file, pattern) for pattern in patterns)]
+        # The weights come last, so that a cache that has them is whole.
+        for file in sorted(wanted, key=lambda file: file.endswith(".safetensors")):
+            huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+        return folder
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        if cached:
+            if not isinstance(error, OfflineModeIsEnabled):
+                warn(f"Using the cached {name}, at revision {cached.name}, because {_cause(error)}.")
+            return cached
+        at = f" at revision {revision}" if revision else ""
+        failure = NotFetched(f"The model {name!r}{at} is not a folder or in the cache, and {_cause(error)}.")
+        failure.is_unknown = isinstance(error, RepositoryNotFoundError | ValueError) or _status(error) in (403, 404)
+        raise failure from None
+
+
+def _whole_in_cache(name: str, revision: str | None) -> Path | None:
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        if not isinstance(config, str):
+            return None
+        folder = Path(config).parent
+        index = folder / "model.safetensors.index.json"
+        weights = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+        has_vocabulary = any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
+        if has_vocabulary and all((folder / file).exists() for file in set(weights)):
+            return folder
+    return None
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _cause(error: BaseException) -> str:
+    while _status(error) is None and error.__cause__:  # huggingface_hub wraps a failed download in "not in the cache"
+        error = error.__cause__
+    match error:
+        case OfflineModeIsEnabled():
+            return "HF_HUB_OFFLINE is set"
+        case GatedRepoError():
+            return "it is gated: accept its terms on the Hugging Face Hub, and set HF_TOKEN"
+        case RepositoryNotFoundError():
+            return "the Hugging Face Hub has no such model, or it is private and needs HF_TOKEN"
+        case RevisionNotFoundError():
+            return "the Hugging Face Hub has no such revision"
+    if _status(error) == 429:
+        return "the Hugging Face Hub answered 429 (too many requests); wait, or set HF_TOKEN"
+    if _status(error):
+        return f"the Hugging Face Hub answered {_status(error)} ({error.response.reason})"  # type: ignore[attr-defined]
+    return f"fetching it from the Hugging Face Hub failed ({type(error).__name__}: {str(error).strip().rstrip('.')})"

@@ -1,0 +1,24 @@
+"""Finds installed fonts for the characters that Matplotlib's own lacks, such as Chinese ones."""
+
+import contextlib
+
+import matplotlib
+from matplotlib import font_manager
+
+
+def families_for(text: str) -> tuple[list[str], set[str]]:
+    """Returns font families to fall back through, and the characters that none of them has."""
+    families = list(matplotlib.rcParams["font.family"])
+    missing = _lacking(font_manager.findfont(font_manager.FontProperties()), set(text) - {"\n"})
+    for path in sorted(font_manager.findSystemFonts()) if missing else ():
+        with contextlib.suppress(OSError, RuntimeError, NotImplementedError):  # a bitmap font, or a damaged one
+            if missing and (remaining := _lacking(path, missing)) < missing:
+                font_manager.fontManager.addfont(path)  # its cache may be older than the font
+                families.append(font_manager.get_font(path).family_name)
+                missing = remaining
+    return families, missing
+
+
+def _lacking(font_file: str, characters: set[str]) -> set[str]:
+    present = font_manager.get_font(font_file).get_charmap()
+    return {character for character in characters if ord(character) not in present}

@@ -1,0 +1,131 @@
+"""Saves model folders with PyTorch's current transformers, and what it computes from each. It needs no TensorFlow.
+
+python tests/pytorch_reference.py FOLDER
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import tiny_models
+
+TINY_TEXTS = ("open the red door", "go north the blue door go south")
+REAL_TEXTS = ("How many people live in Berlin?", " Berlin has 3,520,031 inhabitants,\n{naïve} 北.")
+DECODED = [4, 9, 5]  # what a generator has written so far
+
+BERT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+SIZES = {
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), BERT),
+    "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 32},
+    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2},
+    "t5": {"d_model": 16, "num_layers": 2, "num_heads": 2, "d_kv": 8, "d_ff": 32, "decoder_start_token_id": 1},
+}
+ACTIVATIONS = ("gelu_10", "gelu_fast", "gelu_new", "mish", "quick_gelu", "relu", "sigmoid", "silu", "tanh")
+BERT_CHANGES = [{}, {"layer_norm_eps": 0.5}, {"is_decoder": True}, {"type_vocab_size": 1}, {"pad_token_id": 0}]
+T5_CHANGES = [
+    *({"feed_forward_proj": name} for name in ("relu", "gelu", "gated-gelu", "gated-silu")),
+    {"layer_norm_epsilon": 0.5, "d_kv": 4, "num_decoder_layers": 1},
+    {"relative_attention_num_buckets": 4, "relative_attention_max_distance": 3},
+    {"is_decoder": True},
+    {"use_cache": False},
+]
+GPT2_CHANGES = [
+    {"n_inner": 8, "layer_norm_epsilon": 0.5, "activation_function": "relu", "reorder_and_upcast_attn": True},
+    {"scale_attn_weights": False},
+    {"scale_attn_by_inverse_layer_idx": True},
+    {"add_cross_attention": True},
+]
+# A family, its use, and the entries of its config. In capitals is how it is saved.
+TINY = [
+    *((family, "encode", change) for family in ("bert", "roberta") for change in BERT_CHANGES),
+    *(("bert", "encode", {"hidden_act": name}) for name in (*ACTIVATIONS, "gelu_pytorch_tanh")),
+    ("bert", "encode", {"position_embedding_type": "relative_key"}),
+    ("bert", "encode", {"SHARDED": True}),
+    ("bert", "encode", {"DTYPE": "bfloat16"}),
+    ("bert", "encode", {"DTYPE": "float16"}),
+    ("distilbert", "encode", {"sinusoidal_pos_embds": True, "activation": "relu"}),
+    *(("t5", use, change) for use in ("encode", "generate") for change in T5_CHANGES),
+    ("t5", "generate", {"tie_word_embeddings": False, "OWN_HEAD": True}),
+    ("t5", "generate", {"tie_word_embeddings": False}),
+    ("t5", "generate", {"OWN_HEAD": True}),
+    *(("gpt2", "generate", change) for change in GPT2_CHANGES),
+    ("gpt2", "generate", {"tie_word_embeddings": False}),
+    ("gpt2", "generate", {"OWN_HEAD": True}),
+    *((family, "classify", {"num_labels": 3}) for family in ("bert", "distilbert", "roberta", "xlm-roberta")),
+    ("bert", "classify", {"num_labels": 2, "problem_type": "multi_label_classification"}),
+    ("bert", "classify", {"num_labels": 2, "problem_type": "regression"}),
+    ("bert", "classify", {"num_labels": 1}),
+]
+REAL = [
+    ("google-t5/t5-small", "generate", {}),
+    ("google/flan-t5-small", "generate", {}),
+    ("distilbert/distilgpt2", "generate", {}),
+    ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "encode", {}),
+    ("FacebookAI/roberta-base", "encode", {}),
+    ("cross-encoder/ms-marco-MiniLM-L6-v2", "classify", {}),
+]
+CASES = [*TINY, *REAL]
+
+
+def model_class(name, use):
+    import transformers
+
+    is_t5 = "t5" in name
+    return {
+        "encode": transformers.T5EncoderModel if is_t5 else transformers.AutoModel,
+        "generate": transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM,
+        "classify": transformers.AutoModelForSequenceClassification,
+    }[use]
+
+
+def save_tiny(family, use, change, folder):
+    import torch
+    import transformers
+
+    entries = {key: value for key, value in change.items() if key.islower()}
+    config = transformers.AutoConfig.for_model(family, vocab_size=len(tiny_models.WORDS), **SIZES[family] | entries)
+    model = model_class(family, "generate" if family == "t5" else use).from_config(config)
+    if change.get("OWN_HEAD"):
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    torch.manual_seed(0)
+    for parameter in model.parameters():  # large, so that each setting shows
+        parameter.data.normal_(0, 0.5)
+    model.to(getattr(torch, change.get("DTYPE", "float32")))
+    model.save_pretrained(folder, max_shard_size="8KB" if change.get("SHARDED") else "1GB")
+    tiny_models.save_tokenizer(family, folder)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+
+
+def compute(name, use, folder):
+    import torch
+    import transformers
+
+    first, second = TINY_TEXTS if name in SIZES else REAL_TEXTS
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = model_class(name, use).from_pretrained(folder, dtype=torch.float32).eval()
+    if use == "classify":
+        has_types = getattr(model.config, "type_vocab_size", 0) > 1
+        inputs = tokenizer(first, second, return_tensors="pt", return_token_type_ids=has_types)
+        return {"logits": model(**inputs).logits[0].tolist()}
+    tokens = tokenizer(first + second if name not in SIZES else second, return_tensors="pt").input_ids
+    if use == "encode":
+        outputs = model(input_ids=tokens).last_hidden_state[0]
+    elif "t5" in name:
+        decoded = torch.tensor([[model.config.decoder_start_token_id, *DECODED]])
+        outputs = model(input_ids=tokens, decoder_input_ids=decoded).logits[0, :, :999]
+    else:
+        outputs = model(input_ids=torch.tensor([tokens[0].tolist() + DECODED])).logits[0, -1 - len(DECODED) :, :999]
+    return {"tokens": tokens[0].tolist(), "outputs": outputs.tolist()}
+
+
+if __name__ == "__main__":
+    import transformers
+
+    for number, (name, use, change) in enumerate(CASES):
+        folder = Path(sys.argv[1], str(number))
+        if name in SIZES:
+            save_tiny(name, use, change, folder)
+        else:
+            model_class(name, use).from_pretrained(name).save_pretrained(folder)
+            transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+        (folder / "expected.json").write_text(json.dumps(compute(name, use, folder)))

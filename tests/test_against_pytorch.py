@@ -1,0 +1,64 @@
+"""A folder that PyTorch's current transformers saved gives its numbers here, or is refused by the entry's name."""
+
+import json
+import os
+import subprocess
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import TESTS
+from pytorch_reference import CASES, DECODED, REAL_TEXTS, SIZES, TINY_TEXTS
+
+import dopamine_lm as dlm
+from dopamine_lm.errors import UserError
+from dopamine_lm.networks.backbone import Backbone
+from dopamine_lm.networks.decoders import decoder_of
+from dopamine_lm.networks.families import Use
+from dopamine_lm.networks.model_files import find_model
+
+pytestmark = pytest.mark.full
+
+REFUSED = {
+    ("roberta", "pad_token_id"): "pad_token_id = 0",
+    ("bert", "position_embedding_type"): "position_embedding_type = 'relative_key'",
+    ("gpt2", "scale_attn_weights"): "scale_attn_weights = False",
+    ("gpt2", "scale_attn_by_inverse_layer_idx"): "scale_attn_by_inverse_layer_idx = True",
+    ("gpt2", "tie_word_embeddings"): "lm_head of its own",
+    ("gpt2", "OWN_HEAD"): "lm_head of its own",
+    ("bert", "gelu_pytorch_tanh"): "hidden_act = 'gelu_pytorch_tanh'",
+}
+
+
+def require_same(name, use, change, folder):
+    expected, texts = json.loads((folder / "expected.json").read_text()), TINY_TEXTS if name in SIZES else REAL_TEXTS
+    if use == "classify":
+        logits = np.array(expected["logits"])
+        score = logits[0] if len(logits) == 1 else tf.nn.softmax(logits).numpy()[0]
+        by_problem = {"regression": logits[0], "multi_label_classification": 1 / (1 + np.exp(-logits[0]))}
+        reward = dlm.ClassifierReward(folder, "LABEL_0", as_pair=True if name in SIZES else None)
+        assert reward(texts[:1], texts[1:]) == pytest.approx([by_problem.get(change.get("problem_type"), score)], 1e-3)
+        return
+    backbone = Backbone(find_model(str(folder), None, Use[use.upper()]), None, "float32")
+    tokens = backbone.tokenize(texts[1] if name in SIZES else "".join(texts))[0]
+    assert tokens.tolist() == expected["tokens"]
+    if use == "encode":
+        outputs = backbone.hidden_states(tokens[None], tf.ones([1, len(tokens)]))[0]
+    else:
+        decoder = decoder_of(backbone)
+        outputs = decoder.logits(decoder.read(tf.constant(tokens[None]), tf.constant([DECODED]))[0])[:, :999]
+    assert outputs.numpy() == pytest.approx(np.array(expected["outputs"]), abs=2e-3)
+
+
+def test_each_folder_gives_pytorchs_numbers_or_is_refused(tmp_path, subtests):
+    python = os.environ.get("PYTORCH_PYTHON") or pytest.fail("Set PYTORCH_PYTHON, as .ci/full does.")
+    subprocess.run([python, TESTS / "pytorch_reference.py", tmp_path], check=True)
+    for number, (name, use, change) in enumerate(CASES):
+        messages = [REFUSED[name, each] for each in (*change, *change.values()) if (name, each) in REFUSED]
+        messages += ["is_decoder = True"] * ((name, use, change) == ("t5", "encode", {"is_decoder": True}))
+        with subtests.test(f"{name}, {use}, {change}"):
+            if messages:
+                with pytest.raises(UserError, match=messages[0]):
+                    require_same(name, use, change, tmp_path / str(number))
+            else:
+                require_same(name, use, change, tmp_path / str(number))

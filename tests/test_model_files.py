@@ -1,0 +1,83 @@
+"""What a model's JSON files say takes effect, or is refused by name. test_against_pytorch.py has the numbers."""
+
+import numpy as np
+import pytest
+from tiny_models import WORDS, edit_json
+
+from dopamine_lm.errors import RunWarning, UserError
+from dopamine_lm.generation.endings import Endings
+from dopamine_lm.networks.backbone import Backbone
+from dopamine_lm.networks.decoders import decoder_of
+from dopamine_lm.networks.families import Use
+from dopamine_lm.networks.language_model import LanguageModel, PrefixLayout
+from dopamine_lm.networks.model_files import find_model
+
+pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
+
+GO, RED, BLUE, DOOR = map(WORDS.index, ("go", "red", "blue", "door"))
+
+
+def backbone(folder, use=Use.GENERATE):
+    return Backbone(find_model(str(folder), None, use), None, "float32")
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ("gpt2", "scale_attn_weights", False),
+        ("gpt2", "tie_word_embeddings", False),
+        ("gpt2", "activation_function", "gelu_pytorch_tanh"),
+        ("bert", "position_embedding_type", "relative_key"),
+        ("bert", "pruned_heads", {"0": [1]}),
+        ("bert", "quantization_config", {"load_in_8bit": True}),
+    ],
+)
+def test_an_entry_that_we_cannot_compute_is_refused(edited_model, family, key, value):
+    with pytest.raises(UserError, match=key):
+        backbone(edited_model(family, **{key: value}), Use.GENERATE if family == "gpt2" else Use.ENCODE)
+
+
+@pytest.mark.parametrize("settings", [{"extra_special_tokens": ["[START]"]}, {"tokenizer_class": "TokenizersBackend"}])
+def test_a_tokenizer_that_transformers_5_saved_loads(edited_model, settings):
+    assert backbone(edited_model("gpt2", "tokenizer_config.json", **settings)).plain_tokens("go red") == [GO, RED]
+
+
+def test_t5_scales_its_outputs_only_if_its_config_says_so(edited_model):
+    states = np.ones((1, 16), np.float32)
+    scaled, plain = (
+        decoder_of(backbone(edited_model("t5-generator", scale_decoder_outputs=scales))).logits(states).numpy()
+        for scales in (True, False)
+    )
+    assert plain == pytest.approx(scaled * 16**0.5, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "entry"),
+    [
+        ("config.json", {"eos_token_id": [BLUE, RED]}),
+        ("generation_config.json", {"eos_token_id": RED}),
+        ("generation_config.json", {"eos_token_id": [BLUE, RED]}),
+        ("tokenizer_config.json", {"eos_token": "red"}),
+    ],
+)
+def test_an_end_token_ends_a_completion_wherever_it_is_named(edited_model, file, entry):
+    endings = Endings(backbone(edited_model("gpt2", file, **entry)), ())
+    assert [endings.read([GO, last]) for last in (RED, DOOR)] == [("go", True), ("go door", False)]
+
+
+def test_a_special_token_is_a_stop_string_like_any_other(edited_model):
+    folder = edited_model("gpt2")
+    edit_json(folder, "tokenizer_config.json", additional_special_tokens=["[START]"])
+    endings = Endings(backbone(folder), ["[START]"])
+    assert endings.read([GO, WORDS.index("[START]")]) == ("go", True) and endings.read([GO]) == ("go", False)
+    assert endings.closing_tokens() == [WORDS.index("[START]")]
+
+
+def test_text_that_the_model_cannot_spell_is_reported(tiny_model):
+    model = LanguageModel(PrefixLayout(2, 2), tiny_model("gpt2"), None, 0, None, "float32")
+    model.tokenize("go north")
+    with pytest.warns(RunWarning, match="lacks some of the prompt 'go {'"):
+        model.tokenize("go {")
+    with pytest.warns(RunWarning, match="stop_strings holds '}'"):
+        Endings(model.backbone, ["}"])
