@@ -19,6 +19,7 @@ import time
 import tomllib
 import warnings
 from pathlib import Path
+from pprint import pformat
 
 import gin
 
@@ -185,13 +186,13 @@ class Sweeps:
         table = {"gin_files": ["agents/dqn.gin"], "gin_bindings": "Runner.num_envs = 2", "grid": grid, "Seeds": seeds}
         content = "\n".join(f"{key} = {json.dumps(each, ensure_ascii=False)}" for key, each in table.items())
         points = itertools.product(seeds, *(map(ast.literal_eval, each) for each in axes.values()))
-        return ".toml", saved(rng, content), sorted(map(repr, points))
+        return ".toml", saved(rng, content), sorted(map(pformat, points))
 
     def read(self, path):
         jobs = Plan().jobs_after(path, path.parent)
         assert len({job.folder for job in jobs}) == len(jobs)
         values = [[each.value for each in statements.read((), job.gin_bindings[-len(job.point) :])] for job in jobs]
-        return sorted(repr((job.seed, *each)) for job, each in zip(jobs, values, strict=True))
+        return sorted(pformat((job.seed, *each)) for job, each in zip(jobs, values, strict=True))
 
     def vet(self, path, points):
         table = {key.lower(): each for key, each in tomllib.loads(path.read_text(encoding="utf-8-sig")).items()}

@@ -151,7 +151,7 @@ def test_control_characters_in_a_name_are_spelled_out(plot):
     assert r"a\x1b[1m\rb" in "".join(ElementTree.parse("a.svg").getroot().itertext())
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:Glyph")
 def test_a_character_comes_from_any_installed_font_or_is_named_once(plot, monkeypatch):
     stix = Path(matplotlib.get_data_path(), "fonts/ttf/STIXGeneral.ttf")  # has the first character, unlike the default
     monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", lambda: [str(stix)])

@@ -73,7 +73,7 @@ def test_the_sentiment_classifier_as_a_reward():
 def test_logits_become_the_score_that_the_model_was_trained_for(edited_model, problem_type, expected):
     folder = edited_model("bert-classifier", problem_type=problem_type)
     constant = {"classifier/kernel:0": np.zeros((16, 2), np.float32), "classifier/bias:0": np.float32([-7, -9])}
-    edit_weights(folder, lambda weights: {k: constant.get(k.split("/", 1)[1], v) for k, v in weights.items()})
+    edit_weights(folder, lambda weights: weights | constant)
     assert dlm.ClassifierReward(folder, "negative")(["go"], [" north"]) == pytest.approx([expected], rel=1e-4)
 
 

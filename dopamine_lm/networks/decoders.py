@@ -107,7 +107,7 @@ class SequenceToSequence:
     def logits(self, states: tf.Tensor) -> tf.Tensor:
         model = self._backbone.model
         if model.config.scale_decoder_outputs:
-            states *= states.shape[-1] ** -0.5
+            states = states * states.shape[-1] ** -0.5
         if model.config.tie_word_embeddings:
             return tf.matmul(states, self._backbone.token_embeddings, transpose_b=True)
         return tf.matmul(states, model.lm_head.kernel)
