@@ -89,6 +89,7 @@ def test_every_kind_of_space_trains(kind):
     assert [policy.act(observation) for observation in observations] == [-1, 1]
 
 
+@pytest.mark.full
 def test_stacked_colour_images_train_with_the_default_encoder():
     images = [np.full((36, 36, 3), shade, np.uint8) for shade in (0, 255)]
     space = spaces.Box(0, 255, (36, 36, 3), np.uint8)

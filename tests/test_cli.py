@@ -86,7 +86,8 @@ def test_a_run_starts_quietly_with_its_model_its_device_and_its_folder(tmp_path,
     result = cli(
         "train", f"--base_dir={tmp_path}", *flags(settings), CUDA_VISIBLE_DEVICES="", TF_NUM_INTRAOP_THREADS="1"
     )
-    first, second, third, *_ = result.stderr.splitlines()
+    warning, first, second, third, *_ = result.stderr.splitlines()
+    assert warning.startswith("Warning: The model's vocabulary lacks")
     assert first == f"Training {tiny_model('gpt2')} with QHead (68 weights learn) on the CPU (1 thread)."
     assert second == f"Logs and checkpoints are in {tmp_path}." and third.startswith("iteration 0 ")
 
@@ -108,6 +109,7 @@ def test_an_exception_in_the_users_env_keeps_its_traceback(tmp_path, capsys):
     assert "toy_envs.py" in messages and "return 1 / 0" in messages and "toy/Faulty-v0, lane 0, step 5" in messages
 
 
+@pytest.mark.full
 def test_a_run_folder_imports_nothing_unless_it_is_trusted(tmp_path):
     (tmp_path / "plugin.py").write_text(PLUGIN)
     (tmp_path / "mine.gin").write_text("import plugin\ncreate_environment.name = 'Mine-v0'\nDQNAgent.encoder = @Tanh\n")

@@ -185,6 +185,7 @@ def test_scripted_policies_and_random_moves(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["best", "mixed", "random", "wordle.gz"]
 
 
+@pytest.mark.full
 def test_the_command_writes_what_it_reports(tmp_path):
     result = cli("collect", f"--output={tmp_path}/a/b.jsonl.gz", *flags({"create_environment.name": "Taxi-v4"}))
     episodes = list(read_episodes(tmp_path / "a/b.jsonl.gz"))

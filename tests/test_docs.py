@@ -15,9 +15,12 @@ from dopamine_lm.sweeps.grid import Plan
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"))}
 
 
+QUICK_EXAMPLES = ("usage.md-1", "dopamine.md-1", "agents.md-1", "configuration.md-0", "sweeps.md-0")
+
+
 def examples(language):
     return [
-        pytest.param(code, id=f"{name}-{number}", marks=[pytest.mark.full] * ("distilgpt2" in code))
+        pytest.param(code, id=(key := f"{name}-{number}"), marks=[pytest.mark.full] * (key not in QUICK_EXAMPLES))
         for name, text in sorted(PAGES.items())
         for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
     ]

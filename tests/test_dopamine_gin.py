@@ -61,6 +61,7 @@ def bound(name):
     return str(gin.query_parameter(name)).replace("dopamine_lm.", "")
 
 
+@pytest.mark.full
 def test_a_classic_file_trains_continues_and_evaluates(tmp_path):
     file, run = saved(tmp_path, IMPORTS + CARTPOLE), tmp_path / "run"
     result = cli(
@@ -219,6 +220,7 @@ def test_dopamines_names_over_a_config_of_ours_change_nothing_else():
         dlm.load_gin_configs("atari/dqn.gin", "create_agent.agent_name = 'rainbow'")
 
 
+@pytest.mark.full
 def test_a_part_of_the_users_keeps_a_name_that_dopamine_has_too(tmp_path):
     (tmp_path / "mine.py").write_text("import gin\n@gin.configurable\ndef create_agent(agent_name): return agent_name")
     (tmp_path / "a.gin").write_text("import mine\ncreate_agent.agent_name = 'mine'\nWrappedReplayBuffer.batch_size = 4")

@@ -35,15 +35,14 @@ ON_IMAGES = {
     "atari100k/drq.gin": {"DQNAgent.encoder": "@NatureCNN", "NatureCNN.convolutions": [(8, 3, 1), (8, 4, 2)]},
     "atari/btr.gin": {"DQNAgent.encoder": "@ImpalaCNN", "ImpalaCNN.channels": (8,), "ImpalaCNN.pooled_size": 2},
 }
-# The quick ones hold every head, loss and sampler between them.
 ON_VECTORS = [
-    *(f"atari/{name}.gin" for name in ("dqn", "qr_dqn", "m_iqn", "rainbow")),
-    *(slow(f"atari/{name}.gin") for name in ("double", "dueling", "c51", "iqn", "m_dqn", "dopamine_rainbow")),
+    *(f"atari/{name}.gin" for name in ("dqn", "qr_dqn", "rainbow")),
+    *(slow(f"atari/{name}.gin") for name in ("double", "dueling", "c51", "iqn", "m_dqn", "m_iqn", "dopamine_rainbow")),
     slow("atari100k/der.gin"),
 ]
 
 
-@pytest.mark.parametrize("config", [*ON_VECTORS, "atari100k/drq.gin", slow("atari/btr.gin")])
+@pytest.mark.parametrize("config", [*ON_VECTORS, slow("atari100k/drq.gin"), slow("atari/btr.gin")])
 def test_each_agent_learns(config):
     dlm.load_gin_configs(config, bindings(QUICK | ON_IMAGES.get(config, {})))
     env = Fork(16 if config in ON_IMAGES else None)
@@ -59,6 +58,7 @@ def test_each_agent_learns(config):
 
 
 @pytest.mark.parametrize("distribution", ["Quantiles", "ImplicitQuantiles"])
+@pytest.mark.full
 def test_quantile_heads_learn_the_spread_of_a_return(distribution):
     settings = {"QHead.distribution": f"@{distribution}", "QLearningLoss.huber_delta": 0.01}
     dlm.load_gin_configs("agents/dqn.gin", bindings(QUICK | settings))

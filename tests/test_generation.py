@@ -118,6 +118,7 @@ def test_a_long_prompt_loses_its_beginning(tuned):
         assert len(tuned[1].generate(["go " * 5000, "\ud800"])) == 2
 
 
+@pytest.mark.full
 def test_the_command_generates_in_a_new_process_without_the_reward(tuned):
     folder, model = tuned
     result = cli("generate", f"--base_dir={folder}", "--prompt=go north", "--num_samples=3", "--seed=1", "--beta=5")

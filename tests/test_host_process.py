@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from helpers import CARTPOLE, SHORT, bindings, python, rows, train
+from helpers import CARTPOLE, SHORT, bindings, python, rows, slow, train
 from toy_envs import Bandit
 
 import dopamine_lm as dlm
@@ -19,6 +19,7 @@ from dopamine_lm.policy import Policy
 PROMPTS = ("open the red door", "go north")
 
 
+@pytest.mark.full
 def test_plain_t5_small_loads_inside_an_agent_factory_and_trains(tmp_path):
     import transformers
 
@@ -46,6 +47,7 @@ def test_plain_t5_small_loads_inside_an_agent_factory_and_trains(tmp_path):
     assert Policy(agents[0].actor).q_values(PROMPTS[0]) == pytest.approx([1, 0], abs=0.3)
 
 
+@pytest.mark.full
 def test_the_global_dtype_policy_is_neither_used_nor_changed(tiny_model, tmp_path):
     settings = {
         **SHORT,
@@ -97,7 +99,7 @@ def test_a_graph_context_is_refused_before_anything_is_built(tmp_path):
 @pytest.mark.parametrize(
     ("prelude", "variables", "message"),
     [
-        ("import tensorflow as tf; tf.compat.v1.disable_eager_execution()", {}, "eager mode is off"),
+        slow("import tensorflow as tf; tf.compat.v1.disable_eager_execution()", {}, "eager mode is off"),
         ("", {"KERAS_BACKEND": "torch"}, "backend is 'torch'"),
     ],
 )
@@ -108,6 +110,7 @@ def test_an_unfit_process_is_told_so(tmp_path, prelude, variables, message):
     assert message in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.full
 def test_a_host_program_keeps_its_own_flags(tmp_path):
     program = f"""
 from absl import app, flags

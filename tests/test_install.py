@@ -2,12 +2,13 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import CHECKOUT, SHORT, flags, python, rows, slow
+from helpers import CHECKOUT, SHORT, flags, python, rows
 
 from dopamine_lm.config.statements import shipped_configs
 
 
-@pytest.mark.parametrize("source", ["wheel", slow("git")])
+@pytest.mark.full
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_with_its_shipped_configs_from_any_directory(tmp_path, source):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(CHECKOUT, project, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "tests"))

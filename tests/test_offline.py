@@ -215,13 +215,9 @@ def test_what_does_not_fit_is_named_before_training(tmp_path, record, changes, m
 TOKENS = {**QUICK, "Runner.num_envs": 16, "Decoding.max_new_tokens": 3, "TokenHead.hidden_sizes": (16,)}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("config", "family"),
-    [
-        ("ilql", "gpt2"),
-        *(slow(method, "gpt2") for method in METHODS),
-        slow("ilql", "t5-generator"),
-    ],
+    ("config", "family"), [*((method, "gpt2") for method in ("ilql", *METHODS)), ("ilql", "t5-generator")]
 )
 def test_each_method_learns_tokens(tiny_model, tmp_path, config, family):
     counts = {("go", "red", 1): 30, ("go", "blue", 0): 60, ("open", "door", 1): 30, ("open", "north", 0): 60}
@@ -273,8 +269,8 @@ def token_pupil(model, path, records):
 
 def test_a_cut_dialogue_bootstraps_and_a_word_outside_the_vocabulary_is_reported(tiny_model, tmp_path):
     cut = {"observations": ["go", "the door"], "actions": ["{"], "rewards": [2], "terminated": False}
-    dataset, pupil = token_pupil(tiny_model("gpt2"), tmp_path / "data", [cut])
     with pytest.warns(RunWarning, match="vocabulary lacks some of the") as warnings:
+        dataset, pupil = token_pupil(tiny_model("gpt2"), tmp_path / "data", [cut])
         assembly.build_training(dataset, pupil, 1, None)
     assert "logged completion '{'" in str(warnings[-1].message)
     batch, sampler = all_transitions(pupil.agent.replay), pupil.filler._sampler

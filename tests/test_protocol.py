@@ -116,6 +116,7 @@ def test_a_foreign_agent_that_does_not_fit_is_named(tmp_path, agent, arguments, 
         run_foreign(tmp_path, lambda *_, summary_writer: agent, **arguments)
 
 
+@pytest.mark.full
 def test_a_foreign_agent_plays_atari_under_a_config_of_ours_on_one_lane(tmp_path):
     short = ["Runner.num_iterations = 1", "Runner.training_steps = 8", "Runner.max_steps_per_episode = 5"]
     dlm.load_gin_configs("atari/dqn.gin", short)

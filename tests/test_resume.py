@@ -177,6 +177,7 @@ def test_an_env_that_its_seed_does_not_determine_continues_and_says_so(tmp_path,
     assert logged_steps(tmp_path) == [100, 200]
 
 
+@pytest.mark.full
 def test_another_thread_count_continues_and_says_so(tmp_path):
     train(tmp_path, {**CARTPOLE, "Runner.num_iterations": 1})
     result = cli(

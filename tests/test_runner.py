@@ -108,6 +108,7 @@ def test_a_return_with_no_finished_episode_is_null(tmp_path):
         dlm.load_policy(tmp_path, "best")
 
 
+@pytest.mark.full
 def test_runs_in_one_process_do_not_affect_each_other(tmp_path):
     dlm.load_gin_configs([], ["DQNAgent.gamma = 0.25"])
     train(tmp_path / "first", CARTPOLE, [])

@@ -43,7 +43,8 @@ def test_a_stored_run_opens_and_continues(enter):
     assert rows(run)[2]["loss"] == pytest.approx(expected["next_loss"], rel=0.05)
 
 
-@pytest.mark.parametrize("name", [slow("format_1_text_actions"), "format_1_logged"])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["format_1_text_actions", "format_1_logged"])
 def test_stored_runs_on_text_and_on_a_data_set_open_and_continue(enter, name):
     expected = enter(name)
     assert dlm.load_policy("run").q_values(*expected["query"]) == pytest.approx(expected["q_values"], abs=1e-4)

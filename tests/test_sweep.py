@@ -50,6 +50,7 @@ def started(*arguments, cwd):
             process.kill()
 
 
+@pytest.mark.full
 def test_a_dead_run_continues_a_failing_one_stops_no_other_and_a_second_start_does_what_is_left(tmp_path):
     command = [*COMMON, "--base_dir=s", "--gin_bindings=Trap.action = 'die'", "--grid=DQNAgent.gamma = [0.9, 7]"]
     result = cli(*command, cwd=tmp_path)

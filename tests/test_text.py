@@ -45,7 +45,7 @@ def assert_solves_the_bandit(agent, collector, steps=300):
     assert values == pytest.approx(np.eye(2), abs=0.3)
 
 
-QUICK_CASES = {("bert", 1), ("distilbert", 0), ("roberta", 0), ("t5", 1)}
+QUICK_CASES = {("bert", 1), ("distilbert", 0), ("roberta", 0)}
 
 
 @pytest.mark.parametrize(
@@ -68,13 +68,11 @@ def test_each_family_learns_and_only_the_declared_layers_change(tiny_model, fami
             assert (variable.numpy() != old).any() == declared, variable.name
 
 
-QUICK_POLICIES = {("t5", "mixed_bfloat16")}
-
-
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "policy"),
     [
-        (family, policy) if (family, policy) in QUICK_POLICIES else slow(family, policy)
+        (family, policy)
         for family in tiny_models.FAMILIES
         for policy in ("mixed_bfloat16", "mixed_float16")
         if (family, policy) != ("t5", "mixed_float16")
@@ -87,6 +85,7 @@ def test_mixed_precision_learns(tiny_model, family, policy):
     assert (agent.learner.state()["loss_scale"] > 1) == (policy == "mixed_float16")
 
 
+@pytest.mark.full
 def test_a_loss_scale_that_overflows_backs_off(tiny_model):
     agent, collector = text_agent(transformer(tiny_model("bert"), trainable_layers=1, dtype_policy="mixed_float16"))
     agent.learner.restore({**agent.learner.state(), "loss_scale": 2.0**30})
@@ -104,6 +103,7 @@ def test_real_models_learn_frozen(name, policy):
     assert_solves_the_bandit(*text_agent(encoder, learning_rate=1e-3, epsilon_train=1.0), 2500)
 
 
+@pytest.mark.full
 def test_minilm_has_its_pretrained_weights():
     encoder = TransformerEncoder(MINILM)
     texts = ("A dog runs in the park.", "A puppy is running outside.", "Interest rates rose again.")
@@ -111,11 +111,12 @@ def test_minilm_has_its_pretrained_weights():
     assert dog @ puppy > 0.4 > 0.15 > dog @ rates
 
 
+@pytest.mark.full
 def test_the_scratch_transformer_learns():
     assert_solves_the_bandit(*text_agent(functools.partial(ScratchTransformer, 1, 16)))
 
 
-@pytest.mark.parametrize("family", ["scratch", "bert", "gpt2", "t5", slow("distilbert"), slow("roberta")])
+@pytest.mark.parametrize("family", ["scratch", "bert", *map(slow, ("gpt2", "t5", "distilbert", "roberta"))])
 def test_padding_does_not_change_q(tiny_model, family):
     encoder = ScratchTransformer if family == "scratch" else transformer(tiny_model(family), trainable_layers=1)
     actor = text_agent(encoder)[0].actor
@@ -124,7 +125,7 @@ def test_padding_does_not_change_q(tiny_model, family):
     assert beside[0] == pytest.approx(alone[0], abs=1e-5)
 
 
-@pytest.mark.parametrize(("family", "layers"), [("roberta", 0), ("gpt2", 0), ("gpt2", 1), ("scratch", None)])
+@pytest.mark.parametrize(("family", "layers"), [("roberta", 0), ("gpt2", 0), slow("gpt2", 1), slow("scratch", None)])
 def test_any_text_has_a_finite_q_and_a_long_one_keeps_its_end(tiny_model, family, layers):
     encoder = ScratchTransformer if family == "scratch" else transformer(tiny_model(family), trainable_layers=layers)
     long = "red " * 5000
@@ -137,6 +138,7 @@ def test_any_text_has_a_finite_q_and_a_long_one_keeps_its_end(tiny_model, family
     assert agent.tally.pop_total("truncated_texts") == 6  # two lanes: a reset, a step and a reset
 
 
+@pytest.mark.full
 def test_lengths_cause_few_compilations():
     agent, collector = text_agent(functools.partial(ScratchTransformer, 1, 8, 1), lambda: NovelText(longest=60))
     run_steps(agent, collector, 200)
@@ -175,6 +177,7 @@ def test_a_run_keeps_to_its_model_and_lets_it_move(tiny_model, tmp_path):
         dlm.load_policy(tmp_path / "run")
 
 
+@pytest.mark.full
 def test_trained_layers_are_saved(tiny_model, tmp_path):
     settings = {
         **SHORT,

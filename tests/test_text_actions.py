@@ -111,7 +111,7 @@ def test_a_cross_encoder_reads_the_steps_the_task_and_the_action_and_has_a_limit
         Policy(agent.actor).act("red", list("abcd"))
 
 
-@pytest.mark.parametrize("encoder", [HASH, functools.partial(ScratchTransformer, 1, 16)])
+@pytest.mark.parametrize("encoder", [HASH, slow(functools.partial(ScratchTransformer, 1, 16))])
 def test_order_company_and_novelty_of_actions_do_not_matter(encoder):
     policy = Policy(text_agent(Menu, encoder)[0].actor)
     many = ["go north", *(f"open door {number}" for number in range(998)), "open the blue door " * 9]
@@ -214,9 +214,10 @@ def test_a_long_task_is_never_cut(task):
     assert first.observations[0] is first.task.texts[-1]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "create_env",
-    [slow(functools.partial(Corridor, 4)), functools.partial(Corridor, 2, cue_at=1, listed=False)],
+    [functools.partial(Corridor, 4), functools.partial(Corridor, 2, cue_at=1, listed=False)],
     ids=["the task", "the last steps, with Discrete actions"],
 )
 def test_an_agent_learns_what_only_memory_holds(create_env):
@@ -294,6 +295,7 @@ def test_a_run_continues_exactly_whatever_the_order_of_its_lists(tmp_path):
     assert rows(tmp_path / "parts")[-1]["cache_hits"] > 500
 
 
+@pytest.mark.full
 def test_a_transcript_shows_the_top_actions_and_keeps_a_games_text_inert(tmp_path):
     cues = ("<script>alert(1)</script>\n# a heading\r```", "\x1b[2J北")
     settings = {**SMALL, "create_environment.name": "toy_envs:toy/Menu-v0", "DQNAgent.min_replay_history": 1000}
