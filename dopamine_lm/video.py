@@ -59,6 +59,7 @@ class Video:
             with contextlib.ExitStack() as self._resources:
                 self._partial = partial
                 yield self
+            self._require_whole()
             partial.replace(self._path)
         finally:
             partial.unlink(missing_ok=True)
@@ -98,7 +99,15 @@ class Video:
             self._writer = self._ffmpeg.write_frames(str(self._partial), frame.size, fps=fps, **options)
             self._resources.callback(self._writer.close)
             self._writer.send(None)
-        self._writer.send(frame.tobytes())
+        with contextlib.suppress(OSError, StopIteration):  # ffmpeg has died, which `_require_whole` reports
+            self._writer.send(frame.tobytes())
+
+    def _require_whole(self) -> None:
+        """imageio-ffmpeg does not look at ffmpeg's exit status, so we count the frames."""
+        with contextlib.suppress(RuntimeError):
+            if self._ffmpeg.count_frames_and_secs(self._partial)[0] > self._steps:
+                return
+        raise UserError(f"{self._path} cannot be written: ffmpeg did not finish it. Is the disk full?")
 
     def _draw_actions(self, pen: ImageDraw.ImageDraw, left: int, choice: Choice) -> None:
         """A bar is the gap to the worst action, because the values themselves are nearly equal."""

@@ -1,4 +1,5 @@
 import json
+import resource
 
 import imageio_ffmpeg
 import numpy as np
@@ -33,6 +34,19 @@ def test_the_film_is_the_first_episode_and_changes_no_result(tmp_path, capsys, s
     assert np.abs(first - later)[:, :-PANEL].max() > 50 and about["size"][0] > PANEL
     is_orange = np.abs(later[50:370, -PANEL:] - (0xD5, 0x5E, 0)).max(axis=2) < 60
     assert is_orange.any()  # the action taken
+
+
+@pytest.mark.full
+def test_a_film_that_the_disk_cuts_short_is_named_and_not_kept(tmp_path, capsys):
+    train(tmp_path / "run", CARTPOLE | NO_UPDATES)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        status = main(["evaluate", f"--base_dir={tmp_path}/run", f"--video={tmp_path}/films/a.mp4"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "a.mp4 cannot be written" in capsys.readouterr().err
+    assert not list((tmp_path / "films").iterdir())
 
 
 def test_the_colour_screen_shows_the_game_that_the_agent_plays():
