@@ -97,6 +97,7 @@ def test_a_gym_era_id_stays_ale_pys_for_a_program_that_preprocesses_it():
         dlm.create_environment("PongNoFrameskip-v4", wrappers=[gymnasium.Wrapper])
 
 
+@pytest.mark.full
 def test_modes_difficulties_and_the_full_action_set():
     def play(**kwargs):
         return frames(dlm.create_environment("ALE/Freeway-v5", {"sticky_actions": False, **kwargs}), 0, [1] * 60)
@@ -112,6 +113,7 @@ def test_modes_difficulties_and_the_full_action_set():
         assert env.render().shape == (210, 160, 3)
 
 
+@pytest.mark.full
 def test_a_lane_in_another_mode_depends_on_its_seed_alone():
     kwargs, moves = {"mode": 4, "noop_max": 30}, [1, 2, 3] * 20
     lanes = Lanes(lambda: dlm.create_environment("Breakout", kwargs), 2, 999)

@@ -74,12 +74,14 @@ def test_a_mistake_ends_with_a_few_lines(arguments, message, tmp_path, monkeypat
     assert output.out == "" and message in output.err and len(output.err.splitlines()) <= 2
 
 
+@pytest.mark.full
 def test_a_mistake_in_a_real_process_has_no_traceback_and_no_noise(tmp_path):
     result = cli("train", f"--base_dir={tmp_path}", "--gin_bindings=create_environment.name='Breakot'")
     assert result.returncode == 1
     assert result.stderr == "Error: 'Breakot' is neither a Gymnasium id nor an Atari game. Did you mean 'Breakout'?\n"
 
 
+@pytest.mark.full
 def test_a_run_starts_quietly_with_its_model_its_device_and_its_folder(tmp_path, tiny_model):
     settings = {**SHORT, "create_environment.name": "dopamine_lm/Maze-v0", "Runner.num_iterations": 1}
     settings |= {"TransformerEncoder.model_name": tiny_model("gpt2"), "QHead.hidden_sizes": ()}

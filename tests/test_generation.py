@@ -63,7 +63,7 @@ def whole_pass(backbone, prompt, completion):
     return tf.nn.log_softmax(logits).numpy()
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5-generator", slow("flan-t5-generator")])
+@pytest.mark.parametrize("family", ["gpt2", slow("t5-generator"), slow("flan-t5-generator")])
 def test_cached_decoding_of_padded_batches_equals_the_models_whole_pass(tiny_model, family):
     changes = {"Decoding.max_new_tokens": 6, "Decoding.top_k": 4, "Decoding.temperature": 2.0}
     _, sampler = built(tiny_model(family), changes)
@@ -103,6 +103,7 @@ def test_tuning_follows_each_prompts_reward_and_beta_is_a_dial(tuned):
     assert EventAccumulator(str(folder / "tensorboard")).Reload().Tags()["tensors"] == ["Eval/Samples"]
 
 
+@pytest.mark.full
 def test_a_seeded_completion_depends_on_no_neighbour_and_beta_0_is_the_untuned_model(tuned, tiny_model):
     _, model = tuned
     prompts = [" ".join(["go"] * count) for count in range(1, 13)]

@@ -71,10 +71,12 @@ def test_the_global_dtype_policy_is_neither_used_nor_changed(tiny_model, tmp_pat
     assert values.dtype == np.float32 and (values == expected).all()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("layers", [0, 1])
 def test_a_model_asked_for_inside_a_tf_function_is_built_eagerly(tiny_model, layers):
+    encoder = functools.partial(TransformerEncoder, tiny_model("t5"), trainable_layers=layers)
+
     def build():
-        encoder = functools.partial(TransformerEncoder, tiny_model("t5"), trainable_layers=layers)
         return Policy(dlm.DQNAgent(Bandit(PROMPTS), encoder=encoder, replay_capacity=10).actor)
 
     built = []

@@ -148,6 +148,7 @@ def play_bandit(agent, env, seed):
     return reward
 
 
+@pytest.mark.full
 def test_the_users_loop_trains_logs_saves_and_continues_exactly(tmp_path):
     env = Bandit(action_space=gymnasium.spaces.Discrete(2, start=3))
     with opened(tmp_path / "whole", env) as agent:

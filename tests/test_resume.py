@@ -97,6 +97,7 @@ def test_drawn_fractions_augmentation_spectral_norm_and_soft_targets_resume_exac
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
 
+@pytest.mark.full
 def test_repeated_random_actions_resume_exactly(tmp_path):
     settings = {**CARTPOLE, "DQNAgent.longest_random_repeat": 30, "DQNAgent.epsilon_train": 1.0}
     train(tmp_path / "whole", settings)
@@ -105,6 +106,7 @@ def test_repeated_random_actions_resume_exactly(tmp_path):
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
 
+@pytest.mark.full
 def test_sigterm_saves_and_a_second_process_is_refused(tmp_path):
     endless = {**CARTPOLE, "Runner.training_steps": 10**8, "Runner.checkpoint_period": 100}
     command = [sys.executable, "-m", "dopamine_lm.train", f"--base_dir={tmp_path}", *flags(endless)]
@@ -223,6 +225,7 @@ def test_safe_settings_may_change_and_the_seed_is_remembered(tmp_path):
     assert "Runner.num_iterations = 3\n" in (tmp_path / "config.gin").read_text()
 
 
+@pytest.mark.full
 def test_init_from_starts_a_new_run_from_anothers_weights(tmp_path, reference):
     frozen = {**CARTPOLE, "Runner.init_from": str(reference), "Adam.learning_rate": 0, "DQNAgent.gamma": 0.5}
     train(tmp_path / "a", frozen, seed=9)

@@ -45,7 +45,7 @@ def assert_solves_the_bandit(agent, collector, steps=300):
     assert values == pytest.approx(np.eye(2), abs=0.3)
 
 
-QUICK_CASES = {("bert", 1), ("distilbert", 0), ("roberta", 0)}
+QUICK_CASES = {("bert", 1), ("distilbert", 0)}
 
 
 @pytest.mark.parametrize(
@@ -145,6 +145,7 @@ def test_lengths_cause_few_compilations():
     assert agent.learner._update_each.compilations <= 3  # 16, 32 and 64 tokens
 
 
+@pytest.mark.full
 def test_a_frozen_model_encodes_each_text_once_even_across_a_resume(tiny_model, tmp_path, monkeypatch):
     encoded, tokenize = [], Backbone.tokenize
     monkeypatch.setattr(Backbone, "tokenize", lambda self, text: encoded.append(text) or tokenize(self, text))
@@ -161,6 +162,7 @@ def test_a_frozen_model_encodes_each_text_once_even_across_a_resume(tiny_model, 
     assert not any(b"backbone/" in content for content in files_in(tmp_path).values())
 
 
+@pytest.mark.full
 def test_a_run_keeps_to_its_model_and_lets_it_move(tiny_model, tmp_path):
     shutil.copytree(tiny_model("bert"), tmp_path / "model")
     settings = {**SHORT, "create_environment.name": "dopamine_lm/Maze-v0", "Runner.num_iterations": 1}

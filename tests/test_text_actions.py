@@ -61,6 +61,7 @@ def test_the_target_is_the_best_of_the_next_offer():
     assert Policy(agent.actor).q_values("blue", ["go red", "go blue"]) == pytest.approx([0, 0.5], abs=0.1)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "parts",
     [
@@ -70,18 +71,17 @@ def test_the_target_is_the_best_of_the_next_offer():
             "sampler": PrioritizedSampler(),
             "update_horizon": 2,
         },
-        slow(lambda: {"head": head(dueling=True, distribution=Quantiles(8))}),
-        slow(lambda: {"head": head(dueling=True, distribution=ImplicitQuantiles(4, 4, 4, 8))}),
-        slow(lambda: {"loss": MunchausenLoss(bonus_scale=0.05)}),
+        lambda: {"head": head(dueling=True, distribution=Quantiles(8))},
+        lambda: {"head": head(dueling=True, distribution=ImplicitQuantiles(4, 4, 4, 8))},
+        lambda: {"loss": MunchausenLoss(bonus_scale=0.05)},
     ],
 )
 def test_the_family_learns_among_text_actions(parts):
     assert_learns_the_menu(*text_agent(Menu, **parts()), tolerance=0.3)
 
 
-@pytest.mark.parametrize(
-    "kind", ["frozen", slow("top layers"), slow("cross"), slow("trainable cross"), slow("scratch")]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["frozen", "top layers", "cross", "trainable cross", "scratch"])
 def test_each_encoder_learns_among_text_actions(tiny_model, kind):
     frozen, top_layers = (functools.partial(TransformerEncoder, tiny_model("bert"), None, count) for count in (0, 1))
     encoder = {
@@ -247,6 +247,7 @@ def test_the_hash_is_the_same_in_every_release():
 
 
 @pytest.mark.filterwarnings("ignore:.*your own loop plays the episodes")
+@pytest.mark.full
 def test_the_rule_against_loops_is_the_same_everywhere(tmp_path):
     offer = ["go", "north", "south"]
     settings = {
