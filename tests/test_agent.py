@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from helpers import all_transitions, collecting, run_steps
+from helpers import all_transitions, collecting, run_steps, slow
 from toy_envs import Bandit, Endless, Scripted
 
 from dopamine_lm.agents.exploration import Persistence
@@ -62,7 +62,7 @@ PARTS = {
 }
 
 
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("part", [slow(part) if part in ("norms", "noisy") else part for part in PARTS])
 def test_each_part_learns_a_bandit(part):
     policy = trained_policy(Bandit, 800, **PARTS[part]())
     assert np.array([policy.q_values([0.0]), policy.q_values([1.0])]) == pytest.approx(np.eye(2), abs=0.2)
@@ -137,7 +137,7 @@ def test_target_sync_copies_every_weight_and_shares_none():
     assert (target(states).q_values.numpy() == target(states).q_values.numpy()).all()
 
 
-@pytest.mark.parametrize("lanes", [1, 3, 80])
+@pytest.mark.parametrize("lanes", [1, 3, slow(80)])
 def test_periods_count_steps_summed_over_lanes(lanes):
     agent, collector = learner_of(Bandit, lanes=lanes, min_replay_history=40)
     run_steps(agent, collector, 240)

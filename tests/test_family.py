@@ -36,11 +36,12 @@ ON_IMAGES = {
     "atari/btr.gin": {"DQNAgent.encoder": "@ImpalaCNN", "ImpalaCNN.channels": (8,), "ImpalaCNN.pooled_size": 2},
 }
 ON_VECTORS = [
-    *(f"atari/{name}.gin" for name in ("dqn", "rainbow")),
+    "atari/dqn.gin",
     *(
         slow(f"atari/{name}.gin")
         for name in ("double", "dueling", "c51", "qr_dqn", "iqn", "m_dqn", "m_iqn", "dopamine_rainbow")
     ),
+    slow("atari/rainbow.gin"),
     slow("atari100k/der.gin"),
 ]
 

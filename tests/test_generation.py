@@ -63,7 +63,8 @@ def whole_pass(backbone, prompt, completion):
     return tf.nn.log_softmax(logits).numpy()
 
 
-@pytest.mark.parametrize("family", ["gpt2", slow("t5-generator"), slow("flan-t5-generator")])
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["gpt2", "t5-generator", "flan-t5-generator"])
 def test_cached_decoding_of_padded_batches_equals_the_models_whole_pass(tiny_model, family):
     changes = {"Decoding.max_new_tokens": 6, "Decoding.top_k": 4, "Decoding.temperature": 2.0}
     _, sampler = built(tiny_model(family), changes)

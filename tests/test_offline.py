@@ -90,7 +90,11 @@ FIRST_AND_SECOND_MOVE = dict(zip(METHODS, [(0, 0), (1, 1), (0, 1), (1, 1), (1, 1
 
 @pytest.mark.parametrize(
     ("method", "as_text"),
-    [case for method in METHODS for case in ((method, False), slow(method, True))],
+    [
+        case
+        for method in METHODS
+        for case in (slow(method, False) if method == "implicit" else (method, False), slow(method, True))
+    ],
 )
 def test_each_method_learns_what_it_should(tmp_path, method, as_text):
     data = two_doors(as_text)
@@ -153,6 +157,7 @@ def cartpole(tmp_path_factory):
     return settings, folder / "run"
 
 
+@pytest.mark.full
 def test_a_run_continues_exactly_and_only_with_its_data(cartpole, tmp_path):
     settings, whole = cartpole
     train(tmp_path / "run", settings | {"Runner.num_iterations": 1}, ["offline/implicit.gin"])
@@ -243,6 +248,7 @@ def test_each_method_learns_tokens(tiny_model, tmp_path, config, family):
     assert again["loss"] == rows(tmp_path / "run")[-1]["eval_loss"] > 0
 
 
+@pytest.mark.full
 def test_a_dialogue_is_one_episode_and_a_logged_token_is_always_a_candidate(tiny_model, tmp_path):
     turns = {"observations": ["go", "the door", "end"], "actions": ["red blue", "north south open the"]}
     dataset = Dataset(write(tmp_path / "data", [turns | {"rewards": [2, 3], "terminated": True}]))
@@ -279,6 +285,7 @@ def test_a_cut_dialogue_bootstraps_and_a_word_outside_the_vocabulary_is_reported
     assert batch.next_observations[1, 0] == pytest.approx(sampler.decoding.layout.pack(next_turn.prefixes[0]), abs=1e-5)
 
 
+@pytest.mark.full
 def test_a_held_out_token_is_not_made_a_candidate(tiny_model, tmp_path):
     words = [word for word in tiny_models.WORDS[4:] for _ in range(2)]
     records = [{"prompt": "go", "completion": word, "reward": 0} for word in words]

@@ -123,6 +123,7 @@ def test_sigterm_saves_and_a_second_process_is_refused(tmp_path):
     assert "Traceback" not in messages
 
 
+@pytest.mark.full
 def test_a_closed_terminal_saves_unless_the_run_is_under_nohup(tmp_path):
     outer = signal.signal(signal.SIGHUP, lambda *_: pytest.fail("The run left SIGHUP to kill it."))
     dlm.load_gin_configs("agents/dqn.gin", bindings(CARTPOLE))
@@ -149,6 +150,7 @@ def test_a_save_does_not_hold_earlier_transcripts_and_tensorboard_keeps_them(tmp
     assert [event.step for event in events.Tensors("Eval/Transcript")] == [2, 4, 6, 8]
 
 
+@pytest.mark.full
 def test_evaluation_does_not_affect_training_and_the_seed_does(tmp_path, reference):
     train(tmp_path / "a", {**CARTPOLE, "Runner.evaluation_episodes": 5})
     train(tmp_path / "b", CARTPOLE, seed=1)

@@ -77,13 +77,14 @@ def assert_next_row(expected):
         assert rows("run")[1][name] == (value and pytest.approx(value, rel=0.05)), name
 
 
-@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("kind", [slow(kind) if kind in ("logged_dialogues", "ilql") else kind for kind in RUNS])
 def test_each_kind_of_stored_run_acts_as_it_did(enter, kind):
     expected = enter(f"format_1_kinds/{kind}")
     assert behaviour("run") == pytest.approx(expected["behaviour"], abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", [kind if kind == "tuned_on_a_table" else slow(kind) for kind in RUNS])
+@pytest.mark.full
+@pytest.mark.parametrize("kind", RUNS)
 def test_each_kind_of_stored_run_continues_with_its_first_command(enter, kind):
     expected = enter(f"format_1_kinds/{kind}")
     given = [binding.replace("MODELS", MODELS) for binding in expected["gin_bindings"]]

@@ -45,7 +45,7 @@ def assert_solves_the_bandit(agent, collector, steps=300):
     assert values == pytest.approx(np.eye(2), abs=0.3)
 
 
-QUICK_CASES = {("bert", 1), ("distilbert", 0)}
+QUICK_CASES = {("distilbert", 0)}
 
 
 @pytest.mark.parametrize(
