@@ -31,9 +31,9 @@ def write(path: Path, kind: str, transitions: int) -> None:
 
 def read(path: str, kind: str) -> None:
     import dopamine_lm as dlm
+    from dopamine_lm.data.dataset import Dataset
     from dopamine_lm.networks.hashing import HashEncoder
-    from dopamine_lm.offline import assembly
-    from dopamine_lm.offline.dataset import Dataset
+    from dopamine_lm.training import offline as assembly
 
     def build(spaces: object) -> dlm.DQNAgent:
         return dlm.DQNAgent(spaces, replay_capacity=10, encoder=HashEncoder if kind == "text" else None)
@@ -43,7 +43,7 @@ def read(path: str, kind: str) -> None:
 
     start, at_start = time.perf_counter(), peak_megabytes()
     dataset = Dataset(path)
-    assembly.build_training(dataset, assembly.pupil_of_steps(dataset, None, build, False), 1, None)
+    assembly.build_training(dataset, assembly.setup_for_steps(dataset, None, build, False), 1, None)
     print(f"{time.perf_counter() - start:.1f} s, {peak_megabytes() - at_start:.0f} MB")
 
 

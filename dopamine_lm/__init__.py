@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from dopamine_lm.envs import games as _games
 
 if TYPE_CHECKING:
-    from dopamine_lm.agents.agent import DQNAgent
-    from dopamine_lm.agents.losses import Loss
     from dopamine_lm.api import load_gin_configs, load_policy, train, tune
     from dopamine_lm.envs.factory import create_environment
-    from dopamine_lm.generation.classifier import ClassifierReward
+    from dopamine_lm.learning.losses import Loss
     from dopamine_lm.networks.q_network import Encoder, TextEncoder
     from dopamine_lm.replay.buffer import Batch
     from dopamine_lm.results.sources import load_metrics
-    from dopamine_lm.runner import Runner, create_runner
+    from dopamine_lm.tasks.classifier_reward import ClassifierReward
+    from dopamine_lm.training.agent import DQNAgent
+    from dopamine_lm.training.runner import Runner, create_runner
 
 __all__ = [
     "Batch",
@@ -36,14 +36,14 @@ __all__ = [
 # Imported on first use, because TensorFlow takes seconds to load.
 _HOMES = {
     "Batch": "replay.buffer",
-    "ClassifierReward": "generation.classifier",
-    "DQNAgent": "agents.agent",
+    "ClassifierReward": "tasks.classifier_reward",
+    "DQNAgent": "training.agent",
     "Encoder": "networks.q_network",
-    "Loss": "agents.losses",
-    "Runner": "runner",
+    "Loss": "learning.losses",
+    "Runner": "training.runner",
     "TextEncoder": "networks.q_network",
     "create_environment": "envs.factory",
-    "create_runner": "runner",
+    "create_runner": "training.runner",
     "load_gin_configs": "api",
     "load_metrics": "results.sources",
     "load_policy": "api",
@@ -57,8 +57,8 @@ _games.register()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _HOMES[name].startswith(("agents", "generation", "networks", "runner")):
-        importlib.import_module(f"{__name__}.backend").require_eager_tensorflow()
+    if _HOMES[name].startswith(("learning", "networks", "tasks", "training")):
+        importlib.import_module(f"{__name__}.utils.backend").require_eager_tensorflow()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

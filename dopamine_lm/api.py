@@ -8,22 +8,21 @@ import pathlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from dopamine_lm import user_code
-from dopamine_lm.backend import require_eager_tensorflow
 from dopamine_lm.compat.recognition import is_dopamine_import
 from dopamine_lm.compat.translation import in_our_names
-from dopamine_lm.config import state, statements
+from dopamine_lm.config import state, statements, user_code
 from dopamine_lm.config.binding import replace_config, run_imports
 from dopamine_lm.config.statements import Bindings, Files, Import, Statement
 from dopamine_lm.config.values import Count, checked
 from dopamine_lm.errors import UserError
 from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.utils.backend import require_eager_tensorflow
 
 if TYPE_CHECKING:
-    from dopamine_lm.agents.actor import Actor
-    from dopamine_lm.generation.decoding import Sampler
-    from dopamine_lm.generation.tuned import TunedModel
-    from dopamine_lm.policy import Policy
+    from dopamine_lm.acting.decoding import TokenSampler
+    from dopamine_lm.acting.policy import Actor
+    from dopamine_lm.acting.saved_policy import Policy
+    from dopamine_lm.acting.tuned_model import TunedModel
 
 Path = str | os.PathLike[str]
 
@@ -51,7 +50,7 @@ def train(
     given = statements.read(gin_files, gin_bindings) + _seed_binding(seed)
     stored = folder.read_config() if folder.holds_run() and not gin_files and folder.checkpoints.any_saved() else []
     with _configured(given, stored, trust_code):
-        from dopamine_lm.runner import create_runner
+        from dopamine_lm.training.runner import create_runner
 
         create_runner(base_dir).run_experiment()
 
@@ -83,8 +82,8 @@ def tune(
     }
     task = {name: value for name, value in {**task, "reward_fn": reward_fn}.items() if value is not None}
     with _configured(given, (), trust_code=False):
-        from dopamine_lm.generation.task import Generation
-        from dopamine_lm.runner import Runner
+        from dopamine_lm.tasks.generation import Generation
+        from dopamine_lm.training.runner import Runner
 
         Runner(base_dir, generation=functools.partial(Generation, **task)).run_experiment()
     return cast("TunedModel", load_policy(base_dir))
@@ -98,11 +97,11 @@ def load_policy(base_dir: Path, checkpoint: str | int = "latest", trust_code: bo
         trust_code: whether to import the modules that the run's config.gin names.
     """
     with _opened(base_dir, checkpoint, (), trust_code) as restored:
-        from dopamine_lm.generation.decoding import Sampler
-        from dopamine_lm.generation.tuned import TunedModel
-        from dopamine_lm.policy import Policy
+        from dopamine_lm.acting.decoding import TokenSampler
+        from dopamine_lm.acting.saved_policy import Policy
+        from dopamine_lm.acting.tuned_model import TunedModel
 
-        return TunedModel(restored) if isinstance(restored, Sampler) else Policy(restored)
+        return TunedModel(restored) if isinstance(restored, TokenSampler) else Policy(restored)
 
 
 def generate(
@@ -116,11 +115,11 @@ def generate(
 ) -> list[str]:
     """Serves the command line."""
     with _opened(base_dir, checkpoint, gin_bindings, trust_code) as restored:
+        from dopamine_lm.acting.decoding import TokenSampler
+        from dopamine_lm.acting.tuned_model import TunedModel
         from dopamine_lm.config.settings import report_idle_bindings
-        from dopamine_lm.generation.decoding import Sampler
-        from dopamine_lm.generation.tuned import TunedModel
 
-        if not isinstance(restored, Sampler):
+        if not isinstance(restored, TokenSampler):
             raise UserError(f"{base_dir} holds an agent for an environment, not a tuned model. Use evaluate.")
         report_idle_bindings()
         return TunedModel(restored).generate(prompts, beta, seed)
@@ -138,8 +137,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Serves the command line."""
     with _opened(base_dir, checkpoint, gin_bindings, trust_code) as restored:
-        from dopamine_lm import saved
         from dopamine_lm.config.settings import report_idle_bindings
+        from dopamine_lm.training import saved_runs as saved
 
         result = saved.evaluate(restored, episodes, seed, transcribe, pathlib.Path(video) if video else None)
         report_idle_bindings()
@@ -169,8 +168,8 @@ def collect(
         if base_dir
         else _configured(statements.read(gin_files, gin_bindings), (), trust_code)
     ) as restored:
-        from dopamine_lm import saved
         from dopamine_lm.config.settings import report_idle_bindings
+        from dopamine_lm.training import saved_runs as saved
 
         summary = saved.collect(restored, path, episodes, seed, scripted, epsilon)
         if not gin_files:  # a file's bindings for training are no mistake here
@@ -181,13 +180,13 @@ def collect(
 @contextlib.contextmanager
 def _opened(
     base_dir: Path, checkpoint: str | int, gin_bindings: Bindings, trust_code: bool
-) -> Iterator["Actor | Sampler"]:
+) -> Iterator["Actor | TokenSampler"]:
     folder = RunFolder.existing(base_dir)
     manifest, weights = folder.checkpoints.policy(checkpoint)
     if foreign := manifest.get("foreign_agent"):
         raise UserError(f"{folder.path} was trained by your own {foreign}, so it holds no policy that we can load.")
     with _configured(statements.read((), gin_bindings), folder.read_config(), trust_code), folder.opened():
-        from dopamine_lm import saved
+        from dopamine_lm.training import saved_runs as saved
 
         yield saved.restore(manifest, weights)
 
@@ -210,6 +209,6 @@ def _configured(given: Sequence[Statement], stored: Sequence[Statement], trust_c
 
 def _configure(given: Sequence[Statement], stored: Sequence[Statement] = ()) -> None:
     require_eager_tensorflow()
-    importlib.import_module("dopamine_lm.runner")  # registers every gin name
+    importlib.import_module("dopamine_lm.training.runner")  # registers every gin name
     run_imports([statement for statement in given if not is_dopamine_import(statement)], stored)
     replace_config(in_our_names(given, stored), stored)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import dopamine_lm as dlm
-from dopamine_lm.collection import LaneCollector
 from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.training.lane_collector import LaneCollector
 
 TESTS = Path(__file__).parent
 CHECKOUT = TESTS.parent

@@ -11,14 +11,14 @@ import gymnasium
 from absl import flags
 
 import dopamine_lm as dlm
-from dopamine_lm.commands import COMMANDS
+from dopamine_lm.acting.saved_policy import Policy
+from dopamine_lm.acting.tuned_model import TunedModel
+from dopamine_lm.cli.dispatch import COMMANDS
 from dopamine_lm.compat import vocabulary
-from dopamine_lm.compat.own_loop import DrivenAgent
 from dopamine_lm.config import parts, settings, state
 from dopamine_lm.config.statements import shipped_configs
-from dopamine_lm.generation.tuned import TunedModel
 from dopamine_lm.networks.distributions import Values
-from dopamine_lm.policy import Policy
+from dopamine_lm.training.own_loop import DrivenAgent
 
 # What public functions return, or pass to a user's part, under names that do not depend on our classes'.
 METHODS = {

@@ -42,7 +42,7 @@ def replay_rows(checkpoint, replay_state):
             columns["joined"] = split_arrays(columns)
             del columns["lengths"]
         if "remembered" in columns:
-            columns = situation_columns(columns)
+            columns = text_state_columns(columns)
         if (indices := columns.pop("indices", None)) is not None:
             for column in ("joined", "texts", "truncated"):
                 columns[column] = [columns[column][index] for index in indices]
@@ -52,7 +52,7 @@ def replay_rows(checkpoint, replay_state):
     return live
 
 
-def situation_columns(columns):
+def text_state_columns(columns):
     def spelled(numbers):
         return ascii([(columns["texts"][number], columns["joined"][number].tobytes()) for number in numbers])
 

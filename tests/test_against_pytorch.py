@@ -12,10 +12,10 @@ from pytorch_reference import CASES, DECODED, REAL_TEXTS, SIZES, TINY_TEXTS
 
 import dopamine_lm as dlm
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.backbone import Backbone
-from dopamine_lm.networks.decoders import decoder_of
-from dopamine_lm.networks.families import Use
-from dopamine_lm.networks.model_files import find_model
+from dopamine_lm.lm.backbone import Backbone
+from dopamine_lm.lm.decoders import decoder_of
+from dopamine_lm.lm.families import Use
+from dopamine_lm.lm.model_files import find_model
 
 pytestmark = pytest.mark.full
 

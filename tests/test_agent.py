@@ -8,13 +8,13 @@ from gymnasium import spaces
 from helpers import all_transitions, collecting, run_steps, slow
 from toy_envs import Bandit, Endless, Scripted
 
-from dopamine_lm.agents.exploration import Persistence
-from dopamine_lm.agents.optimizers import Adam, RMSprop
-from dopamine_lm.agents.schedules import LinearDecay
+from dopamine_lm.acting.exploration import Persistence
+from dopamine_lm.acting.saved_policy import Policy
 from dopamine_lm.errors import UserError
+from dopamine_lm.learning.optimizers import Adam, RMSprop
+from dopamine_lm.learning.schedules import LinearDecay
 from dopamine_lm.networks.encoders import MLP
 from dopamine_lm.networks.heads import QHead
-from dopamine_lm.policy import Policy
 from dopamine_lm.replay.samplers import PrioritizedSampler
 
 

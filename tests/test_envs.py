@@ -12,7 +12,7 @@ import dopamine_lm as dlm
 from dopamine_lm.envs.games import maze
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
-from dopamine_lm.evaluation import play_episodes
+from dopamine_lm.training.evaluation import play_episodes
 
 
 def one_after_another(*envs):

@@ -8,8 +8,8 @@ from helpers import bindings, collecting, run_steps, slow
 from toy_envs import Fork
 
 import dopamine_lm as dlm
-from dopamine_lm.policy import Policy
-from dopamine_lm.seeding import seeded
+from dopamine_lm.acting.saved_policy import Policy
+from dopamine_lm.utils.seeding import seeded
 
 QUICK = {
     "DQNAgent.gamma": 0.9,

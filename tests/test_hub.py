@@ -11,7 +11,8 @@ COMMIT = "a" * 40
 FILES = {"config.json": b'{"model_type": "gpt2"}', "tokenizer.json": b"{}", "model.safetensors": b"weights"}
 FETCH = """
 import sys
-from dopamine_lm.networks import hub, model_files
+from dopamine_lm.lm import hub
+from dopamine_lm.lm import model_files
 hub._SECONDS_TO_ANSWER = float(sys.argv[2])
 files = model_files.find_model("some/model", sys.argv[1] or None, model_files.Use.GENERATE)
 print(files.revision, *sorted(path.name for path in files.folder.iterdir()))

@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 
 from dopamine_lm import Batch
-from dopamine_lm.agents import exploration, loss_math, losses
-from dopamine_lm.agents.schedules import CosineDecay, LinearDecay
+from dopamine_lm.acting import exploration
+from dopamine_lm.learning import loss_math, losses
+from dopamine_lm.learning.schedules import CosineDecay, LinearDecay
 from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
 from dopamine_lm.networks.heads import QHead
 

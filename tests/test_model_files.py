@@ -5,12 +5,12 @@ import pytest
 from tiny_models import WORDS, edit_json
 
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.generation.endings import Endings
-from dopamine_lm.networks.backbone import Backbone
-from dopamine_lm.networks.decoders import decoder_of
-from dopamine_lm.networks.families import Use
-from dopamine_lm.networks.language_model import LanguageModel, PrefixLayout
-from dopamine_lm.networks.model_files import find_model
+from dopamine_lm.lm.backbone import Backbone
+from dopamine_lm.lm.decoders import decoder_of
+from dopamine_lm.lm.endings import Endings
+from dopamine_lm.lm.families import Use
+from dopamine_lm.lm.language_model import LanguageModel, PrefixLayout
+from dopamine_lm.lm.model_files import find_model
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 from helpers import collecting, run_steps
 from toy_envs import Fork
 
-from dopamine_lm.agents.augmentation import RandomShift
+from dopamine_lm.learning.augmentation import RandomShift
 from dopamine_lm.networks.encoders import MLP, NatureCNN
 from dopamine_lm.networks.impala import ImpalaCNN, adaptive_max_pool
 from dopamine_lm.networks.weights import SpectralNorm

@@ -12,13 +12,14 @@ from run_contents import assert_same_run
 
 import dopamine_lm as dlm
 from dopamine_lm import api
-from dopamine_lm.agents.offline_losses import CloningLoss, CQLLoss, ImplicitQLoss, MonteCarloLoss
+from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.generation.task import Generation
+from dopamine_lm.learning.offline_losses import CloningLoss, CQLLoss, ImplicitQLoss, MonteCarloLoss
 from dopamine_lm.networks.distributions import Values
-from dopamine_lm.offline import assembly
-from dopamine_lm.offline.dataset import Dataset
 from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.tasks.generation import Generation
+from dopamine_lm.training import offline as assembly
+from dopamine_lm.utils.seeding import derive_seed
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -131,7 +132,7 @@ def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, a
 
     def create_env():
         env = dlm.create_environment(name)
-        reset, first_seed = env.reset, dlm.seeding.derive_seed(0, "collect")
+        reset, first_seed = env.reset, derive_seed(0, "collect")
         env.reset = lambda seed: reset(seed=first_seed)
         return env
 
@@ -140,9 +141,9 @@ def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, a
         offered = collector._lanes.newest[0].valid_actions
         collector._take([offered.index(action) if offered else action])
     dataset = Dataset(tmp_path / "data")
-    pupil = assembly.pupil_of_steps(dataset, collector._lanes, lambda env: dlm.DQNAgent(env, **arguments), False)
-    assembly.build_training(dataset, pupil, 1, None)
-    pairs = zip(*(tf.nest.flatten(all_transitions(agent.replay)) for agent in (online, pupil.agent)), strict=True)
+    setup = assembly.setup_for_steps(dataset, collector._lanes, lambda env: dlm.DQNAgent(env, **arguments), False)
+    assembly.build_training(dataset, setup, 1, None)
+    pairs = zip(*(tf.nest.flatten(all_transitions(agent.replay)) for agent in (online, setup.agent)), strict=True)
     assert len(online.replay) == len(logged["actions"]) and all(np.array_equal(*pair) for pair in pairs)
 
 
@@ -254,10 +255,10 @@ def test_a_dialogue_is_one_episode_and_a_logged_token_is_always_a_candidate(tiny
     dataset = Dataset(write(tmp_path / "data", [turns | {"rewards": [2, 3], "terminated": True}]))
     settings = {**TOKENS, "TransformerEncoder.model_name": tiny_model("gpt2"), "Decoding.top_k": 2}
     dlm.load_gin_configs("offline/ilql.gin", bindings(settings | {"DQNAgent.update_horizon": 1}))
-    pupil = assembly.pupil_of_tokens(dataset, Generation, 2, False)
+    setup = assembly.setup_for_tokens(dataset, Generation, 2, False)
     with pytest.warns(RunWarning, match="1 logged completions are longer than Decoding.max_new_tokens"):
-        assembly.build_training(dataset, pupil, 1, None)
-    batch, sampler = all_transitions(pupil.agent.replay), pupil.filler._sampler
+        assembly.build_training(dataset, setup, 1, None)
+    batch, sampler = all_transitions(setup.agent.replay), setup.filler._sampler
     prefixes = sampler.decoding.layout.unpack(batch.observations[:, 0])
     taken = [tiny_models.WORDS[int(token)] for token in prefixes.candidates[range(6), batch.actions]]
     assert taken == ["red", "blue", "[END]", "north", "south", "open"]
@@ -270,16 +271,16 @@ def token_pupil(model, path, records):
     dataset = Dataset(write(path, records), held_out_fraction=0.5)
     settings = {**TOKENS, "TransformerEncoder.model_name": model, "Decoding.top_k": 2, "DQNAgent.update_horizon": 1}
     dlm.load_gin_configs("offline/ilql.gin", bindings(settings | {"DQNAgent.jit_compile": False}))
-    return dataset, assembly.pupil_of_tokens(dataset, Generation, 2, False)
+    return dataset, assembly.setup_for_tokens(dataset, Generation, 2, False)
 
 
 def test_a_cut_dialogue_bootstraps_and_a_word_outside_the_vocabulary_is_reported(tiny_model, tmp_path):
     cut = {"observations": ["go", "the door"], "actions": ["{"], "rewards": [2], "terminated": False}
     with pytest.warns(RunWarning, match="vocabulary lacks some of the") as warnings:
-        dataset, pupil = token_pupil(tiny_model("gpt2"), tmp_path / "data", [cut])
-        assembly.build_training(dataset, pupil, 1, None)
+        dataset, setup = token_pupil(tiny_model("gpt2"), tmp_path / "data", [cut])
+        assembly.build_training(dataset, setup, 1, None)
     assert "logged completion '{'" in str(warnings[-1].message)
-    batch, sampler = all_transitions(pupil.agent.replay), pupil.filler._sampler
+    batch, sampler = all_transitions(setup.agent.replay), setup.filler._sampler
     assert batch.rewards.tolist() == [0, 2] and batch.discounts.tolist() == [1, 1]
     (next_turn,) = sampler.complete(["go\n{\nthe door\n"], 0, keep_prefixes=True)
     assert batch.next_observations[1, 0] == pytest.approx(sampler.decoding.layout.pack(next_turn.prefixes[0]), abs=1e-5)
@@ -289,8 +290,8 @@ def test_a_cut_dialogue_bootstraps_and_a_word_outside_the_vocabulary_is_reported
 def test_a_held_out_token_is_not_made_a_candidate(tiny_model, tmp_path):
     words = [word for word in tiny_models.WORDS[4:] for _ in range(2)]
     records = [{"prompt": "go", "completion": word, "reward": 0} for word in words]
-    dataset, pupil = token_pupil(tiny_model("gpt2"), tmp_path / "data", records)
-    evaluator = assembly.on_held_out(dataset, pupil)
+    dataset, setup = token_pupil(tiny_model("gpt2"), tmp_path / "data", records)
+    evaluator = assembly.on_held_out(dataset, setup)
     firsts = all_transitions(evaluator._replay).observations[::2, 0]
     assert len(firsts) == 8 and (firsts == firsts[0]).all()
     metrics = evaluator(range(1), None, lambda: None).metrics

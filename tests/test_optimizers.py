@@ -8,7 +8,7 @@ import pytest
 from helpers import collecting, run_steps, slow
 from toy_envs import Bandit
 
-from dopamine_lm.agents.optimizers import Adam, RMSprop
+from dopamine_lm.learning.optimizers import Adam, RMSprop
 from dopamine_lm.networks.encoders import MLP
 
 EMA = {"use_ema": True, "ema_overwrite_frequency": 2}

@@ -1,8 +1,8 @@
 import pytest
 
+from dopamine_lm.data.prompts import read_prompts
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.generation.prompts import read_prompts
-from dopamine_lm.generation.task import Generation
+from dopamine_lm.tasks.generation import Generation
 
 ROWS = [{"prompt": 'Say "é", then\nstop', "topic": "a"}, {"prompt": "NA", "topic": ""}]
 

@@ -11,9 +11,9 @@ from run_contents import assert_same_run, run_contents
 from toy_envs import Alarm, Bandit, Endless, Scripted
 
 import dopamine_lm as dlm
-from dopamine_lm.compat import bundles
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.runs import files
+from dopamine_lm.training import bundles
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

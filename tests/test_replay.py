@@ -3,12 +3,13 @@ import pytest
 from helpers import all_transitions
 
 from dopamine_lm.errors import UserError
-from dopamine_lm.replay import chunks, memory, stores, texts
+from dopamine_lm.replay import chunks, stores, texts
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.samplers import PrioritizedSampler, UniformSampler
 from dopamine_lm.replay.sum_tree import SumTree
 from dopamine_lm.replay.text_stores import TextStore
 from dopamine_lm.runs.files import pack, unpack
+from dopamine_lm.utils import machine_memory as memory
 
 
 def make_replay(capacity=100, stack_size=1, horizon=1, gamma=0.5, sampler=None, blank=None, store=None):

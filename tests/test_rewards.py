@@ -6,10 +6,10 @@ import tensorflow as tf
 from tiny_models import edit_weights
 
 import dopamine_lm as dlm
+from dopamine_lm.acting.decoding import Completion
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.generation.decoding import Completion
-from dopamine_lm.generation.rewards import Reward
-from dopamine_lm.generation.task import Generation
+from dopamine_lm.tasks.generation import Generation
+from dopamine_lm.tasks.rewards import Reward
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

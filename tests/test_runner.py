@@ -8,9 +8,9 @@ from toy_envs import Endless
 
 import dopamine_lm as dlm
 from dopamine_lm import api
+from dopamine_lm.acting.saved_policy import Policy
 from dopamine_lm.config.statements import shipped_configs
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.policy import Policy
 from dopamine_lm.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")

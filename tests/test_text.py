@@ -9,14 +9,14 @@ from tiny_models import edit_json, edit_weights
 from toy_envs import Bandit, NovelText
 
 import dopamine_lm as dlm
-from dopamine_lm.agents.optimizers import Adam
+from dopamine_lm.acting.saved_policy import Policy
 from dopamine_lm.envs.lanes import TimeStep
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.backbone import Backbone
+from dopamine_lm.learning.optimizers import Adam
+from dopamine_lm.lm.backbone import Backbone
 from dopamine_lm.networks.encoders import MLP
 from dopamine_lm.networks.scratch import ScratchTransformer
 from dopamine_lm.networks.transformer import TransformerEncoder
-from dopamine_lm.policy import Policy
 
 PROMPTS = ("open the red door", "go north")
 HUB_MODELS = (

@@ -12,21 +12,21 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from toy_envs import Bandit, Corridor, Menu, Offering
 
 import dopamine_lm as dlm
-from dopamine_lm.agents.losses import MunchausenLoss, QLearningLoss
-from dopamine_lm.agents.memory import TextMemory
-from dopamine_lm.agents.optimizers import Adam
+from dopamine_lm.acting.memory import TextMemory
+from dopamine_lm.acting.saved_policy import Policy
 from dopamine_lm.envs.lanes import Lanes, TimeStep
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.evaluation import play_episodes
+from dopamine_lm.learning.losses import MunchausenLoss, QLearningLoss
+from dopamine_lm.learning.optimizers import Adam
 from dopamine_lm.networks.cross import CrossEncoder
 from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles
 from dopamine_lm.networks.hashing import HashEncoder, hash_vector
 from dopamine_lm.networks.heads import QHead
 from dopamine_lm.networks.scratch import ScratchTransformer
 from dopamine_lm.networks.transformer import TransformerEncoder
-from dopamine_lm.policy import Policy
 from dopamine_lm.replay.samplers import PrioritizedSampler
-from dopamine_lm.transcript import Transcript
+from dopamine_lm.tasks.transcript import Transcript
+from dopamine_lm.training.evaluation import play_episodes
 
 HASH = functools.partial(HashEncoder, 16)
 SMALL = {**SHORT, "DQNAgent.encoder": "@HashEncoder", "HashEncoder.width": 16, "Combiner.width": 16}
@@ -195,14 +195,14 @@ def test_memory_holds_the_task_the_last_steps_and_the_tries():
     for observation, action in (("Find it.\r\n\r\nhall", 0), ("hall", 0), ("hall", 1), ("yard", 0)):
         memory.see(TimeStep(observation, valid_actions=("go", "wait")))
         memory.took(action)
-    situation = memory.see(TimeStep("hall", valid_actions=("go", "wait")))
-    pieces = (situation.task.texts, situation.observations, situation.past_actions)
+    state = memory.see(TimeStep("hall", valid_actions=("go", "wait")))
+    pieces = (state.task.texts, state.observations, state.past_actions)
     assert [[each.text for each in texts] for texts in pieces] == [
         ["Find it.", "hall"],
         ["hall", "yard"],
         ["go", "wait"],
     ]
-    assert situation.tried.tolist() == [[0, 3, 1], [1, 1, 1]]
+    assert state.tried.tolist() == [[0, 3, 1], [1, 1, 1]]
     assert memory.see(TimeStep("hall", valid_actions=("eat", "go"))).tried.tolist() == [[1, 3, 0]]
 
 

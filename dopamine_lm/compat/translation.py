@@ -12,7 +12,7 @@ from dopamine_lm.compat.recognition import (
     require_known_module,
     without_macros,
 )
-from dopamine_lm.compat.vocabulary import Choice, Fixed, Ignored, ours
+from dopamine_lm.compat.vocabulary import Fixed, Ignored, OneOf, ours
 from dopamine_lm.config import state
 from dopamine_lm.config.statements import Binding, Import, Origin, Reference, Statement
 from dopamine_lm.errors import UserError, did_you_mean, warn
@@ -112,7 +112,7 @@ class _Translation:
         match rule:
             case str():
                 return {rule: binding.value}
-            case Choice(options):
+            case OneOf(options):
                 return options[_one_of(binding, options)]
             case Fixed(value) if binding.value != value:
                 _refuse(binding, f"It is always {value!r} here.")

@@ -23,7 +23,7 @@ class Fixed:
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
+class OneOf:
     """A parameter each of whose values stands for some bindings of ours. A reference counts by its bare name."""
 
     options: dict[str, dict[str, Any]]
@@ -101,7 +101,7 @@ _AGENT = {
     "optimizer": BY_CONTEXT,
     "epsilon_fn": BY_CONTEXT,
     "tf_device": BY_CONTEXT,
-    "network": Choice(NETWORKS),
+    "network": OneOf(NETWORKS),
     "observation_shape": Ignored(
         "shapes come from the environment", ((84, 84), *((size, 1) for size in _OBSERVATION_SIZES.values()))
     ),
@@ -133,7 +133,7 @@ PARTS: dict[str, dict[str, Any]] = {
     "RainbowAgent": {
         **_AGENT,
         **{name: f"Categorical.{name}" for name in ("num_atoms", "vmin", "vmax")},
-        "replay_scheme": Choice(
+        "replay_scheme": OneOf(
             {
                 "uniform": {"DQNAgent.sampler": ours("UniformSampler")},
                 "prioritized": {"DQNAgent.sampler": ours("PrioritizedSampler")},
@@ -147,7 +147,7 @@ PARTS: dict[str, dict[str, Any]] = {
         "num_tau_prime_samples": "ImplicitQuantiles.num_target_samples",
         "num_quantile_samples": "ImplicitQuantiles.num_acting_samples",
         "quantile_embedding_dim": "ImplicitQuantiles.embedding_size",
-        "network": Choice(NETWORKS),
+        "network": OneOf(NETWORKS),
         "summary_writing_frequency": _LOGGING,
     },
     "Runner": _RUNNER,

@@ -8,8 +8,7 @@ from typing import Any, NoReturn
 
 import gin
 
-from dopamine_lm import user_code
-from dopamine_lm.config import state
+from dopamine_lm.config import state, user_code
 from dopamine_lm.config.statements import Binding, Import, Macro, Origin, Reference, Statement, as_dict
 from dopamine_lm.errors import UserError, did_you_mean
 

@@ -12,7 +12,7 @@ from gin import config_parser
 
 from dopamine_lm.config.syntax import DEEPEST_NESTING, first_slip
 from dopamine_lm.errors import UserError, did_you_mean, located
-from dopamine_lm.text_files import read_text
+from dopamine_lm.utils.text_files import read_text
 
 MOST_INCLUDES = 1000
 MOST_EXPANDED = 1_000_000

@@ -14,7 +14,7 @@ from dopamine_lm.config.values import Count, checked
 from dopamine_lm.envs.atari_modes import GamesInTurn, load_emulator
 from dopamine_lm.errors import UserError
 
-Outcome = tuple[Any, Any, Any, Any, dict[str, Any]]  # what Gymnasium's `step` returns
+StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]  # what Gymnasium's `step` returns
 
 # ale-py ships these ROMs but has no one-player mode for them, and loading one ends the process.
 _TWO_PLAYER_GAMES = ("combat", "joust", "maze_craze", "warlords")
@@ -101,7 +101,7 @@ class AtariLanes:
         self._lives[lane] = info["lives"][lane]
         return frames[lane, 0], {"lives": int(self._lives[lane])}
 
-    def step(self, actions: Sequence[int | None]) -> Iterator[Outcome]:
+    def step(self, actions: Sequence[int | None]) -> Iterator[StepResult]:
         """Yields an outcome for each action that is not None. The other lanes play a no-op."""
         frames, rewards, terminated, truncated, info = self._games.step(
             np.array([action or 0 for action in actions], np.int32)
@@ -143,7 +143,7 @@ class AtariGame(gymnasium.Env[np.ndarray, int]):
         super().reset(seed=seed)
         return self._lane.reset(0, int(self.np_random.integers(2**31)) if seed is None else int(seed) % 2**31)
 
-    def step(self, action: int) -> Outcome:
+    def step(self, action: int) -> StepResult:
         if not self.action_space.contains(action):  # ale-py would hang
             raise ValueError(f"{self.rom} has the actions {self.action_space}, and was given {action!r}.")
         return next(self._lane.step([int(action)]))
@@ -170,7 +170,7 @@ class InColour(gymnasium.Wrapper):
         self._screen = self._twin.reset(0, seed)[0]
         return self.env.reset(seed=seed, options=options)
 
-    def step(self, action: int) -> Outcome:
+    def step(self, action: int) -> StepResult:
         outcome = self.env.step(action)
         self._screen = next(self._twin.step([int(action)]))[0]
         return outcome

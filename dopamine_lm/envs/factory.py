@@ -6,11 +6,12 @@ from typing import Any
 
 import gymnasium
 
-from dopamine_lm import legacy, user_code
+from dopamine_lm.config import user_code
 from dopamine_lm.config.parts import configurable, record
 from dopamine_lm.context import ContextValue
 from dopamine_lm.envs import atari
 from dopamine_lm.errors import Unbound, UserError, did_you_mean, warn
+from dopamine_lm.utils import legacy
 
 for_evaluation = ContextValue(False)
 for_video = ContextValue(False)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from dopamine_lm.envs.atari import AtariGame, AtariLanes, Outcome
+from dopamine_lm.envs.atari import AtariGame, AtariLanes, StepResult
 from dopamine_lm.envs.spec import EnvSpec, Observation, canonical_actions, env_name
 from dopamine_lm.errors import EnvironmentCrash, UserError, warn
 
@@ -67,7 +67,7 @@ class GymnasiumLanes:
     def reset(self, lane: int, seed: int) -> tuple[Any, dict[str, Any]]:
         return self._envs[lane].reset(seed=seed)
 
-    def step(self, actions: Sequence[Any]) -> Iterator[Outcome]:
+    def step(self, actions: Sequence[Any]) -> Iterator[StepResult]:
         for env, action in zip(self._envs, actions, strict=True):
             if action is not None:
                 yield env.step(action)
@@ -150,7 +150,7 @@ class Lanes:
         if failures:
             warn(failures[0][0])
 
-    def _checked(self, lane: int, outcome: Outcome) -> TimeStep:
+    def _checked(self, lane: int, outcome: StepResult) -> TimeStep:
         episode = self.episodes[lane]
         try:
             if not (isinstance(outcome, tuple) and len(outcome) == 5 and isinstance(outcome[4], dict)):

@@ -1,4 +1,4 @@
-"""From the encoded pieces of a situation to features of the state, and of the state with each offered action."""
+"""From the encoded pieces of a state to features of the state, and of the state with each offered action."""
 
 import keras
 import tensorflow as tf
@@ -7,8 +7,8 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Decay, PositiveCount
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.pooling import Standardize, masked_mean
-from dopamine_lm.replay.situations import Situations
-from dopamine_lm.replay.texts import PADDING
+from dopamine_lm.replay.text_states import TextStates
+from dopamine_lm.utils.padding import PADDING
 
 
 @configurable()
@@ -39,15 +39,15 @@ class Combiner(keras.layers.Layer):
         self,
         texts: tf.Tensor,
         action_texts: tf.Tensor,
-        situations: Situations,
+        states: TextStates,
         seed: tf.Tensor | None = None,
         training: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Takes the two tables as the encoder returned them. Returns [B, width] and [B, A, width]."""
-        relations = _relations(texts, action_texts, situations)
+        relations = _relations(texts, action_texts, states)
         # Observations differ from actions more than from each other, so each kind gets its own centre.
         # A trainable encoder moves its features, which a running average would lag behind.
-        adapts = training and situations.texts.dtype.is_floating
+        adapts = training and states.texts.dtype.is_floating
         texts = self.standardize_texts(texts, training=adapts)
         action_texts = self.standardize_actions(action_texts, training=adapts)
         if training and self.dropout and seed is not None:
@@ -55,28 +55,28 @@ class Combiner(keras.layers.Layer):
             action_texts = tf.nn.experimental.stateless_dropout(action_texts, self.dropout, fold_in(seed, 2), "philox")
         texts, action_texts = self.read_text(texts), self.read_action(action_texts)
 
-        task = masked_mean(_rows(texts, situations.task), situations.task != PADDING)
-        pieces = [task[:, None], _rows(texts, situations.observations), _rows(action_texts, situations.past_actions)]
+        task = masked_mean(_rows(texts, states.task), states.task != PADDING)
+        pieces = [task[:, None], _rows(texts, states.observations), _rows(action_texts, states.past_actions)]
         joined = tf.reshape(tf.concat(pieces, axis=1), [task.shape[0], -1])
         state = tf.nn.relu(self.state_norm(self.read_state(joined)))
 
         state_sum, state_factor = tf.split(self.state_terms(state)[:, None], 2, axis=-1)
-        action_sum, action_factor = tf.split(_rows(self.action_terms(action_texts), situations.offer), 2, axis=-1)
+        action_sum, action_factor = tf.split(_rows(self.action_terms(action_texts), states.offer), 2, axis=-1)
         return state, tf.nn.relu(state_sum + action_sum + state_factor * action_factor + self.relation_term(relations))
 
 
-def _relations(texts: tf.Tensor, action_texts: tf.Tensor, situations: Situations) -> tf.Tensor:
+def _relations(texts: tf.Tensor, action_texts: tf.Tensor, states: TextStates) -> tf.Tensor:
     """What holds for words never seen in training: how like each piece an action is, and how often it was tried."""
     texts, action_texts = (tf.math.l2_normalize(table, axis=-1) for table in (texts, action_texts))
     to_texts = tf.matmul(texts, action_texts, transpose_b=True)
-    to_past = tf.matmul(_rows(action_texts, situations.past_actions), action_texts, transpose_b=True)
-    to_task = tf.where(situations.task[..., None] != PADDING, _rows(to_texts, situations.task), -1.0)
-    cosines = [tf.reduce_max(to_task, axis=1, keepdims=True), _rows(to_texts, situations.observations), to_past]
-    every, offer = tf.concat(cosines, axis=1), tf.maximum(situations.offer, 0)
+    to_past = tf.matmul(_rows(action_texts, states.past_actions), action_texts, transpose_b=True)
+    to_task = tf.where(states.task[..., None] != PADDING, _rows(to_texts, states.task), -1.0)
+    cosines = [tf.reduce_max(to_task, axis=1, keepdims=True), _rows(to_texts, states.observations), to_past]
+    every, offer = tf.concat(cosines, axis=1), tf.maximum(states.offer, 0)
     offered = (
         tf.gather(every, offer[0], axis=2) if offer.shape[0] == 1 else tf.gather(every, offer, axis=2, batch_dims=1)
     )
-    tried = situations.tried
+    tried = states.tried
     return tf.concat([tf.transpose(offered, [0, 2, 1]), tf.minimum(tried, 1.0), tf.math.log1p(tried)], axis=-1)
 
 

@@ -15,10 +15,10 @@ from dopamine_lm.networks.combiner import Combiner
 from dopamine_lm.networks.cross import CrossEncoder
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.networks.encoders import MLP, SMALLEST_IMAGE, NatureCNN
-from dopamine_lm.networks.scope import building
 from dopamine_lm.networks.transformer import TransformerEncoder
-from dopamine_lm.replay.texts import PADDING
-from dopamine_lm.seeding import derive_seed, seeded
+from dopamine_lm.utils.padding import PADDING
+from dopamine_lm.utils.scope import building
+from dopamine_lm.utils.seeding import derive_seed, seeded
 
 
 class Encoder(Protocol):
@@ -47,7 +47,7 @@ class QNetwork:
     def __init__(
         self, spec: EnvSpec, encoder: Callable[[], Any] | None, head: Callable[..., Any], seed: int, combines: bool
     ) -> None:
-        """Makes the layers. `build` makes their weights. One that `combines` takes `Situations` for states."""
+        """Makes the layers. `build` makes their weights. One that `combines` takes `TextStates` for states."""
         self._seed = seed
         expose_signatures(keras.layers.Layer)  # Keras 3 fails on a layer under @gin.configurable otherwise
         with building():

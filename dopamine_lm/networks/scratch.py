@@ -12,7 +12,7 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.pooling import masked_mean
-from dopamine_lm.replay.texts import PADDING
+from dopamine_lm.utils.padding import PADDING
 
 _TOKEN_PATTERNS = {"words": re.compile(r"\w+|[^\w\s]"), "characters": re.compile(r".", re.DOTALL)}
 

@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
-from dopamine_lm.networks.decoders import decoder_of
+from dopamine_lm.lm.decoders import decoder_of
+from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.networks.distributions import Values
-from dopamine_lm.networks.language_model import LanguageModel
 from dopamine_lm.networks.pooling import Standardize, masked_mean
-from dopamine_lm.replay.texts import PADDING
+from dopamine_lm.utils.padding import PADDING
 
 
 @configurable("model")

@@ -10,12 +10,13 @@ import tensorflow as tf
 from dopamine_lm.config import parts
 from dopamine_lm.config.values import Count, PositiveCount
 from dopamine_lm.errors import UserError, warn
-from dopamine_lm.networks.backbone import Backbone
-from dopamine_lm.networks.families import Use
+from dopamine_lm.lm.backbone import Backbone, require_layers
+from dopamine_lm.lm.families import Use
+from dopamine_lm.lm.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL
+from dopamine_lm.lm.recorded import recorded_model
 from dopamine_lm.networks.hashing import hash_vector
-from dopamine_lm.networks.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL, ModelFiles, find_model
 from dopamine_lm.networks.pooling import Standardize, masked_mean
-from dopamine_lm.replay.texts import PADDING
+from dopamine_lm.utils.padding import PADDING
 
 DtypePolicy = Literal["float32", "mixed_bfloat16", "mixed_float16"]
 
@@ -87,25 +88,3 @@ class TransformerEncoder(keras.layers.Layer):
     def _embed(self, tokens: tf.Tensor) -> tf.Tensor:
         mask = tokens != PADDING
         return masked_mean(self.backbone.hidden_states(tf.maximum(tokens, 0), mask), mask)
-
-
-def recorded_model(part: str, model_name: str | os.PathLike[str], revision: str | None, use: Use) -> ModelFiles:
-    """Finds the model that a part names, at the revision that a continued run had, and records what it got."""
-    name = os.fspath(model_name)
-    if name == parts.resumed_value(part, "model_name"):
-        revision = revision or parts.resumed_value(part, "revision")
-    files = find_model(name, revision, use)
-    parts.record(part, "model_name", files.name)
-    parts.record(part, "revision", files.revision)
-    return files
-
-
-def require_layers(backbone: Backbone, trainable_layers: int | str) -> int | None:
-    """Returns how many top blocks learn, or None for the whole model."""
-    if isinstance(trainable_layers, str):
-        return None
-    if trainable_layers > backbone.num_layers:
-        raise UserError(
-            f"TransformerEncoder.trainable_layers is {trainable_layers}, and {backbone.name} has {backbone.num_layers}."
-        )
-    return trainable_layers

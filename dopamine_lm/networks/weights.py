@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from dopamine_lm.errors import UserError
-from dopamine_lm.replay.memory import machine_bytes
+from dopamine_lm.utils.machine_memory import machine_bytes
 
 BYTES_PER_WEIGHT = 16  # float32 in the online and the target network, the gradient, and one of the optimizer's slots
 

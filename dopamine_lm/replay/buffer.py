@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dopamine_lm.errors import UserError
-from dopamine_lm.replay.memory import require_memory
 from dopamine_lm.replay.samplers import Sampler
 from dopamine_lm.replay.stores import Store
-from dopamine_lm.replay.text_stores import SituationStore
+from dopamine_lm.replay.text_stores import TextStateStore
+from dopamine_lm.utils.machine_memory import require_memory
 
 
 class Batch(NamedTuple):
@@ -160,7 +160,7 @@ class Replay:
         np.maximum.at(self._evicts_below, oldest, numbers + 1)
 
     def _masks(self, slots: np.ndarray) -> np.ndarray:
-        if not self._forbidden.shape[1] and isinstance(self._store, SituationStore):
+        if not self._forbidden.shape[1] and isinstance(self._store, TextStateStore):
             return self._store.offered(slots)
         return ~self._forbidden.take(slots, axis=0)
 

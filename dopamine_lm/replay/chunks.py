@@ -1,12 +1,10 @@
 """Cuts replay's rows into chunks that are written once."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from dopamine_lm.replay.buffer import Replay
-
-Chunks = Mapping[str, Callable[[], dict[str, Any]]]  # 'ring-start-stop' -> a function that yields its rows
+from dopamine_lm.runs.checkpoint import Chunks
 
 _ROWS_PER_CHUNK = 16384  # bounds the memory that saving takes
 

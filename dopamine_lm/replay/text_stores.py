@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from dopamine_lm.replay.situations import Situation, Situations, TextTable, batch_situations, offer_width
 from dopamine_lm.replay.stores import join_arrays, split_arrays
+from dopamine_lm.replay.text_states import TextState, TextStates, TextTable, batch_text_states, offer_width
 from dopamine_lm.replay.texts import EncodedText, TextCache, batch_features
 
-_SITUATION_OVERHEAD = 400  # bytes, of its Python objects
+_STATE_OVERHEAD = 400  # bytes, of its Python objects
 
 
 class TextStore:
@@ -37,39 +37,39 @@ class TextStore:
         self._texts[slots] = [texts[index] for index in exported["indices"]]
 
 
-class SituationStore:
+class TextStateStore:
     def __init__(self, cache: TextCache, num_actions: int) -> None:
         self._cache, self._num_actions = cache, num_actions
 
-    def bytes_per_observation(self, observation: Situation) -> int:
-        return _SITUATION_OVERHEAD + 16 * len(observation.observations)
+    def bytes_per_observation(self, observation: TextState) -> int:
+        return _STATE_OVERHEAD + 16 * len(observation.observations)
 
     def allocate(self, capacity: int) -> None:
-        self._situations = np.empty(capacity + 1, object)
+        self._states = np.empty(capacity + 1, object)
 
-    def put(self, slot: int, observation: Situation) -> None:
-        self._situations[slot] = observation
+    def put(self, slot: int, observation: TextState) -> None:
+        self._states[slot] = observation
 
-    def take(self, slots: np.ndarray) -> Situations:
+    def take(self, slots: np.ndarray) -> TextStates:
         """`slots` is [..., batch, 1], and each batch gets tables of its own."""
-        batches = batch_situations(self._situations[slots.reshape(-1, slots.shape[-2])].tolist(), self._num_actions)
-        return Situations(*(array.reshape(*slots.shape[:-2], *array.shape[1:]) for array in batches))
+        batches = batch_text_states(self._states[slots.reshape(-1, slots.shape[-2])].tolist(), self._num_actions)
+        return TextStates(*(array.reshape(*slots.shape[:-2], *array.shape[1:]) for array in batches))
 
     def offered(self, slots: np.ndarray) -> np.ndarray:
         """Returns the action masks, as wide as `take` makes the offers of these slots."""
-        situations = self._situations[slots.ravel()].tolist()
-        lengths = np.reshape([len(situation.offer.texts) for situation in situations], (*slots.shape, 1))
-        return np.arange(offer_width(situations)) < lengths
+        states = self._states[slots.ravel()].tolist()
+        lengths = np.reshape([len(state.offer.texts) for state in states], (*slots.shape, 1))
+        return np.arange(offer_width(states)) < lengths
 
     def export(self, slots: np.ndarray) -> dict[str, Any]:
-        situations, table = self._situations[slots].tolist(), TextTable()
-        remembered = [[table.rows(each.observations), table.rows(each.past_actions)] for each in situations]
-        groups = dict.fromkeys(group for each in situations for group in (each.task, each.offer))
+        states, table = self._states[slots].tolist(), TextTable()
+        remembered = [[table.rows(each.observations), table.rows(each.past_actions)] for each in states]
+        groups = dict.fromkeys(group for each in states for group in (each.task, each.offer))
         numbers = {group: number for number, group in enumerate(groups)}
         return {
             "remembered": np.array(remembered, np.int32),
-            "tasks_and_offers": np.array([[numbers[each.task], numbers[each.offer]] for each in situations], np.int32),
-            "tried": join_arrays([each.tried for each in situations]),
+            "tasks_and_offers": np.array([[numbers[each.task], numbers[each.offer]] for each in states], np.int32),
+            "tried": join_arrays([each.tried for each in states]),
             "groups": join_arrays([table.group_rows(group) for group in groups]),
             **_exported(table),
         }
@@ -82,7 +82,7 @@ class SituationStore:
         columns = (slots, exported["remembered"], exported["tasks_and_offers"], split_arrays(exported["tried"]))
         for slot, remembered, (task, offer), tried in zip(*columns, strict=True):
             observations, past_actions = (tuple(texts[row] for row in rows) for rows in remembered)
-            self._situations[slot] = Situation(groups[task], observations, past_actions, groups[offer], tried.copy())
+            self._states[slot] = TextState(groups[task], observations, past_actions, groups[offer], tried.copy())
 
 
 def _exported(table: TextTable) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-PADDING = -1  # follows the token ids of a short text in a batch
+from dopamine_lm.utils.padding import PADDING, bucket
+
 RECENT_TEXTS = 4096  # kept even when replay does not hold them, which serves evaluation
 _SHORTEST_BUCKET = 16
 
@@ -68,11 +69,6 @@ class TextCache:
     def adopt(self, encoded: EncodedText) -> EncodedText:
         """Takes in a text from a checkpoint, and returns the one copy to refer to."""
         return self._alive.setdefault(encoded.text, encoded)
-
-
-def bucket(size: int, smallest: int) -> int:
-    """Rounds up to a power of two, so that few shapes are compiled."""
-    return 1 << (max(size, smallest) - 1).bit_length()
 
 
 def batch_features(texts: Sequence[EncodedText]) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import Any
 from dopamine_lm.envs import atari
 from dopamine_lm.errors import UserError
 from dopamine_lm.runs.metrics import Metrics
-from dopamine_lm.text_files import read_text
+from dopamine_lm.utils.text_files import read_text
 
 _DOPAMINE_ITERATION = 250_000  # agent steps
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ import lz4.frame
 import numpy as np
 import safetensors.numpy
 
-from dopamine_lm.replay.chunks import Chunks
 from dopamine_lm.runs import files
 
 MANIFEST, POLICY, TRAINING = "manifest.json", "policy.safetensors", "training.safetensors"
+Chunks = Mapping[str, Callable[[], dict[str, Any]]]  # by name, a function that returns a chunk of replay's rows
 
 
 class Damaged(Exception):

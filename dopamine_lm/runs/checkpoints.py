@@ -12,9 +12,8 @@ import numpy as np
 import safetensors.numpy
 
 from dopamine_lm.errors import UserError, warn
-from dopamine_lm.replay.chunks import Chunks
 from dopamine_lm.runs import files
-from dopamine_lm.runs.checkpoint import MANIFEST, POLICY, TRAINING, Checkpoint, Damaged, checksum, sealed
+from dopamine_lm.runs.checkpoint import MANIFEST, POLICY, TRAINING, Checkpoint, Chunks, Damaged, checksum, sealed
 
 T = TypeVar("T")
 

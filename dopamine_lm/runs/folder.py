@@ -8,12 +8,12 @@ from pathlib import Path
 
 import filelock
 
-from dopamine_lm import legacy
 from dopamine_lm.config import statements
 from dopamine_lm.errors import UserError, warned
 from dopamine_lm.runs import files
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.checkpoints import Checkpoints
+from dopamine_lm.utils import legacy
 
 FORMAT_VERSION = 2
 

@@ -16,7 +16,7 @@ from dopamine_lm.config.settings import render
 from dopamine_lm.config.statements import Binding, Statement
 from dopamine_lm.config.values import Count, checked
 from dopamine_lm.errors import UserError, did_you_mean, located
-from dopamine_lm.text_files import read_text
+from dopamine_lm.utils.text_files import read_text
 
 FILES_AXIS = "gin_files"
 MOST_RUNS = 10_000
@@ -24,7 +24,7 @@ MOST_RUNS = 10_000
 Point = dict[str, str]  # for each axis, its value in gin's syntax
 
 
-class Choice(NamedTuple):
+class AxisValue(NamedTuple):
     """One value of an axis."""
 
     text: str
@@ -85,7 +85,7 @@ class Plan:
 
     def jobs(self, base_dir: Path, beside: Path) -> list[Job]:
         """Seed by seed, so that a sweep that is cut short has some of every point. Gin files may lie `beside`."""
-        axes: dict[str, list[Choice]] = {}
+        axes: dict[str, list[AxisValue]] = {}
         for name, values in (_axis(text, beside) for text in self.grid):
             if axes.setdefault(name, values) is not values:
                 raise UserError(f"The grid has two axes for {name}. List its values in one.")
@@ -125,7 +125,7 @@ def describe(point: Point) -> str:
     return ", ".join(words)
 
 
-def _axis(text: str, beside: Path) -> tuple[str, list[Choice]]:
+def _axis(text: str, beside: Path) -> tuple[str, list[AxisValue]]:
     match list(statements.read_binding(text)):
         case [Binding(name=name, value=list([_, *_]) as values)]:
             pass
@@ -137,9 +137,9 @@ def _axis(text: str, beside: Path) -> tuple[str, list[Choice]]:
         if name == FILES_AXIS:
             with located(f"In the axis {text!r}"):
                 names = checked("each value", Sequence[str], [value] if isinstance(value, str) else value)
-            choices[written] = Choice(written, gin_files=_found(names, beside))
+            choices[written] = AxisValue(written, gin_files=_found(names, beside))
         else:
-            choices[written] = Choice(written, gin_bindings=(f"{name} = {written}",))
+            choices[written] = AxisValue(written, gin_bindings=(f"{name} = {written}",))
     return name, list(choices.values())
 
 

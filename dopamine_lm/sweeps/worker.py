@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -11,11 +10,7 @@ import time
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import filelock
-
-from dopamine_lm import cli
 from dopamine_lm.errors import UserError
-from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.sweeps import folder
 from dopamine_lm.sweeps.grid import Job, digest_of
 
@@ -39,7 +34,7 @@ def attempt(
     with contextlib.suppress(UserError):  # training names what is wrong with the files
         if digest_of(job.gin_files, job.gin_bindings) != job.digest:
             return Ending("failed", "Its gin files have changed since the sweep began.")
-    command = [sys.executable, "-m", __name__, str(job.folder), f"--seed={job.seed}"]
+    command = [sys.executable, "-m", "dopamine_lm.cli.sweep_run", str(job.folder), f"--seed={job.seed}"]
     command += [f"--gin_files={name}" for name in job.gin_files]
     command += [f"--gin_bindings={binding}" for binding in job.gin_bindings]
     if stop is None and os.name == "posix":  # a worker of Ray's kills its children as it ends, but not theirs
@@ -71,20 +66,3 @@ def _ending(status: int, output: str) -> Ending:
         return Ending("died", f"Its process was ended by signal {abs(status) % 128}.")
     _, is_ours, message = f"\n{output}".rpartition("\nError: ")
     return Ending("failed", message.strip() if is_ours else output.strip().rpartition("\n")[2])
-
-
-def _stop_with_the_parent() -> None:
-    """The pipe closes when the sweep stops or dies, and the run then saves as at any SIGTERM."""
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _train(base_dir: str, *flags: str) -> int:
-    threading.Thread(target=_stop_with_the_parent, daemon=True).start()
-    with contextlib.suppress(filelock.Timeout), filelock.FileLock(RunFolder(base_dir).lock_file, SECONDS_TO_SAVE):
-        pass
-    return cli.main(["train", f"--base_dir={base_dir}", *flags])
-
-
-if __name__ == "__main__":
-    sys.exit(_train(*sys.argv[1:]))

@@ -8,7 +8,7 @@ import gymnasium
 
 from dopamine_lm.envs.games.common import Start, Step, pick, require_offered, text_space
 from dopamine_lm.errors import UserError
-from dopamine_lm.tables import read_table
+from dopamine_lm.utils.tables import read_table
 
 _TURNS = 20
 _OUR_TABLE = Path(__file__).with_suffix(".csv")

@@ -9,7 +9,7 @@ import gymnasium
 
 from dopamine_lm.envs.games.common import Start, Step, pick, require_offered, text_space
 from dopamine_lm.errors import UserError, import_extra
-from dopamine_lm.text_files import read_text
+from dopamine_lm.utils.text_files import read_text
 
 _LETTERS, _TRIES = 5, 6
 

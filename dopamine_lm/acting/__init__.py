@@ -1,0 +1,1 @@
+"""Chooses actions: the policy, exploration, episode memory and token sampling."""

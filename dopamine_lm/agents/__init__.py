@@ -1,1 +1,0 @@
-"""The agent and its parts: acting, exploring, losses and the compiled update."""

@@ -1,0 +1,43 @@
+"""`dopamine-lm evaluate`."""
+
+import contextlib
+import json
+import os
+import sys
+
+from absl import flags
+
+from dopamine_lm import api
+from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, encodable
+
+SUMMARY = "Play episodes with a saved policy, and print the returns as JSON."
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    define_run_flags(values)
+    flags.DEFINE_integer("episodes", None, "By default the run's evaluation_episodes.", 1, flag_values=values)
+    define_checkpoint_flag(values)
+    flags.DEFINE_integer("seed", 0, "Chooses the episodes.", 0, flag_values=values)
+    flags.DEFINE_bool("transcript", False, "First print an episode, with its Q-values.", flag_values=values)
+    flags.DEFINE_string("video", None, "Film the first episode, into an .mp4 or .gif file.", flag_values=values)
+
+
+def run(values: flags.FlagValues) -> None:
+    if values.video:  # pygame would look for a screen and a sound card, and complain on a server
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    # An environment that prints must not spoil the one JSON object on standard output.
+    with contextlib.redirect_stdout(sys.stderr):
+        result = api.evaluate(
+            values.base_dir,
+            values.checkpoint,
+            values.episodes,
+            values.gin_bindings,
+            values.seed,
+            values.trust_code,
+            values.transcript,
+            values.video,
+        )
+    if values.transcript:
+        print(encodable(result.pop("transcript")), end="\n\n")
+    print(json.dumps(result))

@@ -1,0 +1,33 @@
+"""`dopamine-lm generate`."""
+
+import json
+
+from absl import flags
+
+from dopamine_lm import api
+from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, encodable
+from dopamine_lm.errors import UserError
+
+SUMMARY = "Print a tuned model's completions, as JSON Lines."
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    define_run_flags(values)
+    define_checkpoint_flag(values)
+    flags.DEFINE_multi_string("prompt", [], "The text to continue or answer.", flag_values=values)
+    flags.DEFINE_float("beta", None, "The tuning's strength: by default the run's, and 0 for none.", flag_values=values)
+    flags.DEFINE_integer("num_samples", 1, "Of each prompt.", 1, flag_values=values)
+    flags.DEFINE_integer("seed", None, "Makes the samples repeat.", 0, flag_values=values)
+
+
+def run(values: flags.FlagValues) -> None:
+    if not values.prompt:
+        raise UserError("--prompt is required.")
+    prompts = [prompt for prompt in values.prompt for _ in range(values.num_samples)]
+    completions = api.generate(
+        values.base_dir, values.checkpoint, prompts, values.beta, values.seed, values.gin_bindings, values.trust_code
+    )
+    for prompt, completion in zip(prompts, completions, strict=True):
+        record = {"prompt": prompt, "completion": completion}
+        readable = json.dumps(record, ensure_ascii=False)
+        print(readable if readable.isprintable() and readable == encodable(readable) else json.dumps(record))

@@ -1,0 +1,28 @@
+"""`dopamine-lm plot`."""
+
+from pathlib import Path
+
+from absl import flags
+
+from dopamine_lm.cli.common import encodable
+from dopamine_lm.errors import UserError
+
+SUMMARY = "Draw runs, sweeps, baselines/NAME and Dopamine's JSON curves."
+PATHS = "DIR... --output FILE"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("output", None, "A .png, .svg or .pdf, with a .csv beside it; or a .csv.", flag_values=values)
+    flags.DEFINE_string("metric", None, "By default eval_return, or else train_return.", flag_values=values)
+    flags.DEFINE_multi_string("method", [], "Show only these. 'old -> new' renames one.", flag_values=values)
+    flags.DEFINE_integer("max_steps", None, "Leave out what came later.", 1, flag_values=values)
+    flags.DEFINE_enum("panels", "all", ["all", "tasks", "aggregate"], "Which to draw.", flag_values=values)
+
+
+def run(values: flags.FlagValues, *paths: str) -> None:
+    from dopamine_lm.results import comparison, report, sources
+
+    if not (paths and values.output):
+        raise UserError("Name what to plot and where: dopamine-lm plot DIR... --output FILE")
+    compared = comparison.compare(sources.find_curves(paths), values.metric, values.method, values.max_steps)
+    print(encodable(report.write_report(compared, Path(values.output).expanduser(), values.panels)), end="")

@@ -1,0 +1,104 @@
+"""Reads logged episodes from our files, LMRL-Gym's, or Minari."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dopamine_lm.data import lmrl
+from dopamine_lm.data.episodes import ACTION, ANYTHING, FLAG, NUMBER, TEXT, Fields, Kind, LoggedEpisode
+from dopamine_lm.data.json_files import read_records
+from dopamine_lm.errors import UserError, import_extra, located
+
+Source = str | os.PathLike[str]
+
+_MINARI = "minari:"
+_OFFER = Kind(  # by types, because a list can be long and stand at every step
+    "a list of strings or of whole numbers",
+    lambda value: type(value) is list and set(map(type, value)) in (set(), {str}, {int}),
+)
+
+
+def read_episodes(source: Source) -> Iterator[LoggedEpisode]:
+    minari = _minari_dataset(source)
+    records = read_records(Path(source).expanduser(), "data set", lmrl.is_step) if minari is None else _records(minari)
+    return lmrl.whole_games(_placed_episodes(records))
+
+
+def declared_spaces(source: Source) -> Any:
+    """Returns what has the `observation_space` and `action_space` of a Minari data set, or None for a file."""
+    return _minari_dataset(source)
+
+
+def _placed_episodes(records: Iterable[tuple[str, Any]]) -> Iterator[LoggedEpisode]:
+    for place, record in records:
+        with located(place):
+            if isinstance(record, list):
+                episode = lmrl.from_steps(record)
+            else:
+                episode = _episode(fields := Fields(record))
+                episode.unread_fields = fields.unread
+        episode.place = place
+        yield episode
+
+
+def _episode(fields: Fields) -> LoggedEpisode:
+    if "observations" in fields or "actions" in fields:
+        return _from_ours(fields)
+    if "prompt" in fields or "completion" in fields:
+        prompt, completion = fields.one("prompt", TEXT), fields.one("completion", TEXT)
+        reward = float(fields.one("reward", NUMBER)) if "reward" in fields else None
+        return LoggedEpisode([prompt, ""], [completion], [reward or 0.0], True, None, reward is not None, True)
+    for mark, read in lmrl.READERS.items():
+        if mark in fields:
+            return read(fields)
+    raise UserError(
+        f"the fields {fields} are of no format that we read. An episode has observations, actions, rewards and "
+        "terminated; a completion has prompt, completion and reward"
+    )
+
+
+def _from_ours(fields: Fields) -> LoggedEpisode:
+    actions = fields.each("actions", ACTION)
+    if not actions:
+        raise UserError("the field actions is empty")
+    return LoggedEpisode(
+        fields.each("observations", ANYTHING, len(actions) + 1),
+        actions,
+        list(map(float, fields.each("rewards", NUMBER, len(actions)))),
+        bool(fields.one("terminated", FLAG)),
+        fields.each("valid_actions", _OFFER, len(actions) + 1) if "valid_actions" in fields else None,
+    )
+
+
+def _minari_dataset(source: Source) -> Any:
+    if not (isinstance(source, str) and source.startswith(_MINARI)):
+        return None
+    try:
+        return import_extra("minari", "minari").load_dataset(source.removeprefix(_MINARI))
+    except (FileNotFoundError, ValueError, ImportError) as error:
+        raise UserError(f"Runner.dataset, {source!r}: {error}") from None
+
+
+def _records(dataset: Any) -> Iterator[tuple[str, Any]]:
+    for episode in dataset.iterate_episodes():
+        record = {
+            "observations": list(_by_step(episode.observations)),
+            "actions": [action.tolist() if hasattr(action, "tolist") else action for action in episode.actions],
+            "rewards": episode.rewards.tolist(),
+            "terminated": bool(episode.terminations[-1:].any()),
+        }
+        if isinstance(episode.infos, dict) and (masks := episode.infos.get("action_mask")) is not None:
+            first_action = int(getattr(dataset.action_space, "start", 0))
+            record["valid_actions"] = [(np.flatnonzero(mask) + first_action).tolist() for mask in masks]
+        yield f"{_MINARI}{dataset.id}, episode {episode.id}", record
+
+
+def _by_step(column: Any) -> Iterator[Any]:
+    """Minari keeps a Dict or Tuple observation as a column for each part."""
+    if isinstance(column, dict):
+        return map(dict, map(zip, itertools.repeat(column), _by_step(tuple(column.values()))))
+    return zip(*map(_by_step, column), strict=True) if isinstance(column, tuple) else iter(column)

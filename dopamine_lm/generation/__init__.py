@@ -1,1 +1,0 @@
-"""Tuning a language model by token-level Q-learning."""

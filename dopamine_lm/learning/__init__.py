@@ -1,0 +1,1 @@
+"""The learner, and the losses, optimizers and hooks that it runs."""

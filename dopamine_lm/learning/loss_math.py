@@ -1,0 +1,68 @@
+"""The pure functions that losses are made of. B is the batch, A the actions, K the atoms or quantiles."""
+
+import tensorflow as tf
+
+
+def greedy_actions(q_values: tf.Tensor, allowed: tf.Tensor) -> tf.Tensor:
+    """[B, A] to [B]. It only chooses, so no infinity reaches a target, even where nothing is allowed."""
+    return tf.argmax(tf.where(allowed, q_values, q_values.dtype.min), axis=1, output_type=tf.int32)
+
+
+def soft_policy(q_values: tf.Tensor, allowed: tf.Tensor, temperature: float) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the softmax policy and temperature times its log, both [B, A] and 0 where not allowed."""
+    advantages = q_values - select(q_values, greedy_actions(q_values, allowed))[:, None]
+    weights = tf.where(allowed, tf.exp(tf.minimum(advantages, 0.0) / temperature), 0.0)
+    total = tf.maximum(tf.reduce_sum(weights, axis=1, keepdims=True), 1.0)  # below 1 only if nothing is allowed
+    return weights / total, tf.where(allowed, advantages - temperature * tf.math.log(total), 0.0)
+
+
+def soft_value(q_values: tf.Tensor, log_prior: tf.Tensor, allowed: tf.Tensor, beta: float) -> tf.Tensor:
+    """[B, A] to [B]: the log of the prior's mean of exp(beta * Q), over beta. It is 0 where nothing is allowed."""
+    tilted, plain = (
+        tf.reduce_logsumexp(tf.where(allowed, logits, -1e30), axis=1)
+        for logits in (log_prior + beta * q_values, log_prior)
+    )
+    return (tilted - plain) / beta
+
+
+def cross_entropy(logits: tf.Tensor, allowed: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+    """[B, A] to [B]: minus the log-probability of each action, under a softmax over the allowed ones."""
+    return tf.reduce_logsumexp(tf.where(allowed, logits, -1e30), axis=1) - select(logits, actions)
+
+
+def expectile_loss(errors: tf.Tensor, expectile: float) -> tf.Tensor:
+    """Squares, weighted by `expectile` where the estimate is too low (Kostrikov et al. 2022, equation 5)."""
+    return tf.where(errors > 0, expectile, 1 - expectile) * tf.square(errors)
+
+
+def select(values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+    """Picks one action's entry in each row: [B, A, ...] and [B] to [B, ...]."""
+    chosen = actions[:, None] == tf.range(values.shape[1])
+    chosen = tf.reshape(chosen, [-1, values.shape[1], *[1] * (values.shape.rank - 2)])
+    return tf.reduce_sum(tf.where(chosen, values, 0.0), axis=1)
+
+
+def huber(errors: tf.Tensor, delta: float | None) -> tf.Tensor:
+    size = tf.abs(errors)
+    quadratic = size if delta is None else tf.minimum(size, delta)
+    return quadratic * (size - 0.5 * quadratic)
+
+
+def quantile_huber(quantiles: tf.Tensor, fractions: tf.Tensor, targets: tf.Tensor, delta: float) -> tf.Tensor:
+    """Sums over the quantiles and averages over the targets (Dabney et al. 2018b, equation 3).
+
+    `quantiles` and `fractions` are [B, K], `targets` is [B, K'], and the result is [B].
+    """
+    errors = targets[:, None, :] - quantiles[:, :, None]
+    weights = tf.where(errors < 0, 1 - fractions[:, :, None], fractions[:, :, None])
+    return tf.reduce_sum(tf.reduce_mean(weights * huber(errors, delta), axis=2), axis=1) / delta
+
+
+def project(returns: tf.Tensor, probabilities: tf.Tensor, atoms: tf.Tensor) -> tf.Tensor:
+    """Shares each return's probability between its two nearest atoms (Bellemare et al. 2017, equation 7).
+
+    `returns` and `probabilities` are [B, K], `atoms` is [K] and evenly spaced, and the result is [B, K].
+    """
+    distances = tf.abs(tf.clip_by_value(returns, atoms[0], atoms[-1])[:, None, :] - atoms[:, None])
+    shares = tf.nn.relu(1.0 - distances / (atoms[1] - atoms[0]))
+    return tf.reduce_sum(shares * probabilities[:, None, :], axis=-1)

@@ -1,0 +1,178 @@
+"""Losses. Each owns its forward passes. B is the batch, A the actions, K the atoms or quantiles."""
+
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.settings import report_ignored
+from dopamine_lm.config.values import Fraction, Positive
+from dopamine_lm.errors import UserError
+from dopamine_lm.learning.loss_math import (
+    greedy_actions,
+    huber,
+    project,
+    quantile_huber,
+    select,
+    soft_policy,
+    soft_value,
+)
+from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
+from dopamine_lm.networks.implicit import ImplicitHead
+from dopamine_lm.networks.noise import fold_in
+from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.replay.buffer import Batch
+
+LossOutput = tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]
+
+
+class Loss(Protocol):
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        """Returns the scalar to minimize, each transition's error [B] for priorities, and scalars to log.
+
+        `online(batch.observations, seed, training=True).q_values` is [B, A]. `seed` is two int64, new at
+        each update, for noisy layers and for `tf.random.stateless_*`.
+        """
+
+
+@configurable()
+class QLearningLoss:
+    """Regresses on the greedy next action: by Huber loss, quantile Huber loss or cross-entropy, as the head needs.
+
+    Args:
+        double: the online network chooses that action (van Hasselt et al. 2016).
+        huber_delta: where the loss turns from quadratic to linear. None keeps it quadratic.
+    """
+
+    def __init__(self, double: bool = False, huber_delta: Positive | None = 1.0) -> None:
+        self._double = double
+        self.huber_delta = huber_delta
+
+    def require_head(self, head: Any) -> None:
+        _require_huber_for_quantiles(self, head)
+
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        now = online(batch.observations, fold_in(seed, 0), training=True)
+        return _output(now, self.errors(now, online, target, batch, seed), batch)
+
+    def errors(self, now: Values, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> tf.Tensor:
+        after = target(batch.next_observations, fold_in(seed, 1))
+        chooser = online(batch.next_observations, fold_in(seed, 2)) if self._double else after
+        next_actions = greedy_actions(chooser.q_values, batch.next_action_mask)
+        if now.logits is None:
+            targets = batch.rewards[:, None] + batch.discounts[:, None] * select(_returns(after), next_actions)
+            return _regression(now, targets, batch, self.huber_delta)
+        returns = batch.rewards[:, None] + batch.discounts[:, None] * now.atoms
+        targets = project(returns, tf.nn.softmax(select(after.logits, next_actions)), now.atoms)
+        log_probabilities = tf.nn.log_softmax(select(now.logits, batch.actions))
+        return -tf.reduce_sum(tf.stop_gradient(targets) * log_probabilities, axis=-1)
+
+
+@configurable()
+class MunchausenLoss:
+    """Soft Q-learning that adds the taken action's log-probability to the reward (Vieillard et al. 2020).
+
+    Args:
+        temperature: of the target network's softmax policy, the paper's tau.
+        bonus_scale: alpha. At 0 this is soft Q-learning.
+        bonus_limit: the bonus is cut at minus this before it is scaled.
+    """
+
+    def __init__(
+        self,
+        temperature: Positive = 0.03,
+        bonus_scale: Fraction = 0.9,
+        bonus_limit: Positive = 1.0,
+        huber_delta: Positive | None = 1.0,
+    ) -> None:
+        self._temperature, self._bonus_scale, self._bonus_limit = temperature, bonus_scale, bonus_limit
+        self.huber_delta = huber_delta
+
+    def require_head(self, head: Any) -> None:
+        if isinstance(distribution := _distribution(self, head), Categorical):
+            raise UserError(
+                f"MunchausenLoss regresses on values or quantiles, and cannot train {_binding(distribution)}. "
+                "Set that to None, @Quantiles or @ImplicitQuantiles."
+            )
+        _require_huber_for_quantiles(self, head)
+
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        now = online(batch.observations, fold_in(seed, 0), training=True)
+        before, after = (target(states, fold_in(seed, 1)) for states in (batch.observations, batch.next_observations))
+        _, log_policy = soft_policy(before.q_values, batch.action_mask, self._temperature)
+        rewards = batch.rewards + self._bonus_scale * tf.maximum(select(log_policy, batch.actions), -self._bonus_limit)
+        next_policy, next_log_policy = soft_policy(after.q_values, batch.next_action_mask, self._temperature)
+        next_values = tf.reduce_sum(next_policy[..., None] * (_returns(after) - next_log_policy[..., None]), axis=1)
+        targets = rewards[:, None] + batch.discounts[:, None] * next_values
+        return _output(now, _regression(now, targets, batch, self.huber_delta), batch)
+
+
+@configurable()
+class SoftQLoss:
+    """Regresses on the value of the best policy that pays 1 / beta for each nat of KL to a prior (Fox et al. 2016).
+
+    The prior is the language model's in generation, and elsewhere uniform over the allowed actions.
+    """
+
+    def __init__(self, beta: Positive = 10.0, huber_delta: Positive | None = None) -> None:
+        self._beta, self.huber_delta = beta, huber_delta
+
+    def require_head(self, head: Any) -> None:
+        require_plain_values(self, head)
+
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        now = online(batch.observations, fold_in(seed, 0), training=True)
+        after = target(batch.next_observations, fold_in(seed, 1))
+        log_prior = tf.zeros_like(after.q_values) if after.log_prior is None else after.log_prior
+        next_values = soft_value(after.q_values, log_prior, batch.next_action_mask, self._beta)
+        targets = (batch.rewards + batch.discounts * next_values)[:, None]
+        return _output(now, _regression(now, targets, batch, self.huber_delta), batch)
+
+
+def require_plain_values(loss: Any, head: Any) -> None:
+    if (distribution := _distribution(loss, head)) is not None:
+        raise UserError(
+            f"{type(loss).__name__} works on plain values, and cannot train {_binding(distribution)}. Set that to None."
+        )
+
+
+def weighted(errors: tf.Tensor, taken: tf.Tensor, batch: Batch) -> LossOutput:
+    return tf.reduce_mean(batch.weights * errors), errors, {"mean_q": tf.reduce_mean(taken)}
+
+
+def _distribution(loss: Any, head: Any) -> Any:
+    if isinstance(head, ImplicitHead):
+        raise UserError(f"{type(loss).__name__} cannot train an ImplicitHead. Set DQNAgent.loss = @ImplicitQLoss.")
+    return getattr(head, "distribution", None)
+
+
+def _binding(distribution: Any) -> str:
+    return f"QHead.distribution = @{type(distribution).__name__}"
+
+
+def _require_huber_for_quantiles(loss: Any, head: Any) -> None:
+    distribution = _distribution(loss, head)
+    if isinstance(distribution, Categorical):
+        report_ignored(type(loss).__name__, ["huber_delta"], "@Categorical learns by cross-entropy")
+    if loss.huber_delta is None and isinstance(distribution, Quantiles | ImplicitQuantiles):
+        raise UserError(
+            f"With {type(loss).__name__}.huber_delta = None, {_binding(distribution)} would learn expectiles and not "
+            "quantiles. Set it to a number, such as 1."
+        )
+
+
+def _returns(values: Values) -> tf.Tensor:
+    """Equally likely returns, [B, A, K]: the quantiles, or the mean alone."""
+    return values.q_values[..., None] if values.quantiles is None else values.quantiles
+
+
+def _regression(now: Values, targets: tf.Tensor, batch: Batch, delta: float | None) -> tf.Tensor:
+    taken, targets = select(_returns(now), batch.actions), tf.stop_gradient(targets)
+    if now.quantiles is None:
+        return huber(targets - taken, delta)[:, 0]
+    assert delta is not None
+    return quantile_huber(taken, now.fractions, targets, delta)
+
+
+def _output(now: Values, errors: tf.Tensor, batch: Batch) -> LossOutput:
+    return weighted(errors, select(_returns(now), batch.actions), batch)

@@ -1,0 +1,78 @@
+"""The families of Hugging Face models that transformers has TensorFlow classes for, and what those classes honour."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+from dopamine_lm.errors import UserError
+from dopamine_lm.utils import legacy
+
+
+class Use(enum.Enum):
+    ENCODE = "encode text"
+    GENERATE = "generate text"
+    CLASSIFY = "classify text"
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    model_classes: dict[Use, str]
+    layers_key: str  # these three name entries of config.json
+    width_key: str
+    positions_key: str | None  # None where positions are relative
+    block_prefix: str  # before a block's number in a variable's name
+    final_norm: str | None = None  # a layer after the last block
+    reserved_positions: int = 0
+    bears_float16: bool = True
+    # Entries of config.json that change PyTorch's arithmetic and that the TF class ignores, with the value it assumes.
+    assumed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def _like_bert(stem: str) -> dict[Use, str]:
+    return {Use.ENCODE: f"TF{stem}Model", Use.CLASSIFY: f"TF{stem}ForSequenceClassification"}
+
+
+_BERT = ("num_hidden_layers", "hidden_size", "max_position_embeddings", "layer_._")
+_ABSOLUTE = {"position_embedding_type": "absolute"}
+_ROBERTA = {**_ABSOLUTE, "pad_token_id": 1}  # its positions count from there
+FAMILIES = {
+    "bert": Family(_like_bert("Bert"), *_BERT, assumed=_ABSOLUTE),
+    "distilbert": Family(_like_bert("DistilBert"), "n_layers", "dim", "max_position_embeddings", "layer_._"),
+    "roberta": Family(_like_bert("Roberta"), *_BERT, reserved_positions=2, assumed=_ROBERTA),
+    "xlm-roberta": Family(_like_bert("XLMRoberta"), *_BERT, reserved_positions=2, assumed=_ROBERTA),
+    "gpt2": Family(
+        {Use.ENCODE: "TFGPT2Model", Use.GENERATE: "TFGPT2LMHeadModel"},
+        "n_layer",
+        "n_embd",
+        "n_positions",
+        "h_._",
+        "ln_f",
+        assumed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+    ),
+    "t5": Family(
+        {Use.ENCODE: "TFT5EncoderModel", Use.GENERATE: "TFT5ForConditionalGeneration"},
+        "num_layers",
+        "d_model",
+        None,
+        "block_._",
+        "final_layer_norm",
+        bears_float16=False,
+        assumed={"is_decoder": False},
+    ),
+}
+
+_ACTIVATION_KEYS = ("hidden_act", "activation", "activation_function", "dense_act_fn")
+
+
+def require_honoured(name: str, config: Any) -> None:
+    """Refuses a transformers config under which the TF class would compute something else than PyTorch does."""
+    from transformers.activations_tf import ACT2FN
+
+    assumed: dict[str, Any] = {**FAMILIES[config.model_type].assumed, "pruned_heads": {}, "quantization_config": None}
+    for key, value in assumed.items():
+        if (found := getattr(config, key, value)) != value and (found or value):
+            legacy.refuse(f"{name} has {key} = {found!r} in its config.json, and we can compute only {value!r}.")
+    for key in _ACTIVATION_KEYS:
+        if (found := getattr(config, key, "relu")) not in list(ACT2FN):
+            raise UserError(f"{name} has {key} = {found!r} in its config.json, and we have only {', '.join(ACT2FN)}.")

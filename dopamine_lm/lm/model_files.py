@@ -1,0 +1,140 @@
+"""Finds a Hugging Face model's files, and vets them before transformers reads any."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from dopamine_lm.errors import UserError, did_you_mean
+from dopamine_lm.lm import hub
+from dopamine_lm.lm.families import FAMILIES, Family, Use
+
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+KNOWN_MODELS = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/all-MiniLM-L12-v2",
+    MULTILINGUAL_MODEL,
+    "google-bert/bert-base-uncased",
+    "distilbert/distilbert-base-uncased",
+    "FacebookAI/roberta-base",
+    "distilbert/distilgpt2",
+    "openai-community/gpt2",
+    "google-t5/t5-small",
+    "google/flan-t5-small",
+    SENTIMENT_MODEL,
+)
+_EXAMPLES = {
+    Use.ENCODE: KNOWN_MODELS[0],
+    Use.GENERATE: "distilbert/distilgpt2 or google/flan-t5-small",
+    Use.CLASSIFY: SENTIMENT_MODEL,
+}
+
+GENERATION_CONFIG = "generation_config.json"
+# A folder's digest is made of these. Stored runs hold it, so the list cannot change.
+_FILES = (
+    "config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFiles:
+    name: str  # a Hub name or an absolute path
+    revision: str  # a Hub commit, or a digest of the folder's files
+    folder: Path
+    config: dict[str, Any]
+    use: Use
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.config["model_type"]]
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """Returns one of the folder's optional JSON files."""
+        return _read_object(self.name, self.folder / file) if (self.folder / file).exists() else {}
+
+    def has_own_output_layer(self) -> bool:
+        """Whether the logits come from other weights than the token embeddings. transformers 5 goes by the tensors."""
+        if self.config.get("tie_word_embeddings") is False:
+            return True
+        output = self._tensor("lm_head.weight")
+        embeddings = ("shared.weight", "transformer.wte.weight", "wte.weight")
+        return output is not None and not np.array_equal(output, self._tensor(*embeddings))
+
+    def _tensor(self, *names: str) -> Any:
+        for path in sorted(self.folder.glob("model*.safetensors")):
+            # Loading the model names a damaged file.
+            with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, "tf") as file:
+                for name in set(names).intersection(file.keys()):
+                    return file.get_tensor(name)
+        return None
+
+
+def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        name, config, digest = str(folder.resolve()), _vetted_config(name, folder, use), _digest(folder)
+        if revision not in (None, digest):
+            raise UserError(
+                f"The model in {name} is not the one that TransformerEncoder.revision names: its files have the "
+                f"digest {digest}, not {revision}. Put that model back, or name the folder that holds it."
+            )
+        revision = digest
+    else:
+        try:
+            folder = hub.fetch(
+                name, revision, (*_FILES, GENERATION_CONFIG), lambda each: _vetted_config(name, each, use)
+            )
+        except hub.NotFetched as error:
+            is_misspelt = error.is_unknown and name not in KNOWN_MODELS
+            raise UserError(f"{error}{did_you_mean(name, KNOWN_MODELS) if is_misspelt else ''}") from None
+        config, revision = _vetted_config(name, folder, use), folder.name
+    if not any(folder.glob("model*.safetensors")):
+        raise UserError(
+            f"{name} has no model.safetensors, and other weight formats can run code as they load. "
+            "Save it with save_pretrained(folder, safe_serialization=True)."
+        )
+    return ModelFiles(name, revision, folder, config, use)
+
+
+def _vetted_config(name: str, folder: Path, use: Use) -> dict[str, Any]:
+    # As plain JSON: a model_type that transformers' Auto classes act on can run code (CVE-2026-5241).
+    config = _read_object(name, folder / "config.json")
+    model_type = config.get("model_type")
+    fitting = [kind for kind, family in FAMILIES.items() if use in family.model_classes]
+    if model_type not in fitting:
+        fault = f"cannot {use.value}" if model_type in list(FAMILIES) else "is not supported"
+        raise UserError(
+            f"{name} is of the family {model_type!r}, which {fault} here. The families that can {use.value} are "
+            f"{', '.join(fitting)}: for example {_EXAMPLES[use]}."
+        )
+    return config
+
+
+def _read_object(name: str, path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())}
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{name} has no readable {path.name}: {error}") from None
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in _FILES for path in folder.glob(pattern)}):
+        with path.open("rb") as file:
+            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return f"sha256:{digest.hexdigest()[:32]}"

@@ -1,1 +1,0 @@
-"""Learning from logged episodes: their files, and how they fill replay."""

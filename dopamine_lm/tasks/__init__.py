@@ -1,0 +1,1 @@
+"""Control, text games and writing. Only this package knows which kind a run is."""

@@ -1,0 +1,70 @@
+"""What a model is tuned on: prompts to train with, prompts to evaluate with, and a reward."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from dopamine_lm.acting.decoding import Completion
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.settings import report_ignored
+from dopamine_lm.config.values import Decay
+from dopamine_lm.data.prompts import Row, read_prompts
+from dopamine_lm.errors import Unbound, UserError
+from dopamine_lm.tasks.rewards import Reward, separators
+from dopamine_lm.utils.seeding import derive_seed
+
+_TRIAL_COMPLETIONS = (" a trial of the reward function.", "", " 2 + 2")
+
+
+@configurable()
+class Generation:
+    """The task of a generation run.
+
+    Args:
+        prompts: a list of strings or of dicts, or a text, JSON Lines or CSV file.
+        reward_fn: from a list of prompts and one of completions to a number each; or (weight, function) pairs.
+        eval_prompts: like `prompts`. Without them, `eval_fraction` of the prompts are kept out of training.
+    """
+
+    def __init__(
+        self,
+        prompts: Any = None,
+        reward_fn: Any = None,
+        eval_prompts: Any = None,
+        eval_fraction: Decay = 0.1,
+        prompt_column: str = "prompt",
+    ) -> None:
+        if prompts is None or reward_fn is None:
+            kind = Unbound if prompts is reward_fn is eval_prompts is None else UserError
+            raise kind("Bind Generation.prompts and Generation.reward_fn, or pass both to dopamine_lm.tune.")
+        self.train = read_prompts(prompts, prompt_column)
+        if eval_prompts is None:
+            self.train, self.evaluation = _split(self.train, eval_fraction)
+        else:
+            self.evaluation = read_prompts(eval_prompts, prompt_column)
+            report_ignored("Generation", ["eval_fraction"], "there are eval_prompts")
+        columns = dict.fromkeys(name for row in (*self.train, *self.evaluation) for name in row if name != "prompt")
+        self.reward = Reward(reward_fn, list(columns))
+
+    def try_reward(self) -> None:
+        self.reward([self.train[index % len(self.train)] for index in range(3)], _TRIAL_COMPLETIONS)
+
+    def score(self, rows: Sequence[Row], completions: Sequence[Completion]) -> list[float]:
+        between = {(row["prompt"], each.text): each.separator for row, each in zip(rows, completions, strict=True)}
+        with separators.set_to(between):
+            return self.reward(rows, [each.text for each in completions])
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of the training prompts, which a continued run must share."""
+        return hashlib.sha256(json.dumps([row["prompt"] for row in self.train]).encode()).hexdigest()
+
+
+def _split(rows: list[Row], fraction: float) -> tuple[list[Row], list[Row]]:
+    """By a hash of the text, so that every seed holds out the same prompts, and a repeated one falls on one side."""
+    distinct = sorted({row["prompt"] for row in rows}, key=lambda prompt: (derive_seed(ascii(prompt)), prompt))
+    held_out = set(distinct[: int(fraction * len(distinct))])
+    training = [row for row in rows if row["prompt"] not in held_out]
+    return training, [row for row in rows if row["prompt"] in held_out] or training

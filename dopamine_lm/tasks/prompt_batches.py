@@ -1,0 +1,52 @@
+"""Draws batches of training prompts that are padded to one length."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from dopamine_lm.acting.decoding import padded_length
+from dopamine_lm.data.prompts import Row
+from dopamine_lm.errors import warn
+from dopamine_lm.lm.language_model import LanguageModel
+
+_MOST_TOKENIZED_AT_START = 4096
+_BATCHES_IN_A_POOL = 8
+
+
+class PromptBatches:
+    """A small set is tokenized once. Of a large one, each batch is drawn from a random pool, so it starts at once."""
+
+    def __init__(self, rows: Sequence[Row], model: LanguageModel) -> None:
+        self._rows, self._model = rows, model
+        self._lengths: np.ndarray | None = None
+        if len(rows) <= _MOST_TOKENIZED_AT_START:
+            self._lengths, cut = self._measured(rows)
+            self._warn_of_cut(cut, str(cut))
+
+    @functools.cached_property
+    def longest(self) -> int:
+        """The padded length that any prompt fits in. Only trainable layers need it: their states hold the prompt."""
+        if self._model.frozen:
+            return 0
+        most = self._model.backbone.most_tokens([row["prompt"] for row in self._rows])
+        return padded_length(min(most, self._model.max_prompt_tokens))
+
+    def draw(self, count: int, rng: np.random.Generator) -> list[Row]:
+        """Each prompt is as likely as any other."""
+        pool, lengths = self._rows, self._lengths
+        if lengths is None:
+            pool = [pool[index] for index in rng.integers(len(pool), size=_BATCHES_IN_A_POOL * count)]
+            lengths, cut = self._measured(pool)
+            self._warn_of_cut(cut, "Some")
+        alike = np.flatnonzero(lengths == lengths[rng.integers(len(lengths))])
+        return [pool[index] for index in rng.choice(alike, count)]
+
+    def _measured(self, rows: Sequence[Row]) -> tuple[np.ndarray, int]:
+        """Returns the padded lengths, and how many of the prompts had to be cut."""
+        tokenized = [self._model.tokenize(row["prompt"]) for row in rows]
+        return np.array([padded_length(len(tokens)) for tokens, _ in tokenized]), sum(cut for _, cut in tokenized)
+
+    def _warn_of_cut(self, count: int, how_many: str) -> None:
+        if count:
+            warn(f"{how_many} training prompts lose their beginning, to fit in {self._model.max_prompt_tokens} tokens.")

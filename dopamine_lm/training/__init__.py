@@ -1,0 +1,1 @@
+"""The Runner, and the loop that collects, learns, evaluates and saves."""

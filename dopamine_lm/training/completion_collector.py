@@ -1,0 +1,86 @@
+"""Gathers an agent's training experience from batches of completions."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dopamine_lm.acting.decoding import Completion, TokenSampler, padded_left
+from dopamine_lm.envs.lanes import TimeStep
+from dopamine_lm.errors import UserError
+from dopamine_lm.tasks.generation import Generation
+from dopamine_lm.tasks.prompt_batches import PromptBatches
+from dopamine_lm.training.agent import DQNAgent
+from dopamine_lm.training.evaluation import EpisodeResult
+from dopamine_lm.utils.seeding import derive_seed
+from dopamine_lm.utils.tally import Tally
+
+
+class CompletionCollector:
+    """An episode is a completion, a step is a token, and the last one gets the reward. No episode is ever open."""
+
+    def __init__(
+        self,
+        task: Generation,
+        prompts: PromptBatches,
+        sampler: TokenSampler,
+        agent: DQNAgent,
+        seed: int,
+        clip_rewards: bool,
+    ) -> None:
+        self.tally = Tally()
+        self._task, self._sampler, self._agent, self._seed = task, sampler, agent, seed
+        self._prompts, self._clip_rewards = prompts, clip_rewards
+        self._batches = 0
+
+    def step(self) -> None:
+        seed, sampler = derive_seed(self._seed, "completions", self._batches), self._sampler
+        rows = self._prompts.draw(sampler.batch_size, np.random.default_rng(seed))
+        completions = sampler.complete([row["prompt"] for row in rows], seed, keep_prefixes=True)
+        rewards = self._task.score(rows, completions)
+        self._batches += 1
+        for completion, reward in zip(completions, rewards, strict=True):
+            self._remember(completion, reward)
+            EpisodeResult(reward, len(completion.tokens), {}).add_to(self.tally, ())
+            self._agent.tally.add("train_kl", completion.kl)
+        self._agent.learn()
+
+    def state(self) -> dict[str, Any]:
+        return {"tally": self.tally.state(), "batches": self._batches, "prompts": self._task.digest}
+
+    def restore(self, state: dict[str, Any]) -> list[str]:
+        if state["prompts"] != self._task.digest:
+            raise UserError(
+                "The run was made with other prompts. Restore them to continue it, or use a new base_dir; "
+                "Runner.init_from starts that from this run's weights."
+            )
+        self.tally, self._batches = Tally(state["tally"]), state["batches"]
+        return []
+
+    def _remember(self, completion: Completion, reward: float) -> None:
+        (first, *later), actions = token_steps(self._sampler, [completion], [reward], self._prompts.longest)
+        self._agent.begin(0, first)
+        for action, step in zip(actions, later, strict=True):
+            self._agent.observe(0, action, step.clipped() if self._clip_rewards else step)
+
+
+def token_steps(
+    sampler: TokenSampler, turns: Sequence[Completion], rewards: Sequence[float], prompt_length: int
+) -> tuple[list[TimeStep], list[int]]:
+    """Makes one episode of these turns: a step before each token, and one after the last. Returns the actions too.
+
+    A cut dialogue has one turn more than rewards. It ends in the state before that turn, which keeps its value.
+    """
+    steps, earned = [], 0.0
+    for turn, reward in itertools.zip_longest(turns, rewards):
+        for prefix in turn.prefixes:
+            if not sampler.model.frozen:
+                prefix = prefix._replace(context=padded_left(turn.prompt, prompt_length))
+            steps.append(TimeStep(sampler.decoding.layout.pack(prefix), reward=earned))
+            earned = 0.0
+        earned = reward
+    if len(turns) == len(rewards):
+        steps.append(steps[-1]._replace(reward=earned, terminal=True))  # its state is never valued
+    steps[-1] = steps[-1]._replace(last=True)
+    return steps, [action for turn in turns[: len(rewards)] for action in turn.actions]

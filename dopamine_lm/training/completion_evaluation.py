@@ -1,0 +1,47 @@
+"""The reward on held-out prompts, beside the figures that show a gamed one."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+from dopamine_lm.acting.decoding import TokenSampler
+from dopamine_lm.tasks.generation import Generation
+from dopamine_lm.training.evaluation import EpisodeResult, Evaluation, Evaluator
+
+_SAMPLES_SHOWN, _CHARACTERS_SHOWN = 8, 500
+
+
+def on_prompts(task: Generation, sampler: TokenSampler) -> Evaluator:
+    return lambda seeds, _, check: evaluate_completions(task, sampler, seeds, check)
+
+
+def evaluate_completions(
+    task: Generation, sampler: TokenSampler, seeds: range, before_step: Callable[[], None] = lambda: None
+) -> Evaluation:
+    """Consecutive seeds go through the prompts in turn."""
+    if not seeds:
+        return Evaluation([], {}, {})
+    rows = [task.evaluation[seed % len(task.evaluation)] for seed in seeds]
+    completions = sampler.complete([row["prompt"] for row in rows], seeds[0], before_step=before_step)
+    texts = [completion.text for completion in completions]
+    outcomes = [
+        EpisodeResult(reward, len(completion.tokens), {})
+        for reward, completion in zip(task.score(rows, completions), completions, strict=True)
+    ]
+    log_likelihood = sum(each.log_likelihood for each in completions) / sum(outcome.length for outcome in outcomes)
+    metrics = {
+        "kl": statistics.fmean(completion.kl for completion in completions),
+        "perplexity": math.exp(-log_likelihood),
+        **{f"distinct_{n}": distinct_share([completion.tokens for completion in completions], n) for n in (1, 2, 3)},
+    }
+    samples = [
+        f"{outcome.score:8.3f}  {row['prompt'][-_CHARACTERS_SHOWN:]!r} -> {text[:_CHARACTERS_SHOWN]!r}"
+        for outcome, row, text in zip(outcomes[:_SAMPLES_SHOWN], rows, texts, strict=False)
+    ]
+    return Evaluation(outcomes, metrics, {"Eval/Samples": "\n".join(samples)})
+
+
+def distinct_share(sequences: Sequence[Sequence[int]], n: int) -> float | None:
+    """Distinct n-grams over all n-grams, across the sequences (Li et al. 2016)."""
+    grams = [tuple(tokens[start : start + n]) for tokens in sequences for start in range(len(tokens) - n + 1)]
+    return len(set(grams)) / len(grams) if grams else None

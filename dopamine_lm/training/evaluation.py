@@ -1,0 +1,122 @@
+"""Plays a fixed set of episodes with a policy that does not learn."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from dopamine_lm.acting.players import Decision, Players
+from dopamine_lm.acting.policy import Actor
+from dopamine_lm.envs.lanes import Episode, Lanes, TimeStep, logged_info
+from dopamine_lm.errors import warn
+from dopamine_lm.tasks.transcript import Transcript
+from dopamine_lm.utils.tally import Tally
+
+
+@dataclasses.dataclass
+class EpisodeResult:
+    score: float
+    length: int
+    last_info: Mapping[str, Any]
+    trajectory: int | None = None  # a hash of its actions and of all that it showed, where that was recorded
+
+    @classmethod
+    def of(cls, episode: Episode, last: TimeStep, fingerprints: Sequence[str] = ()) -> "EpisodeResult":
+        trajectory = hash((*fingerprints, *episode.actions)) if fingerprints else None
+        return cls(episode.score, len(episode.actions), last.info, trajectory)
+
+    def add_to(self, tally: Tally, info_keys: Sequence[str]) -> None:
+        figures = {"return": self.score, "length": self.length, **logged_info(self.last_info, info_keys)}
+        for name, value in figures.items():
+            tally.add(name, value)
+
+
+class Evaluation(NamedTuple):
+    outcomes: list[EpisodeResult]
+    metrics: Mapping[str, float | None]  # of all the episodes together
+    texts: dict[str, str]  # for TensorBoard, by tag
+
+    @property
+    def distinct_episodes(self) -> int | None:
+        """None where no episode was played in an environment."""
+        return len({outcome.trajectory for outcome in self.outcomes} - {None}) or None
+
+    def warn_of_copies(self) -> bool:
+        """Warns if more than half of the episodes repeat another one step for step. Returns whether it did."""
+        distinct, played = self.distinct_episodes, len(self.outcomes)
+        if distinct is None or 2 * distinct >= played:
+            return False
+        warn(
+            f"{played - distinct} of {played} evaluation episodes are exact copies of another, so the mean return "
+            f"rests on {distinct}. Let the seed vary the episodes (on Atari, with 'noop_max' or 'sticky_actions' in "
+            "create_environment.eval_kwargs), or evaluate fewer."
+        )
+        return True
+
+
+class Watcher(Protocol):
+    def add(self, before: TimeStep, choice: Decision, after: TimeStep) -> None: ...
+
+
+StopCheck = Callable[[], None]  # raises if the run has been asked to stop
+Evaluator = Callable[[range, int | None, StopCheck], Evaluation]  # takes seeds, and Runner.evaluation_steps
+
+
+def on_lanes(actor: Actor, lanes: Lanes | None, epsilon: float) -> Evaluator:
+    def evaluate(seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
+        if lanes is None:
+            return Evaluation([], {}, {})
+        # Short, because TensorBoard's file gets one in each iteration.
+        transcript = Transcript(actor.spec, max_steps=50, max_characters=1000) if actor.spec.is_text else None
+        outcomes = play_episodes(actor, lanes, seeds, epsilon, min_steps, check, [transcript] if transcript else [])
+        return Evaluation(outcomes, {}, {} if transcript is None else {"Eval/Transcript": str(transcript)})
+
+    return evaluate
+
+
+def play_episodes(
+    actor: Actor,
+    lanes: Lanes,
+    seeds: range,
+    epsilon: float,
+    min_steps: int | None = None,
+    before_step: StopCheck = lambda: None,
+    watchers: Sequence[Watcher] = (),
+) -> list[EpisodeResult]:
+    """Plays one episode for each seed, a fixed share to a lane, so that short episodes weigh no more than long ones.
+
+    With `min_steps`, a lane begins no more episodes once it has played its share of those steps.
+    The `watchers` see the first episode.
+    """
+    rounds = 0
+    unplayed = [iter(seeds[lane :: len(lanes)]) for lane in range(len(lanes))]
+    outcomes: dict[int, EpisodeResult] = {}
+    players = Players(actor, len(lanes), epsilon)
+    rngs: dict[int, np.random.Generator] = {}  # by lane, for the episodes in play
+    fingerprints: dict[int, list[str]] = {}  # by lane, of its episode's steps
+
+    def begin_next_episode(lane: int) -> None:
+        rngs.pop(lane, None)
+        has_played_enough = min_steps is not None and rounds * len(lanes) >= min_steps
+        if not has_played_enough and (seed := next(unplayed[lane], None)) is not None:
+            rngs[lane] = np.random.default_rng([seed, 1])  # not the environment's own stream
+            players.forget(lane)
+            fingerprints[lane] = [lanes.reset(lane, seed).fingerprint()]
+
+    for lane in range(len(lanes)):
+        begin_next_episode(lane)
+    while rngs:
+        before_step()
+        seen = {lane: lanes.newest[lane] for lane in rngs}
+        choices = players.act(seen, rngs)
+        rounds += 1
+        for lane, step in lanes.step([choices[i].action if i in choices else None for i in range(len(lanes))]).items():
+            episode = lanes.episodes[lane]
+            fingerprints[lane].append(step.fingerprint())
+            for watcher in watchers if episode.seed == seeds[0] else ():
+                watcher.add(seen[lane], choices[lane], step)
+            if step.last:
+                outcomes[episode.seed] = EpisodeResult.of(episode, step, fingerprints[lane])
+                begin_next_episode(lane)
+    return [outcomes[seed] for seed in sorted(outcomes)]

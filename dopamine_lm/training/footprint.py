@@ -1,0 +1,25 @@
+"""Refuses a network or a batch that the machine cannot train."""
+
+import math
+
+import tensorflow as tf
+
+from dopamine_lm.acting.policy import Actor
+from dopamine_lm.errors import UserError
+from dopamine_lm.networks.weights import BYTES_PER_WEIGHT
+from dopamine_lm.utils.machine_memory import machine_bytes
+
+
+def require_memory_for_updates(actor: Actor, batch_size: int, batches: int) -> None:
+    """The estimate errs low, so that it refuses nothing that would have run."""
+    shapes = [variable.shape for variable in actor.network.trainable_variables]
+    weights = sum(map(math.prod, shapes))
+    state_bytes = sum(array.nbytes for array in tf.nest.flatten(actor.states([actor.blank_state])))
+    activations = sum(shape[-1] for shape in shapes if len(shape) > 1)
+    needed = BYTES_PER_WEIGHT * weights + batch_size * (batches * 2 * state_bytes + 4 * activations)
+    if needed > (available := machine_bytes()):
+        raise UserError(
+            f"An update of {weights:,} weights on {batch_size * batches:,} transitions needs at least "
+            f"{needed / 1e9:,.1f} GB, and this machine has {available / 1e9:,.1f} GB. "
+            "Lower DQNAgent.batch_size, or the network's sizes."
+        )

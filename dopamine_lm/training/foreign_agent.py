@@ -1,0 +1,112 @@
+"""Trains an agent that is written to Dopamine's protocol, as Dopamine does: one whole episode at a time."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.errors import UserError
+from dopamine_lm.runs.checkpoint import Checkpoint
+from dopamine_lm.runs.metrics import Metrics
+from dopamine_lm.training import bundles
+from dopamine_lm.training.evaluation import EpisodeResult, Evaluation, StopCheck
+from dopamine_lm.training.trainer import Snapshot
+from dopamine_lm.utils.seeding import derive_seed
+from dopamine_lm.utils.tally import Tally
+
+_METHODS = ("begin_episode", "step", "end_episode")
+
+
+class ForeignTraining:
+    def __init__(
+        self,
+        agent: Any,
+        lanes: Lanes,
+        evaluation_lanes: Lanes | None,
+        agent_folder: Path,
+        seed: int,
+        clip_rewards: bool,
+        info_keys: Sequence[str],
+    ) -> None:
+        if missing := [name for name in _METHODS if not callable(getattr(agent, name, None))]:
+            raise UserError(
+                "create_agent_fn must return a new DQNAgent or an agent of Dopamine's protocol, "
+                f"and {agent!r} has no {' or '.join(missing)}."
+            )
+        if lanes.spec.lists_actions:
+            raise UserError(f"Dopamine's protocol cannot offer text actions to {agent!r}. It needs Discrete ones.")
+        self.spec, self.tally, self.steps = lanes.spec, Tally(), 0
+        self.foreign_agent: str | None = type(agent).__name__
+        self._agent, self._lanes, self._evaluation_lanes, self._folder = agent, lanes, evaluation_lanes, agent_folder
+        self._seed, self._clip_rewards, self._info_keys = seed, clip_rewards, info_keys
+        self._episodes = 0
+
+    def describe(self) -> str:
+        return f"your own {self.foreign_agent}"
+
+    def iteration_end(self, iteration: int, began_at: int, training_steps: int) -> int:
+        return began_at + training_steps
+
+    def advance(self, until: int, check: StopCheck) -> None:
+        self._agent.eval_mode = False
+        outcome = self._play(self._lanes, derive_seed(self._seed, "episode", self._episodes), check)
+        outcome.add_to(self.tally, self._info_keys)
+        self._episodes += 1
+        self.steps += outcome.length
+
+    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
+        outcomes, steps = [], 0
+        for seed in seeds:
+            if self._evaluation_lanes is None or (min_steps is not None and steps >= min_steps):
+                break
+            self._agent.eval_mode = True
+            outcomes.append(self._play(self._evaluation_lanes, seed, check))
+            steps += outcomes[-1].length
+        return Evaluation(outcomes, {}, {})
+
+    def pop_metrics(self) -> Metrics:
+        return {}
+
+    def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
+        state = {"episodes": self._episodes}
+        if hasattr(self._agent, "bundle_and_checkpoint"):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            state["bundle"] = bundles.encode(self._agent.bundle_and_checkpoint(str(self._folder), iteration))
+        return Snapshot({}, state, {})
+
+    def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
+        self._episodes = state["episodes"]
+        self.steps = self._lanes.steps = checkpoint.manifest["steps"]
+        if "bundle" not in state:
+            return [f"{self.foreign_agent} had no bundle_and_checkpoint, so whatever it had learned is gone"]
+        iteration, bundle = checkpoint.manifest["ends_iteration"], bundles.decode(state["bundle"])
+        if not hasattr(self._agent, "unbundle") or not self._agent.unbundle(str(self._folder), iteration, bundle):
+            raise UserError(
+                f"{self.foreign_agent}.unbundle is missing or did not return True for iteration {iteration} in "
+                f"{self._folder}. We will not restart the run from zero: mend that, or use a new base_dir."
+            )
+        return []
+
+    def _play(self, lanes: Lanes, seed: int, check: StopCheck) -> EpisodeResult:
+        step = lanes.reset(0, seed)
+        fingerprints = [step.fingerprint()]
+        action = self._agent.begin_episode(step.raw_observation)
+        while True:
+            check()
+            step = lanes.step([self._index_of(action)])[0]
+            fingerprints.append(step.fingerprint())
+            reward = step.clipped().reward if self._clip_rewards else step.reward
+            if step.last or step.terminal:
+                self._agent.end_episode(reward)
+                if step.last:
+                    return EpisodeResult.of(lanes.episodes[0], step, fingerprints)
+                action = self._agent.begin_episode(step.raw_observation)  # a life was lost
+            else:
+                action = self._agent.step(reward, step.raw_observation)
+
+    def _index_of(self, action: Any) -> int:
+        first, count = self.spec.first_action, self.spec.num_actions
+        if not hasattr(action, "__index__") or not 0 <= (index := operator.index(action) - first) < count:
+            raise UserError(f"{self.foreign_agent} chose {action!r}. The actions are {first} to {first + count - 1}.")
+        return index

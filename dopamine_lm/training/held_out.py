@@ -1,0 +1,57 @@
+"""Evaluates on logged episodes that training never saw."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.acting.exploration import best_allowed
+from dopamine_lm.networks.distributions import Values, require_finite
+from dopamine_lm.networks.implicit import policy_terms
+from dopamine_lm.replay.buffer import Batch, Replay
+from dopamine_lm.training.agent import DQNAgent
+from dopamine_lm.training.evaluation import Evaluation, StopCheck
+from dopamine_lm.utils.compiled import Compiled
+
+
+class HeldOutEvaluator:
+    """The mean loss, with the network as its own target, and how often the policy's first choice is the logged one.
+
+    Args:
+        is_possible: false for a logged token outside the model's top k. It counts as a miss, and has no loss.
+        beta: the tilt of a language model's probabilities, or None for a policy that is greedy in its values.
+    """
+
+    def __init__(self, agent: DQNAgent, replay: Replay, is_possible: np.ndarray, beta: float | None) -> None:
+        self._agent, self._replay, self._is_possible, self._beta = agent, replay, is_possible, beta
+        self._judged = Compiled(self._judge, agent.jit_compile)
+
+    def __call__(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
+        total, size = len(self._replay) if seeds else 0, self._agent.batch_size
+        loss = agreements = 0.0
+        for start in range(0, total, size):
+            check()
+            slots = np.arange(start, start + size) % total  # the last batch keeps its shape
+            batch = self._replay.transitions(slots)._replace(weights=np.ones(size, np.float32))
+            errors, scores = self._judged(batch)
+            choices = best_allowed(scores - self._agent.actor.repeat_penalties(batch.observations), batch.action_mask)
+            counts = self._is_possible[slots] & (np.arange(size) < total - start)
+            require_finite(scores[batch.action_mask])
+            loss += float(errors[counts].sum())
+            agreements += int((choices == batch.actions)[counts].sum())
+        if not total:
+            return Evaluation([], {}, {})
+        possible = int(self._is_possible.sum())
+        metrics = {"loss": loss / possible if possible else None, "agreement": agreements / total}
+        return Evaluation([], metrics | ({} if self._beta is None else {"outside_top_k": 1 - possible / total}), {})
+
+    def _judge(self, batch: Batch) -> list[tf.Tensor]:
+        def network(states: Any, seed: Any = None, training: bool = False) -> Values:
+            return self._agent.actor.network(states)  # no noise, and no running average moves
+
+        _, errors, _ = self._agent.learner.loss(network, network, batch, tf.zeros([2], tf.int64))  # type: ignore[arg-type]
+        values = network(batch.observations)
+        if self._beta is None:
+            return [errors, values.q_values]
+        clone, q_values = policy_terms(values)
+        return [errors, values.log_prior + clone + self._beta * q_values]

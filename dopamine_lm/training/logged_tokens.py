@@ -1,0 +1,90 @@
+"""Puts logged completions and dialogues in replay, token by token."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from dopamine_lm.acting.decoding import TokenSampler
+from dopamine_lm.acting.policy import Actor
+from dopamine_lm.data.episodes import LoggedEpisode
+from dopamine_lm.errors import UserError, warn
+from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.training.completion_collector import token_steps
+from dopamine_lm.training.logged_steps import add_episode
+from dopamine_lm.utils import legacy
+from dopamine_lm.utils.padding import PADDING
+
+_BATCHES_AT_ONCE = 16  # of episodes, so that prompts of one length can fill their batches
+
+
+class TokenFiller:
+    def __init__(self, actor: Actor, sampler: TokenSampler, prompt_length: int, clip_rewards: bool) -> None:
+        self.steps_per_action = sampler.decoding.layout.new_tokens
+        self._actor, self._sampler, self._prompt_length = actor, sampler, prompt_length
+        self._clip_rewards, self._closing_tokens = clip_rewards, sampler.endings.closing_tokens()
+
+    def fill(self, replay: Replay, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
+        sampler, unread, long_prompts, long_completions = self._sampler, iter(episodes), 0, 0
+        is_candidate: list[bool] = []
+        while group := list(itertools.islice(unread, _BATCHES_AT_ONCE * sampler.batch_size)):
+            prompts = [prompt for episode in group for prompt in prompts_of(episode, sampler.model)]
+            written = [turn for episode in group for turn in self._turns(episode)]
+            completions = sampler.follow([tokens for tokens, _ in prompts], [tokens for tokens, _ in written], trains)
+            long_prompts += sum(is_cut for _, is_cut in prompts)
+            long_completions += sum(is_cut for _, is_cut in written)
+            turns = iter(completions)
+            for episode in group:
+                own = list(itertools.islice(turns, len(episode.actions) + _goes_on(episode)))
+                steps, actions = token_steps(sampler, own, episode.rewards, self._prompt_length)
+                add_episode(replay, self._actor, steps, [max(action, 0) for action in actions], self._clip_rewards)
+                is_candidate += [action >= 0 for action in actions]
+        if long_prompts:
+            warn(
+                f"{long_prompts} logged prompts lose their beginning, to fit {sampler.model.max_prompt_tokens} tokens."
+            )
+        if long_completions:
+            warn(
+                f"{long_completions} logged completions are longer than Decoding.max_new_tokens, "
+                f"{self.steps_per_action}. They lose their end, and keep their reward."
+            )
+        return np.array(is_candidate, bool)
+
+    def _turns(self, episode: LoggedEpisode) -> list[tuple[list[int], bool]]:
+        """Of the turn that a cut dialogue never had, only the first state is read."""
+        return [self._tokens(episode, action) for action in episode.actions] + [([PADDING], False)] * _goes_on(episode)
+
+    def _tokens(self, episode: LoggedEpisode, action: str) -> tuple[list[int], bool]:
+        """Ends a completion as sampling would have, and returns whether its text had to be cut."""
+        model, limit = self._sampler.model, self.steps_per_action
+        tokens = model.backbone.plain_tokens(action if episode.is_completion else action.rstrip("\n"))
+        model.warn_of_unknown_words("logged completion", action, tokens)
+        if not (closed := tokens + self._closing_tokens):
+            raise UserError(f"{episode.place}: a completion is empty, and the model has no end token to stand for it.")
+        return closed[:limit], len(tokens) > limit
+
+
+def prompts_of(episode: LoggedEpisode, model: LanguageModel) -> Iterator[tuple[np.ndarray, bool]]:
+    """Tokenizes what stands before each action, and at a cut: a prompt, or the turns so far with a line each."""
+    for name, texts in (("observations", episode.observations), ("actions", episode.actions)):
+        if not all(isinstance(text, str) for text in texts):
+            raise UserError(f"{episode.place}: the field {name} must hold strings, for a language model to read.")
+    if episode.is_completion:
+        yield model.tokenize(episode.observations[0])
+        return
+    history = ""
+    for observation, action in zip(episode.observations, [*episode.actions, *[""] * _goes_on(episode)], strict=False):
+        history += _line(observation) if observation else ""
+        tokens, is_cut = model.tokenize(history)
+        yield tokens, is_cut
+        # What was cut once stays cut, which keeps a long dialogue's time linear.
+        history = history[-16 * model.max_prompt_tokens if is_cut else 0 :] + _line(action)
+
+
+def _goes_on(episode: LoggedEpisode) -> bool:
+    return not (episode.terminated or legacy.format_1.get())
+
+
+def _line(text: str) -> str:
+    return text.rstrip("\n") + "\n"

@@ -1,0 +1,104 @@
+"""Plays episodes or samples completions, and writes them as a data set."""
+
+import gzip
+import json
+import statistics
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dopamine_lm.acting.decoding import TokenSampler
+from dopamine_lm.acting.players import Players
+from dopamine_lm.acting.policy import Actor
+from dopamine_lm.envs.lanes import Lanes, TimeStep
+from dopamine_lm.envs.spec import EnvSpec, env_name
+from dopamine_lm.errors import EnvironmentCrash, UserError
+from dopamine_lm.tasks.generation import Generation
+
+Record = dict[str, Any]
+
+_BATCHES_AT_ONCE = 16
+
+
+def played(lanes: Lanes, seeds: range, actor: Actor | None, scripted: bool, epsilon: float) -> Iterator[Record]:
+    """Plays on the first lane: by the environment's `scripted_action`, by the actor, or with neither at random."""
+    spec, players = lanes.spec, actor and Players(actor, epsilon=epsilon)
+    script = getattr(lanes.env.unwrapped, "scripted_action", None) if scripted else None
+    if scripted and script is None:
+        raise UserError(f"{env_name(lanes.env)} has no method scripted_action, so it has no scripted policy.")
+
+    def choose(step: TimeStep, rng: np.random.Generator) -> int:
+        if players and not script:
+            return players.act({0: step}, {0: rng})[0].action
+        allowed = np.flatnonzero(step.allowed(spec))
+        if script is None or rng.random() < epsilon:
+            return int(rng.choice(allowed))
+        try:
+            action, offered = script(), _offered(step, spec)
+        except Exception as error:
+            raise EnvironmentCrash(f"{env_name(lanes.env)}: scripted_action raised {error!r}") from error
+        if action not in offered:
+            raise UserError(f"{env_name(lanes.env)}: scripted_action returned {action!r}, which is not allowed.")
+        return int(allowed[offered.index(action)])
+
+    for seed in seeds:
+        rng, steps, actions = np.random.default_rng([seed, 1]), [lanes.reset(0, seed)], []
+        observations = [_plain(steps[0].raw_observation)]  # copied now, since an environment may reuse its array
+        if players:
+            players.forget(0)
+        while not steps[-1].last:
+            action = choose(steps[-1], rng)
+            actions.append(steps[-1].env_action(spec, action))
+            steps.append(lanes.step([action])[0])
+            observations.append(_plain(steps[-1].raw_observation))
+        record = {"observations": observations, "actions": actions, "rewards": [step.reward for step in steps[1:]]}
+        lists = spec.lists_actions or any(step.action_mask is not None for step in steps)
+        offers = {"valid_actions": [_offered(step, spec) for step in steps]} if lists else {}
+        yield {**record, "terminated": steps[-1].terminal, **offers}
+
+
+def sampled(task: Generation, sampler: TokenSampler, seeds: range, beta: float | None) -> Iterator[Record]:
+    """Goes through the training prompts in turn."""
+    at_once = _BATCHES_AT_ONCE * sampler.batch_size
+    for start in range(0, len(seeds), at_once):
+        own = seeds[start : start + at_once]
+        rows = [task.train[seed % len(task.train)] for seed in own]
+        completions = sampler.complete([row["prompt"] for row in rows], own[0], beta)
+        for row, completion, reward in zip(rows, completions, task.score(rows, completions), strict=True):
+            yield {"prompt": row["prompt"], "completion": completion.text, "reward": reward}
+
+
+def write_dataset(path: Path, records: Iterable[Record]) -> dict[str, Any]:
+    """The file appears whole or not at all. Returns its counts and mean return."""
+    returns, transitions = [], 0
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            partial = Path(scratch, path.name)
+            with (gzip.open if path.suffix.lower() == ".gz" else open)(partial, "wt", encoding="utf-8") as file:
+                for record in records:
+                    file.write(json.dumps(record, separators=(",", ":")) + "\n")
+                    rewards = record.get("rewards") or [record["reward"]]
+                    returns.append(sum(rewards))
+                    transitions += len(rewards)
+            partial.replace(path)
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error.strerror}.") from None
+    return {"episodes": len(returns), "transitions": transitions, "mean_return": statistics.fmean(returns)}
+
+
+def _offered(step: TimeStep, spec: EnvSpec) -> list[Any]:
+    if step.valid_actions is not None:
+        return list(step.valid_actions)
+    return list((np.flatnonzero(step.allowed(spec)) + spec.first_action).tolist())
+
+
+def _plain(observation: Any) -> Any:
+    if isinstance(observation, dict):
+        return {key: _plain(part) for key, part in observation.items()}
+    if isinstance(observation, tuple | list):
+        return [_plain(part) for part in observation]
+    return observation.tolist() if isinstance(observation, np.ndarray | np.generic) else observation

@@ -1,0 +1,132 @@
+"""An episode as a film, with the Q-values beside it."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from dopamine_lm.acting.players import Decision
+from dopamine_lm.envs.lanes import TimeStep
+from dopamine_lm.envs.spec import EnvSpec, env_name
+from dopamine_lm.errors import EnvironmentCrash, UserError, import_extra
+
+_GIF_PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"  # a frame's own, so it streams
+_FORMATS: dict[str, dict[str, Any]] = {
+    ".mp4": {"codec": "libx264", "quality": 7},
+    ".gif": {"codec": "gif", "quality": None, "pix_fmt_out": "pal8", "output_params": ["-vf", _GIF_PALETTE]},
+}
+_HEIGHT, _PANEL_WIDTH, _MARGIN = 480, 320, 16  # pixels; H.264 wants multiples of 16
+_MOST_ACTIONS, _TRACED_STEPS = 18, 200
+_INK, _TAKEN, _OTHER = "#222222", "#D55E00", "#9DB8CC"
+
+
+class Video:
+    """Call `look` before each step of the episode, and `add` after it."""
+
+    def __init__(self, path: Path, env: gymnasium.Env, spec: EnvSpec) -> None:
+        if path.suffix.lower() not in _FORMATS:
+            raise UserError(f"--video must end in {' or '.join(_FORMATS)}, and is {path}.")
+        if spec.lists_actions or getattr(env, "render_mode", None) != "rgb_array":
+            raise UserError(
+                f"--video cannot film {env_name(env)}: it needs Discrete actions and the render mode 'rgb_array'. "
+                "For text, use --transcript."
+            )
+        self._ffmpeg = import_extra("imageio_ffmpeg", "video")
+        self._path, self._env = path.expanduser().absolute(), env
+        self._names = [f"action {spec.first_action + action}" for action in range(spec.num_actions)]
+        if env.has_wrapper_attr("action_names") and env.action_space == env.unwrapped.action_space:
+            self._names = env.get_wrapper_attr("action_names")
+        self._font = ImageFont.load_default(14)
+        self._values: collections.deque[float] = collections.deque(maxlen=_TRACED_STEPS)
+        self._steps, self._score, self._spread, self._has_ended = 0, 0.0, 1e-6, False
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator["Video"]:
+        """The file appears only once it is whole."""
+        partial = self._path.with_name(f".partial-{os.getpid()}{self._path.suffix}")
+        try:
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            partial.touch()
+        except OSError as error:
+            raise UserError(f"{self._path} cannot be written: {error.strerror}.") from None
+        try:
+            with contextlib.ExitStack() as self._resources:
+                self._partial = partial
+                yield self
+            self._require_whole()
+            partial.replace(self._path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def look(self) -> None:
+        if self._has_ended:
+            return
+        try:
+            picture = Image.fromarray(np.asarray(self._env.render(), np.uint8))
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UserError(f"{error}. In your clone of dopamine_lm, run: pip install '.[video]'") from None
+        except Exception as error:
+            raise EnvironmentCrash(f"{env_name(self._env)}, step {self._steps}: render raised {error!r}") from error
+        width = 16 * max(1, round(picture.width * _HEIGHT / picture.height / 16))
+        self._picture = picture.resize((width, _HEIGHT))
+
+    def add(self, before: TimeStep, choice: Decision, after: TimeStep) -> None:
+        self._values.append(float(choice.q_values[choice.allowed].max()))
+        self._write(choice)
+        self._steps, self._score = self._steps + 1, self._score + after.reward
+        if after.last:
+            self.look()
+            self._write(None)
+            self._has_ended = True
+
+    def _write(self, choice: Decision | None) -> None:
+        frame = Image.new("RGB", (self._picture.width + _PANEL_WIDTH, _HEIGHT), "#F4F4F4")
+        frame.paste(self._picture)
+        pen, left = ImageDraw.Draw(frame), self._picture.width + _MARGIN
+        pen.text((left, 10), f"Step {self._steps}     Return {self._score:g}", _INK, self._font)
+        if choice:
+            self._draw_actions(pen, left, choice)
+        self._draw_trace(pen, left)
+        if not self._steps:
+            options = {"ffmpeg_log_level": "error", **_FORMATS[self._path.suffix.lower()]}
+            fps = self._env.metadata.get("render_fps", 30)
+            self._writer = self._ffmpeg.write_frames(str(self._partial), frame.size, fps=fps, **options)
+            self._resources.callback(self._writer.close)
+            self._writer.send(None)
+        with contextlib.suppress(OSError, StopIteration):  # ffmpeg has died, which `_require_whole` reports
+            self._writer.send(frame.tobytes())
+
+    def _require_whole(self) -> None:
+        """imageio-ffmpeg does not look at ffmpeg's exit status, so we count the frames."""
+        with contextlib.suppress(RuntimeError):
+            if self._ffmpeg.count_frames_and_secs(self._partial)[0] > self._steps:
+                return
+        raise UserError(f"{self._path} cannot be written: ffmpeg did not finish it. Is the disk full?")
+
+    def _draw_actions(self, pen: ImageDraw.ImageDraw, left: int, choice: Decision) -> None:
+        """A bar is the gap to the worst action, because the values themselves are nearly equal."""
+        ranked = sorted(np.flatnonzero(choice.allowed), key=lambda a: (a != choice.action, -choice.q_values[a]))
+        shown = sorted(ranked[:_MOST_ACTIONS])
+        gaps = choice.q_values[shown] - choice.q_values[shown].min()
+        self._spread = max(0.98 * self._spread, float(gaps.max()), 1e-6)
+        pen.text((left, 36), "Q-value, and lead over the worst action", _INK, self._font)
+        for place, (action, gap) in enumerate(zip(shown, gaps, strict=True)):
+            top, is_taken = 58 + place * min(28, 306 // len(shown)), action == choice.action
+            colour = _TAKEN if is_taken else _INK
+            pen.text((left, top), self._names[action], colour, self._font)
+            pen.text((left + 175, top), f"{choice.q_values[action]:.3f}", colour, self._font, anchor="ra")
+            bar = (left + 183, top + 2, left + 185 + 103 * gap / self._spread, top + 15)
+            pen.rectangle(bar, _TAKEN if is_taken else _OTHER)
+
+    def _draw_trace(self, pen: ImageDraw.ImageDraw, left: int) -> None:
+        values, width, bottom = np.array(self._values), _PANEL_WIDTH - 2 * _MARGIN, _HEIGHT - _MARGIN
+        pen.text((left, 376), f"Best Q-value: {values.min():.3g} to {values.max():.3g}", _INK, self._font)
+        pen.rectangle((left, 398, left + width, bottom), "white")
+        heights = (values - values.min()) / (np.ptp(values) or 1)
+        pen.line([(left + width * n / _TRACED_STEPS, bottom - 3 - 60 * h) for n, h in enumerate(heights)], _TAKEN, 2)
