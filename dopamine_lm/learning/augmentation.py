@@ -1,4 +1,4 @@
-"""Changes a batch's images a little before the loss sees them."""
+"""Image augmentation, applied to a batch before the loss is computed."""
 
 import tensorflow as tf
 
@@ -9,11 +9,11 @@ from dopamine_lm.networks.noise import fold_in
 
 @configurable()
 class RandomShift:
-    """DrQ's augmentation (Kostrikov et al. 2021). The frames of one state change alike.
+    """DrQ's augmentation (Kostrikov et al. 2021). All frames of a state get the same shift and brightness.
 
     Args:
-        max_shift: in pixels, each way. The edge is repeated into the gap.
-        brightness: the spread of a factor on all pixels, which is cut at twice that.
+        max_shift: the largest shift in each direction, in pixels. Edge pixels are repeated to fill the gap.
+        brightness: the standard deviation of a random factor on all pixels, clipped at two standard deviations.
     """
 
     def __init__(self, max_shift: Count = 4, brightness: Fraction = 0.05) -> None:

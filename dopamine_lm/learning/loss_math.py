@@ -4,7 +4,10 @@ import tensorflow as tf
 
 
 def greedy_actions(q_values: tf.Tensor, allowed: tf.Tensor) -> tf.Tensor:
-    """[B, A] to [B]. It only chooses, so no infinity reaches a target, even where nothing is allowed."""
+    """Returns the best allowed action, [B, A] to [B]. The mask affects only the argmax, so targets stay finite.
+
+    That holds even in a state where no action is allowed.
+    """
     return tf.argmax(tf.where(allowed, q_values, q_values.dtype.min), axis=1, output_type=tf.int32)
 
 
@@ -17,7 +20,7 @@ def soft_policy(q_values: tf.Tensor, allowed: tf.Tensor, temperature: float) -> 
 
 
 def soft_value(q_values: tf.Tensor, log_prior: tf.Tensor, allowed: tf.Tensor, beta: float) -> tf.Tensor:
-    """[B, A] to [B]: the log of the prior's mean of exp(beta * Q), over beta. It is 0 where nothing is allowed."""
+    """Returns log(E_prior[exp(beta * Q)]) / beta, from [B, A] to [B]. It is 0 where no action is allowed."""
     tilted, plain = (
         tf.reduce_logsumexp(tf.where(allowed, logits, -1e30), axis=1)
         for logits in (log_prior + beta * q_values, log_prior)
@@ -31,7 +34,7 @@ def cross_entropy(logits: tf.Tensor, allowed: tf.Tensor, actions: tf.Tensor) -> 
 
 
 def expectile_loss(errors: tf.Tensor, expectile: float) -> tf.Tensor:
-    """Squares, weighted by `expectile` where the estimate is too low (Kostrikov et al. 2022, equation 5)."""
+    """Squared errors times `expectile` for underestimates, else 1 - `expectile` (Kostrikov et al. 2022, equation 5)."""
     return tf.where(errors > 0, expectile, 1 - expectile) * tf.square(errors)
 
 

@@ -1,4 +1,4 @@
-"""A language model, one token at a time. B is the batch, P the prompt's length, T the completion's, W the width.
+"""Runs a language model token by token. B is the batch size, P and T the prompt and completion lengths, W the width.
 
 The key-value cache is a window of fixed length that slides by a token at each step, under a mask that hides what
 was never written. So every step has the same shapes, and is compiled once.
@@ -19,16 +19,16 @@ class Cache(NamedTuple):
 
 
 class Decoder(Protocol):
-    """Prompts are [B, P] token ids, padded on the left."""
+    """The interface to a causal or sequence-to-sequence model. Prompts are [B, P] token ids, padded on the left."""
 
     def begin(self, prompts: tf.Tensor, new_tokens: int) -> tuple[tf.Tensor, Cache]:
-        """Returns the first tokens to step with, and a cache with room for that many steps."""
+        """Returns the [B] tokens for the first `step`, and a cache with room for `new_tokens` steps."""
 
     def step(self, tokens: tf.Tensor, cache: Cache) -> tuple[tf.Tensor, Cache]:
-        """Reads [B] tokens, and returns the [B, W] states that predict the next."""
+        """Reads [B] tokens, and returns the [B, W] hidden states that predict the next tokens, with the new cache."""
 
     def read(self, prompts: tf.Tensor, completions: tf.Tensor) -> tf.Tensor:
-        """Returns [B, T + 1, W]: in one pass, the states that `step` gives along completions padded on the right."""
+        """Computes in one pass the [B, T + 1, W] states that `step` would give. Completions are padded on the right."""
 
     def logits(self, states: tf.Tensor) -> tf.Tensor: ...
 
@@ -73,7 +73,7 @@ class Causal:
             self._backbone.model.transformer,
             input_ids=tf.maximum(tokens, 0),
             attention_mask=mask,
-            position_ids=tf.cumsum(mask, axis=1, exclusive=True),  # GPT-2's own would count the padding
+            position_ids=tf.cumsum(mask, axis=1, exclusive=True),  # GPT-2's default ids would count the padding
             use_cache=True,
         )
 
@@ -84,7 +84,7 @@ class SequenceToSequence:
 
     def begin(self, prompts: tf.Tensor, new_tokens: int) -> tuple[tf.Tensor, Cache]:
         source, first = self._encoded(prompts), self._start_tokens(prompts)
-        # One pass for the keys and values of the source. Its own only give the window its shape.
+        # One pass computes the cross-attention keys and values. The self-attention ones only give the window its shape.
         layers = self._decoded(first[:, None], source).past_key_values
         past = [(*(tf.repeat(own, new_tokens, axis=2) for own in layer[:2]), *layer[2:]) for layer in layers]
         return first, Cache(past, tf.zeros([prompts.shape[0], new_tokens], tf.int32), source)

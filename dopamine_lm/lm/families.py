@@ -1,4 +1,4 @@
-"""The families of Hugging Face models that transformers has TensorFlow classes for, and what those classes honour."""
+"""The Hugging Face model families that transformers implements in TensorFlow, and the settings that each supports."""
 
 import dataclasses
 import enum
@@ -18,11 +18,11 @@ class Use(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Family:
     model_classes: dict[Use, str]
-    layers_key: str  # these three name entries of config.json
+    layers_key: str  # this field and the next two are keys of config.json
     width_key: str
     positions_key: str | None  # None where positions are relative
-    block_prefix: str  # before a block's number in a variable's name
-    final_norm: str | None = None  # a layer after the last block
+    block_prefix: str  # precedes a block's number in the names of its variables
+    final_norm: str | None = None  # the name of the normalization layer after the last block
     reserved_positions: int = 0
     bears_float16: bool = True
     # Entries of config.json that change PyTorch's arithmetic and that the TF class ignores, with the value it assumes.
@@ -35,7 +35,7 @@ def _like_bert(stem: str) -> dict[Use, str]:
 
 _BERT = ("num_hidden_layers", "hidden_size", "max_position_embeddings", "layer_._")
 _ABSOLUTE = {"position_embedding_type": "absolute"}
-_ROBERTA = {**_ABSOLUTE, "pad_token_id": 1}  # its positions count from there
+_ROBERTA = {**_ABSOLUTE, "pad_token_id": 1}  # RoBERTa's position ids are offset by the padding id
 FAMILIES = {
     "bert": Family(_like_bert("Bert"), *_BERT, assumed=_ABSOLUTE),
     "distilbert": Family(_like_bert("DistilBert"), "n_layers", "dim", "max_position_embeddings", "layer_._"),

@@ -20,8 +20,8 @@ class NotFetched(UserError):
 
 
 def fetch(name: str, revision: str | None, patterns: Sequence[str], vet: Callable[[Path], object]) -> Path:
-    """Returns the folder, whose name is the commit. `vet` sees its config.json before the rest is downloaded."""
-    cached = _whole_in_cache(name, revision)
+    """Returns the model's folder, named after its commit. `vet` checks config.json before the rest is downloaded."""
+    cached = _complete_in_cache(name, revision)
     if cached and re.fullmatch("[0-9a-f]{40}", revision or ""):  # a commit cannot have changed
         return cached
     try:
@@ -30,7 +30,7 @@ def fetch(name: str, revision: str | None, patterns: Sequence[str], vet: Callabl
         vet(folder)
         wanted = [each.rfilename for each in listed if "/" not in each.rfilename]
         wanted = [file for file in wanted if any(fnmatch.fnmatch(file, pattern) for pattern in patterns)]
-        # The weights come last, so that a cache that has them is whole.
+        # The weights are downloaded last, so that a cache that has them is complete.
         for file in sorted(wanted, key=lambda file: file.endswith(".safetensors")):
             huggingface_hub.hf_hub_download(name, file, revision=folder.name)
         return folder
@@ -47,7 +47,7 @@ def fetch(name: str, revision: str | None, patterns: Sequence[str], vet: Callabl
         raise failure from None
 
 
-def _whole_in_cache(name: str, revision: str | None) -> Path | None:
+def _complete_in_cache(name: str, revision: str | None) -> Path | None:
     with contextlib.suppress(OSError, ValueError, KeyError):
         config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
         if not isinstance(config, str):

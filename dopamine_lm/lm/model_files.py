@@ -36,7 +36,7 @@ _EXAMPLES = {
 }
 
 GENERATION_CONFIG = "generation_config.json"
-# A folder's digest is made of these. Stored runs hold it, so the list cannot change.
+# A model folder's digest covers these files. Saved runs store the digest, so this list must not change.
 _FILES = (
     "config.json",
     "model*.safetensors",
@@ -68,7 +68,7 @@ class ModelFiles:
         return _read_object(self.name, self.folder / file) if (self.folder / file).exists() else {}
 
     def has_own_output_layer(self) -> bool:
-        """Whether the logits come from other weights than the token embeddings. transformers 5 goes by the tensors."""
+        """Whether the output layer is untied from the token embeddings. Compares tensors, as transformers 5 does."""
         if self.config.get("tie_word_embeddings") is False:
             return True
         output = self._tensor("lm_head.weight")
@@ -77,7 +77,7 @@ class ModelFiles:
 
     def _tensor(self, *names: str) -> Any:
         for path in sorted(self.folder.glob("model*.safetensors")):
-            # Loading the model names a damaged file.
+            # A damaged file is reported later, when the model is loaded.
             with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, "tf") as file:
                 for name in set(names).intersection(file.keys()):
                     return file.get_tensor(name)
@@ -112,7 +112,7 @@ def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
 
 
 def _vetted_config(name: str, folder: Path, use: Use) -> dict[str, Any]:
-    # As plain JSON: a model_type that transformers' Auto classes act on can run code (CVE-2026-5241).
+    # Read as plain JSON, because transformers' Auto classes can run code for some model types (CVE-2026-5241).
     config = _read_object(name, folder / "config.json")
     model_type = config.get("model_type")
     fitting = [kind for kind, family in FAMILIES.items() if use in family.model_classes]

@@ -1,4 +1,4 @@
-"""From the encoded pieces of a state to features of the state, and of the state with each offered action."""
+"""Combines the encoded texts of a state into state features, and state-action features for each valid action."""
 
 import keras
 import tensorflow as tf
@@ -13,13 +13,13 @@ from dopamine_lm.utils.padding import PADDING
 
 @configurable()
 class Combiner(keras.layers.Layer):
-    """After DRRN (He et al. 2016): state and action are read apart, and meet in a product and a sum.
+    """Embeds state and action separately, as in DRRN (He et al. 2016), and joins them by a product and a sum.
 
     The dense layers run once for each distinct text, so an offered action adds no matrix product of its own.
 
     Args:
-        width: of every layer.
-        dropout: the share of the encoder's features that an update does not see.
+        width: the number of units in each layer.
+        dropout: the dropout rate on the encoder's features during updates.
     """
 
     def __init__(self, width: PositiveCount = 128, dropout: Decay = 0.0) -> None:
@@ -43,10 +43,10 @@ class Combiner(keras.layers.Layer):
         seed: tf.Tensor | None = None,
         training: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Takes the two tables as the encoder returned them. Returns [B, width] and [B, A, width]."""
+        """Takes the encoded state and action texts. Returns features of states [B, width] and pairs [B, A, width]."""
         relations = _relations(texts, action_texts, states)
-        # Observations differ from actions more than from each other, so each kind gets its own centre.
-        # A trainable encoder moves its features, which a running average would lag behind.
+        # Observations and actions differ more between the two kinds than within them, so each is standardized apart.
+        # The statistics adapt only for a frozen encoder: a running average would lag behind a trainable one's features.
         adapts = training and states.texts.dtype.is_floating
         texts = self.standardize_texts(texts, training=adapts)
         action_texts = self.standardize_actions(action_texts, training=adapts)
@@ -66,7 +66,7 @@ class Combiner(keras.layers.Layer):
 
 
 def _relations(texts: tf.Tensor, action_texts: tf.Tensor, states: TextStates) -> tf.Tensor:
-    """What holds for words never seen in training: how like each piece an action is, and how often it was tried."""
+    """Returns features that carry over to unseen words: each action's cosines with the state's texts, and its uses."""
     texts, action_texts = (tf.math.l2_normalize(table, axis=-1) for table in (texts, action_texts))
     to_texts = tf.matmul(texts, action_texts, transpose_b=True)
     to_past = tf.matmul(_rows(action_texts, states.past_actions), action_texts, transpose_b=True)

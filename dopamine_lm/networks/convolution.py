@@ -5,11 +5,11 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-_SLICE = 8  # images whose activations fit a core's cache
+_SLICE = 8  # the number of images whose activations fit in a core's cache
 
 
 def convolve(layer: keras.layers.Conv2D, images: tf.Tensor) -> tf.Tensor:
-    """Applies a square, linear layer to floats, or to uint8 pixels as if they were scaled to [0, 1].
+    """Applies a layer with a square kernel and no activation to floats, or to uint8 pixels scaled to [0, 1].
 
     Where the stride divides the kernel, each stride-by-stride block of pixels becomes one pixel of more
     channels, and the stride 1. XLA has fast kernels for that case only, above all for its gradients.
@@ -21,8 +21,8 @@ def convolve(layer: keras.layers.Conv2D, images: tf.Tensor) -> tf.Tensor:
     blocks = size // stride
     kernel = tf.reshape(layer.kernel, [blocks, stride, blocks, stride, -1, layer.filters])
     if are_bytes:
-        # Frames come from replay as planes. This transpose cancels the one that stacked them.
-        planes = _fitted(tf.transpose(images, [0, 3, 1, 2]), (2, 3), layer)
+        # Replay gives frames channels-first. This transpose cancels the one that moved the channels last.
+        planes = _pad_and_crop(tf.transpose(images, [0, 3, 1, 2]), (2, 3), layer)
         _, channels, height, width = planes.shape
         planes = tf.reshape(planes, [-1, channels, height // stride, stride, width // stride, stride])
         images = tf.reshape(
@@ -30,15 +30,15 @@ def convolve(layer: keras.layers.Conv2D, images: tf.Tensor) -> tf.Tensor:
         )
         images, kernel = tf.cast(images, tf.float32), tf.transpose(kernel, [0, 2, 4, 1, 3, 5]) / 255.0
     else:
-        images, kernel = _fitted(images, (1, 2), layer), tf.transpose(kernel, [0, 2, 1, 3, 4, 5])
+        images, kernel = _pad_and_crop(images, (1, 2), layer), tf.transpose(kernel, [0, 2, 1, 3, 4, 5])
         images = tf.nn.space_to_depth(images, stride) if stride > 1 else images
     kernel = tf.reshape(kernel, [blocks, blocks, -1, layer.filters])
     outputs = tf.tensordot(images, kernel[0, 0], 1) if blocks == 1 else tf.nn.conv2d(images, kernel, 1, "VALID")
     return outputs + layer.bias
 
 
-def _fitted(images: tf.Tensor, axes: tuple[int, int], layer: keras.layers.Conv2D) -> tf.Tensor:
-    """Adds the layer's padding, and drops the last pixels if it never reads them."""
+def _pad_and_crop(images: tf.Tensor, axes: tuple[int, int], layer: keras.layers.Conv2D) -> tf.Tensor:
+    """Adds the layer's padding, and crops the trailing pixels that the convolution never reads."""
     size, stride = layer.kernel_size[0], layer.strides[0]
     kept, padding = [slice(None)] * 4, [[0, 0]] * 4
     for axis in axes:

@@ -1,4 +1,4 @@
-"""Has a text encoder read the state and an action as one text."""
+"""A cross-encoder, which reads the state and an action together as one text."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +15,11 @@ from dopamine_lm.networks.transformer import TransformerEncoder
 
 @configurable()
 class CrossEncoder(keras.layers.Layer):
-    """Each offered action costs a pass over the whole state, which the cache seldom saves.
+    """Encodes each state-action pair as one text. Each action costs a pass over the state, and cache hits are rare.
 
     Args:
-        encoder: the text encoder that reads them.
-        max_actions: a longer list is refused.
+        encoder: the text encoder that reads each pair.
+        max_actions: the most valid actions that a state may have. More is an error.
     """
 
     def __init__(self, encoder: Callable[[], Any] = TransformerEncoder, max_actions: PositiveCount = 32) -> None:
@@ -40,7 +40,7 @@ class CrossEncoder(keras.layers.Layer):
                 f"{len(actions)} actions are offered, and CrossEncoder.max_actions is {self.max_actions}. Each costs "
                 "a pass of the model. Raise that limit, or set DQNAgent.encoder = @TransformerEncoder."
             )
-        # A long text loses its beginning, so the oldest steps go first.
+        # A long text is truncated from the start, so the oldest steps are placed first.
         return tuple("\n".join([*recent_steps, task, action]) for action in actions)
 
     def prepare(self, text: str) -> tuple[np.ndarray, bool]:

@@ -1,4 +1,4 @@
-"""A vector for each text that says nothing of its meaning: the control for a pretrained model."""
+"""Encodes each text as a pseudo-random vector without meaning, as a control for a pretrained encoder."""
 
 import hashlib
 import math
@@ -12,14 +12,14 @@ from dopamine_lm.config.values import PositiveCount
 
 
 def hash_vector(text: str, width: int) -> np.ndarray:
-    """Uniform, with mean 0 and variance 1. Unlike a random generator's, it is the same in every release."""
+    """Returns uniform values of mean 0 and variance 1. Unlike a random generator, a hash is stable across releases."""
     digest = np.frombuffer(hashlib.shake_256(text.encode(errors="surrogatepass")).digest(width), np.uint8)
     return ((digest - 127.5) * math.sqrt(12) / 256).astype(np.float32)
 
 
 @configurable()
 class HashEncoder(keras.layers.Layer):
-    """Tells texts apart, and finds no two of them alike."""
+    """Maps each distinct text to an unrelated vector, so that nothing generalizes between similar texts."""
 
     def __init__(self, width: PositiveCount = 384) -> None:
         super().__init__()

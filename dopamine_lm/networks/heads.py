@@ -1,4 +1,4 @@
-"""From an encoder's features to a value for each action."""
+"""The Q-network's head, which maps an encoder's features to a value for each action."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -25,10 +25,10 @@ class QHead(keras.layers.Layer):
         hidden_sizes: ReLU layers before the output. Each dueling stream has its own.
         dueling: a state value plus centred advantages (Wang et al. 2016).
         noisy: explore through noise on the weights.
-        initial_noise: the noise's first scale, sigma zero in its paper.
+        initial_noise: the initial scale of the noise, sigma zero in Fortunato et al. 2018.
         distribution: None for plain Q-values, or @Categorical, @Quantiles or @ImplicitQuantiles.
-        layer_norm: before each hidden layer's ReLU.
-        initial_variance: of the kernels that are not noisy, times their inputs. None is Glorot's.
+        layer_norm: applies layer normalization before each hidden layer's ReLU.
+        initial_variance: kernels that are not noisy start with this variance divided by their fan-in. None uses Glorot.
     """
 
     def __init__(
@@ -74,13 +74,13 @@ class QHead(keras.layers.Layer):
         pairs: tf.Tensor | None = None,
         offered: tf.Tensor | None = None,
     ) -> Values:
-        """Text actions have features of their own, `pairs` [B, A, F], of which `offered` [B, A] marks the real ones."""
+        """For text actions, `pairs` [B, A, F] holds state-action features, and `offered` [B, A] is False at padding."""
         noises = self._noises(features.shape[-1], seed)
         if not isinstance(self.distribution, ImplicitQuantiles):
             outputs = self._outputs(features, pairs, offered, noises)
             return self.distribution.values(outputs) if self.distribution else Values(outputs[..., 0])
         fractions = self.distribution.fractions(features.shape[0], None if seed is None else fold_in(seed, 0), training)
-        # Whichever of the two the caller does not use is pruned from its graph.
+        # TensorFlow prunes from the graph whichever of these two outputs the caller does not use.
         for_mean, quantiles = (self._quantiles_at(each, features, pairs, offered, noises) for each in fractions)
         return Values(tf.reduce_mean(for_mean, axis=-1), quantiles=quantiles, fractions=fractions[1])
 

@@ -13,13 +13,13 @@ from dopamine_lm.networks.weights import SpectralNorm
 
 @configurable()
 class ImpalaCNN(keras.layers.Layer):
-    """Stages of a convolution, a max-pool that halves the image, and two residual blocks.
+    """An image encoder. Each stage is a convolution, a max-pool that halves the image, and two residual blocks.
 
     Args:
-        channels: of each stage.
-        layer_norm: over the channels, after each stage's first convolution.
-        spectral_norm: on the residual blocks' convolutions.
-        pooled_size: the side that a last max-pool reduces the image to.
+        channels: the number of channels in each stage.
+        layer_norm: normalizes over the channels after each stage's first convolution.
+        spectral_norm: applies spectral normalization to the residual blocks' convolutions.
+        pooled_size: if set, a final adaptive max-pool reduces the image to this height and width.
     """
 
     def __init__(

@@ -17,17 +17,17 @@ from dopamine_lm.networks.heads import QHead
 class ImplicitHead(keras.layers.Layer):
     """Twin Q heads, a state value, and a clone of the data's policy.
 
-    Its Q-value is the smaller twin plus log p(action) / beta, less that of the likeliest action. So the greedy
-    action is ILQL's, the largest of log p + beta * (Q - V), wherever this network acts.
+    The Q-value is min(Q1, Q2) + (log p(action) - max log p) / beta, where p is the cloned policy. So wherever this
+    network acts, its greedy action is ILQL's: the one that maximizes log p + beta * (Q - V).
 
     Args:
-        beta: how far the values may pull the policy from the data's. None clones nothing, and trusts them fully.
+        beta: how far the Q-values may move the policy from the data's. None drops the clone, and acts on Q alone.
     """
 
     def __init__(self, num_actions: int, make_head: Callable[[int], Any] = QHead, beta: Positive | None = 16.0) -> None:
         super().__init__(autocast=False)
         self.beta = beta
-        # The first has a plain head's name, so that Runner.init_from carries it to and from one.
+        # The first Q head is named like a plain head, so that Runner.init_from can transfer weights between the two.
         sizes = {"head": num_actions, "twin": num_actions, "value": 1, **({"behaviour": num_actions} if beta else {})}
         self.parts = {role: make_head(size) for role, size in sizes.items()}
         if getattr(self.parts["head"], "distribution", None) is not None:
@@ -62,6 +62,6 @@ class ImplicitHead(keras.layers.Layer):
 
 
 def policy_terms(values: Values) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns the clone's logits and Q. A language model's policy adds the first, and beta times the second."""
+    """Returns the cloned policy's logits and Q. A language model's policy adds logits + beta * Q to its own logits."""
     q_values = tf.minimum(*values.twins) if values.twins else values.q_values
     return tf.zeros_like(q_values) if values.behaviour_logits is None else values.behaviour_logits, q_values

@@ -29,7 +29,7 @@ class NoisyDense(keras.layers.Layer):
         self.bias_noise = self.add_weight(bias_shape, scale, name="bias_noise")
 
     def call(self, inputs: tf.Tensor, noise: tf.Tensor | None = None) -> tf.Tensor:
-        """`noise` has an entry for each input and each unit. Without it, the weights are their means."""
+        """`noise` has an entry for each input and each unit. Without it, the layer uses its mean weights."""
         outputs = inputs @ self.kernel + self.bias
         if noise is None:
             return outputs

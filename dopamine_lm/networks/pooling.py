@@ -1,4 +1,4 @@
-"""From a transformer's hidden states to one vector that a small head can learn from."""
+"""Pools and standardizes a transformer's hidden states into one vector that a small head can learn from."""
 
 import keras
 import tensorflow as tf
@@ -18,7 +18,7 @@ class Standardize(keras.layers.Layer):
 
     One task's texts are much alike, and so are their embeddings: what tells them apart is a small
     part of the vector. Unlike batch norm, this treats a text the same in training and in acting.
-    With `each_feature`, each has its own spread, so that the few huge ones of a GPT-2 do not drown the rest.
+    With `each_feature`, every feature has its own variance, so that GPT-2's few huge features do not dominate.
     """
 
     def __init__(self, adapts: bool, each_feature: bool = False, name: str | None = None) -> None:

@@ -24,7 +24,7 @@ class ScratchTransformer(keras.layers.Layer):
     Args:
         tokens: 'words' (and punctuation marks) or 'characters'.
         vocabulary_size: how many embeddings the tokens are hashed to.
-        max_length: in tokens; a longer text loses its beginning.
+        max_length: the most tokens to read. A longer text is truncated from the start.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class ScratchTransformer(keras.layers.Layer):
         self.pattern = _TOKEN_PATTERNS[tokens]
         self.vocabulary_size = vocabulary_size
         self.max_length = max_length
-        self.token_embedding = _embedding(vocabulary_size + 1, width)  # 0 opens every text
+        self.token_embedding = _embedding(vocabulary_size + 1, width)  # token 0 starts every text
         self.position_embedding = _embedding(max_length + 1, width)
         self.blocks = [_Block(width, num_heads) for _ in range(num_layers)]
         self.final_norm = keras.layers.LayerNormalization()
@@ -63,7 +63,7 @@ class ScratchTransformer(keras.layers.Layer):
 
 
 def _embedding(count: int, width: int) -> keras.layers.Embedding:
-    # Keras's own start is so small that the first block's output drowns which token stands where.
+    # Keras's default initialization is so small that the first block's output would swamp token and position.
     return keras.layers.Embedding(count, width, keras.initializers.RandomNormal(stddev=0.5))
 
 

@@ -1,4 +1,4 @@
-"""How a layer's kernel starts, and how its size is held in check."""
+"""Kernel initialization and spectral normalization."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,10 @@ BYTES_PER_WEIGHT = 16  # float32 in the online and the target network, the gradi
 
 
 def kernel_initializer(variance: float | None = None) -> Callable[..., tf.Tensor]:
-    """Uniform, with that variance over the count of inputs, or else Glorot's. It refuses a kernel that cannot fit."""
+    """Returns a uniform initializer of variance `variance` / fan-in, or Glorot's if `variance` is None.
+
+    The initializer refuses a kernel that is too large to train in the machine's memory.
+    """
     initializers = keras.initializers
     draw = (
         initializers.GlorotUniform()
@@ -35,7 +38,7 @@ def kernel_initializer(variance: float | None = None) -> Callable[..., tf.Tensor
 class SpectralNorm(keras.layers.Layer):
     """Divides a linear layer's kernel by its largest singular value (Miyato et al. 2018).
 
-    Keras's own layer overwrites the kernel, so that no gradient passes through that value.
+    Keras's SpectralNormalization is not used: it overwrites the kernel, so no gradient flows through the norm.
     """
 
     def __init__(self, layer: keras.layers.Dense | keras.layers.Conv2D) -> None:

@@ -54,14 +54,14 @@ class PrioritizedSampler:
 
     Args:
         priority_exponent: a transition's priority is its loss to this power.
-        importance_exponent: its weight is its priority to minus this power, over the batch's largest.
+        importance_exponent: a transition's weight is priority ** -exponent, divided by the batch's largest weight.
     """
 
     def __init__(self, priority_exponent: Fraction = 0.5, importance_exponent: Fraction = 0.5) -> None:
         self._priority_exponent = priority_exponent
         self._importance_exponent = importance_exponent
         self._largest_priority = 1.0
-        self._known = range(0)  # the transitions that the tree has heard of
+        self._known = range(0)  # the numbers of the transitions that are in the tree
 
     def allocate(self, capacity: int) -> None:
         self._capacity = capacity

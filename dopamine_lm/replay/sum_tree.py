@@ -23,11 +23,11 @@ class SumTree:
         nodes = slots
         for children, parents in zip(self._levels, self._levels[1:], strict=False):
             nodes = np.unique(nodes // _FAN_OUT)
-            # Summed afresh, not adjusted: nothing drifts, and a rebuilt tree is the same to the bit.
+            # Sums are recomputed, not incremented, so no rounding error accumulates and a rebuilt tree is identical.
             parents.reshape(-1)[nodes] = children[nodes].sum(axis=1)
 
     def find(self, masses: np.ndarray) -> np.ndarray:
-        """Returns the slot at each mass from 0 to `total`. It never has a priority of zero."""
+        """Returns the slot at each cumulative priority in [0, `total`]. A slot of priority zero is never returned."""
         nodes = np.zeros(len(masses), np.int64)
         draws = np.arange(len(masses))
         edges = np.zeros((len(masses), _FAN_OUT + 1))

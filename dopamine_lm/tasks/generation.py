@@ -1,4 +1,4 @@
-"""What a model is tuned on: prompts to train with, prompts to evaluate with, and a reward."""
+"""The task that a language model is tuned on: training prompts, evaluation prompts and a reward."""
 
 import functools
 import hashlib
@@ -24,7 +24,7 @@ class Generation:
 
     Args:
         prompts: a list of strings or of dicts, or a text, JSON Lines or CSV file.
-        reward_fn: from a list of prompts and one of completions to a number each; or (weight, function) pairs.
+        reward_fn: maps lists of prompts and completions to one reward each. Or a list of (weight, function) pairs.
         eval_prompts: like `prompts`. Without them, `eval_fraction` of the prompts are kept out of training.
     """
 
@@ -58,12 +58,12 @@ class Generation:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of the training prompts, which a continued run must share."""
+        """Returns a hash of the training prompts, which must not change when a run is resumed."""
         return hashlib.sha256(json.dumps([row["prompt"] for row in self.train]).encode()).hexdigest()
 
 
 def _split(rows: list[Row], fraction: float) -> tuple[list[Row], list[Row]]:
-    """By a hash of the text, so that every seed holds out the same prompts, and a repeated one falls on one side."""
+    """Splits by a hash of the text, so that every seed holds out the same prompts and duplicates stay together."""
     distinct = sorted({row["prompt"] for row in rows}, key=lambda prompt: (derive_seed(ascii(prompt)), prompt))
     held_out = set(distinct[: int(fraction * len(distinct))])
     training = [row for row in rows if row["prompt"] not in held_out]

@@ -15,17 +15,17 @@ from dopamine_lm.context import ContextValue
 from dopamine_lm.data.prompts import Row
 from dopamine_lm.errors import EnvironmentCrash, UserError, warn
 
-# While sampled completions are scored: what stands between a prompt and its completion when a person reads both.
+# While completions are scored, maps each (prompt, completion) to the separator that joins them into readable text.
 separators: ContextValue[Mapping[tuple[str, str], str]] = ContextValue({})
 
-Column = str | None  # None stands for the completions
+Column = str | None  # the name of a column of the prompts, or None for the completions
 
 _TEXTS: dict[str, Column] = {"prompts": "prompt", "completions": None}
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Reward:
-    """One function, or a weighted sum given as (weight, function) pairs."""
+    """Scores completions with one reward function, or with a weighted sum given as (weight, function) pairs."""
 
     def __init__(self, reward_fn: Any, columns: Sequence[str]) -> None:
         pairs = reward_fn if isinstance(reward_fn, list | tuple) and reward_fn else [(1.0, reward_fn)]
@@ -89,8 +89,8 @@ class _Term:
 def _arguments(signature: inspect.Signature, columns: Sequence[str]) -> tuple[list[Column], dict[str, Column]]:
     """Returns the columns to pass by position, and those to pass by keyword.
 
-    A function with a parameter `completions` gets everything by name. Any other gets the prompts and the completions
-    first, whatever it calls them.
+    If the function has a parameter `completions`, all arguments are matched by name. Otherwise its first two
+    parameters get the prompts and the completions, whatever their names.
     """
     parameters = signature.parameters
     known = {_as_keyword(column, signature): column for column in columns} | _TEXTS
@@ -114,6 +114,6 @@ def _arguments(signature: inspect.Signature, columns: Sequence[str]) -> tuple[li
 
 
 def _as_keyword(column: str, signature: inspect.Signature) -> str:
-    """A column `Target Word` reaches a parameter `target_word`."""
+    """Returns the keyword for a column, so that a column `Target Word` can match a parameter `target_word`."""
     plain = "_".join(column.lower().split())
     return plain if plain in signature.parameters and column not in signature.parameters else column
