@@ -1,4 +1,4 @@
-"""A value that reaches our code through the user's, which cannot pass it on as an argument."""
+"""A context variable, for values that cannot be passed as arguments because user code lies between the calls."""
 
 import contextlib
 import contextvars

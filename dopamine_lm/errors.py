@@ -10,16 +10,16 @@ from typing import Any
 
 from dopamine_lm.context import ContextValue
 
-# While a run is open, the warnings that it has given. Its parts are often built more than once.
+# The warnings already given for the open run. Its components are often built twice or more, and would repeat them.
 warned: ContextValue[set[str] | None] = ContextValue(None)
 
 
 class UserError(ValueError):
-    """A problem that the user can mend. The command line prints it without a traceback."""
+    """A problem that the user can fix. The command line prints it without a traceback."""
 
 
 class Unbound(UserError):
-    """The configuration names no environment, or no reward. A run on a data set does without."""
+    """The configuration binds no environment, or no prompts and reward. An offline run can proceed without them."""
 
 
 class EnvironmentCrash(RuntimeError):
@@ -27,7 +27,7 @@ class EnvironmentCrash(RuntimeError):
 
 
 class RunWarning(UserWarning):
-    """The run goes on, but not quite as the user may think."""
+    """Warns that the run continues, but may not do what the user expects."""
 
 
 def warn(message: str) -> None:
@@ -41,7 +41,7 @@ def warn(message: str) -> None:
 
 @contextlib.contextmanager
 def located(place: str) -> Iterator[None]:
-    """Puts the place before the message of a UserError from the block."""
+    """Prefixes `place` to the message of any UserError raised in the block."""
     try:
         yield
     except UserError as error:
@@ -60,14 +60,14 @@ def import_extra(module: str, extra: str) -> Any:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """Returns a sentence that suggests the nearest known name, or nothing."""
+    """Returns a sentence that suggests the nearest known name, or '' if none is close."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
 
 
 def without_controls(text: str) -> str:
-    """Spells out the characters that would steer a terminal, split a row or spoil XML."""
+    """Escapes the characters that would control a terminal, split a table row or make XML invalid."""
     return re.sub(
         "[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]", lambda match: ascii(match[0])[1:-1], text
     )

@@ -1,4 +1,4 @@
-"""`python -m dopamine_lm.train`, which is `dopamine-lm train`."""
+"""Makes `python -m dopamine_lm.train` do the same as `dopamine-lm train`."""
 
 import sys
 import types
@@ -13,5 +13,5 @@ class _CallableModule(types.ModuleType):
 if __name__ == "__main__":
     sys.exit(cli.main(["train", *sys.argv[1:]]))
 else:
-    # Importing this module puts it in the place of the function `dopamine_lm.train`.
+    # Importing this module shadows the function `dopamine_lm.train`, so the module must be callable in its place.
     sys.modules[__name__].__class__ = _CallableModule

@@ -1,1 +1,1 @@
-"""The gin names and the agent protocol of Dopamine, translated at the edge."""
+"""Translates Dopamine's gin names, and its agents' default settings, into ours as a configuration is read."""

@@ -1,4 +1,4 @@
-"""Tells which statements are in Dopamine's vocabulary, and fills in their macros."""
+"""Recognizes the gin statements that use Dopamine's names, and expands their macros."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -36,6 +36,7 @@ def dopamine_name(selector: str) -> str | None:
 
 
 def is_dopamines_alone(statement: Statement) -> bool:
+    """Whether the statement uses a name that exists in Dopamine and not here."""
     if isinstance(statement, Import):
         return is_dopamine_import(statement)
     value, part = statement.value, statement.part
@@ -47,7 +48,7 @@ def is_dopamines_alone(statement: Statement) -> bool:
 
 
 def without_macros(bindings: Sequence[Binding]) -> list[Binding]:
-    """Fills in macros and Dopamine's constants. What is misspelt stays, to be reported when it is bound."""
+    """Expands macros and Dopamine's constants. A misspelt macro is left in place, to be reported when it is bound."""
     macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
     used: set[str] = set()
 

@@ -1,4 +1,4 @@
-"""Rewrites a configuration in Dopamine's vocabulary into ours. What has no counterpart is named."""
+"""Translates a configuration from Dopamine's gin names into ours, and reports settings that have no counterpart."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -23,14 +23,14 @@ _ATARI_PARTS = {"create_atari_environment", "AtariPreprocessing"}
 
 
 def in_our_names(given: Sequence[Statement], stored: Sequence[Statement]) -> list[Statement]:
-    """Translates `given`, which is laid over a run's `stored` statements."""
+    """Translates the `given` statements, which override the `stored` ones of an existing run."""
     if not any(map(is_dopamines_alone, given)):
         return list(given)
     imports = [statement for statement in given if isinstance(statement, Import)]
     for statement in filter(is_dopamine_import, imports):
         require_known_module(statement)
     bindings = without_macros([statement for statement in given if isinstance(statement, Binding)])
-    # A few of Dopamine's names on top of a config of ours change only what they name.
+    # Dopamine's defaults apply only to a whole Dopamine config, not to a few of its names added to one of ours.
     has_our_config = any(b.origin.shipped or b.name == "create_environment.name" for b in bindings)
     is_whole = not stored and (not has_our_config or any(s.module.startswith("dopamine.") for s in imports))
     dopamine_files = {statement.origin.file for statement in given if is_dopamines_alone(statement)} - {None}
@@ -76,14 +76,14 @@ class _Translation:
         return _as_bindings(defaults, "", _DEFAULTS)
 
     def _why_idle(self, binding: Binding) -> str | None:
-        """Says why Dopamine would pass over a binding."""
+        """Returns the reason why Dopamine would ignore a binding, or None."""
         part, parameter = binding.part, binding.parameter
         if not self._agent or parameter not in vocabulary.PARTS.get(part, ()):
             return None
         if part in (_ATARI_PARTS if self._is_gym else ["create_gym_environment"]):
             return "Runner.create_environment_fn makes another kind of environment"
         if part == "DQNAgent" and binding.origin.file not in self._dopamine_files:
-            return None  # our name for whichever agent this is
+            return None  # outside Dopamine's files, DQNAgent is our name for every kind of agent
         is_agents = any(part in parts for parts in vocabulary.AGENT_PARTS.values())
         if is_agents and part not in vocabulary.AGENT_PARTS[self._agent]:
             return f"Dopamine's {self._agent!r} agent does not read it"
@@ -100,7 +100,7 @@ class _Translation:
 
     def _translated(self, binding: Binding) -> list[Binding]:
         rule = vocabulary.PARTS.get(binding.part, {}).get(binding.parameter)
-        if rule is None:  # one of ours, or the user's
+        if rule is None:  # the parameter is ours or the user's, and needs no translation
             ends_steps = self._is_whole and binding.name == "Runner.evaluation_episodes"
             return [binding, *_as_bindings({"Runner.evaluation_steps": None} if ends_steps else {}, "", _DEFAULTS)]
         origin = binding.origin
@@ -171,7 +171,7 @@ class _Translation:
         return "rainbow" if "RainbowAgent" in bound else "dqn"
 
     def _last(self, parts: Iterable[str], parameter: str, scope: str = "") -> Any:
-        """Returns the value in force within a scope, or None."""
+        """Returns a parameter's last bound value in `scope`, or else its last unscoped one, or else None."""
         matches = [b for b in (*self._stored, *self._bindings) if b.part in parts and b.parameter == parameter]
         return next((b.value for level in (scope, "") for b in reversed(matches) if b.scope == level), None)
 
@@ -179,7 +179,7 @@ class _Translation:
     def _unqualified(binding: Binding) -> Binding:
         part = dopamine_name(binding.part) if binding.parameter else None
         if part is None:
-            is_hidden = binding.part in vocabulary.PARTS  # by a part of the user's
+            is_hidden = binding.part in vocabulary.PARTS  # a user's configurable shadows Dopamine's name
             selectors = state.registry.matching_selectors(binding.part) if is_hidden else []
             return dataclasses.replace(binding, part=selectors[0]) if len(selectors) == 1 else binding
         if part not in vocabulary.PARTS:
@@ -206,7 +206,7 @@ def _one_of(binding: Binding, options: Iterable[str]) -> str:
 
 
 def _renamed(binding: Binding, names: dict[str, str]) -> Any:
-    """Turns a reference of Dopamine's into ours, in the same scope. Other values stay."""
+    """Translates a reference to a Dopamine configurable, keeping its scope. Other values are returned unchanged."""
     if _referred_to(binding.value) is None:
         return binding.value
     scope, slash, _ = binding.value.name.rpartition("/")

@@ -1,4 +1,4 @@
-"""The gin names of Dopamine 4.1.2's TensorFlow agents, and what each is here."""
+"""The gin names of Dopamine 4.1.2's TensorFlow agents, and their counterparts here."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ from dopamine_lm.config.statements import Reference
 
 @dataclasses.dataclass(frozen=True)
 class Ignored:
-    """A parameter that does not change what is learned. Any value but `harmless` ones is a warning."""
+    """A parameter that does not affect learning and is ignored, with a warning unless its value is in `harmless`."""
 
     reason: str
     harmless: tuple[Any, ...] = ()
@@ -17,19 +17,19 @@ class Ignored:
 
 @dataclasses.dataclass(frozen=True)
 class Fixed:
-    """A parameter that we have one value of. Another is an error."""
+    """A parameter of which only one value is supported. Any other value is an error."""
 
     value: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class OneOf:
-    """A parameter each of whose values stands for some bindings of ours. A reference counts by its bare name."""
+    """A parameter whose values each map to a set of our bindings. References are matched by their unqualified name."""
 
     options: dict[str, dict[str, Any]]
 
 
-BY_CONTEXT = object()  # translation.py looks at the other bindings too
+BY_CONTEXT = object()  # marks a parameter that translation.py handles in code, often using other bindings
 
 
 def ours(name: str) -> Reference:
@@ -42,7 +42,7 @@ MODULES = {
     *(f"agents.{name}.{name}_agent" for name in ("dqn", "rainbow", "implicit_quantile")),
     *(f"replay_memory.{name}_replay_buffer" for name in ("circular", "prioritized")),
 }
-# How the module that qualifies a name may end. `train` is TensorFlow's.
+# The last component of the module paths that may qualify a Dopamine name. `train` is TensorFlow's tf.train.
 QUALIFIERS = {module.rpartition(".")[2] for module in MODULES} | {"train"}
 
 _OBSERVATION_SIZES = {"CARTPOLE": 4, "ACROBOT": 6, "LUNAR": 8, "MOUNTAINCAR": 2}
@@ -127,7 +127,7 @@ _REPLAY = {
 }
 _GYM_API = {"use_legacy_gym": Ignored("environments come from Gymnasium", (False,))}
 
-# A string is our name for the same thing.
+# The rule for each parameter of each Dopamine configurable. A string is our name for the same parameter.
 PARTS: dict[str, dict[str, Any]] = {
     "DQNAgent": _AGENT,
     "RainbowAgent": {
@@ -198,7 +198,7 @@ AGENT_DEFAULTS = {
     },
 }
 TF1_OPTIMIZER_DEFAULTS = {"Adam.epsilon": 1e-8, "RMSprop.epsilon": 1e-10, "RMSprop.initial_mean_square": 1.0}
-# Where no optimizer is bound.
+# Dopamine's default optimizers, used when the config binds none.
 DQN_OPTIMIZER = {
     "DQNAgent.optimizer": ours("RMSprop"),
     "RMSprop.learning_rate": 2.5e-4,

@@ -25,7 +25,7 @@ SHIPPED = _PACKAGE / "gin_configs" if (_PACKAGE / "gin_configs").is_dir() else _
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
-    name: str  # with its scopes
+    name: str  # includes any gin scopes
     called: bool
 
 
@@ -38,7 +38,7 @@ class Macro:
 class Origin:
     label: str
     file: Path | None = None
-    implied: bool = False  # by a run's own config.gin, or by Dopamine's defaults
+    implied: bool = False  # the statement comes from a run's stored config.gin, or from Dopamine's defaults
 
     @property
     def shipped(self) -> bool:
@@ -75,7 +75,7 @@ Bindings = str | Sequence[str] | None
 
 
 def as_dict(items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """For a dict whose macros have been expanded."""
+    """Rebuilds a dict after macro expansion, which may have made a key unhashable."""
     pairs = list(items)
     try:
         return dict(pairs)
@@ -116,7 +116,7 @@ def _read_file(
 
 
 def _require_bounded_macros(bindings: list[Binding]) -> None:
-    """Refuses macros that would take for ever to expand."""
+    """Refuses macros that are circular, nest too deeply or expand to too many values."""
     macros = {binding.name: binding.value for binding in bindings if not binding.parameter}
     expanded = itertools.count(1)
 

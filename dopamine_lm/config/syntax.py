@@ -1,4 +1,4 @@
-"""Names the slips in gin text that gin's own parser would misread, or report only as "Expected newline"."""
+"""Finds mistakes in gin text that gin's own parser would misread, or report only as "Expected newline"."""
 
 import contextlib
 import io
@@ -18,7 +18,7 @@ _LOOKALIKES = {
 
 
 def first_slip(text: str) -> tuple[int, str] | None:
-    """Returns its line, and what to do about it."""
+    """Returns the line number of the first mistake and advice on fixing it, or None."""
     if "\0" in text:
         return text.count("\n", 0, text.index("\0")) + 1, "it holds a NUL character. Save it as UTF-8"
     depth, earlier, previous = 0, None, None
@@ -34,7 +34,7 @@ def first_slip(text: str) -> tuple[int, str] | None:
 
 
 def _tokens(text: str) -> Iterator[tokenize.TokenInfo]:
-    with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError):  # gin's parser meets these too
+    with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError):  # gin's parser reports these itself
         for token in tokenize.generate_tokens(io.StringIO(text).readline):
             if token.type not in _SKIPPED and token.string not in (" ", "\t"):
                 yield token

@@ -7,7 +7,7 @@ from pathlib import Path
 from dopamine_lm.context import ContextValue
 from dopamine_lm.errors import UserError
 
-# While a run folder that is not trusted supplies the configuration: the modules that the caller named itself.
+# While an untrusted run folder supplies the configuration, only these modules, named by the caller, may be imported.
 only_modules: ContextValue[frozenset[str] | None] = ContextValue(None)
 
 TRUST_ADVICE = "If you trust the run folder, pass --trust_code (in Python, trust_code=True)."

@@ -1,4 +1,8 @@
-"""Streams the records of a JSON Lines file, or of one JSON array, in the memory of a few of them."""
+"""Streams the records of a JSON Lines file or of one JSON array, holding only a few in memory at a time.
+
+The scanner is hand-written because ijson reports no line numbers for error messages. Its parsers also refuse the
+NaN and Infinity literals that Python's json module writes, which stored data sets may hold.
+"""
 
 import gzip
 import json
@@ -15,17 +19,17 @@ from dopamine_lm.utils.text_files import require_no_nul
 
 LONGEST_RECORD = 2**29  # characters
 _CHUNK = 2**20
-_LONGEST_LITERAL = 16  # an error this near the buffer's end may be a word or an escape that is cut in two
+_LONGEST_LITERAL = 16  # an error this near the buffer's end may be just a literal or an escape cut in two
 _BLANK = re.compile(r"\s*")
 
 
 def read_records(
     path: Path, role: str, opens_a_record: Callable[[Any], bool] = lambda item: False
 ) -> Iterator[tuple[str, Any]]:
-    """Yields each record with where it stands. A name that ends in .gz is unpacked.
+    """Yields each record with its file and line, for messages. A file whose name ends in .gz is decompressed.
 
     Args:
-        opens_a_record: whether a list that begins with this item is itself a record, and not the file's array.
+        opens_a_record: given the first item of a top-level list, says whether the list is one record, not an array.
     """
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
@@ -64,7 +68,7 @@ class _Scanner:
         return f"{self._path}, line {self._line}"
 
     def peek(self) -> str:
-        """Passes blank space. Returns the next character, or nothing at the file's end."""
+        """Skips whitespace and returns the next character, or '' at the end of the file."""
         while True:
             self._move_to(_BLANK.match(self._buffer, self._position).end())  # type: ignore[union-attr]
             if self._position == len(self._buffer):
@@ -112,7 +116,7 @@ class _Scanner:
         return UserError(f"{self.place}: a record is longer than the limit of {LONGEST_RECORD:,} characters.")
 
     def _read_rest_of_value(self) -> bool:
-        """Reads on until its brackets close, so that a record past the limit is refused before it is parsed."""
+        """Buffers the value up to its closing bracket, so that an overlong record is refused before it is parsed."""
         pieces, brackets = [self._buffer[self._position :]], _Brackets()
         length = len(pieces[0])
         while not brackets.close_in(pieces[-1]):
@@ -127,7 +131,7 @@ class _Scanner:
 
 
 class _Brackets:
-    """Follows the depth of a JSON value that arrives in pieces."""
+    """Tracks the bracket depth of a JSON value that is read in pieces."""
 
     _UNMARKED = bytes(set(range(256)) - set(b'"[]{}'))
     _STEPS = np.array([(code in b"[{") - (code in b"]}") for code in range(256)], np.int8)

@@ -1,4 +1,4 @@
-"""The records of LMRL-Gym's data files (Abdulhai et al. 2023)."""
+"""Converts the records of LMRL-Gym's data files (Abdulhai et al. 2023) into episodes."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +8,7 @@ from dopamine_lm.data.episodes import ANYTHING, FLAG, NUMBER, TEXT, Fields, Kind
 from dopamine_lm.errors import UserError
 from dopamine_lm.utils import legacy
 
-Piece = tuple[str, bool, float]  # a text, whether it is the agent's, and the reward that comes with it
+Piece = tuple[str, bool, float]  # a text, whether it is the agent's action, and its reward
 
 _PAIR = Kind(
     "[text, is_action]",
@@ -27,7 +27,7 @@ def is_step(item: Any) -> bool:
 
 
 def from_steps(record: list[Any]) -> LoggedEpisode:
-    """The maze with position, and chess."""
+    """Reads a list of steps, the format of the fully observed maze and of chess."""
     steps = [Fields(step, f"[{index}].") for index, step in enumerate(record)]
     if not steps:
         raise UserError("the list has no steps")
@@ -41,7 +41,7 @@ def from_steps(record: list[Any]) -> LoggedEpisode:
 
 
 def _from_history(fields: Fields) -> LoggedEpisode:
-    """The walls-only maze has a reward for each text, and Text-Nav one for each action."""
+    """Reads a text history. The walls-only maze logs a reward for each text, and Text-Nav one for each action."""
     texts = fields.each("text_history", TEXT)
     rewards = fields.each("rewards", NUMBER, len(texts), len(texts) // 2)
     dones, from_last_action = fields.each("dones", FLAG, len(rewards)), 1 + len(texts) % 2
@@ -52,7 +52,7 @@ def _from_history(fields: Fields) -> LoggedEpisode:
 
 
 def _from_sequence(fields: Fields) -> LoggedEpisode:
-    """Wordle."""
+    """Reads a Wordle game."""
     sequence = fields.each("sequence", _PAIR)
     rewards = [0, *fields.each("reward", NUMBER, max(len(sequence) - 1, 0))]
     pieces = [(text, bool(is_action), reward) for (text, is_action), reward in zip(sequence, rewards, strict=False)]
@@ -78,12 +78,12 @@ def whole_games(episodes: Iterable[LoggedEpisode]) -> Iterator[LoggedEpisode]:
 
 
 def _to_clone(fields: Fields, state: str = "in_text", action: str = "out_text") -> LoggedEpisode:
-    """A chess position with a move."""
+    """Reads a chess position and its move as a one-step episode without rewards, for behaviour cloning."""
     return LoggedEpisode([fields.one(state, TEXT), ""], [fields.one(action, TEXT)], [0.0], True, has_rewards=False)
 
 
 def _from_move(fields: Fields) -> LoggedEpisode:
-    """A move of a chess game. Without a reward and an ending, it can only be cloned."""
+    """Reads one move of a chess game. A record with neither `reward` nor `done` is usable only for cloning."""
     if legacy.format_1.get() or not ("reward" in fields or "done" in fields):
         return _to_clone(fields, "from_state", "action")
     state, done = fields.one("from_state", TEXT), bool(fields.one("done", FLAG))
@@ -100,7 +100,10 @@ def _from_lines(fields: Fields) -> LoggedEpisode:
 
 
 def _from_questions(fields: Fields) -> LoggedEpisode:
-    """Twenty Questions and Guess My City. A question costs 1, but for a right last one. `word` is the secret."""
+    """Reads Twenty Questions or Guess My City. Each question gives -1, except a correct final guess.
+
+    The field `word` is the secret, so it stays out of the observations.
+    """
     pieces: list[Piece] = []
     lines = fields.each("lines", _QUESTION)
     for line in lines:
@@ -113,7 +116,7 @@ def _from_questions(fields: Fields) -> LoggedEpisode:
 
 
 def _from_sale(fields: Fields) -> LoggedEpisode:
-    """Car Dealer. The agent is the dealer, who does not know `buyer_info`."""
+    """Reads a Car Dealer dialogue. The agent is the dealer, so `buyer_info` stays out of the observations."""
     lines = [Fields(line, f"lines[{index}].") for index, line in enumerate(fields.each("lines", ANYTHING))]
     pieces: list[Piece] = []
     for is_dealers, turn in itertools.groupby(lines, lambda line: line.one("role", _ROLE).lower() != "buyer"):
@@ -126,7 +129,7 @@ def _from_sale(fields: Fields) -> LoggedEpisode:
 
 
 def _sale_reward(fields: Fields, output: Fields) -> float:
-    """A sale earns the price over the mean of budget and list price. No sale costs what the budget left over."""
+    """Returns price / mean(budget, list price) for a sale, and (list price - budget) / list price for no sale."""
     is_sold = output.one("car_bought", FLAG)
     if (
         "msrp" not in output
@@ -141,7 +144,7 @@ def _sale_reward(fields: Fields, output: Fields) -> float:
 
 
 def _from_pieces(pieces: Iterable[Piece], terminated: bool) -> LoggedEpisode:
-    """The texts between two actions are one observation, and their rewards are the first action's."""
+    """Joins the texts between two actions into one observation, and credits their rewards to the earlier action."""
     between: list[list[str]] = [[]]
     actions, rewards = [], [0.0]
     for text, is_action, reward in pieces:
@@ -164,7 +167,7 @@ def _ends(dones: list[Any], name: str, last: int) -> bool:
     return any(dones)
 
 
-# By a field that marks the format. The first that a record has decides.
+# Each reader is keyed by a field that identifies its format. The first key found in a record selects the reader.
 READERS: dict[str, Callable[[Fields], LoggedEpisode]] = {
     "text_history": _from_history,
     "sequence": _from_sequence,

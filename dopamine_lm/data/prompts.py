@@ -13,8 +13,8 @@ from dopamine_lm.utils import legacy
 from dopamine_lm.utils.tables import read_table
 from dopamine_lm.utils.text_files import read_text
 
-Row = dict[str, Any]  # has "prompt"
-Placed = Iterator[tuple[str, Any]]  # records, each with where it stands
+Row = dict[str, Any]  # a "prompt" and any extra columns
+Placed = Iterator[tuple[str, Any]]  # records, each with its location for messages
 
 _TABLES = (".csv", ".tsv")
 
@@ -30,7 +30,7 @@ def read_prompts(source: Any, column: str) -> list[Row]:
             "A DataFrame becomes one with to_dict('records')."
         )
     rows, blank = [], []
-    # A list's or JSON's empty string may be meant. An empty cell is what a spreadsheet leaves.
+    # An empty string in a list or in JSON may be deliberate, but an empty cell is usually a spreadsheet's leftover.
     skips_blank = name.lower().endswith(_TABLES) and not legacy.format_1.get()
     for place, record in records:
         row = _row(place, record, column)

@@ -19,22 +19,22 @@ StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]  # what Gymnasium's `step
 # ale-py ships these ROMs but has no one-player mode for them, and loading one ends the process.
 _TWO_PLAYER_GAMES = ("combat", "joust", "maze_craze", "warlords")
 
-# Spelled out, because ale-py's defaults are another protocol.
+# Set explicitly, because ale-py's defaults differ from Dopamine's protocol.
 _PROTOCOL: dict[str, Any] = {
     "frameskip": 4,
     "maxpool": True,
-    "stack_num": 1,  # the agent stacks, so that replay holds each frame once
+    "stack_num": 1,  # the agent stacks frames itself, so that replay stores each frame once
     "use_fire_reset": False,
     "reward_clipping": False,
     "episodic_life": False,  # it would restart the whole game at the first lost life
     "life_loss_info": False,
-    "max_num_frames_per_episode": 2**31 - 1,  # the Runner cuts episodes, and gets the true last frame
-    "autoreset_mode": "NextStep",  # `reset` comes first, so no lane in use restarts by itself
+    "max_num_frames_per_episode": 2**31 - 1,  # the Runner truncates episodes, so it sees their last frame
+    "autoreset_mode": "NextStep",  # we reset a finished lane before its next step, so no lane in use auto-resets
 }
 
 
 def game_name(rom: str) -> str:
-    """From 'ms_pacman' to 'MsPacman'."""
+    """Converts a ROM id such as 'ms_pacman' to a game name such as 'MsPacman'."""
     return rom.title().replace("_", "")
 
 
@@ -43,7 +43,7 @@ def games() -> dict[str, str]:
 
 
 def gym_era_kwargs(name: str) -> dict[str, Any] | None:
-    """For an id such as 'PongNoFrameskip-v4', returns what ale-py has registered it with."""
+    """Returns the kwargs that ale-py registers for an old Gym id such as 'PongNoFrameskip-v4', or else None."""
     spec = gymnasium.registry.get(name)
     if spec is None or spec.entry_point != "ale_py.env:AtariEnv":
         return None
@@ -64,7 +64,7 @@ class AtariSettings:
 
     sticky_actions: bool = True
     terminal_on_life_loss: bool = False
-    noop_max: Count = 0  # an episode starts after fewer idle frames than this, as its seed draws them
+    noop_max: Count = 0  # each episode starts with a seeded random number of no-op frames, below this bound
     full_action_space: bool = False
     mode: Count | None = None
     difficulty: Count | None = None
@@ -75,7 +75,7 @@ class AtariSettings:
 
 
 class AtariLanes:
-    """Several copies of one game, which step together on ale-py's threads."""
+    """Several copies (lanes) of one game, which step together on ale-py's threads."""
 
     def __init__(self, rom: str, count: int, settings: AtariSettings, colour: bool) -> None:
         options: dict[str, Any] = {
@@ -153,7 +153,7 @@ class AtariGame(gymnasium.Env[np.ndarray, int]):
 
 
 class InColour(gymnasium.Wrapper):
-    """Renders a game's whole screen. The agent's emulator keeps grey frames only, so a twin plays along."""
+    """Renders the full screen in colour. The agent's emulator is greyscale, so a second one takes the same actions."""
 
     render_mode = "rgb_array"
 

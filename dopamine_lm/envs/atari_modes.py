@@ -22,7 +22,7 @@ def load_emulator(rom: str, sticky_probability: float = 0.0, seed: int = 0) -> a
 
 
 class GamesInTurn:
-    """Has the part of `ale_py.AtariVectorEnv`'s interface that AtariLanes uses, and gives the same frames."""
+    """Steps one emulator per lane in turn. Replaces `ale_py.AtariVectorEnv` in AtariLanes, with the same frames."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class GamesInTurn:
         self._sticky_probability, self._noop_max, self._grayscale = repeat_action_probability, noop_max, grayscale
         height, width = emulator.getScreenDims()
         self._rows, self._columns = _area_weights(height, img_height), _area_weights(width, img_width)
-        self._emulators = [emulator] * count  # `reset` gives each lane its own
+        self._emulators = [emulator] * count  # placeholders until `reset` loads an emulator for each lane
         self._frames = np.zeros((count, 1, img_height, img_width, *([] if grayscale else [3])), np.uint8)
 
     def reset(self, seed: int = 0, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:

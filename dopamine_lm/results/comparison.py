@@ -1,4 +1,4 @@
-"""From curves to what a figure shows: each method on each task, and across the tasks."""
+"""Aggregates learning curves into the lines of a figure: one per method on each task, and one across tasks."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from dopamine_lm.errors import UserError, did_you_mean, warn, without_controls
 from dopamine_lm.results import statistics
 from dopamine_lm.results.curves import Curve
 
-_MOST_POINTS = 400  # of a line
+_MOST_POINTS = 400  # per plotted line
 _RENAME = " -> "
 
 Trace = np.ndarray  # [2, points]: steps and values
@@ -35,12 +35,12 @@ class Comparison:
     methods: list[str]
     tasks: dict[str, Lines]
     across_tasks: Lines
-    normalisation: str  # of `across_tasks`
+    normalisation: str  # names the score normalisation used in `across_tasks`
     aggregated_tasks: int
 
 
 def compare(curves: Sequence[Curve], metric: str | None, methods: Sequence[str], max_steps: int | None) -> Comparison:
-    """`methods` chooses and orders them, each as 'name' or 'name -> new name'."""
+    """Aggregates the curves. `methods` selects and orders the methods, each as 'name' or 'name -> new name'."""
     curves = _chosen(curves, methods) if methods else curves
     curves = [
         dataclasses.replace(curve, method=without_controls(curve.method), task=without_controls(curve.task))
@@ -100,7 +100,7 @@ def _metric(curves: Sequence[Curve], asked: str | None) -> str:
 
 
 def _line(statistic: statistics.Statistic, tasks: Sequence[Sequence[Trace]], name: str) -> Line:
-    """A task ends with its shortest run, so that no run enters or leaves along the line."""
+    """Cuts each task at its shortest run, so that every point of the line aggregates the same runs."""
     logged = [trace[0] for runs in tasks for trace in runs]
     ends = [min(trace[0, -1] for trace in runs) for runs in tasks]
     if len(tasks) == 1 and differ([steps[-1] for steps in logged]):
@@ -118,7 +118,7 @@ def _line(statistic: statistics.Statistic, tasks: Sequence[Sequence[Trace]], nam
 
 
 def differ(ends: Sequence[float]) -> bool:
-    """An iteration may run a little over, which is no difference."""
+    """Whether the final steps differ by more than 5%. The margin allows for iterations that overshoot a little."""
     return bool(ends) and min(ends) < 0.95 * max(ends)
 
 

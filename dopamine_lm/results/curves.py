@@ -1,4 +1,4 @@
-"""A run's learning curve, and the readers of those that are not in run folders."""
+"""A run's learning curve, and readers for the JSON curve files of our baselines and of Dopamine."""
 
 import dataclasses
 import itertools
@@ -25,11 +25,11 @@ class Curve:
     seed: int
     source: Path
     rows: list[Metrics]
-    point: dict[str, Any] = dataclasses.field(default_factory=dict)  # in a sweep's grid
+    point: dict[str, Any] = dataclasses.field(default_factory=dict)  # the run's values on a sweep's axes
 
 
 def task_name(environment: str | None, game: str | None = None) -> str:
-    """One name for each spelling of an environment. `game` is its keyword argument of that name."""
+    """Maps every spelling of an environment to one task name. `game` is the environment's `game` argument."""
     if environment is None:
         return "No environment"
     name = environment.rpartition(":")[2].removeprefix("dopamine_lm/")
@@ -40,7 +40,7 @@ def read_json(path: Path) -> Iterator[Curve]:
     """Reads one of our baselines, or one of Dopamine's files of published curves."""
     try:
         content = json.loads(read_text(path, "curve file"))
-        yield from _dopamines(path, content) if isinstance(content, list) else _baseline(path, content)
+        yield from _dopamine_curves(path, content) if isinstance(content, list) else _baseline(path, content)
     except UserError:
         raise
     except RecursionError:
@@ -52,7 +52,7 @@ def read_json(path: Path) -> Iterator[Curve]:
 
 
 def _baseline(path: Path, record: dict[str, Any]) -> Iterator[Curve]:
-    if "command" in record and "steps" not in record:  # a measurement that is no curve
+    if "command" in record and "steps" not in record:  # a benchmark result without a learning curve
         return
     rows = [
         {"steps": int(steps), "train_return": _number(train), "eval_return": _number(evaluated)}
@@ -62,7 +62,7 @@ def _baseline(path: Path, record: dict[str, Any]) -> Iterator[Curve]:
     yield Curve(f"{method} (baseline)", task, record["seed"], path, rows)
 
 
-def _dopamines(path: Path, records: list[dict[str, Any]]) -> Iterator[Curve]:
+def _dopamine_curves(path: Path, records: list[dict[str, Any]]) -> Iterator[Curve]:
     words = re.findall(r"[A-Za-z]+", path.stem)
     spans = ("".join(words[start:stop]) for start, stop in itertools.combinations(range(len(words) + 1), 2))
     games = set(filter(None, map(_atari_game, spans)))
@@ -73,7 +73,7 @@ def _dopamines(path: Path, records: list[dict[str, Any]]) -> Iterator[Curve]:
     seeds: Counter[str] = Counter()
     for record in ({key.lower(): value for key, value in each.items()} for each in records):
         agent, steps = str(record["agent"]), (int(record["iteration"]) + 1) * _DOPAMINE_ITERATION
-        # An agent's runs follow one another, with nothing between them but the iteration's fall.
+        # An agent's runs are concatenated, so a new run begins wherever the iteration number stops rising.
         if (earlier := runs.get((agent, seeds[agent]))) and steps <= earlier[-1]["steps"]:
             seeds[agent] += 1
         runs.setdefault((agent, seeds[agent]), []).append({"steps": steps, "train_return": _number(record["value"])})

@@ -56,7 +56,7 @@ def draw(comparison: Comparison, with_tasks: bool, with_aggregate: bool, file_fo
         if tasks or method in comparison.across_tasks
     }
     fonts, missing = families_for("".join([*styles, *tasks, comparison.metric]))
-    if missing and file_format != "svg":  # whose viewer brings the fonts
+    if missing and file_format != "svg":  # an SVG is rendered with the viewer's fonts
         warn(f"No installed font has {''.join(sorted(missing))}. Install one, write an .svg, or rename with --method.")
     labels = [textwrap.fill(method, int(width * _CHARACTERS_AN_INCH) - 8) for method in styles]
     per_row = max(1, int(width * _CHARACTERS_AN_INCH) // (max(map(len, labels)) + 8))

@@ -1,4 +1,4 @@
-"""Finds installed fonts for the characters that Matplotlib's own lacks, such as Chinese ones."""
+"""Finds installed fonts for characters that Matplotlib's default font lacks, such as Chinese ones."""
 
 import contextlib
 
@@ -13,7 +13,7 @@ def families_for(text: str) -> tuple[list[str], set[str]]:
     for path in sorted(font_manager.findSystemFonts()) if missing else ():
         with contextlib.suppress(OSError, RuntimeError, NotImplementedError):  # a bitmap font, or a damaged one
             if missing and (remaining := _lacking(path, missing)) < missing:
-                font_manager.fontManager.addfont(path)  # its cache may be older than the font
+                font_manager.fontManager.addfont(path)  # Matplotlib's font cache may predate the font
                 families.append(font_manager.get_font(path).family_name)
                 missing = remaining
     return families, missing

@@ -15,7 +15,7 @@ _HEADER = "task,method,metric,runs,steps,value,low,high"
 
 
 def write_report(comparison: Comparison, output: Path, panels: str) -> str:
-    """Returns the table, which also goes beside the figure."""
+    """Writes the figure and a CSV table beside it, and returns the table."""
     if (file_format := output.suffix[1:].lower()) not in _FORMATS:
         raise UserError(f"--output must end in {', '.join(f'.{each}' for each in _FORMATS)}, and is {output}.")
     if panels == "aggregate" and not comparison.across_tasks:
@@ -45,7 +45,7 @@ def _write_all_or_none(contents: dict[Path, bytes]) -> None:
 
 
 def _table(comparison: Comparison) -> str:
-    """The last point of each line."""
+    """Returns a CSV table with the last point of each plotted line."""
     ends = [line.steps[-1] for line in comparison.across_tasks.values()]
     if differ(ends):
         warn(f"The methods end at different steps. --max_steps {min(ends):.0f} compares them at one.")
@@ -56,10 +56,10 @@ def _table(comparison: Comparison) -> str:
     for task, lines in {**comparison.tasks, across: comparison.across_tasks}.items():
         for method, (steps, estimate, runs) in lines.items():
             figures = ["" if math.isnan(each[-1]) else f"{each[-1]:.6g}" for each in estimate]
-            writer.writerow([*map(_inert, (task, method, comparison.metric)), runs, round(steps[-1]), *figures])
+            writer.writerow([*map(_csv_safe, (task, method, comparison.metric)), runs, round(steps[-1]), *figures])
     return text.getvalue()
 
 
-def _inert(text: str) -> str:
+def _csv_safe(text: str) -> str:
     """Keeps a spreadsheet from reading a name as a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

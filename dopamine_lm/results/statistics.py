@@ -11,7 +11,7 @@ Statistic = Callable[[np.ndarray], np.ndarray]  # from [runs, steps] to [steps]
 
 
 class Estimate(NamedTuple):
-    """Each is [steps]. The interval covers 95%, and is NaN where some task has one run only."""
+    """A statistic with its 95% confidence interval, each of shape [steps]. The bounds are NaN if a task has one run."""
 
     value: np.ndarray
     low: np.ndarray
@@ -28,7 +28,7 @@ def interquartile_mean(scores: np.ndarray) -> np.ndarray:
 
 
 def estimate(statistic: Statistic, tasks: Sequence[np.ndarray]) -> Estimate:
-    """Takes [runs, steps] for each task. Runs are drawn again within their task, and tasks never are."""
+    """Stratified bootstrap: takes [runs, steps] scores per task, and resamples runs within tasks, never the tasks."""
     value = statistic(np.concatenate(tasks))
     if min(map(len, tasks)) < 2:
         return Estimate(value, *np.full((2, len(value)), np.nan))

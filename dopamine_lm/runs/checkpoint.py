@@ -14,7 +14,7 @@ import safetensors.numpy
 from dopamine_lm.runs import files
 
 MANIFEST, POLICY, TRAINING = "manifest.json", "policy.safetensors", "training.safetensors"
-Chunks = Mapping[str, Callable[[], dict[str, Any]]]  # by name, a function that returns a chunk of replay's rows
+Chunks = Mapping[str, Callable[[], dict[str, Any]]]  # maps a replay chunk's name to a function that returns its rows
 
 
 class Damaged(Exception):
@@ -26,12 +26,12 @@ def checksum(content: bytes) -> str:
 
 
 def sealed(manifest: dict[str, Any]) -> bytes:
-    """Returns the manifest as a file that holds its own checksum."""
+    """Serializes the manifest together with its own checksum."""
     return json.dumps({"sha256": checksum(json.dumps(manifest).encode()), **manifest}, indent=1).encode()
 
 
 class Checkpoint:
-    """docs/run_folder.md describes the manifest. Its paths are relative to checkpoints/."""
+    """One saved checkpoint. docs/run_folder.md describes its manifest, whose paths are relative to checkpoints/."""
 
     def __init__(self, folder: Path) -> None:
         self.name = folder.name
@@ -47,7 +47,7 @@ class Checkpoint:
             raise Damaged(f"{folder / MANIFEST} does not match its checksum")
 
     def verify(self) -> None:
-        """Reads all that a run needs to continue from here."""
+        """Checks every file needed to resume from this checkpoint, and raises Damaged if one is bad."""
         for path in self.manifest["checksums"]:
             self._read(path)
 

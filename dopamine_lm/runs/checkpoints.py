@@ -18,7 +18,7 @@ from dopamine_lm.runs.checkpoint import MANIFEST, POLICY, TRAINING, Checkpoint, 
 T = TypeVar("T")
 
 _REPLAY = "replay"
-_OWN_FILE = re.compile(rf"(\d+|{_REPLAY})/\w[\w.-]*")  # a manifest cannot have anything else deleted
+_OWN_FILE = re.compile(rf"(\d+|{_REPLAY})/\w[\w.-]*")  # the only paths that a manifest may ask to delete
 _BEFORE_THE_FIRST: dict[str, Any] = {
     "chunks": {},
     "checksums": {},
@@ -32,7 +32,7 @@ _BEFORE_THE_FIRST: dict[str, Any] = {
 class Checkpoints:
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._previous = _BEFORE_THE_FIRST  # the manifest that the run stands on
+        self._previous = _BEFORE_THE_FIRST  # the manifest last saved or resumed from
 
     @property
     def saved_chunks(self) -> Iterable[str]:
@@ -54,7 +54,7 @@ class Checkpoints:
             raise UserError(f"The checkpoint {which!r} is damaged: {error}.") from None
 
     def resume(self) -> Checkpoint:
-        """Returns the newest checkpoint that is whole, and makes the next save follow on from it."""
+        """Returns the newest intact checkpoint, and makes it the predecessor of the next one saved."""
 
         def verified(checkpoint: Checkpoint) -> Checkpoint:
             checkpoint.verify()
@@ -73,18 +73,18 @@ class Checkpoints:
         score: float | None = None,
         keep: bool = False,
     ) -> None:
-        """Adds a checkpoint. Its policy outlives it if `keep` is set, or for as long as `score` is the best."""
+        """Adds a checkpoint. Its policy survives pruning if `keep` is set, or while `score` is the best so far."""
         previous = self._previous
         name = f"{max((int(folder.name) for folder in self._folders()), default=0) + 1:06d}"
         self._discard_unfinished()
-        self._delete(previous.get("drops", []))  # in case the last process ended before it could
+        self._delete(previous.get("drops", []))  # in case the last process ended before deleting them
         try:
             self._partial(name).mkdir(parents=True)
             manifest = about | self._write_files(name, policy, training, chunks)
             manifest |= _retention(name, manifest["checksums"], previous, score, keep)
             files.write_durably(self._partial(name) / MANIFEST, sealed(manifest))
             files.sync_folder(self._partial(name))
-            self._partial(name).rename(self._root / name)  # the one step that makes it a checkpoint
+            self._partial(name).rename(self._root / name)  # this atomic rename commits the checkpoint
             files.sync_folder(self._root)
         except OSError:
             with contextlib.suppress(OSError):
@@ -113,7 +113,7 @@ class Checkpoints:
         return {"checksums": checksums, "chunks": chunk_paths}
 
     def _folders(self) -> list[Path]:
-        """Newest first."""
+        """Returns the checkpoint folders, newest first."""
         numbered = [path for path in self._root.glob("*") if path.name.isdecimal()]
         return sorted(numbered, key=lambda path: -int(path.name))
 
@@ -171,16 +171,16 @@ class Checkpoints:
     def _delete(self, paths: list[str]) -> None:
         for path in filter(_OWN_FILE.fullmatch, paths):
             (self._root / path).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):  # the folder goes with its last file
+            with contextlib.suppress(OSError):  # removes the folder only if it is now empty
                 (self._root / path).parent.rmdir()
 
 
 def _retention(
     name: str, own_files: Iterable[str], previous: dict[str, Any], score: float | None, keep: bool
 ) -> dict[str, Any]:
-    """Works out what to keep: all that this checkpoint needs, and all that the one before it needs.
+    """Works out which files to keep: those that this checkpoint or the previous one needs.
 
-    Only files that an earlier manifest of this line guarded are dropped, so a checkpoint that had to be
+    Only files listed in the previous manifest's `guards` are ever dropped, so a checkpoint that was
     skipped as damaged is never touched.
     """
     best = previous["best"]

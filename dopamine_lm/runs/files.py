@@ -1,4 +1,4 @@
-"""Durable writes, and the one format that checkpoint files have: arrays and JSON in safetensors."""
+"""Durable file writes, and the format of checkpoint files: arrays and JSON together in safetensors."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-PARTIAL = ".partial"  # marks what is still being written
+PARTIAL = ".partial"  # marks a file or folder that is still being written
 
 
 def write_durably(path: Path, content: bytes, mode: str = "wb") -> None:
@@ -29,7 +29,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def replace_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(PARTIAL)  # not the file's own name, by which TensorBoard would pick it up
+    partial = path.with_name(PARTIAL)  # TensorBoard would pick up a name that contains the event file's
     write_durably(partial, content)
     partial.replace(path)
     sync_folder(path.parent)

@@ -1,4 +1,4 @@
-"""metrics.jsonl and TensorBoard. Both follow the history that the newest checkpoint holds."""
+"""Writes metrics.jsonl and TensorBoard events, and keeps both consistent with the newest checkpoint's history."""
 
 import io
 import json
@@ -18,7 +18,7 @@ Metrics = dict[str, Any]
 
 
 class Entry(NamedTuple):
-    """What an iteration logs."""
+    """The metrics and texts that one iteration logs, with the time at which it ended."""
 
     ended_at: float
     metrics: Metrics
@@ -48,7 +48,7 @@ class MetricsLog:
         self._events = folder.tensorboard / "events.out.tfevents.0.dopamine_lm"
 
     def match(self, history: History) -> None:
-        """Makes both logs say what `history` does, however the last process left them. Logged texts are kept."""
+        """Makes both logs match `history`, whatever state the last process left them in. Logged texts are kept."""
         self._events.parent.mkdir(exist_ok=True)
         header = _record(Event(file_version="brain.Event:2"))
         logged = _whole_records(self._events.read_bytes() if self._events.exists() else b"")
@@ -78,7 +78,7 @@ def read_metrics(folder: RunFolder) -> list[Metrics]:
         try:
             rows += [json.loads(line)] if line.strip() else []
         except ValueError:
-            if line.endswith("\n"):  # a last line without one is still being written
+            if line.endswith("\n"):  # a last line without a newline is still being written
                 raise UserError(f"{path}, line {number}, is damaged. Training there again restores it.") from None
     return rows
 

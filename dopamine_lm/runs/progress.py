@@ -1,4 +1,4 @@
-"""What a run shows on standard error: a progress bar, and a line for each iteration."""
+"""Shows a run's progress on standard error: a progress bar, and a line for each iteration."""
 
 import sys
 
@@ -10,7 +10,7 @@ from dopamine_lm.runs.metrics import Metrics
 
 
 def plain_console() -> Console:
-    """On standard error. It takes users' text as it is."""
+    """Returns a console on standard error that prints text verbatim, without interpreting markup."""
     return Console(
         stderr=True,
         force_terminal=sys.stderr.isatty(),  # Jupyter sets FORCE_COLOR, but cannot move the cursor

@@ -11,11 +11,11 @@ class StopRequested(Exception):
 
 
 class StopSignals:
-    """A context manager. A second Ctrl-C stops at once, which the atomic saves can bear."""
+    """A context manager that records stop signals. A second Ctrl-C stops at once, which is safe as saves are atomic."""
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
-        self.at_once = False  # while the user's own code runs, which would never check
+        self.at_once = False  # set while the user's own loop runs, since it never calls `check`
         self._outer_handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "StopSignals":
@@ -35,7 +35,7 @@ class StopSignals:
             raise StopRequested
 
     def pop_exception(self) -> BaseException:
-        """What the signal would have done to the caller."""
+        """Clears the received signal, and returns the KeyboardInterrupt or SystemExit that corresponds to it."""
         received, self.received = self.received, None
         return KeyboardInterrupt() if received == signal.SIGINT else SystemExit(128 + (received or 0))
 

@@ -1,1 +1,1 @@
-"""A grid of runs, in local processes or on Ray. Only `worker` imports TensorFlow."""
+"""Trains a grid of runs, locally or on Ray. Only the subprocesses that `worker` starts import TensorFlow."""

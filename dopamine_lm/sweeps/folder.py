@@ -1,4 +1,4 @@
-"""What a sweep keeps on disk, beside its run folders' own files."""
+"""The files that a sweep adds to each run folder: a log, and a record of the run's grid point and completion."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ _RECORD = "sweep.json"
 
 
 def enrol(job: Job) -> None:
-    """Makes a run's folder. Call while no process trains there."""
+    """Creates a run's folder and marks the run unfinished. Call it only while no process is training there."""
     job.folder.mkdir(parents=True, exist_ok=True)
     _write(job, finished=None)
 
@@ -31,7 +31,7 @@ def is_finished(job: Job) -> bool:
 
 
 def point_of(run: Path) -> Point | None:
-    """None for a run that no sweep made."""
+    """Returns the run's grid point, or None if the run is not part of a sweep."""
     return _read(run).get("point")
 
 

@@ -1,4 +1,4 @@
-"""From a sweep's file and flags to its runs."""
+"""Expands a sweep's TOML file and flags into its list of runs."""
 
 import dataclasses
 import hashlib
@@ -34,7 +34,7 @@ class AxisValue(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """One run. It travels to other processes and machines."""
+    """Describes one run of a sweep. It is sent to other processes and machines."""
 
     folder: Path
     point: Point
@@ -46,7 +46,7 @@ class Job:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The flags of the same names, which are also the keys of a sweep's file."""
+    """A sweep's specification. Each field is both a command-line flag and a key of the sweep's TOML file."""
 
     gin_files: Sequence[str] = ()
     gin_bindings: Sequence[str] = ()
@@ -54,7 +54,7 @@ class Plan:
     seeds: Sequence[int] = ()
 
     def after(self, path: Path) -> "Plan":
-        """Returns a file's plan, with this one laid over it."""
+        """Returns the file's plan followed by this plan's entries. This plan's seeds, if any, replace the file's."""
         text = read_text(path, "sweep file")
         try:
             table = tomllib.loads(text)
@@ -84,7 +84,10 @@ class Plan:
             return plan.jobs(base_dir, beside=path.parent)
 
     def jobs(self, base_dir: Path, beside: Path) -> list[Job]:
-        """Seed by seed, so that a sweep that is cut short has some of every point. Gin files may lie `beside`."""
+        """Returns the runs ordered by seed, so that an interrupted sweep has results for every grid point.
+
+        Gin files are first looked for in the folder `beside`.
+        """
         axes: dict[str, list[AxisValue]] = {}
         for name, values in (_axis(text, beside) for text in self.grid):
             if axes.setdefault(name, values) is not values:
@@ -98,7 +101,7 @@ class Plan:
         jobs = []
         for choices in itertools.product(*axes.values()):
             point = {name: choice.text for name, choice in zip(axes, choices, strict=True)}
-            files = (*_found(self.gin_files, beside), *(file for choice in choices for file in choice.gin_files))
+            files = (*_paths(self.gin_files, beside), *(file for choice in choices for file in choice.gin_files))
             bindings = (*self.gin_bindings, *(binding for choice in choices for binding in choice.gin_bindings))
             folder, digest = base_dir / _folder_name(point), digest_of(files, bindings)
             jobs += [Job(folder / f"seed_{seed}", point, seed, files, bindings, digest) for seed in seeds]
@@ -106,12 +109,12 @@ class Plan:
 
 
 def digest_of(gin_files: Iterable[str], gin_bindings: Iterable[str]) -> str:
-    """Of what the files say, so that a comment or a move changes nothing."""
-    return _hash([_said(statement) for statement in statements.read(list(gin_files), list(gin_bindings))])
+    """Hashes the parsed statements, so that editing a comment or moving a file leaves the digest unchanged."""
+    return _hash([_statement_text(statement) for statement in statements.read(list(gin_files), list(gin_bindings))])
 
 
 def describe(point: Point) -> str:
-    """Returns a point as short as it can be for a legend: 'dqn, learning_rate=0.001'."""
+    """Returns a short label of a grid point for a legend, such as 'dqn, learning_rate=0.001'."""
     short = [name.rpartition(".")[2] for name in point]
     words = []
     for (name, value), parameter in zip(point.items(), short, strict=True):
@@ -137,13 +140,13 @@ def _axis(text: str, beside: Path) -> tuple[str, list[AxisValue]]:
         if name == FILES_AXIS:
             with located(f"In the axis {text!r}"):
                 names = checked("each value", Sequence[str], [value] if isinstance(value, str) else value)
-            choices[written] = AxisValue(written, gin_files=_found(names, beside))
+            choices[written] = AxisValue(written, gin_files=_paths(names, beside))
         else:
             choices[written] = AxisValue(written, gin_bindings=(f"{name} = {written}",))
     return name, list(choices.values())
 
 
-def _found(names: Iterable[str], beside: Path) -> tuple[str, ...]:
+def _paths(names: Iterable[str], beside: Path) -> tuple[str, ...]:
     return tuple(str(beside / name) if os.path.isfile(beside / name) else name for name in names)
 
 
@@ -155,7 +158,7 @@ def _folder_name(point: Point) -> str:
     return f"{readable}_{_hash(ordered)[:6]}"
 
 
-def _said(statement: Statement) -> str:
+def _statement_text(statement: Statement) -> str:
     return f"{statement.name} = {render(statement.value)}" if isinstance(statement, Binding) else statement.module
 
 

@@ -1,4 +1,4 @@
-"""Where attempts run: on this machine's cores, or on a Ray cluster."""
+"""Pools that execute a sweep's runs, on this machine's cores or on a Ray cluster."""
 
 import concurrent.futures
 import logging
@@ -20,7 +20,7 @@ class Pool(Protocol):
     def ending(self, future: concurrent.futures.Future[Ending]) -> Ending: ...
 
     def close(self) -> None:
-        """Has the runs that are under way save and stop."""
+        """Tells the runs in progress to save and stop."""
 
 
 class LocalPool:
@@ -48,7 +48,7 @@ class RayPool:
             raise UserError(f"--gpus_per_run is {gpus_per_run}. Ray shares out single GPUs only.")
         try:
             target = urlsplit(f"//{address}")
-            if target.port:  # Ray would try a mistyped address for many minutes
+            if target.port:  # Ray would retry a mistyped address for many minutes
                 socket.create_connection((target.hostname, target.port), timeout=30).close()
             self._ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (OSError, ValueError, ImportError) as error:
@@ -75,7 +75,7 @@ class RayPool:
             return Ending("died", f"Ray lost its worker ({type(error).__name__}).")
 
     def close(self) -> None:
-        for future, task in reversed(self._tasks.items()):  # those that wait first, or they would start
+        for future, task in reversed(self._tasks.items()):  # queued tasks first, or they would take the freed slots
             if not future.done():
                 self._ray.cancel(task)
         concurrent.futures.wait(self._tasks, SECONDS_TO_SAVE)

@@ -1,4 +1,4 @@
-"""How each run of a sweep stands, and the table that shows it."""
+"""The status of each run of a sweep, and the table that shows it."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ _COLOURS = {"failed": "red", "running": "cyan", "waiting": "dim", "done": "green
 class Status:
     job: Job
     state: State = "waiting"
-    reason: str = ""  # of the last failure or death
+    reason: str = ""  # why the last attempt failed or died
     restarts: int = 0
     newest: Metrics = dataclasses.field(default_factory=dict)
     _log_size: int = 0
@@ -32,11 +32,11 @@ class Status:
         self.state, self._log_size = "waiting", self._current_log_size()
 
     def refresh(self) -> None:
-        """Reads the folder, which is all that a run on another machine shares with us."""
+        """Updates the status from the run's folder, the only thing that a run on another machine shares with us."""
         if self.state == "waiting" and self._current_log_size() > self._log_size:
             self.state = "running"
         if self.state != "waiting":
-            with contextlib.suppress(UserError):  # the run mends its own log
+            with contextlib.suppress(UserError):  # the run repairs a damaged metrics file when it resumes
                 self.newest = [{}, *read_metrics(RunFolder(self.job.folder))][-1]
 
     def summary(self) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Sees each run of a sweep to its end."""
+"""Submits a sweep's runs, shows their progress, and restarts those whose process dies."""
 
 import concurrent.futures
 import contextlib
@@ -17,7 +17,7 @@ from dopamine_lm.sweeps.grid import Job
 from dopamine_lm.sweeps.pools import Pool
 from dopamine_lm.sweeps.status import Status, table
 
-MOST_DEATHS = 3  # of a run within one iteration
+MOST_DEATHS = 3  # a run fails once its process has died this often within one iteration
 
 
 def run_sweep(base_dir: Path, jobs: Sequence[Job], create_pool: Callable[[], Pool]) -> list[Status]:
@@ -56,7 +56,7 @@ class _Sweep:
                     status.refresh()
                     if future in ended:
                         self._end(future)
-                    if status.cells() != before and not self._console.is_terminal:  # a file gets no live table
+                    if status.cells() != before and not self._console.is_terminal:  # a log file cannot show the table
                         self._console.print("  ".join(status.cells()).strip())
                 live.update(table(self._statuses, max(self._console.height - 4, 1)), refresh=True)
             if not signals.received:

@@ -1,4 +1,4 @@
-"""One attempt at one run, in a process of its own. A sweep's threads and Ray's workers both call `attempt`."""
+"""Runs one attempt at one run in a subprocess. The local pool's threads and Ray's workers both call `attempt`."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from dopamine_lm.sweeps import folder
 from dopamine_lm.sweeps.grid import Job, digest_of
 
 _THREAD_VARIABLES = ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
-SECONDS_TO_SAVE = 300  # for an attempt that has been told to stop
+SECONDS_TO_SAVE = 300  # how long to wait for a run's checkpoint after telling it to stop
 
 
 class Ending(NamedTuple):
@@ -26,25 +26,25 @@ class Ending(NamedTuple):
 def attempt(
     job: Job, threads: int, working_dir: Path, stop: threading.Event | None = None, hides_gpus: bool = False
 ) -> Ending:
-    """Without `stop` this is a task of Ray's, which is stopped by a KeyboardInterrupt or by killing its worker."""
+    """Trains the job in a subprocess. Ray passes no `stop`: it raises KeyboardInterrupt here, or kills the worker."""
     if not (folder.is_enrolled(job) and working_dir.is_dir()):
         missing = working_dir if folder.is_enrolled(job) else job.folder
         return Ending("failed", f"{socket.gethostname()} cannot see {missing}. Every node needs it at that path.")
     os.chdir(working_dir)
-    with contextlib.suppress(UserError):  # training names what is wrong with the files
+    with contextlib.suppress(UserError):  # the training process reports errors in the gin files
         if digest_of(job.gin_files, job.gin_bindings) != job.digest:
             return Ending("failed", "Its gin files have changed since the sweep began.")
     command = [sys.executable, "-m", "dopamine_lm.cli.sweep_run", str(job.folder), f"--seed={job.seed}"]
     command += [f"--gin_files={name}" for name in job.gin_files]
     command += [f"--gin_bindings={binding}" for binding in job.gin_bindings]
-    if stop is None and os.name == "posix":  # a worker of Ray's kills its children as it ends, but not theirs
+    if stop is None and os.name == "posix":  # an exiting Ray worker kills its children, but not grandchildren
         command = ["sh", "-c", '"$@"; exit $?', "sh", *command]
     variables = {**os.environ, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
     variables |= {"CUDA_VISIBLE_DEVICES": ""} if hides_gpus else {}
     with (job.folder / folder.LOG).open("a+", encoding="utf-8", errors="replace") as log:
         print(f"Starting on {socket.gethostname()}, with {threads} thread(s).", file=log, flush=True)
         began_at = log.tell()
-        # A session of its own, so that Ctrl-C reaches it once only, through us.
+        # start_new_session keeps the terminal's Ctrl-C from the subprocess, so it is told to stop only once, by us.
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=variables, start_new_session=True
         ) as process:

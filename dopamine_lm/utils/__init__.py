@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of Q-learning."""
+"""Small general-purpose helpers."""

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
 _WHILE_TRAINING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 1 << 30}
-_AFTERWARDS = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}  # where glibc settles itself
+_AFTERWARDS = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}  # glibc's own steady state
 
 
 @contextlib.contextmanager
 def reusing_large_blocks() -> Iterator[None]:
-    """Blocks over 32 MB are otherwise mapped afresh, and their page faults slow a large update by a third."""
+    """Makes malloc reuse blocks over 32 MB, whose page faults would otherwise slow a large update by a third."""
     _tune(_WHILE_TRAINING)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Imports TensorFlow quietly, and checks that the process is one where our networks work."""
+"""Imports TensorFlow quietly, and checks that it is Keras's backend and runs in eager mode."""
 
 import contextlib
 import os
@@ -50,7 +50,7 @@ def _first_import() -> Iterator[None]:
     if level == "0" or os.name != "posix":
         yield
         return
-    # Two notices ignore that level. Another process drops them, so that a fatal message still gets out.
+    # Two notices ignore the log level. The filter is a separate process, so that it still prints a crash's message.
     with subprocess.Popen(
         [sys.executable, "-IS", "-c", _FILTER], stdin=subprocess.PIPE, start_new_session=True
     ) as process:

@@ -10,12 +10,12 @@ from tensorflow.python.eager import context, executor
 
 from dopamine_lm.errors import UserError
 
-# Making a tensor costs as much as copying this many bytes, so smaller arrays travel as one tensor.
+# Creating a tensor costs as much as copying this many bytes, so smaller arrays are packed into one tensor.
 _PACK_BELOW_BYTES = 200_000
 
 
 class Compiled:
-    """A function from arrays, or named tuples of them, to a list of tensors. Each set of shapes is traced once."""
+    """Wraps a function from arrays, or named tuples of them, to a list of tensors. Traces once per set of shapes."""
 
     def __init__(self, function: Callable[..., list[tf.Tensor]], jit_compile: bool) -> None:
         self._function, self._jit_compile = function, jit_compile
@@ -30,9 +30,9 @@ class Compiled:
         return _awaited(lambda: function(tensors))
 
     def start(self, *inputs: Any) -> Callable[[], list[np.ndarray]]:
-        """Begins the call on a thread of TensorFlow's, which needs no GIL. The result waits for its outputs."""
+        """Starts the call on a TensorFlow thread, free of the GIL. Returns a function that waits for the outputs."""
         function, tensors = self._prepare(inputs)
-        # TensorFlow's public switch for this is for the whole thread, and starts a new worker each time.
+        # TensorFlow's public API for async execution affects the whole thread, and starts a new worker each time.
         with context.executor_scope(self._background):
             outputs = function(tensors)
         return lambda: _awaited(lambda: outputs)
@@ -68,7 +68,7 @@ class Compiled:
                 return self._function(*tf.nest.pack_sequence_as(structure, inputs))
 
         trace = tf.function(unpacking, jit_compile=self._jit_compile, autograph=False).get_concrete_function(*tensors)
-        # The public call would first match the tensors to the signature, which the shapes' key has done.
+        # The public call would check the tensors against the signature, which the lookup by shape has already done.
         return functools.partial(trace._call_flat, captured_inputs=trace.captured_inputs)
 
 

@@ -1,4 +1,4 @@
-"""Where TensorFlow computes."""
+"""Reports the device and the number of threads that TensorFlow uses."""
 
 import contextlib
 import os

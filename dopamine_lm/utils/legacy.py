@@ -1,4 +1,4 @@
-"""A run of format 1 keeps reading its inputs as it was trained to. docs/run_folder.md lists the differences."""
+"""Keeps run folders of format 1 reading their inputs as they did in training. See docs/run_folder.md."""
 
 from dopamine_lm.context import ContextValue
 from dopamine_lm.errors import UserError, warn

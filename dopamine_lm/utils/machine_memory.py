@@ -1,4 +1,4 @@
-"""Refuses a replay that the machine cannot hold."""
+"""Refuses a replay buffer that would not fit in the machine's memory."""
 
 import contextlib
 from pathlib import Path
@@ -11,7 +11,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class ReplayTooLarge(UserError):
-    figures = ""  # the message without its remedy
+    figures = ""  # the part of the message that gives the sizes, without the advice
 
 
 def machine_bytes() -> int:

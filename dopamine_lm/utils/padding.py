@@ -1,6 +1,6 @@
 """Pads sequences to a few fixed lengths, because each new shape is compiled again."""
 
-PADDING = -1  # the token id or row number that stands for nothing
+PADDING = -1  # the token id or row index of a padded position
 
 
 def bucket(size: int, smallest: int) -> int:

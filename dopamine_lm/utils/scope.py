@@ -1,4 +1,4 @@
-"""Builds models eagerly and under their own dtype policy, whatever the caller's are."""
+"""Builds models eagerly and under their own dtype policy, whatever graph or policy the caller is in."""
 
 import contextlib
 import re

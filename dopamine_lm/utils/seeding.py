@@ -1,4 +1,4 @@
-"""Every random stream of a run derives from its one seed, by name."""
+"""Derives the seed of each of a run's random streams from the run's seed and the stream's name."""
 
 import contextlib
 import hashlib
@@ -11,7 +11,7 @@ run_seed = ContextValue(0)
 
 
 def derive_seed(*path: int | str) -> int:
-    """Returns a seed below 2**30, which leaves ale-py's int32 room for an episode number."""
+    """Returns a seed below 2**30, so that adding an episode number cannot overflow ale-py's int32 seed."""
     digest = hashlib.blake2b("/".join(map(str, path)).encode(), digest_size=4).digest()
     return int.from_bytes(digest, "little") >> 2
 

@@ -12,14 +12,14 @@ from dopamine_lm.utils.text_files import read_text
 
 LONGEST_CELL = 2**29  # characters
 
-Rows = Iterator[tuple[int, list[str]]]  # each with the line that it ends on
+Rows = Iterator[tuple[int, list[str]]]  # each row's cells, with the number of the line on which the row ends
 
 _QUOTED_CELL = re.compile(r' *"((?:[^"]++|"")*+)"(?=[\t\n])')
 _PLAIN_CELL = re.compile(r"[^\t\n]*")
 
 
 def read_table(path: Path, role: str) -> list[tuple[str, list[str]]]:
-    """Returns the header and the rows, all of one width, each with where it stands. Empty ones are left out."""
+    """Returns the header and the non-empty rows, padded to one width, each with its file and line for messages."""
     text = read_text(path, role)
     header = next((line for line in io.StringIO(text) if line.strip(" ,;\t\n")), "").rstrip("\n")
     is_tsv = path.suffix.lower() == ".tsv" and not legacy.format_1.get()
@@ -54,7 +54,7 @@ def _comma_separated(text: str, delimiter: str, path: Path) -> Rows:
 
 
 def _tab_separated(text: str, header: str, path: Path) -> Rows:
-    """A quote is an ordinary character, but in a cell that is quoted as a spreadsheet would have quoted it."""
+    """Parses TSV. A quote is an ordinary character, unless the cell is quoted as a spreadsheet would quote it."""
     text, quotes_all = text + "\n", header.lstrip().startswith('"')
     position, line, cells, has_warned = 0, 1, [], False
     while position < len(text):
@@ -79,7 +79,7 @@ def _tab_separated(text: str, header: str, path: Path) -> Rows:
 
 
 def _spans_rows(text: str, cell: re.Match[str], header: str) -> bool:
-    """Whether two stray quotes have lines between them that are each a whole row."""
+    """Whether a seemingly quoted cell is really two stray quotes, because each line that it spans is a full row."""
     if "\n" not in cell[1] or "\t" not in header:
         return False
     lines = text[text.rfind("\n", 0, cell.start()) + 1 : text.index("\n", cell.end())].split("\n")

@@ -1,4 +1,4 @@
-"""Sums by name, for an iteration's metrics."""
+"""Accumulates named sums and counts for an iteration's metrics."""
 
 
 class Tally:

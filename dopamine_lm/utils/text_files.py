@@ -18,6 +18,6 @@ def read_text(path: str | os.PathLike[str], role: str) -> str:
 
 
 def require_no_nul(text: str, path: str | os.PathLike[str], role: str) -> None:
-    """Latin letters in UTF-16 are valid UTF-8, with a NUL beside each."""
+    """Detects UTF-16, whose ASCII letters decode as valid UTF-8 with a NUL beside each."""
     if "\0" in text:
         raise UserError(f"The {role} {path} holds NUL characters, as UTF-16 does. Save it as UTF-8.")

@@ -13,14 +13,14 @@ from dopamine_lm.errors import UserError, import_extra
 Pieces = Literal["Q", "R", "QR", "RR"]
 Opponent = Literal["stockfish", "random"]
 
-_STOCKFISH_NODES = 2000  # a limit on time would not repeat
+_STOCKFISH_NODES = 2000  # a time limit would not be reproducible
 
 
 class ChessEndgame(gymnasium.Env[str, str]):
     """You are White. Observations are FEN and actions SAN; mate gives 1 and a draw 0.
 
     Args:
-        pieces: beside your king. By default each set in turn.
+        pieces: White's pieces besides the king. By default, consecutive seeds cycle through the four sets.
         opponent: by default Stockfish if it is installed, and else random moves.
     """
 
@@ -77,8 +77,8 @@ class ChessEndgame(gymnasium.Env[str, str]):
             return pick(sorted(self._board.legal_moves, key=str), None, self.np_random)
         engines = import_extra("chess.engine", "chess")
         if self._engine is None:
-            # In a process group of its own, so that Ctrl-C leaves it up while the run saves.
+            # Stockfish gets its own process group, so that Ctrl-C does not kill it while the run saves.
             self._engine = engines.SimpleEngine.popen_uci(self._program, setpgrp=True)
             self._engine.configure({"Hash": 1, "Threads": 1})
-        # A new game for each move clears its tables, so that the reply depends on the moves alone.
+        # Starting a new game clears Stockfish's hash tables, so that its reply depends only on the moves played.
         return self._engine.play(self._board, engines.Limit(nodes=_STOCKFISH_NODES), game=object()).move

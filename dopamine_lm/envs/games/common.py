@@ -1,4 +1,4 @@
-"""What the text games share."""
+"""Types and helpers shared by the text games."""
 
 import string
 from collections.abc import Collection, Sequence
@@ -20,7 +20,7 @@ def text_space() -> gymnasium.spaces.Text:
 
 
 def pick(options: Sequence[T], seed: int | None, rng: np.random.Generator) -> T:
-    """Consecutive seeds go through the options in turn, so an evaluation of that many episodes has each once."""
+    """Picks an option, at random if `seed` is None. Consecutive seeds cycle through them, so evaluation covers each."""
     return options[int(rng.integers(len(options))) if seed is None else seed % len(options)]
 
 

@@ -50,7 +50,7 @@ class Maze(gymnasium.Env[str, int]):
         return self._describe(), 0.0 if won else -1.0, won, False, {"won": won}
 
     def scripted_action(self) -> int:
-        """The first move of the shortest way."""
+        """Returns the first move of the shortest path to the goal."""
         row, column = self._position
         if row == 1 and column not in (3, 9):
             move = "right" if column < (3 if column < 6 else 9) else "left"

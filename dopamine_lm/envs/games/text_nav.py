@@ -69,7 +69,7 @@ class TextNav(gymnasium.Env[str, str]):
         return {"valid_actions": sorted(self._commands()), "won": won}
 
     def _commands(self) -> dict[str, Callable[[], str]]:
-        """Each does its deed, and returns what you see of it."""
+        """Maps each available command to a function that carries it out and returns the text that the player sees."""
         room, furniture = self._room, _FURNITURE.get(self._room, "")
         commands: dict[str, Callable[[], str]] = {
             f"go {direction}": functools.partial(self._go, beyond) for direction, beyond in _EXITS[room].items()

@@ -17,12 +17,12 @@ _END_OF_LOGO = re.compile(r".*\\\$\$\$\$\$\$\$ *\n", re.DOTALL)
 
 
 class TextWorld(gymnasium.Env[str, str]):
-    """The reward is the change in the game's score.
+    """A TextWorld game as a Gymnasium environment. The reward is the change in the game's score.
 
     Args:
         games: a .z8 file with its .json beside it, or a folder of them, or of train, dev and test folders.
         challenge: in place of `games`, such as 'tw-coin_collector'. Its games are generated as they are needed.
-        settings: the challenge's, named as for tw-make: {'level': 5}.
+        settings: the challenge's options, named as for tw-make, such as {'level': 5}.
         num_games: how many of the split's games to play. By default all files, or 20 generated games.
     """
 
@@ -69,7 +69,7 @@ class TextWorld(gymnasium.Env[str, str]):
 
 
 def _cleaned(text: str) -> str:
-    """Drops the closing words and the status line. They count the turns, so that few texts would ever repeat."""
+    """Drops the final score message and the status line, whose turn counts would make almost every text unique."""
     text = re.sub(r"(You scored \d+ out of a possible.*|\n>[^\n]*)\Z", "", text, flags=re.DOTALL)
     return re.sub(r"\n\s*\n\s*", "\n\n", text).strip()
 

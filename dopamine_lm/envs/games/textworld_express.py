@@ -13,12 +13,12 @@ from dopamine_lm.errors import UserError, import_extra
 
 
 class TextWorldExpress(gymnasium.Env[str, str]):
-    """The reward is the change in the score, which runs from 0 to 1. A failed task scores 0.
+    """A TextWorldExpress game. The reward is the change in the score, which runs from 0 to 1 and is 0 on failure.
 
     Args:
         game: such as 'twc', 'arithmetic', 'sorting', 'mapreader', 'coin' or 'cookingworld'.
-        params: as the engine takes them: 'numLocations=1,includeDoors=0'.
-        num_games: keeps to the first so many of the split's 1,000.
+        params: the game's parameters in the engine's syntax, such as 'numLocations=1,includeDoors=0'.
+        num_games: how many of the split's 1,000 games to play, starting from the first.
     """
 
     def __init__(self, game: str = "twc", params: str = "", split: Split = "train", num_games: int = 1000) -> None:
@@ -30,7 +30,7 @@ class TextWorldExpress(gymnasium.Env[str, str]):
         self._seeds = range(seeds[0], seeds[0] + checked("num_games", PositiveCount, num_games))
         if num_games > 1000:
             raise UserError(f"num_games is {num_games}, and a split of TextWorldExpress has 1,000.")
-        # A value that is no number is refused only here.
+        # The engine rejects a non-numeric parameter only when it generates a game.
         if refusal or self._new_game(seeds[0])["taskfailure"]:
             reason = refusal or "Each parameter is name=number."
             raise UserError(f"TextWorldExpress cannot make {game!r} with the params {params!r}. {reason}")
@@ -55,7 +55,7 @@ def _info(state: dict[str, Any]) -> Info:
 
 @functools.cache
 def _java() -> Any:
-    """One virtual machine for all lanes, where the package's own class starts one each. It ends with this process."""
+    """Starts one JVM for all environments, where the package would start one for each. It exits with this process."""
     package = import_extra("textworld_express.constants", "textworld-express")
     py4j = import_extra("py4j.java_gateway", "textworld-express")
     if not shutil.which("java"):
@@ -64,9 +64,9 @@ def _java() -> Any:
         classpath=package.JAR_PATH,
         cwd=package.BASEPATH,
         java_path=shutil.which("java"),
-        javaopts=["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"],  # its own threads would compete with the learner
+        javaopts=["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"],  # JVM threads would compete with the learner
         die_on_exit=True,
-        create_new_process_group=True,  # Ctrl-C must leave it up while the run saves
+        create_new_process_group=True,  # Ctrl-C must not kill the JVM while the run saves
         enable_auth=True,
     )
     return py4j.JavaGateway(gateway_parameters=py4j.GatewayParameters(port=port, auth_token=token))

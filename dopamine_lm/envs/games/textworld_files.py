@@ -40,7 +40,7 @@ def find_games(path: Path, split: Split) -> list[Path]:
 
 
 class GeneratedGames(Sequence[Path]):
-    """A split's games, each from a seed of its own. One takes seconds to make, so they are kept on disk."""
+    """A split's games, each generated from its own seed on first use. That takes seconds, so they are kept on disk."""
 
     def __init__(self, challenge: str, settings: Mapping[str, Any], split: Split, count: int) -> None:
         known = import_extra("textworld.challenges", "textworld").CHALLENGES
@@ -48,7 +48,7 @@ class GeneratedGames(Sequence[Path]):
             raise UserError(f"TextWorld has no challenge {challenge!r}.{did_you_mean(challenge, known)}")
         if count > _MOST_GAMES:
             raise UserError(f"num_games is {count}, and the splits would overlap beyond {_MOST_GAMES:,}.")
-        # These two also keep some of their objects for testing.
+        # These two challenges also hold out some of their objects for testing.
         held_out: dict[str, dict[str, Any]] = {
             "tw-cooking": {"split": _FOLDER_NAMES[split][-1]},
             "tw-simple": {"test": split == "test"},
@@ -58,7 +58,7 @@ class GeneratedGames(Sequence[Path]):
         made_from = json.dumps([import_extra("textworld", "textworld").__version__, *self._arguments])
         cache = Path(os.environ.get("DOPAMINE_LM_CACHE") or "~/.cache/dopamine_lm").expanduser()
         self._folder = cache / f"{challenge}-{hashlib.sha256(made_from.encode()).hexdigest()[:12]}"
-        self[0]  # wrong settings show now
+        self[0]  # generate one game now, so that bad settings fail early
 
     def __len__(self) -> int:
         return len(self._seeds)
@@ -70,13 +70,13 @@ class GeneratedGames(Sequence[Path]):
             with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
                 made = Path(scratch, game.name)
                 self._make(self._seeds[index], made)
-                for suffix in (".json", ".z8"):  # last the one that says that the game is whole
+                for suffix in (".json", ".z8"):  # the .z8 goes last, because its presence marks a complete game
                     made.with_suffix(suffix).replace(game.with_suffix(suffix))
         return game
 
     def _make(self, seed: int, path: Path) -> None:
         command = [sys.executable, _tw_make(), *self._arguments, f"--seed={seed}", f"--output={path}", "--silent"]
-        # Its generator walks through sets, so a seed gives one game only under one hash seed.
+        # TextWorld's generator iterates over sets, so it is reproducible only with a fixed hash seed.
         environment = {**os.environ, "PYTHONHASHSEED": "0"}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, start_new_session=True)
         if result.returncode:
@@ -85,7 +85,7 @@ class GeneratedGames(Sequence[Path]):
 
 
 def _tw_make() -> str:
-    """pip records where it put the script, which need not be beside Python or on the PATH."""
+    """Finds the tw-make script through pip's record of it, since it need not be beside Python or on the PATH."""
     recorded = (str(file.locate()) for file in importlib.metadata.files("textworld") or () if file.name == "tw-make")
     for program in (*recorded, shutil.which("tw-make")):
         if program and os.path.isfile(program):

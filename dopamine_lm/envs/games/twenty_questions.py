@@ -1,4 +1,4 @@
-"""Twenty Questions with listed questions, answered from a table."""
+"""Twenty Questions with a fixed list of questions, which are answered from a table."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ _ANSWERS = {"yes": True, "y": True, "true": True, "1": True, "no": False, "n": F
 
 
 class TwentyQuestions(gymnasium.Env[str, str]):
-    """Every question costs 1, except the one that names the object.
+    """Identify a secret object. Every question gives a reward of -1, except the correct guess, which gives 0.
 
     Args:
         table: a CSV file with a row for each object, and a column of yes and no for each question.

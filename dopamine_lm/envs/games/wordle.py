@@ -15,7 +15,7 @@ _LETTERS, _TRIES = 5, 6
 
 
 class Wordle(gymnasium.Env[str, str]):
-    """Every word is on offer at every turn. A miss costs 1.
+    """Guess the secret word. Every listed word is a valid action at every turn, and a wrong guess gives -1.
 
     Args:
         words: a file with a five-letter word on each line. By default, those of the package wonderwords.
@@ -27,7 +27,8 @@ class Wordle(gymnasium.Env[str, str]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
-        self._secret = pick(self._words, None, self.np_random)  # in turn, an evaluation would keep to one initial
+        # Drawn at random: cycling through the sorted list would give an evaluation words with one first letter.
+        self._secret = pick(self._words, None, self.np_random)
         self._guesses: list[str] = []
         return "Wordle", {"valid_actions": list(self._words)}
 
@@ -40,7 +41,7 @@ class Wordle(gymnasium.Env[str, str]):
         return f"{action} {feedback(action, self._secret)}", 0.0 if won else -1.0, ended, False, info
 
     def scripted_action(self) -> str:
-        """A random word among those that fit all the feedback so far."""
+        """Returns a random word that is consistent with all the feedback so far."""
         fitting = list(self._words)
         for guess in self._guesses:
             shown = feedback(guess, self._secret)
@@ -49,7 +50,7 @@ class Wordle(gymnasium.Env[str, str]):
 
 
 def feedback(guess: str, secret: str) -> str:
-    """A capital for a letter in its place, a small one for one anywhere else in the word, and - for the rest."""
+    """Shows a letter in upper case if it is in place, in lower case if it is elsewhere in the word, and else as -."""
     return "".join(
         mine.upper() if mine == true else mine if mine in secret else "-"
         for mine, true in zip(guess, secret, strict=True)
