@@ -28,8 +28,8 @@ def measure(game: str, capacity: int, sampler: type) -> None:
         if ended:
             env.reset()
     blank, before = np.zeros_like(frames[0]), psutil.Process().memory_info().rss
-    shape = {"num_actions": int(env.action_space.n), "stack_size": 4, "horizon": 3, "gamma": 0.99}
-    replay = Replay(array_store(blank), sampler(), blank, capacity=capacity, **shape)
+    shape = {"num_actions": int(env.action_space.n), "stack_size": 4, "window_length": 3}
+    replay = Replay(array_store(blank), sampler(), capacity=capacity, **shape)
     replay.begin_episode(0, frames[0], None)
     for frame in itertools.islice(itertools.cycle(frames), capacity):
         replay.add(0, 0, 0.0, frame, None, False, False)
@@ -37,6 +37,7 @@ def measure(game: str, capacity: int, sampler: type) -> None:
     for _ in range(2000):
         started = time.perf_counter()
         slots, _ = replay.sample(1, 32, rng)
+        replay.transitions(slots, horizon=3, gamma=0.99)
         replay.update_priorities(slots, rng.random(slots.shape))
         seconds.append(time.perf_counter() - started)
     size = (psutil.Process().memory_info().rss - before) / 1e9

@@ -49,7 +49,7 @@ def measure(name: str) -> None:
     config, bindings, lane_count, rounds, multiply_adds = CASES[name]
     dlm.load_gin_configs([config], [*COMMON, *bindings])
     lanes = Lanes(dlm.create_environment, lane_count, 27_000)
-    agent = dlm.DQNAgent(lanes.env)
+    agent = dlm.DQNAgent(lanes.env).online()
     collector = LaneCollector(lanes, agent, 0, False, ())
     collector.start()
     seconds: dict[str, list[float]] = collections.defaultdict(list)
@@ -69,6 +69,7 @@ def measure(name: str) -> None:
         ("environments", lanes, "reset"),
         ("replay", agent.replay, "add"),
         ("replay", agent.replay, "sample"),
+        ("replay", agent.replay, "transitions"),
     ):
         setattr(owner, method, timed(label, getattr(owner, method)))
     one_round = timed("all", collector.step)
@@ -84,9 +85,9 @@ def measure(name: str) -> None:
         return
 
     matrix, square = tf.ones([SIDE, SIDE]), tf.function(lambda matrix: matrix @ matrix, jit_compile=True)
-    _, batches = agent.replay.sample(1, 32, np.random.default_rng(0))
+    batches = agent.learner.read(agent.replay, *agent.replay.sample(1, 32, np.random.default_rng(0)))
     for _ in range(rounds):  # in turn, because a shared machine's speed drifts
-        timed("update", lambda: agent.learner.start_updates(batches, 1.0)())()
+        timed("update", lambda: agent.learner.start_updates(batches, 0, 1.0)())()
         timed("product", lambda: square(matrix).numpy())()
     # Online and target forward, the weights' gradients, and the inputs' for all but the first layer.
     work, update = 2 * 32 * (4 * sum(multiply_adds) - multiply_adds[0]), statistics.median(seconds["update"])

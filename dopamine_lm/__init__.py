@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from dopamine_lm.envs.factory import create_environment
     from dopamine_lm.learning.losses import Loss
     from dopamine_lm.networks.q_network import Encoder, TextEncoder
-    from dopamine_lm.replay.buffer import Batch
+    from dopamine_lm.replay.windows import Batch
     from dopamine_lm.results.sources import load_metrics
     from dopamine_lm.tasks.classifier_reward import ClassifierReward
-    from dopamine_lm.training.agent import DQNAgent
+    from dopamine_lm.training.dqn_agent import DQNAgent
     from dopamine_lm.training.runner import Runner, create_runner
 
 __all__ = [
@@ -35,9 +35,9 @@ __all__ = [
 
 # Imported on first use, because TensorFlow takes seconds to load.
 _HOMES = {
-    "Batch": "replay.buffer",
+    "Batch": "replay.windows",
     "ClassifierReward": "tasks.classifier_reward",
-    "DQNAgent": "training.agent",
+    "DQNAgent": "training.dqn_agent",
     "Encoder": "networks.q_network",
     "Loss": "learning.losses",
     "Runner": "training.runner",

@@ -69,7 +69,7 @@ def cli(*arguments, **options):
 def collecting(create_env, *, lanes=1, max_steps=1000, clip_rewards=False, **agent_arguments):
     """Returns an agent and a started collector, without a Runner."""
     envs = Lanes(create_env, lanes, max_steps)
-    agent = dlm.DQNAgent(envs.env, **{"replay_capacity": 1000, **agent_arguments})
+    agent = dlm.DQNAgent(envs.env, **{"replay_capacity": 1000, **agent_arguments}).online()
     collector = LaneCollector(envs, agent, 0, clip_rewards, ())
     collector.start()
     return agent, collector
@@ -81,8 +81,22 @@ def run_steps(agent, collector, steps):
     agent.learn()
 
 
-def all_transitions(replay):
-    return replay.transitions(np.array(replay.live_rows("transitions")) % replay.capacity)
+def live_slots(replay):
+    return np.array(replay.live_rows("windows")) % replay.capacity
+
+
+def all_transitions(agent):
+    return agent.replay.transitions(live_slots(agent.replay), agent.learner.horizon, agent.learner.gamma)
+
+
+def q_values(agent, *stacks):
+    """What the online network says of these states, in one batch."""
+    return agent.policy._compiled("q_values")(agent.task.batch(stacks))[0]
+
+
+def seen(memory, step):
+    memory.see(step)
+    return memory.stack[-1]
 
 
 def slow(*values):

@@ -11,7 +11,7 @@ import gymnasium
 from absl import flags
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import Policy
+from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.acting.tuned_model import TunedModel
 from dopamine_lm.cli.dispatch import COMMANDS
 from dopamine_lm.compat import vocabulary
@@ -27,7 +27,7 @@ METHODS = {
     "Loss": (dlm.Loss, ["__call__"]),
     "Encoder": (dlm.Encoder, ["call"]),
     "TextEncoder": (dlm.TextEncoder, ["call", "prepare"]),
-    "policy": (Policy, ["reset", "act", "q_values"]),
+    "policy": (SavedPolicy, ["reset", "act", "q_values"]),
     "tuned_model": (TunedModel, ["generate"]),
     "open_agent": (DrivenAgent, ["begin_episode", "step", "end_episode", "steps", "finished"]),
 }

@@ -31,25 +31,32 @@ def replay_rows(checkpoint, replay_state):
     """The live rows by number, however they were cut into chunks."""
     capacity = int(checkpoint.manifest["settings"]["DQNAgent.replay_capacity"])
     first = {
-        "observations": replay_state["observation_count"] - capacity,
-        "transitions": replay_state["first_transition"],
+        "steps": replay_state["step_count"] - capacity,
+        "windows": replay_state["first_window"],
     }
     live = {}
     for name, read in checkpoint.replay_chunks().items():
         ring, start, _ = name.split("-")
-        columns = read()
-        if "joined" in columns:
-            columns["joined"] = split_arrays(columns)
-            del columns["lengths"]
-        if "remembered" in columns:
-            columns = text_state_columns(columns)
-        if (indices := columns.pop("indices", None)) is not None:
-            for column in ("joined", "texts", "truncated"):
-                columns[column] = [columns[column][index] for index in indices]
+        columns = stored_columns(read())
         for number, row in zip(itertools.count(int(start)), zip(*columns.values(), strict=True)):
             if number >= first[ring]:
                 live[ring, number] = b"".join(np.asarray(value).tobytes() for value in row)
     return live
+
+
+def stored_columns(columns):
+    """Spells out what a store shares between its rows, so that each column has an item for each row."""
+    for index, entry in enumerate(columns.pop("entries", ())):
+        columns |= {f"{index}/{name}": column for name, column in stored_columns(entry).items()}
+    if "joined" in columns:
+        columns["joined"] = split_arrays(columns)
+        del columns["lengths"]
+    if "remembered" in columns:
+        columns = text_state_columns(columns)
+    if (indices := columns.pop("indices", None)) is not None:
+        for column in ("joined", "texts", "truncated"):
+            columns[column] = [columns[column][index] for index in indices]
+    return columns
 
 
 def text_state_columns(columns):
@@ -61,5 +68,5 @@ def text_state_columns(columns):
         "remembered": [spelled(numbers.ravel()) for numbers in columns["remembered"]],
         "groups": [groups[task] + groups[offer] for task, offer in columns["tasks_and_offers"]],
         "tried": split_arrays(columns["tried"]),
-        "forbidden": columns["forbidden"],
+        **{name: columns[name] for name in ("forbidden", "actions", "rewards", "terminals", "previous")},
     }

@@ -40,7 +40,7 @@ def require_same(name, use, change, folder):
         assert reward(texts[:1], texts[1:]) == pytest.approx([by_problem.get(change.get("problem_type"), score)], 1e-3)
         return
     backbone = Backbone(find_model(str(folder), None, Use[use.upper()]), None, "float32")
-    tokens = backbone.tokenize(texts[1] if name in SIZES else "".join(texts))[0]
+    tokens = backbone.tokenizer.tokenize(texts[1] if name in SIZES else "".join(texts))[0]
     assert tokens.tolist() == expected["tokens"]
     if use == "encode":
         outputs = backbone.hidden_states(tokens[None], tf.ones([1, len(tokens)]))[0]

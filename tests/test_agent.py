@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from helpers import all_transitions, collecting, run_steps, slow
+from helpers import all_transitions, collecting, q_values, run_steps, slow
 from toy_envs import Bandit, Endless, Scripted
 
-from dopamine_lm.acting.exploration import Persistence
-from dopamine_lm.acting.saved_policy import Policy
+from dopamine_lm.acting.exploration import EpsilonGreedy
+from dopamine_lm.acting.policy import Options
+from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.errors import UserError
+from dopamine_lm.learning.objective import Sample
 from dopamine_lm.learning.optimizers import Adam, RMSprop
 from dopamine_lm.learning.schedules import LinearDecay
 from dopamine_lm.networks.encoders import MLP
@@ -35,7 +37,7 @@ def learner_of(create_env, **arguments):
 def trained_policy(create_env, steps=400, **arguments):
     agent, collector = learner_of(create_env, **arguments)
     run_steps(agent, collector, steps)
-    return Policy(agent.actor)
+    return SavedPolicy(agent.policy)
 
 
 def test_a_time_limit_bootstraps():
@@ -110,9 +112,9 @@ def test_a_masked_action_is_never_taken():
 
 def test_the_policy_stacks_as_training_does_and_q_values_changes_nothing():
     agent, collector = learner_of(lambda: Scripted([0] * 9), lanes=1, stack_size=3)
-    policy = Policy(agent.actor)
+    policy = SavedPolicy(agent.policy)
     for step in range(4):
-        expected = agent.actor.q_values(agent.replay.current_states())[0]
+        expected = q_values(agent, agent.replay.open_episodes()[0][0])[0]
         assert policy.q_values([step]).tolist() == policy.q_values([step]).tolist() == expected.tolist()
         policy.act([step])
         collector.step()
@@ -169,7 +171,7 @@ def test_clipping_and_tf1s_mean_square_set_the_size_of_the_first_step():
     optimizer = RMSprop(1.0, rho=0.5, global_clipnorm=5, initial_mean_square=1)
     agent, collector = learner_of(Bandit, lanes=1, loss=loss, optimizer=optimizer)
     run_steps(agent, collector, 18)
-    assert agent.actor.network.weights()["head/action_0/bias"] == pytest.approx([-3 / 5**0.5, -4 / 8.5**0.5])
+    assert agent.task.network.weights()["head/action_0/bias"] == pytest.approx([-3 / 5**0.5, -4 / 8.5**0.5])
     assert agent.tally.pop_means()["gradient_norm"] == 50
 
 
@@ -179,21 +181,21 @@ def test_accumulated_batches_make_one_update_with_their_mean_gradient():
 
     agent, collector = learner_of(Bandit, loss=loss, optimizer=keras.optimizers.SGD(1.0), batches_per_update=3)
     run_steps(agent, collector, 16)
-    batches = agent.replay.sample(3, 2, np.random.default_rng(0))[1]
+    batches = agent.learner.read(agent.replay, *agent.replay.sample(3, 2, np.random.default_rng(0))).batch
     rewards = np.array([[1, 1], [2, 4], [7, 9]], np.float32)
-    errors, _ = agent.learner.start_updates(batches._replace(rewards=rewards), 1.0)()
-    assert agent.actor.network.weights()["head/action_0/bias"] == pytest.approx([-4, 0])
+    errors, _ = agent.learner.start_updates(Sample(batches._replace(rewards=rewards)), 16, 1.0)()
+    assert agent.task.network.weights()["head/action_0/bias"] == pytest.approx([-4, 0])
     assert (errors == rewards).all() and agent.learner.updates == 1
 
 
 def test_the_schedule_scales_the_learning_rate():
     agent, collector = learner_of(Bandit, learning_rate_schedule=LinearDecay(100, final_factor=0))
     run_steps(agent, collector, 60)
-    midway = agent.actor.network.weights()["encoder/0"]
+    midway = agent.task.network.weights()["encoder/0"]
     run_steps(agent, collector, 100)
-    at_zero = agent.actor.network.weights()["encoder/0"]
+    at_zero = agent.task.network.weights()["encoder/0"]
     run_steps(agent, collector, 140)
-    assert (midway != at_zero).any() and (agent.actor.network.weights()["encoder/0"] == at_zero).all()
+    assert (midway != at_zero).any() and (agent.task.network.weights()["encoder/0"] == at_zero).all()
 
 
 @pytest.mark.parametrize("spoil", [lambda q: q * np.nan, lambda q: tf.sqrt(q - q)], ids=["loss", "gradient"])
@@ -203,10 +205,10 @@ def test_a_non_finite_update_never_reaches_the_weights(spoil):
         return tf.reduce_mean(errors), errors, {}
 
     agent, collector = learner_of(Bandit, loss=loss)
-    before = agent.actor.network.weights()
+    before = agent.task.network.weights()
     with pytest.raises(UserError, match=r"at step 20: the loss is .* learning rate"):
         run_steps(agent, collector, 100)
-    np.testing.assert_equal(agent.actor.network.weights(), before)
+    np.testing.assert_equal(agent.task.network.weights(), before)
     assert not any(array.any() for array in agent.learner.state()["optimizer"][2:])
 
 
@@ -227,18 +229,17 @@ def test_an_op_that_xla_lacks_is_met_with_the_remedy():
 
 
 def test_a_random_action_is_repeated_for_one_to_so_many_steps_but_not_when_it_is_masked():
-    persistence, rng, lanes = Persistence(4), np.random.default_rng(0), 4000
-    everywhere, allowed = np.ones(lanes, bool), np.ones((lanes, 2), bool)
-    persistence.extend(np.ones(lanes, int), everywhere, allowed, rng)
+    rng, allowed = np.random.default_rng(0), np.ones((4000, 2), bool)
+    exploration = EpsilonGreedy(lambda step: step == 0, longest_repeat=4)
+    exploration.choose(Options(allowed & [False, True], 0, None), rng)
     allowed[:100, 1] = False
     for share in (3 / 4, 2 / 4, 1 / 4, 0):
-        actions = np.zeros(lanes, int)
-        persistence.extend(actions, ~everywhere, allowed, rng)
+        actions = exploration.choose(Options(allowed, 1, lambda name: allowed * [1.0, 0.0]), rng)
         assert actions[100:].mean() == pytest.approx(share, abs=0.03 * bool(share)) and not actions[:100].any()
 
 
 def test_a_repeated_action_ends_with_its_episode():
     agent, collector = collecting(lambda: Endless(ends_after=5), longest_random_repeat=10**9)
     run_steps(agent, collector, 200)
-    episodes = all_transitions(agent.replay).actions.reshape(-1, 5)
+    episodes = all_transitions(agent).actions.reshape(-1, 5)
     assert (episodes == episodes[:, :1]).all() and len(set(episodes[:, 0])) > 1

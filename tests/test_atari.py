@@ -62,7 +62,7 @@ def test_a_lost_life_ends_the_return_and_not_the_game(wrappers):
     agent, collector = collecting(create_env)
     while not collector.tally.count("return"):
         collector.step()
-    batch = all_transitions(agent.replay)
+    batch = all_transitions(agent)
     assert (batch.discounts == 0).sum() == 5
     assert collector.tally.pop_means() == {"return": batch.rewards.sum(), "length": agent.steps}
 

@@ -23,7 +23,7 @@ def test_replay_and_the_step_count_hold_real_transitions_only():
     agent, collector = collecting(one_after_another(Scripted([1] * 2), Scripted([1] * 3)), lanes=2)
     for _ in range(6):
         collector.step()
-    batch = all_transitions(agent.replay)
+    batch = all_transitions(agent)
     assert agent.steps == len(batch.rewards) == batch.rewards.sum() == 12
     assert (batch.next_observations == batch.observations + 1).all()
     assert collector.tally.count("return") == (batch.discounts == 0).sum() == 5
@@ -33,7 +33,7 @@ def test_rewards_of_any_type_are_cast():
     agent, collector = collecting(lambda: Scripted([2, True, np.int64(3), np.float64(0.5), np.array([4.0])]))
     for _ in range(5):
         collector.step()
-    batch = all_transitions(agent.replay)
+    batch = all_transitions(agent)
     assert batch.rewards.tolist() == [2, 1, 3, 0.5, 4]
     assert batch.rewards.dtype == batch.observations.dtype == np.float32
 
@@ -42,7 +42,7 @@ def test_clipping_is_for_the_learner_and_not_for_the_log():
     agent, collector = collecting(lambda: Scripted([5, 30]), clip_rewards=True)
     collector.step()
     collector.step()
-    assert all_transitions(agent.replay).rewards.tolist() == [1, 1]
+    assert all_transitions(agent).rewards.tolist() == [1, 1]
     assert collector.tally.pop_means()["return"] == 35
 
 
@@ -56,12 +56,12 @@ def test_an_observation_buffer_that_the_env_reuses_is_copied():
 def test_evaluation_gives_each_lane_a_quota():
     agent, _ = collecting(Endless)
     lanes = Lanes(one_after_another(Endless(ends_after=1), Endless(ends_after=10)), 2, 100)
-    assert np.mean([outcome.score for outcome in play_episodes(agent.actor, lanes, range(4), 0.0)]) == 5.5
+    assert np.mean([outcome.score for outcome in play_episodes(agent.policy, lanes, range(4), 0.0)]) == 5.5
 
 
 def test_evaluation_stops_at_the_cap():
     agent, _ = collecting(Endless)
-    assert [outcome.length for outcome in play_episodes(agent.actor, Lanes(Endless, 2, 7), range(3), 0.0)] == [7] * 3
+    assert [outcome.length for outcome in play_episodes(agent.policy, Lanes(Endless, 2, 7), range(3), 0.0)] == [7] * 3
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,9 @@ def test_a_close_that_raises_is_named_and_hides_no_other_error():
         ({"name": "Freeway", "kwargs": {"mode": 99}}, r"has no mode 99. It has: \[0, 1"),
         ({"name": "CartPole-v1", "kwargs": {"gravty": 1}}, "gravty"),
         ({"name": "toy/Bandit-v0", "kwargs": {"action_space": spaces.MultiBinary(2)}}, "MultiBinary.*Discrete"),
-        ({"name": "toy/Bandit-v0", "kwargs": {"observation_space": spaces.Dict(a=spaces.Text(5))}}, "Text space"),
+        ({"name": "toy/Bandit-v0", "kwargs": {"observation_space": spaces.Sequence(spaces.Discrete(2))}}, "Sequence"),
+        ({"name": "toy/Bandit-v0", "kwargs": {"action_space": spaces.MultiDiscrete([9] * 9)}}, "387,420,489 comb"),
+        ({"name": "pettingzoo.classic:tictactoe_v3"}, "multi-agent.*Wrap it"),
         ({}, "create_environment.name"),
     ],
 )

@@ -8,7 +8,7 @@ from helpers import bindings, collecting, run_steps, slow
 from toy_envs import Fork
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import Policy
+from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.utils.seeding import seeded
 
 QUICK = {
@@ -53,7 +53,7 @@ def test_each_agent_learns(config):
     with seeded(0):
         agent, collector = collecting(lambda: Fork(16 if config in ON_IMAGES else None), lanes=8)
     run_steps(agent, collector, 1000)
-    policy = Policy(agent.actor)
+    policy = SavedPolicy(agent.policy)
     q_values = np.array([policy.q_values(env.view(cue)) for cue in (0, 1)])
     assert q_values.diagonal() == pytest.approx([0.9, 0.9], abs=0.15)
     # Munchausen widens the gap below the best action, by design.
@@ -69,5 +69,5 @@ def test_quantile_heads_learn_the_spread_of_a_return(distribution):
     with seeded(0):
         agent, collector = collecting(Fork, lanes=8)
     run_steps(agent, collector, 2000)
-    quantiles = agent.actor.network(tf.constant([[Fork().view(3).tolist()]])).quantiles.numpy()[0, 0]
+    quantiles = agent.task.network(tf.constant([[Fork().view(3).tolist()]])).quantiles.numpy()[0, 0]
     assert quantiles[[0, 3, 7]] == pytest.approx([0, 0, 1], abs=0.2)  # it pays 1 three times in ten

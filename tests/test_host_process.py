@@ -12,7 +12,7 @@ from helpers import CARTPOLE, SHORT, bindings, python, rows, slow, train
 from toy_envs import Bandit
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import Policy
+from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.transformer import TransformerEncoder
 
@@ -44,7 +44,7 @@ def test_plain_t5_small_loads_inside_an_agent_factory_and_trains(tmp_path):
     dlm.Runner(tmp_path, create_agent, lambda: Bandit(PROMPTS)).run_experiment()
     assert tf.executing_eagerly()
     assert rows(tmp_path)[-1]["eval_return"] == 1
-    assert Policy(agents[0].actor).q_values(PROMPTS[0]) == pytest.approx([1, 0], abs=0.3)
+    assert SavedPolicy(agents[0].policy).q_values(PROMPTS[0]) == pytest.approx([1, 0], abs=0.3)
 
 
 @pytest.mark.full
@@ -77,7 +77,7 @@ def test_a_model_asked_for_inside_a_tf_function_is_built_eagerly(tiny_model, lay
     encoder = functools.partial(TransformerEncoder, tiny_model("t5"), trainable_layers=layers)
 
     def build():
-        return Policy(dlm.DQNAgent(Bandit(PROMPTS), encoder=encoder, replay_capacity=10).actor)
+        return SavedPolicy(dlm.DQNAgent(Bandit(PROMPTS), encoder=encoder, replay_capacity=10).policy)
 
     built = []
 

@@ -9,7 +9,7 @@ from dopamine_lm.lm.backbone import Backbone
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.families import Use
-from dopamine_lm.lm.language_model import LanguageModel, PrefixLayout
+from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.lm.model_files import find_model
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
@@ -62,22 +62,22 @@ def test_t5_scales_its_outputs_only_if_its_config_says_so(edited_model):
     ],
 )
 def test_an_end_token_ends_a_completion_wherever_it_is_named(edited_model, file, entry):
-    endings = Endings(backbone(edited_model("gpt2", file, **entry)), ())
+    endings = Endings(backbone(edited_model("gpt2", file, **entry)).tokenizer, ())
     assert [endings.read([GO, last]) for last in (RED, DOOR)] == [("go", True), ("go door", False)]
 
 
 def test_a_special_token_is_a_stop_string_like_any_other(edited_model):
     folder = edited_model("gpt2")
     edit_json(folder, "tokenizer_config.json", additional_special_tokens=["[START]"])
-    endings = Endings(backbone(folder), ["[START]"])
+    endings = Endings(backbone(folder).tokenizer, ["[START]"])
     assert endings.read([GO, WORDS.index("[START]")]) == ("go", True) and endings.read([GO]) == ("go", False)
     assert endings.closing_tokens() == [WORDS.index("[START]")]
 
 
 def test_text_that_the_model_cannot_spell_is_reported(tiny_model):
-    model = LanguageModel(PrefixLayout(2, 2), tiny_model("gpt2"), None, 0, None, "float32")
+    model = LanguageModel(2, 2, tiny_model("gpt2"), None, 0, None, "float32")
     model.tokenize("go north")
     with pytest.warns(RunWarning, match="lacks some of the prompt 'go {'"):
         model.tokenize("go {")
     with pytest.warns(RunWarning, match="stop_strings holds '}'"):
-        Endings(model.backbone, ["}"])
+        Endings(model.tokenizer, ["}"])

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import collecting, run_steps
+from helpers import all_transitions, collecting, run_steps
 from toy_envs import Fork
 
 from dopamine_lm.learning.augmentation import RandomShift
@@ -76,4 +76,4 @@ def test_the_loss_sees_augmented_states_and_replay_keeps_the_real_ones():
     run_steps(agent, collector, 40)
     means = agent.tally.pop_means()
     assert means["now"] > 0.1 and means["next"] > 0.1
-    assert set(np.unique(agent.replay.sample(1, 99, np.random.default_rng(0))[1].observations)) == {0, 250}
+    assert set(np.unique(all_transitions(agent).observations)) == {0, 250}

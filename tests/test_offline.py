@@ -15,10 +15,12 @@ from dopamine_lm import api
 from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.learning.offline_losses import CloningLoss, CQLLoss, ImplicitQLoss, MonteCarloLoss
+from dopamine_lm.lm.language_model import Prefix
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.training import offline as assembly
+from dopamine_lm.training.configuration import Config
 from dopamine_lm.utils.seeding import derive_seed
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
@@ -114,7 +116,7 @@ def test_each_method_learns_what_it_should(tmp_path, method, as_text):
     if method == "cloning":  # of the 15 held-out moves, 4 go right at the start and 1 behind the door
         drawn = [(policy.reset(), policy.act(data[0]["observations"][0], offer))[1] for _ in range(300)]
         assert drawn.count(data[0]["actions"][0]) / 300 == pytest.approx(7 / 11, abs=0.12)
-        again = api.evaluate(tmp_path / "run", "latest", None, (), 0, False)
+        again = api.evaluate(tmp_path / "run", Config())
         assert last["eval_agreement"] == again["agreement"] == 10 / 15 and last["eval_loss"] == again["loss"]
 
 
@@ -127,7 +129,7 @@ def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, a
 
     arguments = {"update_horizon": 3, **{key: HashEncoder if v == "hash" else v for key, v in arguments.items()}}
     given = bindings({"create_environment.name": name, "Runner.max_steps_per_episode": 9})
-    api.collect(tmp_path / "data", 1, None, "latest", (), given, False, None, 0, False)
+    api.collect(tmp_path / "data", Config.read((), given), 1)
     logged = json.loads((tmp_path / "data").read_text())
 
     def create_env():
@@ -142,8 +144,8 @@ def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, a
         collector._take([offered.index(action) if offered else action])
     dataset = Dataset(tmp_path / "data")
     setup = assembly.setup_for_steps(dataset, collector._lanes, lambda env: dlm.DQNAgent(env, **arguments), False)
-    assembly.build_training(dataset, setup, 1, None)
-    pairs = zip(*(tf.nest.flatten(all_transitions(agent.replay)) for agent in (online, setup.agent)), strict=True)
+    offline = assembly.build_training(dataset, setup, 1, None).agent
+    pairs = zip(*(tf.nest.flatten(all_transitions(agent)) for agent in (online, offline)), strict=True)
     assert len(online.replay) == len(logged["actions"]) and all(np.array_equal(*pair) for pair in pairs)
 
 
@@ -151,7 +153,7 @@ def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, a
 def cartpole(tmp_path_factory):
     """Settings for a run on random play, and that run."""
     folder = tmp_path_factory.mktemp("cartpole")
-    api.collect(folder / "data", 30, None, "latest", "classic/dqn.gin", (), False, None, 0, False)
+    api.collect(folder / "data", Config.read("classic/dqn.gin"), 30)
     settings = {**QUICK, "create_environment.name": "CartPole-v1", "MLP.hidden_sizes": (16,)}
     settings |= {"Runner.dataset": str(folder / "data"), "Runner.evaluation_episodes": 2}
     train(folder / "run", settings, ["offline/implicit.gin"])
@@ -179,7 +181,7 @@ def test_an_online_run_starts_from_an_offline_one_and_a_run_collects(cartpole, t
     train(tmp_path / "run", settings | {"Runner.init_from": str(offline), "DQNAgent.min_replay_history": 999})
     before, after = (RunFolder(run).checkpoints.policy("latest")[1] for run in (offline, tmp_path / "run"))
     assert len(after) == 4 and all(np.array_equal(weights, before[name]) for name, weights in after.items())
-    api.collect(tmp_path / "data", 1, offline, "latest", (), (), False, None, 0, False)
+    api.collect(tmp_path / "data", Config(), 1, offline)
     logged, policy = json.loads((tmp_path / "data").read_text()), dlm.load_policy(offline)
     assert logged["actions"] == [policy.act(observation) for observation in logged["observations"][:-1]]
 
@@ -245,7 +247,7 @@ def test_each_method_learns_tokens(tiny_model, tmp_path, config, family):
     if config == "ilql":
         cloned = dlm.load_policy(tmp_path / "run").generate(["go"] * 400, beta=0, seed=0)
         assert [cloned.count("blue") / 400, cloned.count("red") / 400] == pytest.approx([2 / 3, 1 / 3], abs=0.1)
-    again = api.evaluate(tmp_path / "run", "latest", None, (), 0, False)
+    again = api.evaluate(tmp_path / "run", Config())
     assert again["loss"] == rows(tmp_path / "run")[-1]["eval_loss"] > 0
 
 
@@ -257,9 +259,9 @@ def test_a_dialogue_is_one_episode_and_a_logged_token_is_always_a_candidate(tiny
     dlm.load_gin_configs("offline/ilql.gin", bindings(settings | {"DQNAgent.update_horizon": 1}))
     setup = assembly.setup_for_tokens(dataset, Generation, 2, False)
     with pytest.warns(RunWarning, match="1 logged completions are longer than Decoding.max_new_tokens"):
-        assembly.build_training(dataset, setup, 1, None)
-    batch, sampler = all_transitions(setup.agent.replay), setup.filler._sampler
-    prefixes = sampler.decoding.layout.unpack(batch.observations[:, 0])
+        agent = assembly.build_training(dataset, setup, 1, None).agent
+    batch, sampler = all_transitions(agent), setup.filler._sampler
+    prefixes = Prefix(**{name: stack[:, 0] for name, stack in batch.observations.items()})
     taken = [tiny_models.WORDS[int(token)] for token in prefixes.candidates[range(6), batch.actions]]
     assert taken == ["red", "blue", "[END]", "north", "south", "open"]
     assert batch.rewards.tolist() == [0, 0, 2, 0, 0, 3] and batch.discounts.tolist() == [1] * 5 + [0]
@@ -267,7 +269,7 @@ def test_a_dialogue_is_one_episode_and_a_logged_token_is_always_a_candidate(tiny
     assert prefixes.context[3] == pytest.approx(sampled.prefixes[0].context, abs=1e-5)
 
 
-def token_pupil(model, path, records):
+def token_setup(model, path, records):
     dataset = Dataset(write(path, records), held_out_fraction=0.5)
     settings = {**TOKENS, "TransformerEncoder.model_name": model, "Decoding.top_k": 2, "DQNAgent.update_horizon": 1}
     dlm.load_gin_configs("offline/ilql.gin", bindings(settings | {"DQNAgent.jit_compile": False}))
@@ -277,20 +279,21 @@ def token_pupil(model, path, records):
 def test_a_cut_dialogue_bootstraps_and_a_word_outside_the_vocabulary_is_reported(tiny_model, tmp_path):
     cut = {"observations": ["go", "the door"], "actions": ["{"], "rewards": [2], "terminated": False}
     with pytest.warns(RunWarning, match="vocabulary lacks some of the") as warnings:
-        dataset, setup = token_pupil(tiny_model("gpt2"), tmp_path / "data", [cut])
-        assembly.build_training(dataset, setup, 1, None)
+        dataset, setup = token_setup(tiny_model("gpt2"), tmp_path / "data", [cut])
+        agent = assembly.build_training(dataset, setup, 1, None).agent
     assert "logged completion '{'" in str(warnings[-1].message)
-    batch, sampler = all_transitions(setup.agent.replay), setup.filler._sampler
+    batch, sampler = all_transitions(agent), setup.filler._sampler
     assert batch.rewards.tolist() == [0, 2] and batch.discounts.tolist() == [1, 1]
     (next_turn,) = sampler.complete(["go\n{\nthe door\n"], 0, keep_prefixes=True)
-    assert batch.next_observations[1, 0] == pytest.approx(sampler.decoding.layout.pack(next_turn.prefixes[0]), abs=1e-5)
+    for name, expected in next_turn.prefixes[0]._asdict().items():
+        assert batch.next_observations[name][1, 0] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.full
 def test_a_held_out_token_is_not_made_a_candidate(tiny_model, tmp_path):
     words = [word for word in tiny_models.WORDS[4:] for _ in range(2)]
     records = [{"prompt": "go", "completion": word, "reward": 0} for word in words]
-    dataset, setup = token_pupil(tiny_model("gpt2"), tmp_path / "data", records)
+    dataset, setup = token_setup(tiny_model("gpt2"), tmp_path / "data", records)
     evaluator = assembly.on_held_out(dataset, setup)
     firsts = all_transitions(evaluator._replay).observations[::2, 0]
     assert len(firsts) == 8 and (firsts == firsts[0]).all()

@@ -28,7 +28,7 @@ def learned(kind, **options):
     optimizer = kind(**{"learning_rate": 0.1} | options)
     agent, collector = collecting(Bandit, encoder=functools.partial(MLP, (4,)), optimizer=optimizer, **settings)
     run_steps(agent, collector, 30)
-    return np.concatenate([weights.ravel() for weights in agent.actor.network.weights().values()])
+    return np.concatenate([weights.ravel() for weights in agent.task.network.weights().values()])
 
 
 @pytest.mark.parametrize(("kind", "name"), [option if option in QUICK else slow(*option) for option in OPTIONS])

@@ -12,8 +12,7 @@ from toy_envs import Alarm, Bandit, Endless, Scripted
 
 import dopamine_lm as dlm
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.runs import files
-from dopamine_lm.training import bundles
+from dopamine_lm.runs import bundles, files
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -129,9 +128,9 @@ def test_a_foreign_agent_plays_atari_under_a_config_of_ours_on_one_lane(tmp_path
 
 def test_a_bundle_comes_back_as_it_was_without_pickle():
     bundle = {(1, "a"): [np.float32(2), None, b"\x00"], 3: {frozenset([4])}, "$array": np.eye(2, dtype=np.int8)}
-    assert repr(bundles.decode(files.unpack(files.pack(bundles.encode(bundle))))) == repr(bundle)
+    assert repr(bundles.decode(files.unpack(files.pack(bundles.encode(bundle, "bundle"))))) == repr(bundle)
     with pytest.raises(UserError, match=r"returned a range as bundle\['a'\]\[0\]"):
-        bundles.encode({"a": [range(3)]})
+        bundles.encode({"a": [range(3)]}, "bundle")
 
 
 def opened(folder, env, **settings):
@@ -181,7 +180,7 @@ def test_in_the_users_loop_a_cut_bootstraps_and_an_ending_does_not(tmp_path):
         agent.end_episode(0.5, terminal=False, observation=[3])
         agent.begin_episode([4])
         agent.end_episode(-3)
-        batch = all_transitions(agent._agent.replay)
+        batch = all_transitions(agent._agent)
     assert (batch.rewards.tolist(), batch.discounts.tolist()) == ([1, 0.5, -1], [0.5, 0.5, 0])
     assert batch.next_observations.ravel().tolist()[:2] == [2, 3]
     assert run_contents(tmp_path)["collector"]["tally"]["return"] == [4.5, 2]

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import all_transitions
+from helpers import live_slots
 
 from dopamine_lm.errors import UserError
 from dopamine_lm.replay import chunks, stores, texts
@@ -12,18 +12,14 @@ from dopamine_lm.runs.files import pack, unpack
 from dopamine_lm.utils import machine_memory as memory
 
 
-def make_replay(capacity=100, stack_size=1, horizon=1, gamma=0.5, sampler=None, blank=None, store=None):
-    blank = np.zeros(1, np.float32) if blank is None else blank
-    return Replay(
-        store or stores.array_store(blank),
-        sampler or UniformSampler(),
-        blank,
-        capacity=capacity,
-        num_actions=3,
-        stack_size=stack_size,
-        horizon=horizon,
-        gamma=gamma,
-    )
+def make_replay(capacity=100, stack_size=1, horizon=1, sampler=None, blank=None, store=None):
+    store = store or stores.array_store(np.zeros(1, np.float32) if blank is None else blank)
+    sizes = {"capacity": capacity, "num_actions": 3, "stack_size": stack_size, "window_length": horizon}
+    return Replay(store, sampler or UniformSampler(), **sizes)
+
+
+def all_transitions(replay):
+    return replay.transitions(live_slots(replay), replay.window_length, gamma=0.5)
 
 
 def play(replay, first_observation, rewards, terminal):
@@ -37,7 +33,7 @@ def test_the_next_observation_is_the_true_one_at_a_cut_and_after_wrapping():
     replay, rng = make_replay(capacity=7), np.random.default_rng(0)
     for episode in range(14):
         play(replay, 100 * episode, [0, 0, 0], terminal=False)
-        _, batch = replay.sample(1, 64, rng)
+        batch = replay.transitions(replay.sample(1, 64, rng)[0], 1, 0.5)
         assert (batch.next_observations == batch.observations + 1).all()
 
 
@@ -104,18 +100,24 @@ def test_replay_agrees_with_a_naive_model_through_saves(seed):
             if last:
                 begin(lane)
         if rng.random() < 0.1:
-            before = replay.live_rows("transitions")
+            before = replay.live_rows("windows")
             replay = restored_copy(replay, saved_chunks, empty())
-            assert replay.live_rows("transitions") == before
+            assert replay.live_rows("windows") == before
         if not len(replay):
             continue
-        slots, batches = replay.sample(1, 16, rng)
+        slots, _ = replay.sample(1, 16, rng)
         replay.update_priorities(slots, rng.random(slots.shape))
-        for sample in zip(*(column[0] for column in batches), strict=True):
-            state, mask, action, reward, discount, next_state, next_mask, _ = sample
+        n = int(rng.integers(horizon)) + 1  # it may differ from one sample to the next
+        batch, window = replay.transitions(slots[0], n, 0.5), replay.windows(slots[0], n)
+        for row, sample in enumerate(zip(*batch[:-1], strict=True)):
+            state, mask, action, reward, discount, next_state, next_mask = sample
             episode, start = source[state[-1, 0]]
-            steps = episode["steps"][start : start + horizon]
+            steps = episode["steps"][start : start + n]
             steps = steps[: next((i + 1 for i, step in enumerate(steps) if step[2]), None)]
+            real, frames_seen = window.valid[:, row], episode["frames"][start + stack - 1 :][: len(steps) + 1]
+            assert list(zip(*(column[real, row] for column in window[2:5]), strict=True)) == steps
+            assert window.observations[:, row, -1, 0].tolist() == (frames_seen + frames_seen[-1:] * n)[: n + 1]
+            assert not window.rewards[~real, row].any() and (window.action_masks[-1, row] == next_mask).all()
             assert state[:, 0].tolist() == episode["frames"][start : start + stack]
             assert next_state[:, 0].tolist() == episode["frames"][start + len(steps) :][:stack]
             assert (action, reward) == (steps[0][0], sum(0.5**i * step[1] for i, step in enumerate(steps)))
@@ -130,7 +132,7 @@ def test_frames_are_compressed_and_stored_once():
     replay.begin_episode(0, blank + 1, None)
     for shade in range(2, 11):
         replay.add(0, 0, 0.0, blank + shade, None, False, False)
-    stored = replay.export_rows("observations", replay.live_rows("observations"))
+    stored = replay.export_rows("steps", replay.live_rows("steps"))
     assert len(stored["lengths"]) == 10 and stored["lengths"].sum() < blank.nbytes
     restored = restored_copy(replay, {}, make_replay(stack_size=4, blank=blank))
     assert all_transitions(restored).next_observations[[0, -1], :, 40, 40].tolist() == [[0, 0, 1, 2], [7, 8, 9, 10]]
@@ -153,11 +155,11 @@ def test_the_tree_agrees_with_a_running_sum():
 def test_weights_stay_finite_when_one_transition_has_nearly_all_priority():
     replay = make_replay(capacity=5, sampler=PrioritizedSampler())
     play(replay, 0, [0] * 12, terminal=False)
-    rng, live = np.random.default_rng(0), np.array(replay.live_rows("transitions")) % 5
+    rng, live = np.random.default_rng(0), np.array(replay.live_rows("windows")) % 5
     replay.sample(1, 4, rng)
     replay.update_priorities(live, np.array([0] * (len(live) - 1) + [1e30]))
-    slots, batch = replay.sample(3, 32, rng)
-    assert (slots == live[-1]).all() and (batch.weights == 1).all()
+    slots, weights = replay.sample(3, 32, rng)
+    assert (slots == live[-1]).all() and (weights == 1).all()
 
 
 def test_priorities_and_weights_follow_dopamine():
@@ -174,7 +176,7 @@ def test_only_texts_that_replay_no_longer_holds_are_evicted(monkeypatch):
     monkeypatch.setattr(texts, "RECENT_TEXTS", 2)
     encoded = []
     cache = texts.TextCache(lambda text: (encoded.append(text) or np.ones(2), False))
-    replay = make_replay(capacity=10, blank=cache[""], store=TextStore(cache))
+    replay = make_replay(capacity=10, store=TextStore(cache))
     replay.begin_episode(0, cache["0"], None)
     for step in range(1, 30):
         replay.add(0, 0, 0.0, cache[str(step)], None, False, False)

@@ -1,17 +1,18 @@
 import gin
 import numpy as np
 import pytest
-from helpers import CARTPOLE, SHORT, bindings, collecting, rows, slow, train
+from helpers import CARTPOLE, SHORT, bindings, collecting, q_values, rows, slow, train
 from run_contents import assert_same_run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Endless
 
 import dopamine_lm as dlm
 from dopamine_lm import api
-from dopamine_lm.acting.saved_policy import Policy
+from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.config.statements import shipped_configs
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.training.configuration import Config
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -130,7 +131,7 @@ def test_a_factorys_arguments_reach_the_saved_policy(tmp_path):
     dlm.Runner(
         tmp_path, create_agent, Endless, num_iterations=1, training_steps=9, evaluation_episodes=0
     ).run_experiment()
-    expected = agents[0].actor.q_values(np.array([[[0], [0], [1]]], np.float32))[0]
+    expected = q_values(agents[0], [[0], [0], [1]])[0]
     assert (dlm.load_policy(tmp_path).q_values([1]) == expected).all()
 
 
@@ -160,8 +161,12 @@ def test_a_run_that_ends_with_the_update_that_overflows_is_not_complete(tmp_path
 
 def test_values_that_are_not_finite_are_an_error_when_acting():
     agent, collector = collecting(Endless, epsilon_start=0, epsilon_train=0, min_replay_history=0)
-    agent.actor.network.trainable_variables[-1].assign([np.nan, 0])
-    for act in (collector.step, lambda: Policy(agent.actor).act([0]), lambda: Policy(agent.actor).q_values([0])):
+    agent.task.network.trainable_variables[-1].assign([np.nan, 0])
+    for act in (
+        collector.step,
+        lambda: SavedPolicy(agent.policy).act([0]),
+        lambda: SavedPolicy(agent.policy).q_values([0]),
+    ):
         with pytest.raises(UserError, match="NaN"):
             act()
 
@@ -172,6 +177,6 @@ def test_evaluation_says_when_its_episodes_are_copies(tmp_path):
         train(tmp_path / "a", settings)
     assert len(warnings) == 1  # and not in each iteration
     with pytest.warns(RunWarning, match="rests on 2"):
-        assert api.evaluate(tmp_path / "a", "latest", 6, (), 0, False)["distinct_episodes"] == 2
+        assert api.evaluate(tmp_path / "a", Config(), episodes=6)["distinct_episodes"] == 2
     train(tmp_path / "b", {**settings, "create_environment.name": "CartPole-v1"})
-    assert api.evaluate(tmp_path / "b", "latest", 6, (), 0, False)["distinct_episodes"] == 6
+    assert api.evaluate(tmp_path / "b", Config(), episodes=6)["distinct_episodes"] == 6

@@ -4,16 +4,16 @@ import shutil
 import numpy as np
 import pytest
 import tiny_models
-from helpers import MINILM, SHORT, collecting, files_in, rows, run_steps, slow, train
+from helpers import MINILM, SHORT, collecting, files_in, q_values, rows, run_steps, seen, slow, train
 from tiny_models import edit_json, edit_weights
 from toy_envs import Bandit, NovelText
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import Policy
-from dopamine_lm.envs.lanes import TimeStep
+from dopamine_lm.acting.saved_policy import SavedPolicy
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.optimizers import Adam
-from dopamine_lm.lm.backbone import Backbone
+from dopamine_lm.lm.tokenizer import Tokenizer
 from dopamine_lm.networks.encoders import MLP
 from dopamine_lm.networks.scratch import ScratchTransformer
 from dopamine_lm.networks.transformer import TransformerEncoder
@@ -39,7 +39,7 @@ def transformer(*arguments, **keywords):
 
 def assert_solves_the_bandit(agent, collector, steps=300):
     run_steps(agent, collector, steps)
-    policy = Policy(agent.actor)
+    policy = SavedPolicy(agent.policy)
     values = np.array([policy.q_values(prompt) for prompt in PROMPTS])
     assert values.dtype == np.float32
     assert values == pytest.approx(np.eye(2), abs=0.3)
@@ -58,7 +58,7 @@ QUICK_CASES = {("distilbert", 0)}
 )
 def test_each_family_learns_and_only_the_declared_layers_change(tiny_model, family, layers):
     agent, collector = text_agent(transformer(tiny_model(family), trainable_layers=layers))
-    variables = agent.actor.network.encoder.backbone.model.weights
+    variables = agent.task.network.encoder.backbone.model.weights
     before = [variable.numpy() for variable in variables]
     assert_solves_the_bandit(agent, collector, 300 if layers else 1000)
     for variable, old in zip(variables, before, strict=True):
@@ -80,7 +80,7 @@ def test_each_family_learns_and_only_the_declared_layers_change(tiny_model, fami
 )
 def test_mixed_precision_learns(tiny_model, family, policy):
     agent, collector = text_agent(transformer(tiny_model(family), trainable_layers="all", dtype_policy=policy))
-    assert agent.actor.network.encoder.backbone.model.compute_dtype == policy.removeprefix("mixed_")
+    assert agent.task.network.encoder.backbone.model.compute_dtype == policy.removeprefix("mixed_")
     assert_solves_the_bandit(agent, collector)
     assert (agent.learner.state()["loss_scale"] > 1) == (policy == "mixed_float16")
 
@@ -119,9 +119,9 @@ def test_the_scratch_transformer_learns():
 @pytest.mark.parametrize("family", ["scratch", "bert", *map(slow, ("gpt2", "t5", "distilbert", "roberta"))])
 def test_padding_does_not_change_q(tiny_model, family):
     encoder = ScratchTransformer if family == "scratch" else transformer(tiny_model(family), trainable_layers=1)
-    actor = text_agent(encoder)[0].actor
-    short, long = (actor.new_memory().see(TimeStep(text)) for text in ("go north", "open the blue door " * 9))
-    alone, beside = actor.q_values(actor.states([short])), actor.q_values(actor.states([short, long]))
+    agent, _ = text_agent(encoder)
+    short, long = ([seen(agent.task.new_memory(), TimeStep(text))] for text in ("go north", "open the blue door " * 9))
+    alone, beside = q_values(agent, short), q_values(agent, short, long)
     assert beside[0] == pytest.approx(alone[0], abs=1e-5)
 
 
@@ -130,7 +130,7 @@ def test_any_text_has_a_finite_q_and_a_long_one_keeps_its_end(tiny_model, family
     encoder = ScratchTransformer if family == "scratch" else transformer(tiny_model(family), trainable_layers=layers)
     long = "red " * 5000
     agent, collector = text_agent(encoder, lambda: Bandit((long, long)))
-    policy = Policy(agent.actor)
+    policy = SavedPolicy(agent.policy)
     assert np.isfinite([policy.q_values(text) for text in ("", " ", long, "北へ行く 🙂", "\ud800")]).all()
     assert (policy.q_values("blue " + long) == policy.q_values(long)).all()
     assert (policy.q_values(long + "blue") != policy.q_values(long)).any()
@@ -147,8 +147,8 @@ def test_lengths_cause_few_compilations():
 
 @pytest.mark.full
 def test_a_frozen_model_encodes_each_text_once_even_across_a_resume(tiny_model, tmp_path, monkeypatch):
-    encoded, tokenize = [], Backbone.tokenize
-    monkeypatch.setattr(Backbone, "tokenize", lambda self, text: encoded.append(text) or tokenize(self, text))
+    encoded, tokenize = [], Tokenizer.tokenize
+    monkeypatch.setattr(Tokenizer, "tokenize", lambda self, text: encoded.append(text) or tokenize(self, text))
     settings = {
         **SHORT,
         "create_environment.name": "toy/Bandit-v0",

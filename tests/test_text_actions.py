@@ -6,15 +6,16 @@ import json
 import gymnasium
 import numpy as np
 import pytest
-from helpers import SHORT, all_transitions, bindings, cli, collecting, rows, run_steps, slow, train
+from helpers import SHORT, all_transitions, bindings, cli, collecting, q_values, rows, run_steps, seen, slow, train
 from run_contents import assert_same_run
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from toy_envs import Bandit, Corridor, Menu, Offering
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.memory import TextMemory
-from dopamine_lm.acting.saved_policy import Policy
-from dopamine_lm.envs.lanes import Lanes, TimeStep
+from dopamine_lm.acting.saved_policy import SavedPolicy
+from dopamine_lm.acting.text_memory import TextMemory
+from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.learning.losses import MunchausenLoss, QLearningLoss
 from dopamine_lm.learning.optimizers import Adam
@@ -40,7 +41,7 @@ def text_agent(create_env, encoder=HASH, **arguments):
 
 
 def scores(agent, create_env):
-    return [outcome.score for outcome in play_episodes(agent.actor, Lanes(create_env, 2, 99), range(2), 0.0)]
+    return [outcome.score for outcome in play_episodes(agent.policy, Lanes(create_env, 2, 99), range(2), 0.0)]
 
 
 def head(**arguments):
@@ -50,7 +51,7 @@ def head(**arguments):
 def assert_learns_the_menu(agent, collector, steps=1000, tolerance=0.15):
     run_steps(agent, collector, steps)
     assert scores(agent, Menu) == [1, 1]
-    policy = Policy(agent.actor)
+    policy = SavedPolicy(agent.policy)
     policy.act("red", ["go red", "go blue"])
     assert policy.q_values("south", ["wait", "finish"]) == pytest.approx([0, 1], abs=tolerance)
 
@@ -58,7 +59,7 @@ def assert_learns_the_menu(agent, collector, steps=1000, tolerance=0.15):
 def test_the_target_is_the_best_of_the_next_offer():
     agent, collector = text_agent(Menu)
     assert_learns_the_menu(agent, collector)
-    assert Policy(agent.actor).q_values("blue", ["go red", "go blue"]) == pytest.approx([0, 0.5], abs=0.1)
+    assert SavedPolicy(agent.policy).q_values("blue", ["go red", "go blue"]) == pytest.approx([0, 0.5], abs=0.1)
 
 
 @pytest.mark.full
@@ -93,27 +94,27 @@ def test_each_encoder_learns_among_text_actions(tiny_model, kind):
     }[kind]
     create_env = functools.partial(Corridor, 0)
     agent, collector = text_agent(create_env, encoder, optimizer=Adam(2e-3))
-    before = agent.actor.network.weights()
+    before = agent.task.network.weights()
     run_steps(agent, collector, 600)
     assert scores(agent, create_env) == [1, 1]
-    changed = [name for name, now in agent.actor.network.weights().items() if (now != before[name]).any()]
+    changed = [name for name, now in agent.task.network.weights().items() if (now != before[name]).any()]
     assert any(name.startswith("backbone/") for name in changed) == (kind in ("top layers", "trainable cross"))
 
 
 def test_a_cross_encoder_reads_the_steps_the_task_and_the_action_and_has_a_limit():
     agent, _ = text_agent(Menu, functools.partial(CrossEncoder, HASH, max_actions=3))
-    memory = agent.actor.new_memory()
-    memory.see(TimeStep("red", valid_actions=("go",)))
+    memory = agent.task.new_memory()
+    seen(memory, TimeStep("red", valid_actions=("go",)))
     memory.took(0)
-    offer = memory.see(TimeStep("south", valid_actions=("finish", "wait"))).offer
+    offer = seen(memory, TimeStep("south", valid_actions=("finish", "wait"))).offer
     assert [each.text for each in offer.texts] == ["go\nsouth\nred\nfinish", "go\nsouth\nred\nwait"]
     with pytest.raises(UserError, match=r"4 actions are offered, and CrossEncoder\.max_actions is 3"):
-        Policy(agent.actor).act("red", list("abcd"))
+        SavedPolicy(agent.policy).act("red", list("abcd"))
 
 
 @pytest.mark.parametrize("encoder", [HASH, slow(functools.partial(ScratchTransformer, 1, 16))])
 def test_order_company_and_novelty_of_actions_do_not_matter(encoder):
-    policy = Policy(text_agent(Menu, encoder)[0].actor)
+    policy = SavedPolicy(text_agent(Menu, encoder)[0].policy)
     many = ["go north", *(f"open door {number}" for number in range(998)), "open the blue door " * 9]
     values = policy.q_values("red", many)
     assert values.dtype == np.float32 and values.shape == (1000,) and len(set(values)) > 800
@@ -125,18 +126,18 @@ def test_order_company_and_novelty_of_actions_do_not_matter(encoder):
 
 
 def test_dueling_centres_on_the_offered_actions_alone():
-    policy = Policy(text_agent(Menu, head=head(dueling=True))[0].actor)
+    policy = SavedPolicy(text_agent(Menu, head=head(dueling=True))[0].policy)
     assert policy.q_values("red", ["a", "b", "c"]).mean() == pytest.approx(policy.q_values("red", ["d"])[0], abs=1e-5)
 
 
 def test_exploration_draws_each_offered_action_alike_and_replay_shares_a_long_list():
     agent, collector = text_agent(functools.partial(Menu, extras=998), min_replay_history=10**6)
     run_steps(agent, collector, 400)
-    batch = all_transitions(agent.replay)
+    batch = all_transitions(agent)
     assert set(batch.action_mask.sum(axis=1)) == {1000, 1001}
     assert not batch.next_action_mask[batch.discounts == 0].any()
     assert np.histogram(batch.actions, 4, (0, 1001))[0] == pytest.approx(100, abs=30)
-    assert len(agent.actor.texts._groups) < 10
+    assert len(agent.task.caches[0]._groups) < 10
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,7 @@ def test_a_time_limit_bootstraps_if_anything_is_offered(offer, terminal):
 
 
 def test_misfits_are_named():
-    policy = Policy(text_agent(Menu)[0].actor)
+    policy = SavedPolicy(text_agent(Menu)[0].policy)
     for listed, message in (([], "allows no action"), (None, "should be a list of strings")):
         with pytest.raises(UserError, match=message):
             policy.act("red", listed)
@@ -180,22 +181,22 @@ def test_misfits_are_named():
 
 def test_a_long_offer_that_a_batch_shares_is_valued_as_any_other():
     agent, _ = text_agent(Menu)
-    actor, long = agent.actor, tuple(sorted(f"take {number}" for number in range(300)))
+    long = tuple(sorted(f"take {number}" for number in range(300)))
     first, second, ended, other = (
-        actor.new_memory().see(TimeStep(text, valid_actions=offer))
+        seen(agent.task.new_memory(), TimeStep(text, valid_actions=offer))
         for text, offer in (("a", long), ("b", long), ("c", ()), ("c", ("go",)))
     )
-    shared, apart = actor.states([first, second, ended]), actor.states([first, second, other])
-    assert (len(shared.offer), len(apart.offer)) == (1, 3)
-    assert actor.q_values(shared)[:2, :300] == pytest.approx(actor.q_values(apart)[:2, :300], abs=1e-5)
+    shared, apart = [[first], [second], [ended]], [[first], [second], [other]]
+    assert [len(agent.task.batch(stacks).offer) for stacks in (shared, apart)] == [1, 3]
+    assert q_values(agent, *shared)[:2, :300] == pytest.approx(q_values(agent, *apart)[:2, :300], abs=1e-5)
 
 
 def test_memory_holds_the_task_the_last_steps_and_the_tries():
-    memory = text_agent(Menu, memory=TextMemory(length=2))[0].actor.new_memory()
+    memory = text_agent(Menu, memory=TextMemory(length=2))[0].task.new_memory()
     for observation, action in (("Find it.\r\n\r\nhall", 0), ("hall", 0), ("hall", 1), ("yard", 0)):
-        memory.see(TimeStep(observation, valid_actions=("go", "wait")))
+        seen(memory, TimeStep(observation, valid_actions=("go", "wait")))
         memory.took(action)
-    state = memory.see(TimeStep("hall", valid_actions=("go", "wait")))
+    state = seen(memory, TimeStep("hall", valid_actions=("go", "wait")))
     pieces = (state.task.texts, state.observations, state.past_actions)
     assert [[each.text for each in texts] for texts in pieces] == [
         ["Find it.", "hall"],
@@ -203,13 +204,13 @@ def test_memory_holds_the_task_the_last_steps_and_the_tries():
         ["go", "wait"],
     ]
     assert state.tried.tolist() == [[0, 3, 1], [1, 1, 1]]
-    assert memory.see(TimeStep("hall", valid_actions=("eat", "go"))).tried.tolist() == [[1, 3, 0]]
+    assert seen(memory, TimeStep("hall", valid_actions=("eat", "go"))).tried.tolist() == [[1, 3, 0]]
 
 
 @pytest.mark.parametrize("task", [" ".join(f"word{number}" for number in range(5000)), "北へ行く。" * 300])
 def test_a_long_task_is_never_cut(task):
     agent, _ = text_agent(Menu, functools.partial(ScratchTransformer, 1, 8, 1, max_length=32))
-    first = agent.actor.new_memory().see(TimeStep(task, valid_actions=("go",)))
+    first = seen(agent.task.new_memory(), TimeStep(task, valid_actions=("go",)))
     assert "".join(piece.text for piece in first.task.texts) == task and not first.task.truncated
     assert first.observations[0] is first.task.texts[-1]
 
@@ -230,7 +231,7 @@ def test_the_novelty_bonus_falls_with_the_episodes_that_took_an_action_and_is_no
     create_env = functools.partial(Offering, [["go"], ["go"], ["open"]], reward=1.0)
     agent, collector = collecting(create_env, encoder=HASH, novelty_bonus=6.0)
     run_steps(agent, collector, 9)
-    assert all_transitions(agent.replay).rewards.tolist() == [7, 1, 7, 4, 1, 4, 3, 1, 3]
+    assert all_transitions(agent).rewards.tolist() == [7, 1, 7, 4, 1, 4, 3, 1, 3]
     assert collector.tally.pop_means()["return"] == 3
 
 
@@ -324,8 +325,8 @@ def test_a_transcript_shows_the_top_actions_and_keeps_a_games_text_inert(tmp_pat
 def test_a_transcript_marks_repeats_and_keeps_to_its_limits():
     create_env = functools.partial(Offering, [["go north"]], reward=1.0)
     agent, _ = text_agent(create_env)
-    transcript = Transcript(agent.actor.spec, max_steps=2, max_characters=3)
-    play_episodes(agent.actor, Lanes(create_env, 1, 5), range(1), 0.0, watchers=[transcript])
+    transcript = Transcript(agent.task.spec, max_steps=2, max_characters=3)
+    play_episodes(agent.policy, Lanes(create_env, 1, 5), range(1), 0.0, watchers=[transcript])
     lines = str(transcript).splitlines()
     assert lines[7].endswith("go  [...]  (less 0.1 for repeats)")
     assert lines[10:] == ["Cut after step 5, with return 5", "  | the [...]"]

@@ -14,7 +14,7 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.endings import Endings
-from dopamine_lm.lm.language_model import LanguageModel, Prefix, PrefixLayout
+from dopamine_lm.lm.language_model import LanguageModel, Prefix
 from dopamine_lm.networks.distributions import require_finite
 from dopamine_lm.networks.implicit import ImplicitHead, policy_terms
 from dopamine_lm.networks.q_network import QNetwork
@@ -46,7 +46,7 @@ class Decoding:
     ) -> None:
         if "" in stop_strings:
             raise UserError("Decoding.stop_strings holds an empty string, which would end every completion at once.")
-        self.layout = PrefixLayout(max_new_tokens, top_k)
+        self.max_new_tokens, self.top_k = max_new_tokens, top_k
         self.temperature, self.beta, self.stop_strings = temperature, beta, stop_strings
 
 
@@ -55,7 +55,7 @@ class Completion:
     prompt: np.ndarray  # token ids
     truncated: bool = False  # whether the prompt lost its beginning
     text: str = ""
-    separator: str = ""  # what stands between the prompt and the text, when a person reads both
+    separator: str = ""  # the space, if any, that joins the prompt to the text
     tokens: list[int] = dataclasses.field(default_factory=list)
     actions: list[int] = dataclasses.field(default_factory=list)  # each token's place among its candidates
     prefixes: list[Prefix] = dataclasses.field(default_factory=list)  # the state before each token
@@ -64,19 +64,21 @@ class Completion:
 
 
 class TokenSampler:
+    """The policy of a run that writes text. Training, evaluation, saved models and `collect` all sample here."""
+
     def __init__(
         self, model: LanguageModel, network: QNetwork, decoding: Decoding, batch_size: int, jit_compile: bool
     ) -> None:
         self.model, self.network, self.decoding, self.batch_size = model, network, decoding, batch_size
-        self.endings = Endings(model.backbone, decoding.stop_strings)
-        # With trainable layers, the Q-network's own copy of the model reads along.
+        self.endings = Endings(model.tokenizer, decoding.stop_strings)
+        # With trainable layers, the Q-network's own copy of the model also reads each token.
         self._decoders = [model.decoder] if model.frozen else [model.decoder, network.encoder.decoder]
         compiled = functools.partial(tf.function, jit_compile=jit_compile, autograph=False)
         # New partials for each length, because TensorFlow warns when it traces one function's code often.
         self._compiled_for = functools.cache(
             lambda length: [compiled(functools.partial(function)) for function in (self._begin, self._step)]
         )
-        self._policy_terms = Compiled(lambda vectors: list(policy_terms(network.head(vectors))), jit_compile)
+        self._policy_terms = Compiled(lambda prefixes: list(policy_terms(network.head(prefixes))), jit_compile)
 
     def complete(
         self,
@@ -86,15 +88,15 @@ class TokenSampler:
         keep_prefixes: bool = False,
         before_step: Callable[[], None] = lambda: None,
     ) -> list[Completion]:
-        """A prompt's noise and the shape of its batch depend on it alone, so its neighbours cannot change it."""
-        layout, times_seen = self.decoding.layout, collections.Counter[str]()
+        """Samples a completion for each prompt. Its noise and its batch's shape depend on that prompt alone."""
+        times_seen = collections.Counter[str]()
         completions = [Completion(*self.model.tokenize(prompt)) for prompt in prompts]
         noise_seeds = []
         for prompt in prompts:
             noise_seeds.append([derive_seed(seed, ascii(prompt), part) for part in range(2)] + [times_seen[prompt]])
             times_seen[prompt] += 1
         for batch in self._batches(completions):
-            noise = np.zeros((self.batch_size, layout.new_tokens, layout.top_k))
+            noise = np.zeros((self.batch_size, self.decoding.max_new_tokens, self.decoding.top_k))
             for row, index in enumerate(batch):
                 noise[row] = np.random.default_rng(noise_seeds[index]).gumbel(size=noise.shape[1:])
             tilt = self.decoding.beta if beta is None else beta
@@ -104,11 +106,13 @@ class TokenSampler:
                 completion.separator = self.model.separator(completion.prompt, completion.tokens)
         return completions
 
-    def follow(self, prompts: Sequence[np.ndarray], logged: Sequence[list[int]], admits: bool) -> list[Completion]:
-        """Reads logged tokens as if it had written them.
+    def follow(
+        self, prompts: Sequence[np.ndarray], logged: Sequence[list[int]], force_candidate: bool
+    ) -> list[Completion]:
+        """Feeds logged tokens to the model, and returns the states and actions that would have written them.
 
         Args:
-            admits: whether a token outside the top k takes the last candidate's place. If not, its action is -1.
+            force_candidate: whether a token outside the top k replaces the last candidate. If not, its action is -1.
         """
         completions = [Completion(prompt, tokens=tokens) for prompt, tokens in zip(prompts, logged, strict=True)]
         for batch in self._batches(completions):
@@ -116,7 +120,9 @@ class TokenSampler:
             written = self._blank_rows()
             for row, completion in zip(written, own, strict=False):
                 row[: len(completion.tokens)] = completion.tokens
-            steps = itertools.islice(self._prefixes(own, written, admits), max(len(each.tokens) for each in own))
+            steps = itertools.islice(
+                self._prefixes(own, written, force_candidate), max(len(each.tokens) for each in own)
+            )
             for index, (prefixes, _) in enumerate(steps):
                 for row, completion in enumerate(own):
                     if index < len(completion.tokens):
@@ -133,7 +139,7 @@ class TokenSampler:
             yield from (alike[start : start + self.batch_size] for start in range(0, len(alike), self.batch_size))
 
     def _blank_rows(self) -> np.ndarray:
-        return np.full((self.batch_size, self.decoding.layout.new_tokens), PADDING, np.int32)
+        return np.full((self.batch_size, self.decoding.max_new_tokens), PADDING, np.int32)
 
     def _sample(
         self, batch: list[Completion], noise: np.ndarray, beta: float, keeps: bool, before_step: Callable[[], None]
@@ -158,18 +164,18 @@ class TokenSampler:
                 return
 
     def _prefixes(
-        self, batch: list[Completion], written: np.ndarray, admits: bool = False
+        self, batch: list[Completion], written: np.ndarray, force_candidate: bool = False
     ) -> Iterator[tuple[Prefix, np.ndarray]]:
         """Yields the states before each column of `written`, and the candidates' log-probabilities among all tokens.
 
-        The caller fills each column before it goes on. With `admits`, one that is filled beforehand is a candidate.
+        The caller fills each column before it goes on. With `force_candidate`, a filled column is always a candidate.
         """
         length = padded_length(len(batch[0].prompt))
         (begin, step), columns = self._compiled_for(length), np.arange(written.shape[1])
         prompts = np.stack([padded_left(batch[row % len(batch)].prompt, length) for row in range(self.batch_size)])
         (tokens, caches), total = begin(prompts), 0.0
         for index in columns.tolist():
-            outputs, caches = step(tokens, tf.constant(np.where(admits, written[:, index], PADDING)), caches)
+            outputs, caches = step(tokens, tf.constant(np.where(force_candidate, written[:, index], PADDING)), caches)
             states, candidates, log_probabilities = (output.numpy() for output in outputs)
             if not np.isfinite(log_probabilities).all():
                 raise UserError(
@@ -184,24 +190,24 @@ class TokenSampler:
     def _log_policy(self, prefixes: Prefix, beta: float) -> np.ndarray:
         if beta == 0 and not isinstance(self.network.head, ImplicitHead):
             return np.asarray(prefixes.log_prior)
-        clone, q_values = self._policy_terms(self.decoding.layout.pack(prefixes))
+        clone, q_values = self._policy_terms(prefixes)
         scores = prefixes.log_prior + clone + beta * q_values.astype(np.float64)
         require_finite(scores)
         return _log_softmax(scores)
 
     def _begin(self, prompts: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
-        begun = [decoder.begin(prompts, self.decoding.layout.new_tokens) for decoder in self._decoders]
+        begun = [decoder.begin(prompts, self.decoding.max_new_tokens) for decoder in self._decoders]
         return begun[0][0], [cache for _, cache in begun]
 
     def _step(self, tokens: tf.Tensor, logged: tf.Tensor, caches: list[Any]) -> tuple[list[tf.Tensor], list[Any]]:
         stepped = [decoder.step(tokens, cache) for decoder, cache in zip(self._decoders, caches, strict=True)]
         logits = self.model.decoder.logits(stepped[0][0])
-        top = tf.math.top_k(logits, self.decoding.layout.top_k)
+        top = tf.math.top_k(logits, self.decoding.top_k)
         is_outside = (logged != PADDING) & tf.reduce_all(top.indices != logged[:, None], axis=1)
-        gives_way = is_outside[:, None] & (tf.range(top.indices.shape[1]) == top.indices.shape[1] - 1)
-        candidates = tf.where(gives_way, logged[:, None], top.indices)
+        is_replaced = is_outside[:, None] & (tf.range(top.indices.shape[1]) == top.indices.shape[1] - 1)
+        candidates = tf.where(is_replaced, logged[:, None], top.indices)
         # XLA sorts the whole vocabulary unless both of top_k's outputs are used whole.
-        scores = tf.where(gives_way, tf.gather(logits, tf.maximum(logged, 0)[:, None], batch_dims=1), top.values)
+        scores = tf.where(is_replaced, tf.gather(logits, tf.maximum(logged, 0)[:, None], batch_dims=1), top.values)
         log_probabilities = scores - tf.reduce_logsumexp(logits, axis=1, keepdims=True)
         return [stepped[-1][0], candidates, log_probabilities], [cache for _, cache in stepped]
 

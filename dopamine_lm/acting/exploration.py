@@ -1,6 +1,10 @@
-"""Epsilon-greedy choice among the allowed actions."""
+"""Epsilon-greedy exploration among the allowed actions."""
+
+from collections.abc import Callable
 
 import numpy as np
+
+from dopamine_lm.acting.policy import Options
 
 
 def linear_epsilon(step: int, warm_up: int, decay_period: int, final: float, start: float = 1.0) -> float:
@@ -19,18 +23,42 @@ def random_allowed(allowed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return best_allowed(rng.random(allowed.shape), allowed)
 
 
-class Persistence:
-    """Repeats each random action for 1 to `longest` steps, all as likely (after Dabney et al. 2021)."""
+class EpsilonGreedy:
+    """Takes a random action with probability epsilon, and otherwise the best one.
 
-    def __init__(self, longest: int) -> None:
-        self._longest = longest
-        self.repeats: dict[int, list[int]] = {}  # by lane: the action, and how many more steps it gets
+    Args:
+        epsilon: a function of the agent's step count.
+        temperature: above 0, the action that is not random is drawn from the softmax of the scores.
+        longest_repeat: a random action is held for 1 to this many steps, all as likely (after Dabney et al. 2021).
+    """
 
-    def extend(self, actions: np.ndarray, explores: np.ndarray, allowed: np.ndarray, rng: np.random.Generator) -> None:
-        """Changes `actions` in the lanes that are repeating one."""
-        for lane, chosen in enumerate(actions.tolist()):
-            action, steps_left = self.repeats.pop(lane, (chosen, 0))
+    def __init__(self, epsilon: Callable[[int], float], temperature: float = 0.0, longest_repeat: int = 1) -> None:
+        self.epsilon, self._temperature, self._longest_repeat = epsilon, temperature, longest_repeat
+        self._repeats: dict[int, list[int]] = {}  # by lane: the held action, and how many more steps it gets
+
+    def choose(self, options: Options, rng: np.random.Generator) -> np.ndarray:
+        allowed = options.allowed
+        explores = rng.random(len(allowed)) < self.epsilon(options.step)
+        if explores.all():
+            actions = random_allowed(allowed, rng)
+        else:
+            noise = rng.gumbel(0, self._temperature, allowed.shape) if self._temperature else 0.0
+            actions = best_allowed(options["scores"] + noise, allowed)
+            if explores.any():
+                actions[explores] = random_allowed(allowed[explores], rng)
+        for lane, chosen in enumerate(actions.tolist() if self._longest_repeat > 1 else ()):
+            action, steps_left = self._repeats.pop(lane, (chosen, 0))
             if steps_left and allowed[lane, action]:
-                actions[lane], self.repeats[lane] = action, [action, steps_left - 1]
+                actions[lane], self._repeats[lane] = action, [action, steps_left - 1]
             elif explores[lane]:
-                self.repeats[lane] = [chosen, int(rng.integers(self._longest))]
+                self._repeats[lane] = [chosen, int(rng.integers(self._longest_repeat))]
+        return actions
+
+    def begin_episode(self, lane: int) -> None:
+        self._repeats.pop(lane, None)
+
+    def state(self) -> list[tuple[int, list[int]]]:
+        return list(self._repeats.items())
+
+    def restore(self, state: list[tuple[int, list[int]]] | None) -> None:
+        self._repeats = dict(state or ())

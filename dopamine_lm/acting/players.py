@@ -1,4 +1,4 @@
-"""Plays episodes without learning. Evaluation and saved policies all choose their actions here."""
+"""Plays episodes with a policy that does not learn."""
 
 import copy
 from collections.abc import Mapping
@@ -6,56 +6,49 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dopamine_lm.acting import exploration
-from dopamine_lm.acting.policy import Actor
-from dopamine_lm.envs.lanes import TimeStep
-from dopamine_lm.networks.distributions import require_finite
+from dopamine_lm.acting.exploration import EpsilonGreedy
+from dopamine_lm.acting.memory import Memory
+from dopamine_lm.acting.policy import Policy
+from dopamine_lm.envs.time_step import TimeStep
 
 
 class Decision(NamedTuple):
     action: int
     q_values: np.ndarray
-    scores: np.ndarray  # after the rule against loops
+    scores: np.ndarray  # the Q-values less the penalties for repeated actions
     allowed: np.ndarray
-    explored: bool
 
 
 class Players:
-    """An episode on each of several lanes."""
+    """Keeps the memory of one episode in each of several lanes. Idle lanes stay in the batch, to keep its shape."""
 
-    def __init__(self, actor: Actor, lanes: int = 1, epsilon: float = 0.0) -> None:
-        self._actor, self._epsilon = actor, epsilon
-        self._memories = [actor.new_memory() for _ in range(lanes)]
-        self._states = [actor.blank_state] * lanes
+    def __init__(self, policy: Policy, lanes: int = 1, epsilon: float = 0.0) -> None:
+        self._policy, self._exploration = policy, EpsilonGreedy(lambda step: epsilon, policy.temperature)
+        self._memories = [policy.task.new_memory() for _ in range(lanes)]
 
-    def forget(self, lane: int) -> None:
-        self._memories[lane] = self._actor.new_memory()
+    def begin_episode(self, lane: int) -> None:
+        self._memories[lane] = self._policy.task.new_memory()
 
     def q_values(self, lane: int, step: TimeStep) -> np.ndarray:
-        """Returns what `act` would find, and remembers nothing."""
-        q_values = self._actor.q_values(self._actor.states([copy.copy(self._memories[lane]).see(step)]))[0]
-        allowed = step.allowed(self._actor.spec)
-        require_finite(q_values[: len(allowed)][allowed])
-        return q_values
+        """Returns the Q-values that `act` would find, and remembers nothing."""
+        return self._policy.options([self._after(lane, step)])["q_values"][0]
 
     def act(self, steps: Mapping[int, TimeStep], rngs: Mapping[int, np.random.Generator]) -> dict[int, Decision]:
         """Answers the newest step of each lane in play, with that lane's generator."""
-        actor = self._actor
-        memories = {lane: copy.copy(self._memories[lane]) for lane in steps}  # a refused step leaves no trace
-        for lane, step in steps.items():
-            self._states[lane] = memories[lane].see(step)
-        states = actor.states(self._states)  # idle lanes stay in the batch, so that it keeps its shape
-        q_values = actor.q_values(states)
-        scores = q_values - actor.repeat_penalties(states)
-        choices = {}
-        for lane, step in steps.items():
-            allowed, rng = step.allowed(actor.spec), rngs[lane]
-            own_q_values, own_scores = q_values[lane, : len(allowed)], scores[lane, : len(allowed)]
-            require_finite(own_q_values[allowed])
-            explores = rng.random() < self._epsilon
-            ranking = rng.random(len(allowed)) if explores else own_scores + actor.sampling_noise(allowed.shape, rng)
-            action = int(exploration.best_allowed(ranking, allowed))
-            choices[lane] = Decision(action, own_q_values, own_scores, allowed, explores)
-            memories[lane].took(action)
-            self._memories[lane] = memories[lane]
-        return choices
+        seen = {lane: self._after(lane, step) for lane, step in steps.items()}
+        lanes, spare = range(len(self._memories)), next(iter(seen.values()))
+        memories = [seen.get(lane, spare) for lane in lanes]
+        actions, options = self._policy.act(memories, self._exploration, [rngs.get(lane) for lane in lanes])
+        decisions = {}
+        for lane, memory in seen.items():
+            q_values, scores = (options[name][lane, : len(memory.allowed)] for name in ("q_values", "scores"))
+            decisions[lane] = Decision(actions[lane], q_values, scores, memory.allowed)
+            memory.took(actions[lane])
+            self._memories[lane] = memory
+        return decisions
+
+    def _after(self, lane: int, step: TimeStep) -> Memory:
+        """Returns a copy, so that a step which is refused leaves no trace."""
+        memory = copy.copy(self._memories[lane])
+        memory.see(step)
+        return memory

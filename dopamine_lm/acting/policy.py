@@ -1,90 +1,119 @@
-"""The part of an agent that acts: from observations to Q-values. A saved policy is this alone."""
+"""The one path from states to actions. Training, evaluation, saved policies and `collect` all take it."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from dopamine_lm.acting.memory import FrameStack, Memory, TextHistory, TextMemory
-from dopamine_lm.config.parts import instance
-from dopamine_lm.envs.lanes import TimeStep
-from dopamine_lm.envs.spec import EnvSpec, Observation
+from dopamine_lm.acting.memory import Memory
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.cross import CrossEncoder
+from dopamine_lm.networks.distributions import require_finite
 from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.replay.text_states import TextState, TextStates, batch_text_states
-from dopamine_lm.replay.texts import EncodedText, TextCache, batch_features
+from dopamine_lm.replay.stores import Stack
 from dopamine_lm.utils.compiled import Compiled
-from dopamine_lm.utils.seeding import seeded
-
-Percept = np.ndarray | EncodedText | TextState  # an observation as replay keeps it
-States = np.ndarray | TextStates  # a network's input
 
 
-class Actor:
-    def __init__(
+class PolicyTask(Protocol):
+    """What a policy needs from its task. `tasks.Task` has the rest."""
+
+    spec: Any
+    network: QNetwork
+    caches: Sequence[Any]
+
+    def new_memory(self) -> Memory: ...
+
+    def batch(self, stacks: Sequence[Stack]) -> Any:
+        """Returns the network's input."""
+
+    def batch_masks(self, masks: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns [B, A], as wide as the network's output."""
+
+    def penalties(self, states: Any) -> np.ndarray | float:
+        """Returns what is taken off each Q-value when an action is chosen. It never enters a target."""
+
+
+class Options:
+    """The choice in B lanes among A actions, as an exploration rule sees it.
+
+    The network runs only when a value is read, so a rule that acts at random costs no forward pass.
+    """
+
+    def __init__(self, allowed: np.ndarray, step: int, read: Callable[[str], np.ndarray]) -> None:
+        self.allowed = allowed  # [B, A] bool
+        self.step = step  # agent steps so far
+        self._read = read
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """Returns an output of the head, such as "q_values", or "scores": the Q-values less the task's penalties."""
+        return self._read(name)
+
+    def of_lane(self, lane: int, num_actions: int) -> "Options":
+        own = np.s_[lane : lane + 1, :num_actions]
+        return Options(self.allowed[own], self.step, lambda name: self[name][own])
+
+
+class Exploration(Protocol):
+    """It may also have `begin_episode(lane)`, and `state()` with `restore(state)` to be saved in checkpoints."""
+
+    def choose(self, options: Options, rng: np.random.Generator) -> np.ndarray:
+        """Returns an allowed action for each lane. Draw from `rng` alone, so that a run continues exactly."""
+
+
+class Policy:
+    def __init__(self, task: PolicyTask, temperature: float, jit_compile: bool) -> None:
+        self.task, self.network, self.temperature = task, task.network, temperature
+        self._compiled = functools.cache(
+            lambda name: Compiled(lambda *inputs: [getattr(self.network(*inputs), name)], jit_compile)
+        )
+
+    def act(
         self,
-        spec: EnvSpec,
-        *,
-        encoder: Callable[[], Any] | None,
-        head: Callable[..., Any],
-        memory: Any,
-        stack_size: int,
-        temperature: float,
-        jit_compile: bool,
-        seed: int = 0,
-    ) -> None:
-        if spec.is_text and stack_size > 1:
-            raise UserError(
-                f"DQNAgent.stack_size is {stack_size}, and texts cannot be stacked. "
-                "Set it to 1, and DQNAgent.memory to @TextMemory."
-            )
-        if memory and not spec.is_text:
-            raise UserError("DQNAgent.memory needs text observations. Set it to None, and use DQNAgent.stack_size.")
-        memory = memory or (TextMemory if spec.lists_actions else None)
-        self.spec, self._stack_size, self._temperature = spec, stack_size, temperature
-        self.text_memory: TextMemory | None = memory and instance(memory, "DQNAgent.memory", "repeat_penalty")
-        self.network = QNetwork(spec, encoder, head, seed, combines=memory is not None)
-        with seeded(seed):  # a transformer loads here, and would draw from the caller's `random`
-            self.texts = TextCache(self.network.encoder.prepare) if spec.is_text else None
-            # What an episode would begin with if it showed nothing.
-            self.blank_state = self.new_memory().see(TimeStep(spec.blank_observation(), valid_actions=()))
-        self.network.build(self.states([self.blank_state]))
-        self._q_values = Compiled(lambda *inputs: [self.network(*inputs).q_values], jit_compile)
+        memories: Sequence[Memory],
+        exploration: Exploration,
+        rng: np.random.Generator | Sequence[np.random.Generator | None],
+        step: int = 0,
+        noise_seed: int | None = None,
+    ) -> tuple[list[int], Options]:
+        """Returns an action for each episode's memory, and the options that they were chosen from.
 
-    def perceive(self, observation: Observation) -> np.ndarray | EncodedText:
-        if isinstance(observation, str):
-            assert self.texts is not None
-            return self.texts[observation]
-        return observation
+        Args:
+            rng: one generator for the batch; or one for each episode, so that none depends on its neighbours. An
+                episode whose generator is None only keeps the batch's shape, and gets action 0.
+        """
+        options = self.options(memories, step, noise_seed)
+        if isinstance(rng, np.random.Generator):
+            return _chosen(exploration, options, rng), options
+        lanes = (options.of_lane(lane, len(memory.allowed)) for lane, memory in enumerate(memories))
+        return [_chosen(exploration, each, own)[0] if own else 0 for each, own in zip(lanes, rng, strict=True)], options
 
-    def new_memory(self) -> Memory:
-        if self.text_memory:
-            return self.new_recollection()
-        return FrameStack((self.perceive(self.spec.blank_observation()),) * self._stack_size, self.perceive)
+    def options(self, memories: Sequence[Memory], step: int = 0, noise_seed: int | None = None) -> Options:
+        """Noisy layers add noise only when there is a `noise_seed`."""
+        stacks, allowed = [each.stack for each in memories], self.task.batch_masks([each.allowed for each in memories])
+        seed = [] if noise_seed is None else [np.array([noise_seed, step], np.int64)]
+        found: dict[str, Any] = {}
 
-    def new_recollection(self) -> TextHistory:
-        assert self.texts is not None and self.text_memory is not None
-        encoder = self.network.encoder
-        reading = encoder.read_together if isinstance(encoder, CrossEncoder) else None
-        return TextHistory(self.texts, self.text_memory.length, self.spec.num_actions, reading)
+        def read(name: str) -> np.ndarray:
+            if not found:
+                found["states"] = self.task.batch(stacks)
+            output = "q_values" if name == "scores" else name
+            if output not in found:
+                found[output] = self._compiled(output)(found["states"], *seed)[0]
+                if output == "q_values":
+                    require_finite(found[output][allowed])
+                    found["scores"] = found[output] - self.task.penalties(found["states"])
+            return found[name]
 
-    def states(self, seen: Sequence[Any]) -> States:
-        """Makes a batch of what memories have returned."""
-        if self.text_memory:
-            return TextStates(*(array[0] for array in batch_text_states([seen], self.spec.num_actions)))
-        return batch_features([stack[-1] for stack in seen])[:, None] if self.spec.is_text else np.array(seen)
+        return Options(allowed, step, read)
 
-    def q_values(self, states: States, seed: tuple[int, int] | None = None) -> np.ndarray:
-        """Returns [batch, actions]. Noisy layers add noise only when given a seed."""
-        return self._q_values(states, *([] if seed is None else [np.array(seed, np.int64)]))[0]
 
-    def sampling_noise(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray | float:
-        """The best of the scores plus this is a draw from their softmax."""
-        return rng.gumbel(0, self._temperature, shape) if self._temperature else 0.0
-
-    def repeat_penalties(self, states: States) -> np.ndarray | float:
-        """The rule against loops. Whoever chooses an action takes this off the Q-values first."""
-        if self.text_memory and isinstance(states, TextStates):
-            return self.text_memory.repeat_penalty * states.tried[..., 1]
-        return 0.0
+def _chosen(exploration: Exploration, options: Options, rng: np.random.Generator) -> list[int]:
+    actions, masks = np.asarray(exploration.choose(options, rng)), options.allowed
+    if actions.shape == masks.shape[:1] and actions.dtype.kind in "iu":
+        listed = actions.tolist()
+        if all(0 <= action < masks.shape[1] and masks.item(lane, action) for lane, action in enumerate(listed)):
+            return listed
+    raise UserError(
+        f"DQNAgent.exploration must return an allowed action for each of {len(masks)} lanes, "
+        f"and {type(exploration).__name__} returned {actions!r}."
+    )

@@ -1,29 +1,29 @@
-"""A trained network that acts on one observation at a time."""
+"""What `load_policy` returns for a run on an environment: a policy that acts on one observation at a time."""
 
 from typing import Any
 
 import numpy as np
 
 from dopamine_lm.acting.players import Players
-from dopamine_lm.acting.policy import Actor
-from dopamine_lm.envs.lanes import TimeStep
+from dopamine_lm.acting.policy import Policy
 from dopamine_lm.envs.spec import canonical_actions
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
 
 
-class Policy:
+class SavedPolicy:
     """Takes observations as the environment gives them, and keeps the frame stack or text memory itself.
 
     `valid_actions` is `info["valid_actions"]` where actions are text, and `info["action_mask"]` where they are not.
     """
 
-    def __init__(self, actor: Actor) -> None:
-        self._spec, self._players = actor.spec, Players(actor)
+    def __init__(self, policy: Policy) -> None:
+        self._spec, self._players = policy.task.spec, Players(policy)
         self._rngs = {0: np.random.default_rng(0)}
 
     def reset(self) -> None:
         """Begins a new episode."""
-        self._players.forget(0)
+        self._players.begin_episode(0)
 
     def q_values(self, observation: Any, valid_actions: Any = None) -> np.ndarray:
         """Returns a float32 value for each text in the order given, or for every Discrete action. Changes no state."""
@@ -34,7 +34,7 @@ class Policy:
         places = {action: place for place, action in enumerate(step.valid_actions)}
         return q_values[[places[action] for action in valid_actions]]
 
-    def act(self, observation: Any, valid_actions: Any = None) -> int | str:
+    def act(self, observation: Any, valid_actions: Any = None) -> Any:
         """Returns the action as `env.step` takes it: the greedy one, unless the run has a `DQNAgent.temperature`."""
         step = self._step(observation, valid_actions)
         if not step.allowed(self._spec).any():
@@ -45,5 +45,4 @@ class Policy:
         spec = self._spec
         if spec.lists_actions:
             return TimeStep(spec.observation(observation), valid_actions=canonical_actions(valid_actions))
-        mask = None if valid_actions is None else spec.action_mask(valid_actions)
-        return TimeStep(spec.observation(observation), mask)
+        return TimeStep(spec.observation(observation), spec.action_mask(observation, valid_actions))

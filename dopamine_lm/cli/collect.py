@@ -3,12 +3,14 @@
 import contextlib
 import json
 import sys
+from typing import Any
 
 from absl import flags
 
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags
 from dopamine_lm.errors import UserError
+from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Write a data set: from a run, a scripted policy or random play."
 
@@ -27,6 +29,12 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     if not values.output:
         raise UserError("--output is required: it names the file to write.")
+    if values.base_dir and values.gin_files:
+        raise UserError("A run has its own configuration. Give --base_dir or --gin_files, and not both.")
+    config = Config.read(values.gin_files, values.gin_bindings, values.trust_code)
+    options: dict[str, Any] = {
+        name: values[name].value for name in ("base_dir", "checkpoint", "scripted", "epsilon", "seed")
+    }
     with contextlib.redirect_stdout(sys.stderr):
-        summary = api.collect(**values.flag_values_dict())
+        summary = api.collect(values.output, config, values.episodes, **options)
     print(json.dumps(summary))

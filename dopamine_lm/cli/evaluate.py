@@ -9,6 +9,7 @@ from absl import flags
 
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, encodable
+from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Play episodes with a saved policy, and print the returns as JSON."
 
@@ -28,15 +29,9 @@ def run(values: flags.FlagValues) -> None:
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     # An environment that prints must not spoil the one JSON object on standard output.
     with contextlib.redirect_stdout(sys.stderr):
+        config = Config.read((), values.gin_bindings, values.trust_code)
         result = api.evaluate(
-            values.base_dir,
-            values.checkpoint,
-            values.episodes,
-            values.gin_bindings,
-            values.seed,
-            values.trust_code,
-            values.transcript,
-            values.video,
+            values.base_dir, config, values.checkpoint, values.episodes, values.seed, values.transcript, values.video
         )
     if values.transcript:
         print(encodable(result.pop("transcript")), end="\n\n")

@@ -7,6 +7,7 @@ from absl import flags
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, encodable
 from dopamine_lm.errors import UserError
+from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Print a tuned model's completions, as JSON Lines."
 
@@ -24,9 +25,8 @@ def run(values: flags.FlagValues) -> None:
     if not values.prompt:
         raise UserError("--prompt is required.")
     prompts = [prompt for prompt in values.prompt for _ in range(values.num_samples)]
-    completions = api.generate(
-        values.base_dir, values.checkpoint, prompts, values.beta, values.seed, values.gin_bindings, values.trust_code
-    )
+    config = Config.read((), values.gin_bindings, values.trust_code)
+    completions = api.generate(values.base_dir, config, values.checkpoint, prompts, values.beta, values.seed)
     for prompt, completion in zip(prompts, completions, strict=True):
         record = {"prompt": prompt, "completion": completion}
         readable = json.dumps(record, ensure_ascii=False)

@@ -10,6 +10,7 @@ import gin
 
 from dopamine_lm.config import state, user_code
 from dopamine_lm.config.statements import Binding, Import, Macro, Origin, Reference, Statement, as_dict
+from dopamine_lm.config.wrappers import register_wrapper, wrapper_names
 from dopamine_lm.errors import UserError, did_you_mean
 
 PYTHON_OBJECT = "python."  # config.gin writes what only Python can supply as %python.name
@@ -17,7 +18,7 @@ PYTHON_OBJECT = "python."  # config.gin writes what only Python can supply as %p
 
 @dataclasses.dataclass(frozen=True)
 class Unavailable:
-    """Stands for a stored value that this process lacks. It fails only if the value is needed."""
+    """A placeholder for a stored value that this process cannot rebuild. It raises only if the value is used."""
 
     reason: str
 
@@ -31,6 +32,7 @@ def replace_config(statements: Sequence[Statement], stored: Sequence[Statement])
     If one of them is wrong, the earlier configuration stays.
     """
     skipped = [s.module for s in stored if isinstance(s, Import) and not user_code.may_import(s.module)]
+    skipped += [name for name in wrapper_names(stored) if not state.registry.matching_selectors(name)]
     earlier = state.snapshot()
     state.install()
     try:
@@ -54,6 +56,9 @@ def run_imports(statements: Sequence[Statement], stored: Sequence[Statement]) ->
     stored_modules = [s.module for s in stored if isinstance(s, Import)]
     for module in filter(user_code.may_import, stored_modules):
         user_code.import_module(module)
+    trusted = [name for name in wrapper_names(stored) if user_code.may_import(name.rpartition(".")[0])]
+    for name in (*wrapper_names(statements), *trusted):
+        register_wrapper(name)
 
 
 def _bind_stored(bindings: list[Binding], skipped_modules: list[str]) -> None:

@@ -59,7 +59,11 @@ def effective() -> Settings:
 
 
 def as_gin(settings: Settings) -> str:
-    homes = {state.registry[selector].wrapped.__module__ for _, selector in _built_parts()}
+    homes = {
+        state.registry[selector].wrapped.__module__
+        for _, selector in _built_parts()
+        if selector not in state.imported_by_name
+    }
     outside = {module for module in homes if module.split(".")[0] not in (parts.MODULE, "gin", "__main__")}
     paragraphs = {"": [f"import {module}" for module in sorted(outside | state.imports.keys())]}
     for name, value in settings.items():
@@ -68,7 +72,7 @@ def as_gin(settings: Settings) -> str:
 
 
 def unsafe_differences(stored: Settings, current: Settings) -> list[str]:
-    """Describes each change that would make a continued run another experiment."""
+    """Describes each changed setting that would turn a continued run into another experiment."""
     defaults = _defaults()
     callbacks = re.findall(r"@([\w./]+)", current.get("Runner.callbacks", ""))
     differences = []
@@ -132,7 +136,7 @@ def _defaults() -> Settings:
 
 
 def _name(scope: str, selector: str, parameter: str) -> str:
-    return f"{scope}/{state.registry.minimal_selector(selector)}.{parameter}".lstrip("/")
+    return f"{scope}/{state.gin_name(selector)}.{parameter}".lstrip("/")
 
 
 def render(value: Any) -> str:
@@ -145,7 +149,7 @@ def render(value: Any) -> str:
         case gin.config.ConfigurableReference():
             if value.configurable.selector in ("gin.macro", "gin.constant"):
                 return render(copy.deepcopy(value))
-            name = "/".join([*value.scopes, state.registry.minimal_selector(value.configurable.selector)])
+            name = "/".join([*value.scopes, state.gin_name(value.configurable.selector)])
             return f"@{name}()" if value.evaluate else f"@{name}"
         case enum.Enum():
             return f"%{type(value).__name__}.{value.name}"
@@ -166,13 +170,13 @@ def render(value: Any) -> str:
             return f"{{{', '.join(items)}}}"
         case functools.partial() if _is_our_part(value.func):
             return render(value.func)  # the part records the partial's arguments itself
-    # One that was made before the run began has left no record of its arguments.
+    # A part that was made before the run began has left no record of its arguments.
     if _is_our_part(type(value)) and any(
         name == f"{parts.MODULE}.{type(value).__name__}" for _, name in state.received
     ):
         return f"{render(type(value))}()"
     if (inspect.isclass(value) or inspect.isfunction(value)) and (part := state.registration(value)):
-        return f"@{state.registry.minimal_selector(part.selector)}"
+        return f"@{state.gin_name(part.selector)}"
     name = getattr(value, "__name__", type(value).__name__)
     return f"%{PYTHON_OBJECT}{re.sub(r'[^A-Za-z0-9_]', '', name) or 'object'}"
 

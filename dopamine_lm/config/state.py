@@ -21,6 +21,7 @@ received: dict[PartKey, dict[str, Any]] = {}  # what our own parts were given, b
 origins: dict[tuple[str, str, str], Origin] = {}
 imports: dict[str, Origin] = {}
 resumed: dict[str, str] = {}  # the settings of the run that is being continued
+imported_by_name: set[str] = set()  # the parts that config.gin must name with their module
 
 _TABLES: Tables = [bindings, operative, received, origins, imports, resumed, internals._SINGLETONS]
 
@@ -28,6 +29,10 @@ _TABLES: Tables = [bindings, operative, received, origins, imports, resumed, int
 def registration(part: Any) -> Any:
     """Returns gin's record of a class or function, or None."""
     return internals._inverse_lookup(part, allow_decorators=True) if callable(part) else None
+
+
+def gin_name(selector: str) -> str:
+    return selector if selector in imported_by_name else registry.minimal_selector(selector)
 
 
 def snapshot() -> Tables:

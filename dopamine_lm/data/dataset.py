@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import math
 import reprlib
 import statistics
@@ -60,7 +61,7 @@ class Dataset:
             raise UserError(f"The data set {', '.join(map(str, self._sources))} holds no episodes.")
         if best_fraction < 1:
             self.require_rewards("Dataset.best_fraction")
-        self.digest = digest.hexdigest()  # which a continued run must share
+        self.digest = digest.hexdigest()  # a continued run must have the same
 
     def __str__(self) -> str:
         counts = f"{len(self._lengths):,} episodes and {sum(self._lengths):,} transitions"
@@ -72,7 +73,7 @@ class Dataset:
             raise UserError(f"{self.without_rewards}: the record has no reward, which {user} needs.")
 
     def split(self, holds_out: bool) -> tuple[Subset, Subset]:
-        """Returns what trains and what is held out. That is evenly spaced, and the same under every seed."""
+        """Returns the training episodes and the held-out ones, which are evenly spaced and the same for every seed."""
         returns, lengths = np.array(self._returns), np.array(self._lengths)
         kept = returns >= np.sort(returns)[-max(1, math.ceil(round(self._best_fraction * len(returns), 6)))]
         due = np.floor(np.cumsum(kept) * self._held_out_fraction * holds_out + 1e-9)
@@ -92,7 +93,7 @@ class Dataset:
 
     @functools.cached_property
     def action_texts(self) -> tuple[str, ...]:
-        """What is on offer at every step of the episodes that list no valid actions."""
+        """All the data's actions, which are on offer at every step of an episode that lists no valid actions."""
         if len(self._actions) > MOST_INFERRED_ACTIONS:
             raise UserError(
                 f"The data set has over {MOST_INFERRED_ACTIONS:,} distinct actions and no valid_actions to choose "
@@ -101,11 +102,13 @@ class Dataset:
         return tuple(sorted({action.strip() for action in self._actions if isinstance(action, str)}))
 
     def spaces(self) -> Any:
-        """Stands for an environment: the first observation gives the shape, and the actions their own range."""
+        """Infers the spaces for a run without an environment, from the first observation and the actions' range."""
         if (declared := declared_spaces(self._sources[0])) is not None:
             return declared
         first = next(self._episodes())
         observation = first.observations[0]
+        if isinstance(first.actions[0], list):
+            raise UserError(f"{first.place}: actions[0] is a list. MultiDiscrete actions need create_environment.name.")
         try:
             shape = None if isinstance(observation, str) else np.array(observation, np.float32).shape
         except (TypeError, ValueError, OverflowError):
@@ -134,11 +137,9 @@ class Dataset:
         self._unread.update(episode.unread_fields)
         if not episode.has_rewards:
             self.without_rewards = self.without_rewards or episode.place
-        if len(self._actions) > MOST_INFERRED_ACTIONS:
-            return
-        self._actions.update(episode.actions)
-        if not isinstance(episode.actions[0], str):
-            self._actions.update(*episode.valid_actions or ())
+        if len(self._actions) <= MOST_INFERRED_ACTIONS:
+            offers = () if isinstance(episode.actions[0], str) else episode.valid_actions or ()
+            self._actions.update(each for each in itertools.chain(episode.actions, *offers) if type(each) is not list)
 
     def _episodes(self) -> Iterator[LoggedEpisode]:
         for source in self._sources:

@@ -20,11 +20,11 @@ class LoggedEpisode:
     terminated: bool  # otherwise it was cut, and its last observation has a value
     valid_actions: list[list[Any]] | None = None  # for each observation
     has_rewards: bool = True
-    is_completion: bool = False  # one prompt and what follows it directly, where other texts are turns
-    place: str = ""  # where it stands, for messages
+    is_completion: bool = False  # a prompt and its direct continuation; other texts are a dialogue's turns
+    place: str = ""  # its file and line, for messages
     unread_fields: Collection[str] = ()
-    is_move: bool = False  # of a game that is logged a move a record
-    next_record_follows: bool = False  # with the state after that move
+    is_move: bool = False  # one move of a game that is logged with a record for each move
+    next_record_follows: bool = False  # the next record has the state after that move
 
 
 class Kind(NamedTuple):
@@ -36,9 +36,10 @@ ANYTHING = Kind("anything", lambda value: True)
 TEXT = Kind("a string", lambda value: isinstance(value, str))
 NUMBER = Kind("a finite number", lambda value: isinstance(value, int | float) and abs(value) <= _LARGEST_FLOAT32)
 FLAG = Kind("true or false", lambda value: isinstance(value, int | float) and value in (0, 1))
+WHOLE = Kind("a whole number", lambda value: NUMBER.fits(value) and value == int(value))
 ACTION = Kind(
-    "a string or a whole number",
-    lambda value: isinstance(value, str) or (NUMBER.fits(value) and value == int(value)),
+    "a string, a whole number or a list of whole numbers",
+    lambda value: isinstance(value, str) or WHOLE.fits(value) or _is_multi_discrete(value),
 )
 
 
@@ -81,3 +82,8 @@ def _required(name: str, value: Any, kind: Kind) -> Any:
     if not kind.fits(value):
         raise UserError(f"the field {name} should be {kind.wording}, and is {reprlib.repr(value)}")
     return value
+
+
+def _is_multi_discrete(value: Any) -> bool:
+    rows = value if type(value) is list and all(type(row) is list for row in value) else [value]
+    return bool(value) and all(type(row) is list and all(type(item) is int for item in row) for row in rows)

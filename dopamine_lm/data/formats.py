@@ -16,9 +16,9 @@ from dopamine_lm.errors import UserError, import_extra, located
 Source = str | os.PathLike[str]
 
 _MINARI = "minari:"
-_OFFER = Kind(  # by types, because a list can be long and stand at every step
+_OFFER = Kind(  # checked by types alone, because a list can be long and recur at every step
     "a list of strings or of whole numbers",
-    lambda value: type(value) is list and set(map(type, value)) in (set(), {str}, {int}),
+    lambda value: type(value) is list and set(map(type, value)) in (set(), {str}, {int}, {list}),
 )
 
 

@@ -10,7 +10,8 @@ from dopamine_lm.config import user_code
 from dopamine_lm.config.parts import configurable, record
 from dopamine_lm.context import ContextValue
 from dopamine_lm.envs import atari
-from dopamine_lm.errors import Unbound, UserError, did_you_mean, warn
+from dopamine_lm.envs.spec import MULTI_AGENT_ADVICE
+from dopamine_lm.errors import Unbound, UserError, did_you_mean, import_extra, warn
 from dopamine_lm.utils import legacy
 
 for_evaluation = ContextValue(False)
@@ -37,8 +38,11 @@ def create_environment(
     if name is None:
         raise Unbound("No environment is named. Bind create_environment.name, or pass a gin file that does.")
     module, _, env_id = name.rpartition(":")
+    if module.split(".")[0] == "pettingzoo":
+        raise UserError(f"{name} is a multi-agent environment of PettingZoo, {MULTI_AGENT_ADVICE}")
     if module:
         user_code.import_module(module)
+    _register_suite(env_id)
     rom = _rom(env_id, {*(kwargs or ()), *(eval_kwargs or ())}, bool(wrappers))
     if rom and kwargs and "noop_max" in kwargs and legacy.format_1.get():
         warn("This run began without no-op starts, and trains without. 'noop_max' in eval_kwargs evaluates with them.")
@@ -55,6 +59,16 @@ def create_environment(
             f"the run began without it. A new run with the name {atari.game_name(registered['game'])!r} has it."
         )
     return env
+
+
+def _register_suite(env_id: str) -> None:
+    """Imports the package of a well-known suite, which Gymnasium does not do by itself."""
+    if env_id in gymnasium.registry:
+        return
+    if env_id.startswith(("MiniGrid-", "BabyAI-")):
+        import_extra("minigrid", "minigrid")
+    elif env_id.startswith("MinAtar/") and "MinAtar/Breakout-v1" not in gymnasium.registry:
+        import_extra("minatar.gym", "minatar").register_envs()
 
 
 def _rom(env_id: str, keywords: set[str], has_wrappers: bool) -> str | None:

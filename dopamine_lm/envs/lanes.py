@@ -1,57 +1,27 @@
-"""N copies of an environment behind one adapter, which yields checked, real transitions only."""
+"""Lanes are the parallel copies of an environment. This module steps them, and checks and casts what they return."""
 
 import contextlib
 import dataclasses
-import hashlib
 import reprlib
 import sys
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
 
 from dopamine_lm.envs.atari import AtariGame, AtariLanes, StepResult
-from dopamine_lm.envs.spec import EnvSpec, Observation, canonical_actions, env_name
+from dopamine_lm.envs.spec import EnvSpec, canonical_actions, env_name
+from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.envs.wrappers import mask_method, warn_of_running_statistics
 from dopamine_lm.errors import EnvironmentCrash, UserError, warn
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
-class TimeStep(NamedTuple):
-    observation: Observation
-    action_mask: np.ndarray | None = None  # None allows every action
-    valid_actions: tuple[str, ...] | None = None  # where actions are text, in canonical order
-    reward: float = 0.0
-    terminal: bool = False  # nothing to bootstrap from: a true ending or a lost life, but not a time limit
-    last: bool = False  # the lane must be reset
-    info: Mapping[str, Any] = types.MappingProxyType({})
-    raw_observation: Any = None  # as the environment gave it
-
-    def allowed(self, spec: EnvSpec) -> np.ndarray:
-        count = spec.num_actions if self.valid_actions is None else len(self.valid_actions)
-        return np.ones(count, bool) if self.action_mask is None else self.action_mask
-
-    def env_action(self, spec: EnvSpec, action: int) -> int | str:
-        """Returns our action, which counts from 0, as `env.step` takes it."""
-        return action + spec.first_action if self.valid_actions is None else self.valid_actions[action]
-
-    def fingerprint(self) -> str:
-        """A short digest of all that the agent is shown."""
-        observation = self.observation
-        content = observation.encode(errors="replace") if isinstance(observation, str) else observation.tobytes()
-        mask = b"" if self.action_mask is None else self.action_mask.tobytes()
-        offer = b"" if self.valid_actions is None else ascii(self.valid_actions).encode()
-        return hashlib.blake2b(content + mask + offer + repr(self.reward).encode(), digest_size=8).hexdigest()
-
-    def clipped(self) -> "TimeStep":
-        return self._replace(reward=max(-1.0, min(1.0, self.reward)))
-
-
 @dataclasses.dataclass
 class Episode:
-    """Enough to log an episode, and to play it again."""
+    """An episode's seed and actions, from which it can be replayed, and its return so far."""
 
     seed: int  # negative where the episode is not ours to seed
     actions: list[int] = dataclasses.field(default_factory=list)
@@ -59,7 +29,7 @@ class Episode:
 
 
 class GymnasiumLanes:
-    """Plain environments, stepped in turn."""
+    """Steps ordinary Gymnasium environments one after another."""
 
     def __init__(self, envs: list[gymnasium.Env]) -> None:
         self._envs = envs
@@ -79,12 +49,14 @@ class Lanes:
     def __init__(self, create_env: Callable[[], gymnasium.Env], count: int, max_steps_per_episode: int) -> None:
         self.env = create_env()
         self.spec = EnvSpec.of(self.env)
+        warn_of_running_statistics(self.env)
         self.episodes = [Episode(seed=0) for _ in range(count)]
         self.newest: dict[int, TimeStep] = {}  # by lane
         self.steps = 0  # summed over lanes
         self._max_steps = max_steps_per_episode
         self._simulators: AtariLanes | GymnasiumLanes
         self._closables: Sequence[AtariLanes | gymnasium.Env]
+        self._mask_methods: list[Callable[[], Any] | None] = [None] * count
         if isinstance(self.env, AtariGame):
             self._simulators = self.env.lanes(count)
             self._names, self._closables = [env_name(self.env)] * count, [self._simulators]
@@ -92,7 +64,7 @@ class Lanes:
             envs = [self.env, *(create_env() for _ in range(count - 1))]
             if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
                 raise UserError("Runner.create_environment_fn must return a new environment at each call.")
-            self._simulators = GymnasiumLanes(envs)
+            self._simulators, self._mask_methods = GymnasiumLanes(envs), list(map(mask_method, envs))
             self._names, self._closables = [env_name(env) for env in envs], envs
 
     def __len__(self) -> int:
@@ -160,24 +132,29 @@ class Lanes:
             terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
             last = terminated or truncated or len(episode.actions) >= self._max_steps
             terminal = terminated or _flag('info["life_lost"]', info.get("life_lost"))
-            mask, offered = None, None
+            checked, mask, offered = self.spec.observation(observation), None, None
             if self.spec.lists_actions:
                 offered = () if terminated else _offered(info, last)
                 terminal = terminal or not offered
-            elif info.get("action_mask") is not None:
-                mask = self.spec.action_mask(info["action_mask"])
-                if not mask.any():
+            elif info.get("action_mask") is not None or self.spec.mask_key or self._mask_methods[lane]:
+                mask = self.spec.action_mask(observation, info.get("action_mask"), self._own_mask(lane, terminated))
+                if mask is not None and not mask.any():
                     if not last:
                         raise UserError("the action mask allows nothing, and the episode is not over")
                     terminal = True
-            step = TimeStep(
-                self.spec.observation(observation), mask, offered, reward, terminal, last, info, observation
-            )
+            step = TimeStep(checked, mask, offered, reward, terminal, last, info, observation)
         except UserError as error:
             raise UserError(f"{self._place(lane)}: {error}.") from None
         episode.score += reward
         self.newest[lane] = step
         return step
+
+    def _own_mask(self, lane: int, terminated: bool) -> Any:
+        method = self._mask_methods[lane]
+        try:
+            return method() if method and not terminated else None  # sb3-contrib never asks a finished game
+        except Exception as error:
+            raise EnvironmentCrash(f"{self._place(lane)}: action_masks raised {error!r}") from error
 
     def _place(self, lane: int) -> str:
         episode = self.episodes[lane]

@@ -1,8 +1,10 @@
-"""What an environment's observations and actions look like, and how ours are made from them."""
+"""An environment's observation and action spaces, and the translation between its actions and our numbers."""
 
 import contextlib
 import dataclasses
+import functools
 import math
+import operator
 import reprlib
 from collections.abc import Collection
 from typing import Any
@@ -11,37 +13,55 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from dopamine_lm.envs.observations import Layout, Observation, converted, layout_of
 from dopamine_lm.errors import UserError
+from dopamine_lm.utils import legacy
 
-Observation = np.ndarray | str  # float32, uint8 for images, or text
-Layout = dict[str, Any]  # an observation space as JSON, so that a policy needs no environment
-
-_NUMERIC_SPACES = (spaces.MultiDiscrete, spaces.MultiBinary, spaces.Tuple, spaces.Dict)
+MOST_JOINT_ACTIONS = 10_000
+MULTI_AGENT_ADVICE = (
+    "and we train one agent. Wrap it in a Gymnasium environment whose `step` also plays the other agents' turns."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class EnvSpec:
+    """Our actions count from 0. Those of a MultiDiscrete space number its combinations, the last entry fastest."""
+
     layout: Layout
     num_actions: int  # 0 where each step lists its actions as text
-    first_action: int  # the environment's number for our action 0
+    first_action: Any  # the environment's action for our 0: a number, or nested lists for MultiDiscrete
+    action_sizes: list[int] | None = None  # of a MultiDiscrete space
+    mask_key: str | None = None  # the entry of a Dict observation that is the action mask
 
     @classmethod
     def of(cls, env: Any) -> "EnvSpec":
-        actions = getattr(env, "action_space", None)
+        name = env_name(env)
+        if hasattr(env, "possible_agents") and not isinstance(env, gymnasium.Env):
+            raise UserError(f"{name} is a multi-agent environment of PettingZoo, {MULTI_AGENT_ADVICE}")
+        actions, observations = getattr(env, "action_space", None), getattr(env, "observation_space", None)
         if isinstance(actions, spaces.Box):
-            discrete_version = env_name(env).replace("Continuous", "")
-            has_one = discrete_version != env_name(env) and discrete_version in gymnasium.registry
+            discrete_version = name.replace("Continuous", "")
+            has_one = discrete_version != name and discrete_version in gymnasium.registry
             raise UserError(
-                f"{env_name(env)} has a continuous action space, {actions}, and Q-learning needs Discrete "
+                f"{name} has a continuous action space, {actions}, and Q-learning needs Discrete "
                 "actions. A wrapper in create_environment.wrappers can discretize it."
                 + (f" Did you mean {discrete_version!r}?" if has_one else "")
             )
-        layout = _layout(getattr(env, "observation_space", None))
+        mask_key = _mask_key(observations)
+        layout = layout_of(observations, without=mask_key)
         if isinstance(actions, spaces.Discrete):
-            return cls(layout, int(actions.n), int(actions.start))
-        if layout["kind"] != "text" or isinstance(actions, _NUMERIC_SPACES):
+            return cls(layout, int(actions.n), int(actions.start), None, mask_key)
+        if isinstance(actions, spaces.MultiDiscrete):
+            sizes = actions.nvec.ravel().tolist()
+            if math.prod(sizes) > MOST_JOINT_ACTIONS:
+                raise UserError(
+                    f"{name} has {math.prod(sizes):,} combinations of actions, and each needs a Q-value. The limit is "
+                    f"{MOST_JOINT_ACTIONS:,}. A wrapper in create_environment.wrappers can offer fewer."
+                )
+            return cls(layout, math.prod(sizes), actions.start.tolist(), sizes, mask_key)
+        if layout["kind"] != "text" or isinstance(actions, spaces.MultiBinary | spaces.Tuple | spaces.Dict):
             raise UserError(
-                f"{env_name(env)} has the action space {actions}, and we need Gymnasium's Discrete, or text actions "
+                f"{name} has the action space {actions}, and we need Discrete or MultiDiscrete, or text actions "
                 "with text observations. A wrapper in create_environment.wrappers can number its actions."
             )
         return cls(layout, 0, 0)
@@ -50,39 +70,54 @@ class EnvSpec:
     def lists_actions(self) -> bool:
         return self.num_actions == 0
 
-    @property
-    def is_text(self) -> bool:
-        return bool(self.layout["kind"] == "text")
-
-    @property
-    def is_image(self) -> bool:
-        return bool(self.layout.get("dtype") == "uint8")
-
     def require_same(self, other: "EnvSpec", name: str, other_name: str) -> None:
         if self != other:
             raise UserError(f"{name} has other spaces than {other_name}: {self} against {other}.")
 
-    def blank_observation(self) -> Observation:
-        return "" if self.is_text else np.zeros(_shape(self.layout), self.layout.get("dtype", "float32"))
-
     def observation(self, raw: Any) -> Observation:
-        """Returns our own copy of an observation, cast and checked."""
-        if self.is_text:
-            if not isinstance(raw, str):
-                raise UserError(f"the observation should be a string, and is of type {type(raw).__name__}")
-            return str(raw)
         try:
-            return _array(self.layout, raw)
+            return converted(self.layout, raw)
         except UserError:
             raise
         except (TypeError, ValueError, LookupError, OverflowError) as error:
             raise UserError(f"the observation does not fit the observation space ({error!r})") from None
 
-    def action_mask(self, raw: Any) -> np.ndarray:
+    def action_mask(self, observation: Any, *others: Any) -> np.ndarray | None:
+        """Returns the actions that the observation's own mask and all the other masks allow, or None for no mask."""
+        if self.mask_key is not None:
+            if self.mask_key not in observation:
+                raise UserError(f"the observation has no entry {self.mask_key!r}, and its space has one")
+            others = (observation[self.mask_key], *others)
+        masks = [self._checked_mask(raw) for raw in others if raw is not None]
+        return np.all(masks, axis=0) if len(masks) > 1 else masks[0] if masks else None
+
+    def env_action(self, action: int) -> Any:
+        if self.action_sizes is None:
+            return action + self.first_action
+        return np.reshape(np.unravel_index(action, self.action_sizes), np.shape(self.first_action)) + self.first_action
+
+    def action_index(self, env_action: Any) -> int:
+        """The inverse of `env_action`."""
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if self.action_sizes is not None:
+                if np.shape(env_action) == np.shape(self.first_action):
+                    digits = np.subtract(env_action, self.first_action).ravel()
+                    return int(np.ravel_multi_index(tuple(digits), self.action_sizes))
+            elif 0 <= (index := operator.index(env_action) - self.first_action) < self.num_actions:
+                return index
+        first, last = (np.asarray(self.env_action(each)).tolist() for each in (0, self.num_actions - 1))
+        raise UserError(f"{reprlib.repr(env_action)} is not an action; they are the numbers {first} to {last}")
+
+    def _checked_mask(self, raw: Any) -> np.ndarray:
+        sizes = self.action_sizes
         with contextlib.suppress(TypeError, ValueError):  # a ragged list
-            mask = np.asarray(raw)
-            if mask.shape == (self.num_actions,) and ((mask == 0) | (mask == 1)).all():
-                return mask.astype(bool)
+            # For MultiDiscrete, Gymnasium has a mask for each entry, and sb3-contrib joins those end to end.
+            mask = np.hstack(raw).ravel() if sizes else np.asarray(raw)
+            if ((mask == 0) | (mask == 1)).all():
+                if sizes and len(mask) == sum(sizes):
+                    return functools.reduce(np.logical_and.outer, np.split(mask != 0, np.cumsum(sizes)[:-1])).ravel()
+                if mask.shape == (self.num_actions,):
+                    return mask.astype(bool)
         raise UserError(f"the action mask needs a 0 or 1 for each of {self.num_actions} actions, and is {raw!r}")
 
 
@@ -98,57 +133,7 @@ def env_name(env: Any) -> str:
     return str(getattr(getattr(core, "spec", None), "id", None) or getattr(core, "rom", type(core).__name__))
 
 
-def _layout(space: Any, nested: bool = False) -> Layout:
-    match space:
-        case spaces.Box() | spaces.MultiBinary():
-            is_image = space.dtype == np.uint8 and len(space.shape) >= 2 and not nested
-            shape = [int(size) for size in space.shape]
-            return {"kind": "array", "shape": shape, "dtype": "uint8" if is_image else "float32"}
-        case spaces.Discrete():
-            return {"kind": "one_hot", "sizes": [int(space.n)], "starts": [int(space.start)]}
-        case spaces.MultiDiscrete():
-            return {
-                "kind": "one_hot",
-                "sizes": space.nvec.ravel().tolist(),
-                "starts": space.start.ravel().tolist(),
-            }
-        case spaces.Tuple() | spaces.Dict():
-            children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-            return {
-                "kind": "joined",
-                "parts": [[key, _layout(child, nested=True)] for key, child in children],
-            }
-    if nested or isinstance(space, spaces.Graph | spaces.Sequence | spaces.OneOf):
-        raise UserError(
-            f"Observations that hold a {type(space).__name__} space are not supported. "
-            "Turn them into one string or into arrays, with create_environment.wrappers."
-        )
-    return {"kind": "text"}  # text environments declare Text, a space of their own, or none
-
-
-def _shape(layout: Layout) -> tuple[int, ...]:
-    if layout["kind"] == "array":
-        return tuple(layout["shape"]) or (1,)
-    if layout["kind"] == "one_hot":
-        return (sum(layout["sizes"]),)
-    return (sum(math.prod(_shape(part)) for _, part in layout["parts"]),)
-
-
-def _array(layout: Layout, raw: Any) -> np.ndarray:
-    if layout["kind"] == "joined":
-        return np.concatenate([_array(part, raw[key]).ravel() for key, part in layout["parts"]])
-    if layout["kind"] == "one_hot":
-        array, offset = np.zeros(_shape(layout), np.float32), 0
-        for value, size, start in zip(np.ravel(raw), layout["sizes"], layout["starts"], strict=True):
-            if not start <= value < start + size:
-                raise UserError(f"the observation {value} is outside its space, {start} to {start + size - 1}")
-            array[offset + int(value) - start] = 1
-            offset += size
-        return array
-    is_bytes = layout["dtype"] == "uint8" and getattr(raw, "dtype", None) == np.uint8
-    array = np.array(raw, np.uint8 if is_bytes else np.float32, order="C", ndmin=1)
-    if array.shape != _shape(layout):
-        raise UserError(f"the observation has the shape {array.shape}, and its space has {_shape(layout)}")
-    if not is_bytes and np.count_nonzero(np.isfinite(array)) < array.size:  # faster than .all()
-        raise UserError("the observation holds NaN or infinity")
-    return array.astype(layout["dtype"], copy=False)
+def _mask_key(space: Any) -> str | None:
+    """PettingZoo and RLlib call the entry `action_mask`. Tianshou calls it `mask`, beside `obs`."""
+    keys = set(space.spaces) if isinstance(space, spaces.Dict) and not legacy.format_1.get() else set()
+    return "action_mask" if keys > {"action_mask"} else "mask" if keys >= {"obs", "mask"} else None

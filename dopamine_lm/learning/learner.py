@@ -1,5 +1,6 @@
-"""The compiled update: the loss, its gradients, a check that they are finite, and the optimizer."""
+"""The compiled update: the loss, its gradients, a check that they are finite, and the optimizer's step."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,91 +9,128 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, warn
 from dopamine_lm.learning.augmentation import RandomShift
-from dopamine_lm.learning.losses import Loss
+from dopamine_lm.learning.objective import Objective, Sample
 from dopamine_lm.learning.optimizers import require_honoured
+from dopamine_lm.learning.part_state import variables_of
 from dopamine_lm.networks.noise import fold_in
-from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.replay.buffer import Batch
+from dopamine_lm.networks.q_network import QNetwork, is_built_in
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.utils import legacy
 from dopamine_lm.utils.compiled import Compiled
 from dopamine_lm.utils.scope import building
+from dopamine_lm.utils.seeding import seeded
 
-UpdateResult = tuple[np.ndarray, dict[str, np.ndarray]]  # the errors [U, B], and metrics [U] by name
+UpdateResult = tuple[np.ndarray, dict[str, np.ndarray]]  # for U updates: the errors [U, B], and metrics [U] by name
 Gradients = tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]  # with the errors, and the metrics as one vector
 
 _UPDATES_PER_LOOP = 32  # bounds the memory that the sampled batches take
 _LOOP_BELOW_PARAMETERS = 500_000
 _FIRST_LOSS_SCALE = 2.0**12
-_LOSS_SCALE_GROWTH = 2.0 ** (1 / 2000)  # doubles over 2,000 updates that do not overflow
 
 
 class NotFinite(ArithmeticError):
-    """An update was withheld from the weights, because its loss or gradient was NaN or infinite."""
+    """An update was not applied, because its loss or gradient was NaN or infinite."""
 
 
 class Learner:
+    """Trains the online network and the loss's own variables. A hook may change `horizon` and `gamma`."""
+
     def __init__(
         self,
         online: QNetwork,
-        target: QNetwork,
-        loss: Loss,
+        target: QNetwork | None,
+        objective: Objective,
         optimizer: keras.optimizers.Optimizer,
         augmentation: RandomShift | None,
+        *,
+        horizon: int,
+        gamma: float,
+        example: Callable[["Learner"], Sample],
         seed: int,
         jit_compile: bool,
         batches_per_update: int = 1,
     ) -> None:
-        if hasattr(loss, "require_head"):  # ours refuse, before any training, a head that they cannot train
-            loss.require_head(online.head)
+        if hasattr(objective.loss, "require_head"):  # ours refuse, before any training, a head that they cannot train
+            objective.loss.require_head(online.head)
         require_honoured(optimizer)
-        self.online, self.target, self.loss = online, target, loss
+        self.online, self.target, self.objective, self.optimizer = online, target, objective, optimizer
+        self.horizon, self.gamma, self.window_length = horizon, gamma, max(horizon, objective.window_length or 1)
         self.updates, self.batches_per_update = 0, batches_per_update
-        self._optimizer, self._augmentation, self._seed = optimizer, augmentation, seed
-        self._trainable = online.trainable_variables
-        # A loop saves a small network the cost of a call. It makes convolutions ten times slower on a CPU.
-        is_small = sum(math.prod(variable.shape) for variable in self._trainable) < _LOOP_BELOW_PARAMETERS
-        is_dense = all(len(variable.shape) <= 2 for variable in self._trainable)
-        has_one_shape = online.combiner is None  # each count of updates would be compiled for each shape
-        self.updates_per_call = (
-            _UPDATES_PER_LOOP if is_small and is_dense and has_one_shape and batches_per_update == 1 else 1
-        )
-        self._scales_loss = online.computes_in_float16  # small gradients vanish in float16
+        self._augmentation, self._seed = augmentation, seed
         with building():
             if not isinstance(optimizer.learning_rate, keras.Variable):
                 raise UserError("Give the optimizer a number as its rate, and use DQNAgent.learning_rate_schedule.")
             self._base_rate = float(optimizer.learning_rate)
-            optimizer.build(self._trainable)
-            self._loss_scale = tf.Variable(_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
+            self._trainable = online.trainable_variables + self._loss_variables(example)
+            self._scaler = None
+            if online.computes_in_float16:  # small gradients vanish in float16
+                self._scaler = keras.optimizers.LossScaleOptimizer(optimizer, _FIRST_LOSS_SCALE)
+            (self._scaler or optimizer).build(self._trainable)
+        # A loop saves a small network the cost of a call. It makes convolutions ten times slower on a CPU.
+        is_small = sum(math.prod(variable.shape) for variable in self._trainable) < _LOOP_BELOW_PARAMETERS
+        is_dense = all(len(variable.shape) <= 2 for variable in self._trainable)
+        has_one_shape = online.combiner is None  # each count of updates would be compiled for each shape
+        loops = is_small and is_dense and has_one_shape and batches_per_update == 1
+        self.updates_per_call = _UPDATES_PER_LOOP if loops else 1
         self._metric_names: list[str] = []
         self._update_each = Compiled(self._update_in_a_loop, jit_compile)
         self._move_target = Compiled(self._move_target_by, jit_compile=False)
         self.sync_target()
 
+    def read(self, replay: Replay, slots: np.ndarray, weights: np.ndarray) -> Sample:
+        """Returns what the loss needs of these windows of replay."""
+        batch = replay.transitions(slots, self.horizon, self.gamma)._replace(weights=weights)
+        length = self.objective.window_length
+        return Sample(batch, replay.windows(slots, length) if length else ())
+
     def sync_target(self, share: float = 1.0) -> None:
         """Moves the target network this share of the way to the online one."""
-        self._move_target(*([] if share == 1 else [np.array(share, np.float32)]))
+        if self.target:
+            self._move_target(*([] if share == 1 else [np.array(share, np.float32)]))
 
-    def start_updates(self, batches: Batch, rate_factor: float) -> Callable[[], UpdateResult]:
-        """Begins to learn from U batches in turn, in the background. The result waits for the outcome."""
-        seed = np.array([self._seed, self.updates * self.batches_per_update], np.int64)
-        wait = self._update_each.start(seed, np.array(self._base_rate * rate_factor, np.float32), batches)
-        self.updates += len(batches.actions) // self.batches_per_update
+    def start_updates(self, samples: Sample, step: int, rate_factor: float) -> Callable[[], UpdateResult]:
+        """Begins U updates in the background, one after another. The returned function waits for them."""
+        counters = np.array([self._seed, self.updates * self.batches_per_update, step], np.int64)
+        wait = self._update_each.start(counters, np.array(self._base_rate * rate_factor, np.float32), samples)
+        self.updates += len(samples.batch.actions) // self.batches_per_update
         return lambda: self._result(*wait())
 
     def state(self) -> dict[str, Any]:
         return {
             "updates": self.updates,
-            "target": self.target.weights(),
-            "optimizer": [np.array(variable.numpy()) for variable in self._optimizer.variables],
-            "loss_scale": float(self._loss_scale),
+            "target": self.target and self.target.weights(),
+            "optimizer": [np.array(variable.numpy()) for variable in self.optimizer.variables],
+            "loss_scale": float(self._scaler.dynamic_scale) if self._scaler else 1.0,
+            "loss_scale_age": int(self._scaler.step_counter) if self._scaler else 0,
+            "horizon": int(self.horizon),
+            "gamma": float(self.gamma),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
-        self.target.load(state["target"])
-        self._optimizer.set_weights(state["optimizer"])
-        self._loss_scale.assign(state["loss_scale"])
+        self.horizon, self.gamma = state.get("horizon", self.horizon), state.get("gamma", self.gamma)
+        self.optimizer.set_weights(state["optimizer"])
+        if self.target:
+            self.target.load(state["target"])
+        if self._scaler:
+            self._scaler.dynamic_scale.assign(state["loss_scale"])
+            self._scaler.step_counter.assign(state.get("loss_scale_age", 0))
+
+    def _loss_variables(self, example: Callable[["Learner"], Sample]) -> list[Any]:
+        loss = self.objective.loss
+        if not (is_built_in(loss) or inspect.isfunction(loss)):
+            # A layer makes its weights at its first call. Tracing makes that call, and changes no variable.
+            inputs = tf.nest.map_structure(tf.constant, (example(self), np.zeros(2, np.int64), np.int64(0)))
+            with seeded(self._seed):
+                first_call = tf.function(lambda *each: self.objective(self.online, self.target, *each), autograph=False)
+                first_call.get_concrete_function(*inputs)
+        trainable = [each for each in variables_of(loss) if each.trainable and tf.as_dtype(each.dtype).is_floating]
+        if trainable and legacy.format_1.get():
+            warn(f"This run began without training the variables of {type(loss).__name__}, and goes on as it was.")
+            return []
+        return trainable
 
     def _result(self, errors: np.ndarray, scalars: np.ndarray) -> UpdateResult:
         is_finite, *columns = scalars.T
@@ -102,28 +140,37 @@ class Learner:
             raise NotFinite(f"the loss is {loss} and the gradient norm {norm}")
         return errors, metrics
 
-    def _gradients(self, seed: tf.Tensor, batch: Batch) -> Gradients:
+    def _augmented(self, states: Any, seed: tf.Tensor) -> Any:
+        def augment(entry: tf.Tensor) -> tf.Tensor:
+            return self._augmentation.augment(entry, seed) if self._augmentation and entry.dtype == tf.uint8 else entry
+
+        return tf.nest.map_structure(augment, states)
+
+    def _gradients(self, counters: tf.Tensor, sample: Sample) -> Gradients:
+        seed, step, batch = counters[:2], counters[2], sample.batch
         if self._augmentation:
             batch = batch._replace(
-                observations=self._augmentation.augment(batch.observations, fold_in(seed, 254)),
-                next_observations=self._augmentation.augment(batch.next_observations, fold_in(seed, 255)),
+                observations=self._augmented(batch.observations, fold_in(seed, 254)),
+                next_observations=self._augmented(batch.next_observations, fold_in(seed, 255)),
             )
         sources = [v.value if isinstance(v, keras.Variable) else v for v in self._trainable]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            loss, errors, metrics = _checked(self.loss(self.online, self.target, batch, seed), batch)
-        scale = tf.identity(self._loss_scale) if self._scales_loss else 1.0
-        gradients = tape.gradient(loss, sources, tf.convert_to_tensor(scale), unconnected_gradients="zero")
+            loss, errors, metrics = self.objective(self.online, self.target, sample._replace(batch=batch), seed, step)
+        gradients = tape.gradient(loss, sources, self._loss_scale(), unconnected_gradients="zero")
         metrics = {name: tf.cast(value, tf.float32) for name, value in {**metrics, "loss": loss}.items()}
         self._metric_names = [*metrics, "gradient_norm"]
-        return [tf.convert_to_tensor(each) / scale for each in gradients], errors, tf.stack(list(metrics.values()))
+        return list(map(tf.convert_to_tensor, gradients)), errors, tf.stack(list(metrics.values()))
 
-    def _mean_gradients(self, seeds: tf.Tensor, batches: Batch) -> Gradients:
-        """In a loop, so that one batch's activations are freed before the next's are made."""
+    def _loss_scale(self) -> tf.Tensor:
+        return tf.identity(self._scaler.dynamic_scale) if self._scaler else tf.constant(1.0)
+
+    def _mean_gradients(self, counters: tf.Tensor, samples: Sample) -> Gradients:
+        """Accumulates in a loop, so that one batch's activations are freed before the next one's are made."""
         count = self.batches_per_update
 
         def add(index: tf.Tensor, sums: list[tf.Tensor], errors: Any, scalars: Any) -> tuple[Any, ...]:
-            own = self._gradients(seeds[index], tf.nest.map_structure(lambda array: array[index], batches))
+            own = self._gradients(counters[index], tf.nest.map_structure(lambda array: array[index], samples))
             sums = [total + gradient for total, gradient in zip(sums, own[0], strict=True)]
             return index + 1, sums, errors.write(index, own[1]), scalars.write(index, own[2])
 
@@ -133,53 +180,38 @@ class Learner:
         return [total / count for total in sums], errors.stack(), tf.reduce_mean(scalars.stack(), axis=0)
 
     def _apply(self, gradients: list[tf.Tensor], errors: tf.Tensor, scalars: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in gradients]))
-        loss_is_finite = tf.math.is_finite(scalars[self._metric_names.index("loss")]) & tf.reduce_all(
-            tf.math.is_finite(errors)
-        )
-        is_finite = loss_is_finite & tf.math.is_finite(norm)
-        tf.cond(is_finite, lambda: self._optimizer.apply(gradients, self._trainable), lambda: None)
-        if self._scales_loss:
-            scale = tf.identity(self._loss_scale)
-            # An overflow is how the scale finds its limit: that update is skipped, and the run goes on.
-            self._loss_scale.assign(tf.where(is_finite, scale * _LOSS_SCALE_GROWTH, scale / 2))
-            overflowed = ~is_finite & loss_is_finite & (scale > 1)
-            is_finite, norm = is_finite | overflowed, tf.where(overflowed, 0.0, norm)
+        scale, loss = self._loss_scale(), scalars[self._metric_names.index("loss")]
+        norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in gradients])) / scale
+        if self._scaler:  # an overflow is how the scale finds its limit: Keras skips that update, and the run goes on
+            norm = tf.where(~self._scaler.check_finite(gradients) & (scale > 1), 0.0, norm)
+        is_finite = tf.math.is_finite(loss) & tf.reduce_all(tf.math.is_finite(errors)) & tf.math.is_finite(norm)
+        tf.cond(is_finite, lambda: self._step(gradients), lambda: None)
         return errors, tf.concat([[tf.cast(is_finite, tf.float32)], scalars, [tf.cast(norm, tf.float32)]], axis=0)
 
-    def _update_in_a_loop(self, first_seed: tf.Tensor, rate: tf.Tensor, batches: Batch) -> list[tf.Tensor]:
-        self._optimizer.learning_rate = tf.cast(rate, self._optimizer.learning_rate.dtype)
-        count = batches.actions.shape[0]
+    def _step(self, gradients: list[tf.Tensor]) -> None:
+        (self._scaler or self.optimizer).apply(gradients, self._trainable)
+
+    def _update_in_a_loop(self, first_counters: tf.Tensor, rate: tf.Tensor, samples: Sample) -> list[tf.Tensor]:
+        self.optimizer.learning_rate = tf.cast(rate, self.optimizer.learning_rate.dtype)
+        count = samples.batch.actions.shape[0]
         if count == 1:
-            batch = tf.nest.map_structure(lambda array: array[0], batches)
-            return [output[None] for output in self._apply(*self._gradients(first_seed, batch))]
-        seeds = first_seed + np.array([[0, index] for index in range(count)], np.int64)
+            sample = tf.nest.map_structure(lambda array: array[0], samples)
+            return [output[None] for output in self._apply(*self._gradients(first_counters, sample))]
+        counters = first_counters + np.array([[0, index, 0] for index in range(count)], np.int64)
         if self.batches_per_update > 1:
-            errors, scalars = self._apply(*self._mean_gradients(seeds, batches))
+            errors, scalars = self._apply(*self._mean_gradients(counters, samples))
             return [errors, scalars[None]]
         outputs = tf.map_fn(
             lambda inputs: self._apply(*self._gradients(*inputs)),
-            (seeds, batches),
+            (counters, samples),
             fn_output_signature=(tf.float32, tf.float32),
             parallel_iterations=1,
         )
         return list(outputs)
 
     def _move_target_by(self, share: tf.Tensor | None = None) -> list[tf.Tensor]:
+        assert self.target is not None
         for source, copy in zip(self.online.variables.values(), self.target.variables.values(), strict=True):
             is_copied = share is None or not tf.as_dtype(copy.dtype).is_floating
             copy.assign(source if is_copied else copy + tf.cast(share, copy.dtype) * (source - copy))
         return []
-
-
-def _checked(output: Any, batch: Batch) -> tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
-    match output:
-        case (loss, errors, dict() as metrics) if (
-            getattr(loss, "shape", None) == ()
-            and getattr(errors, "shape", None) == batch.actions.shape
-            and all(tf.convert_to_tensor(metric).shape == () for metric in metrics.values())
-        ):
-            return tf.cast(loss, tf.float32), tf.cast(errors, tf.float32), metrics
-    raise UserError(
-        f"DQNAgent.loss must return a scalar loss, an error for each transition and a dict of scalars, not {output}."
-    )

@@ -1,4 +1,4 @@
-"""Losses. Each owns its forward passes. B is the batch, A the actions, K the atoms or quantiles."""
+"""The losses of the DQN family. B is the batch, A the actions, K the atoms or quantiles."""
 
 from typing import Any, Protocol
 
@@ -21,12 +21,19 @@ from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Q
 from dopamine_lm.networks.implicit import ImplicitHead
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.replay.buffer import Batch
+from dopamine_lm.replay.windows import Batch
 
 LossOutput = tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]
 
 
 class Loss(Protocol):
+    """A loss owns its forward passes. Its own layers and variables are trained and saved with the network's.
+
+    These are optional: a parameter `step`, which gets the agent's step count as an int64 tensor; an attribute
+    `window_length` with a parameter `window`, which gets that many steps as a `Window`; and an attribute
+    `needs_target = False`, which saves the target network and makes `target` None.
+    """
+
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         """Returns the scalar to minimize, each transition's error [B] for priorities, and scalars to log.
 
@@ -162,7 +169,7 @@ def _require_huber_for_quantiles(loss: Any, head: Any) -> None:
 
 
 def _returns(values: Values) -> tf.Tensor:
-    """Equally likely returns, [B, A, K]: the quantiles, or the mean alone."""
+    """Returns [B, A, K] equally likely returns: the quantiles, or the mean alone."""
     return values.q_values[..., None] if values.quantiles is None else values.quantiles
 
 

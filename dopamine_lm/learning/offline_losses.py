@@ -1,4 +1,4 @@
-"""Losses for logged data, where an action that nobody took must not look good by accident."""
+"""Losses for offline learning. They keep the policy from overvaluing actions that the data never took."""
 
 from typing import Any
 
@@ -13,12 +13,14 @@ from dopamine_lm.networks.distributions import Values
 from dopamine_lm.networks.implicit import ImplicitHead
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.replay.buffer import Batch
+from dopamine_lm.replay.windows import Batch
 
 
 @configurable()
 class CloningLoss:
     """Cross-entropy on the logged action. The head's outputs are logits, which add to a language model's own."""
+
+    needs_target = False
 
     def __init__(self) -> None:
         """It has no settings."""
@@ -36,8 +38,10 @@ class MonteCarloLoss:
     """Regresses on the rewards of the next `DQNAgent.update_horizon` steps, and never bootstraps.
 
     Args:
-        cql_weight: of CQLLoss's term.
+        cql_weight: the weight of CQL's penalty.
     """
+
+    needs_target = False
 
     def __init__(self, cql_weight: NonNegative = 0.01) -> None:
         self._cql_weight = cql_weight
@@ -77,7 +81,7 @@ class ImplicitQLoss:
 
     Args:
         expectile: 0.5 values the data's own policy, and near 1 the best action that the data has.
-        cql_weight: of CQLLoss's term, on each twin.
+        cql_weight: the weight of CQL's penalty, on each twin.
     """
 
     def __init__(self, expectile: Fraction = 0.9, cql_weight: NonNegative = 0.01) -> None:

@@ -3,22 +3,21 @@
 import contextlib
 import functools
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import safetensors
 import tensorflow as tf
 
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.families import Use, require_honoured
 from dopamine_lm.lm.model_files import GENERATION_CONFIG, ModelFiles
+from dopamine_lm.lm.quiet import quiet_transformers
+from dopamine_lm.lm.tokenizer import Tokenizer
 from dopamine_lm.utils import legacy
 from dopamine_lm.utils.scope import building
 
 _LONGEST_DEFAULT = 512
-_TOKENIZED_AT_ONCE = 1024
 _UNUSED = "pooler"  # a layer of the BERT families, which many checkpoints lack
 
 
@@ -34,12 +33,12 @@ class Backbone:
                 f"{files.name} overflows in float16. Set TransformerEncoder.dtype_policy = 'mixed_bfloat16'."
             )
         self._files, self._dtype_policy = files, dtype_policy
-        with _quiet_transformers():
+        with quiet_transformers():
             self._model_class = getattr(transformers, family.model_classes[files.use])
             self._config = _config_for(self._model_class, files)
         self.width: int = getattr(self._config, family.width_key)
         self.name, self.vocabulary_size = files.name, self._config.vocab_size
-        # Of a model that generates from an encoder's states, the layers that count are the decoder's.
+        # When an encoder-decoder generates, `num_layers` counts the decoder's blocks.
         self.has_encoder = files.use is Use.GENERATE and "num_decoder_layers" in self._config.to_dict()
         self.num_layers: int = getattr(self._config, "num_decoder_layers" if self.has_encoder else family.layers_key)
         self.max_length = max_length or _LONGEST_DEFAULT
@@ -51,60 +50,11 @@ class Backbone:
                     f"TransformerEncoder.max_length is {max_length}, and {files.name} reads {limit} tokens at most."
                 )
             self.max_length = min(self.max_length, limit)
-
-    def tokenize(self, text: str, max_length: int | None = None) -> tuple[np.ndarray, bool]:
-        """Returns token ids, and whether the text's beginning was cut to make them fit."""
-        text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
-        max_length = max_length or self.max_length
-        tokens = self._tokenizer(text, truncation=True, max_length=max_length + 1)["input_ids"]
-        truncated = len(tokens) > max_length
-        if truncated:
-            tokens = self._tokenizer(text, truncation=True, max_length=max_length)["input_ids"]
-        # GPT-2 has no token at all for an empty text.
-        return np.array(tokens or [self._tokenizer.eos_token_id or 0], np.int32), truncated
-
-    def tokenize_pair(self, first: str, second: str) -> tuple[np.ndarray, np.ndarray, bool]:
-        """Returns token ids, their types, and whether the longer text's beginning was cut to make them fit."""
-        texts = [[text.encode(errors="replace").decode()] for text in (first, second)]  # in lists, or '' is dropped
-        (encoding,) = self._tokenizer(*texts, truncation=True, max_length=self.max_length).encodings
-        return np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int32), bool(encoding.overflowing)
-
-    def most_tokens(self, texts: list[str]) -> int:
-        """Returns the length of the longest text, uncut. It is many times faster than `tokenize` on each."""
-        tokenizer, most = self._tokenizer.backend_tokenizer, 0
-        tokenizer.no_truncation()  # transformers sets both anew for each call of its own
-        tokenizer.no_padding()
-        for start in range(0, len(texts), _TOKENIZED_AT_ONCE):
-            batch = [text.encode(errors="replace").decode() for text in texts[start : start + _TOKENIZED_AT_ONCE]]
-            most = max(most, *map(len, tokenizer.encode_batch_fast(batch)))
-        return most
-
-    def plain_tokens(self, text: str) -> list[int]:
-        """Without special tokens around it, and uncut."""
-        text = text.encode(errors="replace").decode()
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-
-    def detokenize(self, tokens: list[int], with_special: bool = False) -> str:
-        text = self._tokenizer.decode(tokens, skip_special_tokens=not with_special, clean_up_tokenization_spaces=False)
-        return str(text)
-
-    @functools.cached_property
-    def special_tokens(self) -> list[str]:
-        return [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
-
-    @functools.cached_property
-    def end_tokens(self) -> list[int]:
-        """A model may name them in three places, and in each as a number or a list."""
-        named = (self._config.eos_token_id, self._files.settings(GENERATION_CONFIG).get("eos_token_id"))
-        tokens = tf.nest.flatten([*named, self._tokenizer.eos_token_id])
-        return [token for token in dict.fromkeys(tokens) if token is not None and token in range(self.vocabulary_size)]
+        self.tokenizer = Tokenizer(files, self._config, self.max_length)
 
     @property
     def token_embeddings(self) -> tf.Variable:
         return self.model.get_input_embeddings().embeddings
-
-    def has_unknown_words(self, tokens: np.ndarray | list[int]) -> bool:
-        return self._tokenizer.unk_token_id in tokens and self._tokenizer.unk_token_id != self._tokenizer.eos_token_id
 
     def hidden_states(self, tokens: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Maps [batch, length] to float32 [batch, length, width]. Padding goes on the right."""
@@ -129,7 +79,7 @@ class Backbone:
     @functools.cached_property
     def model(self) -> Any:
         name = self._files.name
-        with building(), _computing_in(self._dtype_policy), _quiet_transformers():
+        with building(), _computing_in(self._dtype_policy), quiet_transformers():
             try:
                 model, report = self._model_class.from_pretrained(
                     self._files.folder,
@@ -161,29 +111,6 @@ class Backbone:
             )
         return model
 
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        import transformers
-
-        settings, loader = self._files.settings("tokenizer_config.json"), transformers.AutoTokenizer
-        options: dict[str, Any] = {"config": self._config, "trust_remote_code": False}
-        is_list = isinstance(settings.get("extra_special_tokens"), list)
-        if is_list or "backend" in settings or settings.get("tokenizer_class") == "TokenizersBackend":
-            # Saved by transformers 5, whose tokenizer.json says it all, and whose settings our version misreads.
-            loader, options = transformers.PreTrainedTokenizerFast, {"extra_special_tokens": {}} if is_list else {}
-        try:
-            with _quiet_transformers():
-                tokenizer = loader.from_pretrained(self._files.folder, truncation_side="left", **options)
-        except Exception as error:  # the tokenizers library raises this very class
-            raise UserError(f"{self._files.name} has no usable tokenizer; it needs a tokenizer.json: {error}") from None
-        if len(tokenizer) > self._config.vocab_size:
-            raise UserError(
-                f"{self._files.name} has {len(tokenizer)} tokens and only {self._config.vocab_size} embeddings."
-            )
-        if self.max_length <= tokenizer.num_special_tokens_to_add():
-            raise UserError(f"TransformerEncoder.max_length is {self.max_length}, which special tokens alone fill.")
-        return tokenizer
-
 
 def require_layers(backbone: Backbone, trainable_layers: int | str) -> int | None:
     """Returns how many top blocks learn, or None for the whole model."""
@@ -197,7 +124,7 @@ def require_layers(backbone: Backbone, trainable_layers: int | str) -> int | Non
 
 
 def _config_for(model_class: Any, files: ModelFiles) -> Any:
-    """Says in the terms of our version of transformers what config.json means to the current one."""
+    """Reads config.json so that our version of transformers computes what the current version would."""
     entries, is_t5 = dict(files.config), files.config["model_type"] == "t5"
     if files.use is Use.GENERATE and is_t5:
         entries["is_decoder"] = False  # PyTorch overrides it for the encoder, and TensorFlow does not
@@ -231,18 +158,3 @@ def _computing_in(dtype_policy: str) -> Iterator[None]:
 def forward(layer: Any, **inputs: Any) -> Any:
     """Calls a layer of transformers. tf_keras would first spend seconds rewriting its source with AutoGraph."""
     return tf.autograph.experimental.do_not_convert(layer.__call__)(**inputs, return_dict=True)
-
-
-@contextlib.contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """Hides its pages about tensors that we do not use. We check for missing ones ourselves."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The initializer .* is unseeded")  # T5's, whose values the file replaces
-            yield
-    finally:
-        logging.set_verbosity(verbosity)

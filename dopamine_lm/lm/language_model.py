@@ -1,6 +1,5 @@
-"""The model that is tuned: the frozen prior, and the shape of the states that are made from it."""
+"""The language model that a run tunes, which stays frozen as the prior, and the state before each of its tokens."""
 
-import dataclasses
 import os
 from typing import Any, NamedTuple
 
@@ -22,32 +21,13 @@ class Prefix(NamedTuple):
     context: Any  # the model's newest state and the mean of its states; or for trainable layers, the prompt's ids
 
 
-@dataclasses.dataclass(frozen=True)
-class PrefixLayout:
-    """A prefix travels as one float32 vector, which replay stores like any other. Token ids are exact in it."""
-
-    new_tokens: int
-    top_k: int
-
-    def pack(self, prefix: Prefix) -> np.ndarray:
-        return np.concatenate(prefix, axis=-1, dtype=np.float32)
-
-    def unpack(self, vectors: Any) -> Prefix:
-        first, second, third = (self.new_tokens + count * self.top_k for count in range(3))
-        return Prefix(
-            vectors[..., :first], vectors[..., first:second], vectors[..., second:third], vectors[..., third:]
-        )
-
-    def size(self, context_size: int) -> int:
-        return self.new_tokens + 2 * self.top_k + context_size
-
-
 class LanguageModel:
     """Takes TransformerEncoder's parameters. `max_length` bounds a prompt, with its completion in a causal model."""
 
     def __init__(
         self,
-        layout: PrefixLayout,
+        new_tokens: int,
+        top_k: int,
         model_name: str | os.PathLike[str],
         revision: str | None,
         trainable_layers: int | str,
@@ -56,38 +36,37 @@ class LanguageModel:
     ) -> None:
         if dtype_policy == "mixed_float16":
             raise UserError("Generation overflows in float16. Set TransformerEncoder.dtype_policy = 'mixed_bfloat16'.")
-        self.layout, self.frozen = layout, trainable_layers == 0
+        self.frozen = trainable_layers == 0
         self._arguments = (
             recorded_model("TransformerEncoder", model_name, revision, Use.GENERATE),
             max_length,
             dtype_policy,
         )
         self.backbone = self.new_backbone()
+        self.tokenizer = self.backbone.tokenizer
         self._warned_of: set[str] = set()
         self.trainable_layers = require_layers(self.backbone, trainable_layers)
         self.decoder = decoder_of(self.backbone)
-        self.max_prompt_tokens = self.backbone.max_length - (0 if self.backbone.has_encoder else layout.new_tokens)
+        self.max_prompt_tokens = self.backbone.max_length - (0 if self.backbone.has_encoder else new_tokens)
         if self.max_prompt_tokens < 1:
             raise UserError(
-                f"Decoding.max_new_tokens is {layout.new_tokens}, which leaves no room for a prompt in "
+                f"Decoding.max_new_tokens is {new_tokens}, which leaves no room for a prompt in "
                 f"{self.backbone.max_length} tokens. Lower it, or raise TransformerEncoder.max_length if the model can."
             )
-        if layout.top_k > self.backbone.vocabulary_size:
-            raise UserError(
-                f"Decoding.top_k is {layout.top_k}, and the model has {self.backbone.vocabulary_size} tokens."
-            )
+        if top_k > self.backbone.vocabulary_size:
+            raise UserError(f"Decoding.top_k is {top_k}, and the model has {self.backbone.vocabulary_size} tokens.")
 
     def new_backbone(self) -> Backbone:
         return Backbone(*self._arguments)
 
     def tokenize(self, prompt: str) -> tuple[np.ndarray, bool]:
-        tokens, truncated = self.backbone.tokenize(prompt, self.max_prompt_tokens)
+        tokens, truncated = self.tokenizer.tokenize(prompt, self.max_prompt_tokens)
         self.warn_of_unknown_words("prompt", prompt, tokens)
         return tokens, truncated
 
     def warn_of_unknown_words(self, role: str, text: str, tokens: np.ndarray | list[int]) -> None:
         """Warns once for each role that a text can have."""
-        if role not in self._warned_of and self.backbone.has_unknown_words(tokens):
+        if role not in self._warned_of and self.tokenizer.has_unknown_words(tokens):
             self._warned_of.add(role)
             warn(
                 f"The model's vocabulary lacks some of the {role} {text[-80:]!r}. In every {role}, such characters "
@@ -95,7 +74,7 @@ class LanguageModel:
             )
 
     def separator(self, prompt: np.ndarray, completion: list[int]) -> str:
-        """Returns the space between the two, where neither's own text shows one. A word may also run on."""
-        decode, end, start = self.backbone.detokenize, prompt[-4:].tolist(), completion[:4]
+        """Returns the space that decoding puts between a prompt and its completion, or nothing if a word runs on."""
+        decode, end, start = self.tokenizer.detokenize, prompt[-4:].tolist(), completion[:4]
         runs_on = not self.backbone.has_encoder and len(decode(end + start)) <= len(decode(end) + decode(start))
         return "" if runs_on else " "

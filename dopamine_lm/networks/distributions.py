@@ -1,4 +1,4 @@
-"""What a head says of an action's return: its mean, probabilities over atoms, or quantiles."""
+"""The ways in which a head describes an action's return: a mean, probabilities over atoms, or quantiles."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from dopamine_lm.errors import UserError
 
 
 class Values(NamedTuple):
-    """What a network says of B states with A actions, in float32."""
+    """A network's output for B states with A actions, in float32."""
 
     q_values: tf.Tensor  # [B, A]
     logits: tf.Tensor | None = None  # [B, A, K], from a categorical head
@@ -23,6 +23,7 @@ class Values(NamedTuple):
     twins: Any = None  # two of [B, A], from an ImplicitHead, like the next two
     state_values: tf.Tensor | None = None  # [B]
     behaviour_logits: tf.Tensor | None = None  # [B, A]
+    features: Any = None  # [B, F], the encoder's output, for auxiliary losses
 
 
 def require_finite(q_values: np.ndarray) -> None:
@@ -88,7 +89,7 @@ class ImplicitQuantiles:
         self._frequencies = np.arange(1, embedding_size + 1, dtype=np.float32) * math.pi
 
     def fractions(self, batch_size: int, seed: tf.Tensor | None, training: bool) -> list[tf.Tensor]:
-        """Returns those for the Q-values and those for the quantiles. Without a seed they are evenly spaced."""
+        """Returns fractions for the Q-values and fractions for the quantiles. Without a seed they are evenly spaced."""
         counts = [self._num_acting_samples, self._num_samples if training else self._num_target_samples]
         if seed is None:
             return [_midpoints(batch_size, count) for count in counts]

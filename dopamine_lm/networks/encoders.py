@@ -13,13 +13,20 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.networks.convolution import convolve, in_slices
 from dopamine_lm.networks.weights import SpectralNorm, kernel_initializer
 
-SMALLEST_IMAGE = 36  # what the Nature CNN's three convolutions reduce to one pixel
-
 
 def as_float(observations: tf.Tensor) -> tf.Tensor:
     """Scales pixels to [0, 1]. They stay uint8 up to here."""
     floats = tf.cast(observations, tf.float32)
     return floats / 255.0 if observations.dtype == tf.uint8 else floats
+
+
+def stack_last(states: tf.Tensor) -> tf.Tensor:
+    """Maps [batch, stack, ...] to [batch, ..., stack]. A stack of one has no axis, and colours join the stack's."""
+    if states.shape[1] == 1:
+        return states[:, 0]
+    rank = states.shape.rank
+    stacked = tf.transpose(states, [0, *range(2, rank), 1])
+    return tf.reshape(stacked, [-1, *stacked.shape[1:3], stacked.shape[3] * stacked.shape[4]]) if rank == 5 else stacked
 
 
 def as_images(observations: tf.Tensor) -> tf.Tensor:
@@ -116,7 +123,7 @@ class NatureCNN(keras.layers.Layer):
         require_images(self, shape, smallest)
 
     def call(self, observations: tf.Tensor) -> tf.Tensor:
-        is_padded = self.convolutions[0].padding == "same"  # slices were measured to slow that one down
+        is_padded = self.convolutions[0].padding == "same"  # slicing the batch makes the padded network slower
         return self._features(observations) if is_padded else in_slices(self._features, observations)
 
     def _features(self, observations: tf.Tensor) -> tf.Tensor:

@@ -1,5 +1,7 @@
-"""An encoder and a head, and what we ask of an encoder."""
+"""A Q-network is an encoder and a head. This module also states what each of them must do."""
 
+import inspect
+import types
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
@@ -9,13 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.config.parts import expose_signatures
-from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
+from dopamine_lm.lm.language_model import Prefix
 from dopamine_lm.networks.combiner import Combiner
-from dopamine_lm.networks.cross import CrossEncoder
 from dopamine_lm.networks.distributions import Values
-from dopamine_lm.networks.encoders import MLP, SMALLEST_IMAGE, NatureCNN
-from dopamine_lm.networks.transformer import TransformerEncoder
 from dopamine_lm.utils.padding import PADDING
 from dopamine_lm.utils.scope import building
 from dopamine_lm.utils.seeding import derive_seed, seeded
@@ -43,26 +42,46 @@ class TextEncoder(Encoder, Protocol):
         """
 
 
+class Head(Protocol):
+    """A Keras 3 layer that is made from the number of actions."""
+
+    def call(self, features: tf.Tensor) -> Any:
+        """Maps [batch, features] to Q-values [batch, actions], or to a dict or named tuple that has `q_values`.
+
+        It may also take `seed`, for stateless noise, and `training`.
+        """
+
+
 class QNetwork:
+    """The constructor makes the layers, and `build` makes their weights.
+
+    Args:
+        preprocess: maps a batch of states, as replay holds them, to the encoder's input. With None the states are
+            `TextStates`, and a Combiner stands between the encoder and the head.
+    """
+
     def __init__(
-        self, spec: EnvSpec, encoder: Callable[[], Any] | None, head: Callable[..., Any], seed: int, combines: bool
+        self,
+        encoder: Callable[[], Any],
+        head: Callable[..., Any],
+        num_actions: int,
+        preprocess: Callable[[Any], Any] | None,
+        seed: int,
     ) -> None:
-        """Makes the layers. `build` makes their weights. One that `combines` takes `TextStates` for states."""
-        self._seed = seed
+        self._num_actions, self._preprocess, self._seed = num_actions, preprocess, seed
         expose_signatures(keras.layers.Layer)  # Keras 3 fails on a layer under @gin.configurable otherwise
         with building():
             with seeded(derive_seed(seed, "encoder")):
-                self.encoder = _make("encoder", encoder or _default_encoder(spec))
+                self.encoder = make_layer("DQNAgent.encoder", encoder)
             with seeded(derive_seed(seed, "head")):
-                self.head = _make("head", head, 1 if combines else spec.num_actions)
-                self.combiner = Combiner() if combines else None
-        if isinstance(self.encoder, CrossEncoder) and not combines and spec.is_text:
-            raise UserError("CrossEncoder needs text actions, or DQNAgent.memory = @TextMemory.")
-        if isinstance(self.encoder, TextEncoder) != spec.is_text:
-            given, remedy = ("text", "@TransformerEncoder") if spec.is_text else ("arrays", "@MLP or @NatureCNN")
+                self.head = make_layer("DQNAgent.head", head, num_actions if preprocess else 1)
+                self.combiner = None if preprocess else Combiner()
+        parameters = inspect.signature(self.head.call).parameters
+        self._head_takes_seed = list(parameters)[1:2] not in ([], ["training"])
+        if self.combiner and not ({"pairs", "offered"} <= parameters.keys() or "kwargs" in parameters):
             raise UserError(
-                f"The observations are {given}, which {type(self.encoder).__name__} cannot read. "
-                f"Set DQNAgent.encoder to {remedy}."
+                f"With a TextMemory, {type(self.head).__name__}.call must take `pairs`, [batch, actions, features], "
+                "and `offered`, [batch, actions], and return a Q-value for each pair."
             )
 
     def build(self, example_states: Any) -> None:
@@ -71,29 +90,46 @@ class QNetwork:
             self(tf.nest.map_structure(tf.constant, example_states))
 
     def __call__(self, states: Any, seed: tf.Tensor | None = None, training: bool = False) -> Values:
-        """Evaluates states, [batch, stack, ...]. Without a seed, no noise is added and no fraction is drawn."""
-        if self.combiner is None:
-            return self.head(self._encoded(_stack_last(states), training), seed, training=training)
-        tables = [self._encoded(table, training) for table in (states.texts, states.action_texts)]
-        state, pairs = self.combiner(*tables, states, seed, training=training)
-        offered = tf.broadcast_to(states.offer != PADDING, pairs.shape[:2])
-        return self.head(state, seed, training=training, pairs=pairs, offered=offered)
+        """Evaluates a batch of states. Without a seed, no noise is added and no fraction is drawn."""
+        actions, width = {}, self._num_actions
+        if self._preprocess:
+            features = encoded(self.encoder, self._preprocess(states), training)
+        else:
+            assert self.combiner is not None
+            tables = [encoded(self.encoder, table, training) for table in (states.texts, states.action_texts)]
+            features, pairs = self.combiner(*tables, states, seed, training=training)
+            actions = {"pairs": pairs, "offered": tf.broadcast_to(states.offer != PADDING, pairs.shape[:2])}
+            width = pairs.shape[1]
+        output = self.head(features, *[seed][: self._head_takes_seed], training=training, **actions)
+        return output._replace(features=features) if type(output) is Values else self._values(output, features, width)
 
-    def _encoded(self, observations: tf.Tensor, training: bool) -> tf.Tensor:
-        features = self.encoder(observations, training=training)
-        if features.shape.rank != 2:
-            raise UserError(f"{type(self.encoder).__name__} must return [batch, features], not {features.shape}.")
-        return tf.cast(features, tf.float32)
+    def _values(self, output: Any, features: tf.Tensor, width: int) -> Any:
+        """Gives the output of a user's head all the fields of `Values`, beside its own."""
+        fields = {"q_values": output} if tf.is_tensor(output) else output
+        if not isinstance(fields, dict):
+            fields = output._asdict() if hasattr(output, "_asdict") else getattr(output, "__dict__", {})
+        if not tf.is_tensor(fields.get("q_values")) or fields["q_values"].shape[1:] != [width]:
+            shapes = tf.nest.map_structure(lambda each: getattr(each, "shape", each), output)
+            raise UserError(
+                f"The head {type(self.head).__name__} must return Q-values of the shape [batch, {width}], or a dict "
+                f"that has them as 'q_values'. It returned {shapes}."
+            )
+        return types.SimpleNamespace(**{**Values._field_defaults, "features": features, **fields})
 
     @property
     def variables(self) -> dict[str, Any]:
-        """All that changes in training, by names that are the same in every process."""
+        """All the variables that change in training, by names that are the same in every process."""
         encoder = {f"encoder/{index}": variable for index, variable in enumerate(self.encoder.variables)}
         backbone = {f"backbone/{name}": v for name, v in getattr(self.encoder, "backbone_variables", {}).items()}
-        combiner = {} if self.combiner is None else _by_name("combiner", self.combiner)
-        heads = getattr(self.head, "parts", {"head": self.head})
-        in_heads = {name: v for role, head in heads.items() for name, v in _by_name(role, head).items()}
-        return encoder | backbone | combiner | in_heads
+        layers = {"combiner": self.combiner} if self.combiner else {}
+        layers |= self.head.parts if is_built_in(self.head) and hasattr(self.head, "parts") else {"head": self.head}
+        # Keras numbers unnamed layers through the whole process, so a user's layers are known by their order.
+        named = {
+            _path(role, variable) if is_built_in(layer) else f"{role}/{index}": variable
+            for role, layer in layers.items()
+            for index, variable in enumerate(layer.variables)
+        }
+        return encoder | backbone | named
 
     @property
     def trainable_variables(self) -> list[Any]:
@@ -101,60 +137,69 @@ class QNetwork:
 
     @property
     def computes_in_float16(self) -> bool:
-        return bool(self.encoder.compute_dtype == "float16")
+        return any(each.compute_dtype == "float16" for each in self.encoders)
+
+    @property
+    def encoders(self) -> list[Any]:
+        """The encoder, or a DictEncoder's own ones."""
+        has_entries = is_built_in(self.encoder) and hasattr(self.encoder, "entries")
+        return list(self.encoder.entries.values()) if has_entries else [self.encoder]
 
     def weights(self) -> dict[str, np.ndarray]:
         return {name: np.array(variable.numpy()) for name, variable in self.variables.items()}
 
-    def load_matching(self, weights: Mapping[str, np.ndarray]) -> list[str]:
-        """Takes each weight whose name and shape fit. Returns the variables that got none."""
-        unmatched = []
+    def load_matching(self, weights: Mapping[str, np.ndarray]) -> tuple[list[str], list[str]]:
+        """Takes each weight whose name and shape fit. Returns the variables that got none, and the unused weights."""
+        unmatched, unused = [], dict(weights)
         for name, variable in self.variables.items():
-            if name in weights and weights[name].shape == tuple(variable.shape):
-                variable.assign(weights[name])
+            # Format 1 named the variables of a user's head by their paths.
+            key = _path("head", variable) if name not in weights and name.startswith("head/") else name
+            if key in unused and unused[key].shape == tuple(variable.shape):
+                variable.assign(unused.pop(key))
             else:
                 unmatched.append(name)
-        return unmatched
+        return unmatched, sorted(unused)
 
     def load(self, weights: Mapping[str, np.ndarray]) -> None:
-        misfits = [*self.load_matching(weights), *sorted(weights.keys() - self.variables.keys())]
-        if misfits:
+        unmatched, unused = self.load_matching(weights)
+        if misfits := list(dict.fromkeys(unmatched + unused)):
             raise UserError(
                 f"The saved weights do not fit the configured network: {', '.join(misfits[:5])} "
                 "are missing, left over or of another shape."
             )
 
 
-def _by_name(role: str, layer: keras.layers.Layer) -> dict[str, Any]:
-    named = {"/".join([role, *variable.path.split("/")[-2:]]): variable for variable in layer.variables}
-    if len(named) < len(layer.variables):
-        raise UserError(f"The layers and weights of {type(layer).__name__} need distinct names.")
-    return named
+def is_built_in(layer: Any) -> bool:
+    return type(layer).__module__.startswith("dopamine_lm.")
 
 
-def _default_encoder(spec: EnvSpec) -> Callable[[], Any]:
-    blank = spec.blank_observation()
-    if isinstance(blank, str):
-        return TransformerEncoder
-    return NatureCNN if blank.ndim in (2, 3) and min(blank.shape[:2]) >= SMALLEST_IMAGE else MLP
-
-
-def _make(role: str, factory: Callable[..., Any], *arguments: Any) -> Any:
+def make_layer(setting: str, factory: Callable[..., Any], *arguments: Any) -> Any:
     if isinstance(factory, keras.layers.Layer):
         raise UserError(
-            f"DQNAgent.{role} takes a class, because the target network needs a layer of its own. "
+            f"{setting} takes a class, because the target network needs a layer of its own. "
             f"Write @{type(factory).__name__} without parentheses."
         )
-    layer = factory(*arguments)
+    try:
+        layer = factory(*arguments)
+    except TypeError as error:
+        if "positional argument" not in str(error):
+            raise
+        given = "the number of actions" if arguments else "no arguments"
+        raise UserError(f"{setting} is called with {given}: {str(error).splitlines()[0]}.") from None
     if not isinstance(layer, keras.layers.Layer):
-        raise UserError(f"DQNAgent.{role} must make a Keras 3 layer, and made a {type(layer).__name__}.")
+        raise UserError(f"{setting} must make a Keras 3 layer, and made a {type(layer).__name__}.")
     return layer
 
 
-def _stack_last(states: tf.Tensor) -> tf.Tensor:
-    """[batch, stack, ...] to [batch, ..., stack]. A stack of one has no axis, and colours join the stack's."""
-    if states.shape[1] == 1:
-        return states[:, 0]
-    rank = states.shape.rank
-    stacked = tf.transpose(states, [0, *range(2, rank), 1])
-    return tf.reshape(stacked, [-1, *stacked.shape[1:3], stacked.shape[3] * stacked.shape[4]]) if rank == 5 else stacked
+def encoded(encoder: Any, observations: Any, training: bool, **extras: Any) -> Any:
+    features = encoder(observations, training=training, **extras)
+    if isinstance(features, Prefix):  # the token head also reads the candidates
+        return features
+    if not tf.is_tensor(features) or features.shape.rank != 2:
+        shapes = tf.nest.map_structure(lambda each: getattr(each, "shape", each), features)
+        raise UserError(f"{type(encoder).__name__} must return [batch, features], not {shapes}.")
+    return tf.cast(features, tf.float32)
+
+
+def _path(role: str, variable: Any) -> str:
+    return "/".join([role, *variable.path.split("/")[-2:]])

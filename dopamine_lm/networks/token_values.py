@@ -11,7 +11,7 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.lm.decoders import decoder_of
-from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.lm.language_model import LanguageModel, Prefix
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.networks.pooling import Standardize, masked_mean
 from dopamine_lm.utils.padding import PADDING
@@ -31,22 +31,22 @@ class PrefixEncoder(keras.layers.Layer):
     def backbone_variables(self) -> dict[str, tf.Variable]:
         return {} if self.model.frozen else self.backbone.top_variables(self.model.trainable_layers)
 
-    def call(self, vectors: tf.Tensor) -> tf.Tensor:
+    def call(self, prefix: Prefix) -> Prefix:
         if self.model.frozen:
-            return vectors
-        prefix = self.model.layout.unpack(vectors)
-        completion = tf.cast(prefix.completion, tf.int32)[:, :-1]  # no state follows the last token
-        states = self.decoder.read(tf.cast(prefix.context, tf.int32), completion)
+            return prefix
+        completion = prefix.completion[:, :-1]  # no state follows the last token
+        states = self.decoder.read(prefix.context, completion)
         steps, count = tf.range(states.shape[1]), tf.math.count_nonzero(completion != PADDING, 1, True, tf.int32)
-        return tf.concat([*prefix[:-1], masked_mean(states, steps == count), masked_mean(states, steps <= count)], 1)
+        newest, mean = masked_mean(states, steps == count), masked_mean(states, steps <= count)
+        return prefix._replace(context=tf.concat([newest, mean], axis=1))
 
 
 @configurable("num_actions", "model")
 class TokenHead(keras.layers.Layer):
     """A state's value, plus each candidate's embedding along a direction that the state chooses.
 
-    What is learned of one token so carries over to its kin, and a candidate costs one dot product. It starts at 0,
-    where the policy is the untuned model.
+    So what is learned of one token carries over to similar ones, and a candidate costs one dot product. The Q-values
+    start at 0, where the policy is the untuned model.
 
     Args:
         hidden_sizes: ReLU layers on the model's states and the completion so far.
@@ -60,8 +60,7 @@ class TokenHead(keras.layers.Layer):
         self.state_value = keras.layers.Dense(1, kernel_initializer="zeros", name="state_value")
         self.direction = keras.layers.Dense(model.backbone.width + 1, kernel_initializer="zeros", name="direction")
 
-    def call(self, vectors: tf.Tensor, seed: tf.Tensor | None = None, training: bool = False) -> Values:
-        prefix = self.model.layout.unpack(vectors)
+    def call(self, prefix: Prefix, seed: tf.Tensor | None = None, training: bool = False) -> Values:
         written = tf.cast(prefix.completion != PADDING, tf.float32)
         bag = tf.einsum("bt,btw->bw", written, self._embedded(prefix.completion))
         features = self.standardize(tf.concat([prefix.context, bag, written], axis=1), training=training)
@@ -76,7 +75,7 @@ class TokenHead(keras.layers.Layer):
         return Values(self.state_value(features) + advantages, log_prior=prefix.log_prior)
 
     def _embedded(self, tokens: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self.model.backbone.token_embeddings, tf.maximum(tf.cast(tokens, tf.int32), 0)) / self._spread
+        return tf.gather(self.model.backbone.token_embeddings, tf.maximum(tokens, 0)) / self._spread
 
     @functools.cached_property
     def _spread(self) -> float:

@@ -1,4 +1,4 @@
-"""Text through a pretrained transformer: frozen in front of replay, or trainable behind it."""
+"""Encodes text with a pretrained transformer. A frozen one runs before replay, and a trainable one in each update."""
 
 import os
 from typing import Literal
@@ -20,7 +20,7 @@ from dopamine_lm.utils.padding import PADDING
 
 DtypePolicy = Literal["float32", "mixed_bfloat16", "mixed_float16"]
 
-_HASH_SHARE = 0.5  # of an embedding's size: about what another word would change
+_HASH_SHARE = 0.5  # relative to an embedding's spread; about as much as changing one word
 
 
 @parts.configurable()
@@ -29,7 +29,7 @@ class TransformerEncoder(keras.layers.Layer):
 
     Args:
         model_name: a Hub name or a folder.
-        revision: a Hub commit or tag. The run records the one that it got, and keeps to it.
+        revision: a Hub commit or tag. The run records the one that it got, and continues with it.
         trainable_layers: how many of the top blocks learn. 'all' trains the embeddings too.
         max_length: in tokens; a longer text loses its beginning. None is the model's limit, up to 512.
         dtype_policy: what the transformer computes in. Its output is float32.
@@ -60,8 +60,8 @@ class TransformerEncoder(keras.layers.Layer):
         return {} if self.frozen else self.backbone.top_variables(self.trainable_layers)
 
     def prepare(self, text: str) -> tuple[np.ndarray, bool]:
-        tokens, truncated = self.backbone.tokenize(text)
-        is_legible = not self.backbone.has_unknown_words(tokens)
+        tokens, truncated = self.backbone.tokenizer.tokenize(text)
+        is_legible = not self.backbone.tokenizer.has_unknown_words(tokens)
         if not is_legible and not self._has_warned:
             self._has_warned = True
             warn(

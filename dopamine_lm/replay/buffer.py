@@ -1,83 +1,67 @@
-"""Replay: a ring of observations, each stored once, and a ring of n-step transitions that point into it.
+"""The replay buffer. It stores each step once, and makes frame stacks and n-step returns when it samples.
 
-A row of either ring never changes once it is written, so a checkpoint saves only the new rows.
+There are two rings. A row of `steps` holds an observation, the action and reward that led to it, and the slot of the
+observation before. A row of `windows` names the first of `window_length` consecutive steps, and is added once they
+have all happened or their episode has ended. Rows never change, so a checkpoint saves only the new ones.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dopamine_lm.errors import UserError
 from dopamine_lm.replay.samplers import Sampler
-from dopamine_lm.replay.stores import Store
-from dopamine_lm.replay.text_stores import TextStateStore
+from dopamine_lm.replay.stores import Store, index_states
+from dopamine_lm.replay.windows import Batch, Window
 from dopamine_lm.utils.machine_memory import require_memory
 
-
-class Batch(NamedTuple):
-    """B transitions among A actions. A loss gets them as tensors."""
-
-    observations: Any  # [B, ...], to be passed to a network
-    action_mask: Any  # [B, A] bool, true where an action is allowed
-    actions: Any  # [B] int32
-    rewards: Any  # [B] float32, discounted and summed over up to n steps
-    discounts: Any  # [B] float32, gamma to the power of those steps, or 0 after a true ending
-    next_observations: Any  # [B, ...], after those steps
-    next_action_mask: Any  # [B, A] bool
-    weights: Any  # [B] float32 importance weights
+_BYTES_PER_ROW = 32  # beside the observation and its mask
 
 
 @dataclasses.dataclass
 class _OpenEpisode:
-    stack: list[int]  # the slots of the newest observations, oldest first
-    waiting: list[tuple[list[int], int, float]]  # stack, action and reward of the steps short of n successors
+    newest: int  # the slot of its last observation
+    waiting: list[int]  # the slots of the steps whose windows are not complete yet
 
 
 class Replay:
     def __init__(
-        self,
-        store: Store,
-        sampler: Sampler,
-        blank: Any,
-        *,
-        capacity: int,
-        num_actions: int,
-        stack_size: int,
-        horizon: int,
-        gamma: float,
+        self, store: Store, sampler: Sampler, *, capacity: int, num_actions: int, stack_size: int, window_length: int
     ) -> None:
-        self.capacity = capacity
-        self._store, self._sampler = store, sampler
-        self._stack_size, self._horizon, self._gamma = stack_size, horizon, gamma
-        self._bytes_beside_observation = num_actions + 8 * stack_size + 28
-        self._require_memory(blank)
+        self.capacity, self.window_length = capacity, window_length
+        self._store, self._sampler, self._stack_size, self._num_actions = store, sampler, stack_size, num_actions
+        self._require_memory(store.blank)
         store.allocate(capacity)
         sampler.allocate(capacity)
 
-        self._observation_count = 0
+        self._step_count = 0
         self._forbidden = np.zeros((capacity, num_actions), bool)
-        # Overwriting an observation evicts the transitions numbered below its entry here.
-        self._evicts_below = np.zeros(capacity, np.int64)
-
-        self._first_transition = self._transition_count = 0
-        self._stacks = np.zeros((capacity, 2, stack_size), np.int32)  # before and after
         self._actions = np.zeros(capacity, np.int32)
         self._rewards = np.zeros(capacity, np.float32)
-        self._discounts = np.zeros(capacity, np.float32)
+        self._terminals = np.zeros(capacity, bool)
+        self._previous = np.zeros(capacity + 1, np.int32)
+        self._previous[capacity] = capacity  # the store's blank slot comes before every episode
+
+        self._first_window = self._window_count = 0
+        self._first_steps = np.zeros(capacity, np.int32)
+
+        # These two follow from the rows, and are not saved.
+        self._onward = np.zeros(capacity, np.int32)  # a step's successor, or itself where a return stops
+        self._evicts_below = np.zeros(capacity, np.int64)  # overwriting a step evicts the windows numbered below this
 
         self._lanes: list[_OpenEpisode] = []
 
     def __len__(self) -> int:
-        return self._transition_count - self._first_transition
+        return self._window_count - self._first_window
 
     def begin_episode(self, lane: int, observation: Any, action_mask: np.ndarray | None) -> None:
         """Starts a lane's episode. One that is still open there counts as cut."""
         if lane == len(self._lanes):
             self._add_lane(observation)
-        self._complete(self._lanes[lane], len(self._lanes[lane].waiting), terminal=False)
-        padding = [self.capacity] * (self._stack_size - 1)
-        self._lanes[lane].stack = [*padding, self._add_observation(observation, action_mask)]
+        episode = self._lanes[lane]
+        self._complete(episode, len(episode.waiting))
+        episode.newest = self._add_step(self.capacity, 0, 0.0, observation, action_mask, False)
 
     def add(
         self,
@@ -91,124 +75,167 @@ class Replay:
     ) -> None:
         """Adds a step. `terminal` stops returns and bootstrapping; `last` alone is a cut, which bootstraps."""
         episode = self._lanes[lane]
-        episode.waiting.append((episode.stack, action, reward))
-        episode.stack = [*episode.stack[1:], self._add_observation(observation, action_mask)]
+        episode.newest = self._add_step(episode.newest, action, reward, observation, action_mask, terminal)
+        if episode.waiting:
+            self._onward[episode.waiting[-1]] = episode.newest
+        episode.waiting.append(episode.newest)
         if terminal or last:
-            self._complete(episode, len(episode.waiting), terminal)
-        elif len(episode.waiting) == self._horizon:
-            self._complete(episode, 1, terminal=False)
+            self._complete(episode, len(episode.waiting))
+        elif len(episode.waiting) == self.window_length:
+            self._complete(episode, 1)
 
-    def current_states(self) -> Any:
-        """Returns what each lane acts on: [lanes, stack, ...]."""
-        return self._store.take(np.array([episode.stack for episode in self._lanes]))
+    def sample(self, batches: int, batch_size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the slots of windows and their importance weights, both [batches, batch_size]."""
+        return self._sampler.sample(self.live_rows("windows"), (batches, batch_size), rng)
 
-    def current_masks(self) -> np.ndarray:
-        return self._masks(np.array([episode.stack[-1] for episode in self._lanes]))
+    def transitions(self, slots: np.ndarray, horizon: int, gamma: float) -> Batch:
+        """Returns the first `horizon` steps of each window as one transition, without weights."""
+        first = last = self._first_steps.take(slots)
+        returns, discounts = self._rewards.take(first), np.full(slots.shape, gamma, np.float32)
+        if horizon > 1:
+            steps, valid = self._follow(first, horizon)
+            powers = gamma ** np.arange(horizon + 1)
+            returns = np.einsum("t,t...", powers[:-1], self._rewards.take(steps) * valid).astype(np.float32)
+            last, discounts = steps[-1], powers.take(valid.sum(axis=0)).astype(np.float32)
+        discounts[self._terminals.take(last)] = 0
+        ends = np.array([self._previous.take(first), last])
+        states, masks = self._states(ends), self._masks(ends)  # both ends at once, so that texts are padded alike
+        before, after = index_states(states, 0), index_states(states, 1)
+        return Batch(before, masks[0], self._actions.take(first), returns, discounts, after, masks[1], None)
 
-    def sample(self, batches: int, batch_size: int, rng: np.random.Generator) -> tuple[np.ndarray, Batch]:
-        """Returns slots for `update_priorities`, and batches stacked on a first axis."""
-        slots, weights = self._sampler.sample(self.live_rows("transitions"), (batches, batch_size), rng)
-        return slots, self.transitions(slots)._replace(weights=weights)
-
-    def transitions(self, slots: np.ndarray) -> Batch:
-        stacks = np.moveaxis(self._stacks.take(slots, axis=0), -2, 0)
-        states = self._store.take(stacks)  # in one call, so that texts are padded alike
-        before, after = states if isinstance(states, np.ndarray) else map(states._make, zip(*states, strict=True))
-        masks = self._masks(stacks[..., -1])
-        actions, rewards, discounts = self._actions[slots], self._rewards[slots], self._discounts[slots]
-        return Batch(before, masks[0], actions, rewards, discounts, after, masks[1], None)
+    def windows(self, slots: np.ndarray, length: int) -> Window:
+        """Returns the first `length` steps of each window. Their time axis comes just before the batch's."""
+        steps, valid = self._follow(self._first_steps.take(slots), length)
+        seen = np.concatenate([self._previous.take(steps[:1]), steps])
+        seen, steps, valid = (np.moveaxis(array, 0, -2) for array in (seen, steps, valid))
+        rewards, terminals = self._rewards.take(steps) * valid, self._terminals.take(steps) & valid
+        return Window(self._states(seen), self._masks(seen), self._actions.take(steps), rewards, terminals, valid)
 
     def update_priorities(self, slots: np.ndarray, errors: np.ndarray) -> None:
         self._sampler.update(slots, errors)
 
+    def open_episodes(self) -> list[tuple[tuple[Any, ...], np.ndarray]]:
+        """Returns each lane's newest stack of observations, as they were added, and its action mask."""
+        newest = np.array([episode.newest for episode in self._lanes], np.int32)
+        stacks = [tuple(map(self._store.get, stack)) for stack in self._stacks(newest).tolist()]
+        return list(zip(stacks, ~self._forbidden[newest], strict=True))
+
     def live_rows(self, ring: str) -> range:
-        if ring == "transitions":
-            return range(self._first_transition, self._transition_count)
-        return range(max(0, self._observation_count - self.capacity), self._observation_count)
+        if ring == "windows":
+            return range(self._first_window, self._window_count)
+        return range(max(0, self._step_count - self.capacity), self._step_count)
 
     def export_rows(self, ring: str, rows: range) -> dict[str, Any]:
         slots = np.arange(rows.start, rows.stop) % self.capacity
         exported = {name: column[slots] for name, column in self._columns(ring).items()}
-        return exported | self._store.export(slots) if ring == "observations" else exported
+        return exported | self._store.export(slots) if ring == "steps" else exported
 
     def restore_rows(self, ring: str, rows: range, exported: dict[str, Any]) -> None:
         slots = np.arange(rows.start, rows.stop) % self.capacity
         for name, column in self._columns(ring).items():
             column[slots] = exported[name]
-        if ring == "observations":
+        if ring == "steps":
             self._store.restore(slots, exported)
 
     def state(self) -> dict[str, Any]:
         """Returns everything but the rows."""
         return {
-            "observation_count": self._observation_count,
-            "first_transition": self._first_transition,
-            "transition_count": self._transition_count,
+            "step_count": self._step_count,
+            "first_window": self._first_window,
+            "window_count": self._window_count,
             "lanes": [dataclasses.asdict(episode) for episode in self._lanes],
             "sampler": self._sampler.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         """Call after `restore_rows`."""
-        self._observation_count = state["observation_count"]
-        self._first_transition, self._transition_count = state["first_transition"], state["transition_count"]
+        self._step_count = state["step_count"]
+        self._first_window, self._window_count = state["first_window"], state["window_count"]
         self._lanes = [_OpenEpisode(**episode) for episode in state["lanes"]]
         self._sampler.restore(state["sampler"])
-        numbers = np.arange(self._first_transition, self._transition_count)
-        stacks = self._stacks[numbers % self.capacity, 0]
+
+        numbers = np.arange(self._first_window, self._window_count)
+        firsts = self._first_steps[numbers % self.capacity]
+        stacks = self._stacks(self._previous[firsts])
         oldest = stacks[np.arange(len(stacks)), (stacks == self.capacity).sum(axis=1)]
         np.maximum.at(self._evicts_below, oldest, numbers + 1)
 
+        steps = np.concatenate([firsts, np.array([slot for each in self._lanes for slot in each.waiting], np.int32)])
+        self._onward[steps] = steps
+        continuing = steps[~self._terminals[self._previous[steps]]]
+        self._onward[self._previous[continuing]] = continuing
+
+    def _follow(self, first: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the slots of `length` steps on a new first axis, and which of them are before the episode's end."""
+        if not 1 <= length <= self.window_length:
+            raise UserError(f"Replay's windows have up to {self.window_length} steps, and {length} were asked for.")
+        steps = np.empty((length, *first.shape), np.int32)
+        steps[0] = first
+        for index in range(1, length):
+            steps[index] = self._onward.take(steps[index - 1])
+        valid = np.ones(steps.shape, bool)
+        valid[1:] = steps[1:] != steps[:-1]
+        return steps, valid
+
+    def _stacks(self, newest: np.ndarray) -> np.ndarray:
+        stacks = np.empty((*newest.shape, self._stack_size), np.int32)
+        stacks[..., -1] = newest
+        for index in range(self._stack_size - 1, 0, -1):
+            stacks[..., index - 1] = self._previous.take(stacks[..., index])
+        return stacks
+
+    def _states(self, slots: np.ndarray) -> Any:
+        return self._store.take(self._stacks(slots))
+
     def _masks(self, slots: np.ndarray) -> np.ndarray:
-        if not self._forbidden.shape[1] and isinstance(self._store, TextStateStore):
-            return self._store.offered(slots)
-        return ~self._forbidden.take(slots, axis=0)
+        if self._num_actions:
+            return ~self._forbidden.take(slots, axis=0)
+        return self._store.offered(slots)  # type: ignore[attr-defined]  # the states list their own actions
 
     def _columns(self, ring: str) -> dict[str, np.ndarray]:
-        if ring == "observations":
-            return {"forbidden": self._forbidden}
+        if ring == "windows":
+            return {"first_steps": self._first_steps}
         return {
-            "stacks": self._stacks,
+            "forbidden": self._forbidden,
             "actions": self._actions,
             "rewards": self._rewards,
-            "discounts": self._discounts,
+            "terminals": self._terminals,
+            "previous": self._previous,
         }
 
     def _require_memory(self, observation: Any) -> None:
-        require_memory(self.capacity, self._store.bytes_per_observation(observation) + self._bytes_beside_observation)
+        row_bytes = self._store.bytes_per_observation(observation) + self._num_actions + _BYTES_PER_ROW
+        require_memory(self.capacity, row_bytes)
 
     def _add_lane(self, observation: Any) -> None:
         self._require_memory(observation)  # only a real frame shows how well frames compress
-        self._lanes.append(_OpenEpisode([], []))
-        # A lane writes up to two observations a step, and none that an open episode needs may be overwritten.
-        needed = 2 * len(self._lanes) * (self._stack_size + self._horizon)
-        if self.capacity < needed:
+        self._lanes.append(_OpenEpisode(self.capacity, []))
+        # A lane writes up to two rows a step, and none that an open episode needs may be overwritten.
+        if self.capacity < 2 * len(self._lanes) * (self._stack_size + self.window_length):
             raise UserError(
-                f"DQNAgent.replay_capacity is {self.capacity}, too small to hold the open episodes. It must "
-                "be at least 2 * Runner.num_envs * (DQNAgent.stack_size + DQNAgent.update_horizon)."
+                f"DQNAgent.replay_capacity is {self.capacity}, too small to hold the open episodes. It must be at "
+                "least 2 * Runner.num_envs * (DQNAgent.stack_size + DQNAgent.update_horizon or the loss's window)."
             )
 
-    def _add_observation(self, observation: Any, action_mask: np.ndarray | None) -> int:
-        slot = self._observation_count % self.capacity
-        self._observation_count += 1
-        self._first_transition = max(self._first_transition, self._evicts_below.item(slot))
+    def _add_step(
+        self, previous: int, action: int, reward: float, observation: Any, mask: np.ndarray | None, terminal: bool
+    ) -> int:
+        slot = self._step_count % self.capacity
+        self._step_count += 1
+        self._first_window = max(self._first_window, self._evicts_below.item(slot))
         self._store.put(slot, observation)
-        self._forbidden[slot] = False if action_mask is None else ~action_mask
+        self._forbidden[slot] = False if mask is None else ~mask
+        self._actions[slot], self._rewards[slot], self._terminals[slot] = action, reward, terminal
+        self._previous[slot], self._onward[slot] = previous, slot
         return slot
 
-    def _complete(self, episode: _OpenEpisode, count: int, terminal: bool) -> None:
-        """Turns the oldest waiting steps into transitions that end at the newest observation."""
-        total, discount, sums = 0.0, 1.0, []
-        for _, _, reward in reversed(episode.waiting):
-            total, discount = reward + self._gamma * total, discount * self._gamma
-            sums.append((total, discount))
-        completed, episode.waiting = episode.waiting[:count], episode.waiting[count:]
-        for stack, action, _ in completed:
-            total, discount = sums.pop()
-            slot = self._transition_count % self.capacity
-            self._transition_count += 1
-            self._stacks[slot] = stack, episode.stack
-            self._actions[slot] = action
-            self._rewards[slot] = total
-            self._discounts[slot] = 0.0 if terminal else discount
-            self._evicts_below[stack[stack.count(self.capacity)]] = self._transition_count
+    def _complete(self, episode: _OpenEpisode, count: int) -> None:
+        """Adds the windows that begin with the episode's oldest `count` waiting steps."""
+        for first in episode.waiting[:count]:
+            self._first_steps[self._window_count % self.capacity] = oldest = first
+            self._window_count += 1
+            for _ in range(self._stack_size):
+                if (before := self._previous.item(oldest)) != self.capacity:
+                    oldest = before
+            self._evicts_below[oldest] = self._window_count
+        del episode.waiting[:count]

@@ -1,7 +1,8 @@
 """Cuts replay's rows into chunks that are written once."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.runs.checkpoint import Chunks
@@ -13,7 +14,7 @@ def live_chunks(replay: Replay, saved: Iterable[str]) -> Chunks:
     """Returns the saved chunks that still hold a live row, and new ones for the rows since."""
     saved_spans = [_parse(name) for name in saved]
     chunks = {}
-    for ring in ("observations", "transitions"):
+    for ring in ("steps", "windows"):
         live = replay.live_rows(ring)
         spans = [rows for saved_ring, rows in saved_spans if saved_ring == ring and rows.stop > live.start]
         unsaved = range(max((rows.stop for rows in spans), default=live.start), live.stop)
@@ -24,9 +25,13 @@ def live_chunks(replay: Replay, saved: Iterable[str]) -> Chunks:
 
 
 def restore_chunks(replay: Replay, chunks: Chunks) -> None:
-    # Oldest first: where a chunk is partly evicted, the later ones overwrite those slots.
-    for name in sorted(chunks, key=lambda name: _parse(name)[1].start):
-        replay.restore_rows(*_parse(name), chunks[name]())
+    for ring, rows, read in oldest_first(chunks):
+        replay.restore_rows(ring, rows, read())
+
+
+def oldest_first(chunks: Chunks) -> list[tuple[str, range, Callable[[], dict[str, Any]]]]:
+    """The order to restore them in: where a chunk is partly evicted, the later ones overwrite those slots."""
+    return sorted(((*_parse(name), read) for name, read in chunks.items()), key=lambda chunk: chunk[1].start)
 
 
 def _parse(name: str) -> tuple[str, range]:

@@ -1,8 +1,9 @@
-"""Where replay keeps observations: plain arrays or compressed frames. Texts have text_stores.py.
+"""The stores in which replay keeps observations: arrays, compressed images, and structures of those.
 
-A store has `capacity` slots, and one more that stays blank and pads an episode's first stacks.
+A store has `capacity` slots, and one more that stays blank and pads an episode's first frame stacks.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import lz4.block
@@ -11,16 +12,25 @@ import numpy as np
 _COMPRESS_FROM_BYTES = 2048
 _BYTES_OBJECT_OVERHEAD = 56
 
+Stack = Sequence[Any]  # an episode's newest observations, oldest first
+
 
 class Store(Protocol):
+    blank: Any
+
+    def batch(self, stacks: Sequence[Stack]) -> Any:
+        """Returns what `take` would if the stacks were stored. The policy acts on this."""
+
     def bytes_per_observation(self, observation: Any) -> int: ...
 
     def allocate(self, capacity: int) -> None: ...
 
     def put(self, slot: int, observation: Any) -> None: ...
 
+    def get(self, slot: int) -> Any: ...
+
     def take(self, slots: np.ndarray) -> Any:
-        """Returns an array of the shape [*slots.shape, *observation.shape], or a named tuple of arrays."""
+        """Maps slots [..., batch, stack] to states: an array, or a dict or named tuple of arrays."""
 
     def export(self, slots: np.ndarray) -> dict[str, Any]: ...
 
@@ -31,18 +41,31 @@ def array_store(blank: np.ndarray) -> Store:
     return FrameStore(blank) if blank.nbytes >= _COMPRESS_FROM_BYTES and blank.dtype == np.uint8 else ArrayStore(blank)
 
 
+def index_states(states: Any, index: int) -> Any:
+    """Indexes the first axis of every array in a structure."""
+    if isinstance(states, dict):
+        return {name: array[index] for name, array in states.items()}
+    return states[index] if isinstance(states, np.ndarray) else states._make(array[index] for array in states)
+
+
 class ArrayStore:
     def __init__(self, blank: np.ndarray) -> None:
-        self._blank = blank
+        self.blank = blank
+
+    def batch(self, stacks: Sequence[Stack]) -> np.ndarray:
+        return np.array(stacks, self.blank.dtype)
 
     def bytes_per_observation(self, observation: np.ndarray) -> int:
-        return self._blank.nbytes
+        return self.blank.nbytes
 
     def allocate(self, capacity: int) -> None:
-        self._rows = np.zeros((capacity + 1, *self._blank.shape), self._blank.dtype)
+        self._rows = np.zeros((capacity + 1, *self.blank.shape), self.blank.dtype)
 
     def put(self, slot: int, observation: np.ndarray) -> None:
         self._rows[slot] = observation
+
+    def get(self, slot: int) -> np.ndarray:
+        return self._rows[slot].copy()
 
     def take(self, slots: np.ndarray) -> np.ndarray:
         return self._rows.take(slots, axis=0)
@@ -55,26 +78,32 @@ class ArrayStore:
 
 
 class FrameStore:
-    """Images under LZ4, which shrinks an Atari frame 4 to 27 times and unpacks it in microseconds."""
+    """Compresses images with LZ4, which shrinks an Atari frame 4 to 27 times and unpacks it in microseconds."""
 
     def __init__(self, blank: np.ndarray) -> None:
-        self._blank = blank
+        self.blank = blank
+
+    def batch(self, stacks: Sequence[Stack]) -> np.ndarray:
+        return np.array(stacks)
 
     def bytes_per_observation(self, observation: np.ndarray) -> int:
         return len(_compress(observation)) + _BYTES_OBJECT_OVERHEAD
 
     def allocate(self, capacity: int) -> None:
-        self._frames = [_compress(self._blank)] * (capacity + 1)
+        self._frames = [_compress(self.blank)] * (capacity + 1)
 
     def put(self, slot: int, observation: np.ndarray) -> None:
         self._frames[slot] = _compress(observation)
+
+    def get(self, slot: int) -> np.ndarray:
+        return self.take(np.array(slot))
 
     def take(self, slots: np.ndarray) -> np.ndarray:
         wanted = slots.ravel().tolist()
         # A state and its successor share most of their frames.
         unpacked = {slot: lz4.block.decompress(self._frames[slot]) for slot in set(wanted)}
         pixels = np.frombuffer(b"".join([unpacked[slot] for slot in wanted]), np.uint8)
-        return pixels.reshape(*slots.shape, *self._blank.shape)
+        return pixels.reshape(*slots.shape, *self.blank.shape)
 
     def export(self, slots: np.ndarray) -> dict[str, Any]:
         return join_arrays([np.frombuffer(self._frames[slot], np.uint8) for slot in slots])
@@ -82,6 +111,48 @@ class FrameStore:
     def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
         for slot, frame in zip(slots, split_arrays(exported), strict=True):
             self._frames[slot] = frame.tobytes()
+
+
+class DictStore:
+    """Keeps each entry of a dict observation in a store of its own."""
+
+    def __init__(self, stores: Mapping[str, Store]) -> None:
+        self._stores = stores
+        self.blank = {name: store.blank for name, store in stores.items()}
+
+    def batch(self, stacks: Sequence[Stack]) -> dict[str, Any]:
+        return {
+            name: store.batch([[frame[name] for frame in stack] for stack in stacks])
+            for name, store in self._stores.items()
+        }
+
+    def bytes_per_observation(self, observation: dict[str, Any]) -> int:
+        return sum(store.bytes_per_observation(observation[name]) for name, store in self._stores.items())
+
+    def allocate(self, capacity: int) -> None:
+        for store in self._stores.values():
+            store.allocate(capacity)
+
+    def put(self, slot: int, observation: dict[str, Any]) -> None:
+        for name, store in self._stores.items():
+            store.put(slot, observation[name])
+
+    def get(self, slot: int) -> dict[str, Any]:
+        return {name: store.get(slot) for name, store in self._stores.items()}
+
+    def take(self, slots: np.ndarray) -> dict[str, Any]:
+        return {name: store.take(slots) for name, store in self._stores.items()}
+
+    def export(self, slots: np.ndarray) -> dict[str, Any]:
+        return {"entries": [store.export(slots) for store in self._stores.values()]}
+
+    def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
+        entries = exported.get("entries")
+        if entries is None:  # format 1 packed the entries of a language model's state into one vector
+            ends = np.cumsum([blank.size for blank in self.blank.values()])
+            entries = [{"rows": rows} for rows in np.split(exported["rows"], ends[:-1], axis=1)]
+        for store, entry in zip(self._stores.values(), entries, strict=True):
+            store.restore(slots, entry)
 
 
 def _compress(frame: np.ndarray) -> bytes:

@@ -1,7 +1,7 @@
-"""A text agent's state: the task, what it remembers, and the actions on offer. Each piece is encoded apart."""
+"""A text game's state, and batches of them: the task, the recent steps and the offered actions, each encoded apart."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,16 +21,18 @@ class TextState:
     observations: tuple[EncodedText, ...]  # newest first, and blank before the episode began
     past_actions: tuple[EncodedText, ...]
     offer: TextGroup
-    tried: np.ndarray  # int32 rows: a place in the offer, its uses in the episode, and those at this very sight
+    tried: (
+        np.ndarray
+    )  # int32 rows: a place in the offer, its uses in the episode, and its uses at this same observation
 
     @property
     def truncated(self) -> int:
-        """How many of the texts that this step brought were cut."""
+        """Counts the texts of the newest step that were too long for the encoder."""
         return self.observations[0].truncated + self.offer.truncated
 
 
 class TextStates(NamedTuple):
-    """B states among A actions. A text stands once in a table, and the rest are its row numbers or PADDING."""
+    """B states among A actions. Two tables hold each distinct text once, and the rest are row numbers or PADDING."""
 
     texts: Any  # [U, ...], tasks and observations
     action_texts: Any  # [V, ...]
@@ -41,14 +43,17 @@ class TextStates(NamedTuple):
     tried: Any  # [B, A, 2] float32
 
 
-def offer_width(states: Sequence[TextState]) -> int:
-    return bucket(max(len(state.offer.texts) for state in states), _FEWEST_ACTIONS)
+def offer_width(lengths: Iterable[int]) -> int:
+    return bucket(max(lengths), _FEWEST_ACTIONS)
 
 
 def batch_text_states(batches: Sequence[Sequence[TextState]], num_actions: int) -> TextStates:
     """Stacks batches of one size on a first axis. With `num_actions` 0, offers are padded like all the rest."""
     every = [state for batch in batches for state in batch]
-    shape, width = (len(batches), len(batches[0])), num_actions or offer_width(every)
+    shape, width = (
+        (len(batches), len(batches[0])),
+        num_actions or offer_width(len(state.offer.texts) for state in every),
+    )
     pieces = bucket(max(len(state.task.texts) for state in every), _FEWEST_TASK_PIECES)
     offers = {state.offer for state in every if state.offer.texts}
     is_shared = len(offers) == 1 and width >= _SHARED_FROM_ACTIONS
@@ -76,7 +81,7 @@ def batch_text_states(batches: Sequence[Sequence[TextState]], num_actions: int) 
 
 
 class TextTable:
-    """Numbers distinct texts as they come."""
+    """Gives each distinct text a row number."""
 
     def __init__(self) -> None:
         self.numbers: dict[EncodedText, int] = {}

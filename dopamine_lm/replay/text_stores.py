@@ -1,10 +1,11 @@
-"""Stores of references to encoded texts. They keep those texts in the cache, and save them with their features."""
+"""Replay's stores for text. They hold references, which keep the encoded texts in the cache."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dopamine_lm.replay.stores import join_arrays, split_arrays
+from dopamine_lm.replay.stores import Stack, index_states, join_arrays, split_arrays
 from dopamine_lm.replay.text_states import TextState, TextStates, TextTable, batch_text_states, offer_width
 from dopamine_lm.replay.texts import EncodedText, TextCache, batch_features
 
@@ -13,20 +14,25 @@ _STATE_OVERHEAD = 400  # bytes, of its Python objects
 
 class TextStore:
     def __init__(self, cache: TextCache) -> None:
-        self._cache = cache
+        self._cache, self.blank = cache, cache.blank
+
+    def batch(self, stacks: Sequence[Stack]) -> np.ndarray:
+        return batch_features([text for stack in stacks for text in stack]).reshape(len(stacks), len(stacks[0]), -1)
 
     def bytes_per_observation(self, observation: EncodedText) -> int:
         return 8  # the reference; how many distinct texts there will be is not known
 
     def allocate(self, capacity: int) -> None:
-        self._texts = np.empty(capacity + 1, object)
+        self._texts = np.full(capacity + 1, self.blank, object)
 
     def put(self, slot: int, observation: EncodedText) -> None:
         self._texts[slot] = observation
 
+    def get(self, slot: int) -> EncodedText:
+        return self._texts[slot]
+
     def take(self, slots: np.ndarray) -> np.ndarray:
-        features = batch_features(self._texts[slots.ravel()].tolist())
-        return features.reshape(*slots.shape, *features.shape[1:])
+        return batch_features(self._texts[slots.ravel()].tolist()).reshape(*slots.shape, -1)
 
     def export(self, slots: np.ndarray) -> dict[str, Any]:
         table = TextTable()
@@ -38,8 +44,11 @@ class TextStore:
 
 
 class TextStateStore:
-    def __init__(self, cache: TextCache, num_actions: int) -> None:
-        self._cache, self._num_actions = cache, num_actions
+    def __init__(self, cache: TextCache, blank: TextState, num_actions: int) -> None:
+        self._cache, self.blank, self._num_actions = cache, blank, num_actions
+
+    def batch(self, stacks: Sequence[Stack]) -> TextStates:
+        return index_states(batch_text_states([[stack[-1] for stack in stacks]], self._num_actions), 0)
 
     def bytes_per_observation(self, observation: TextState) -> int:
         return _STATE_OVERHEAD + 16 * len(observation.observations)
@@ -50,6 +59,9 @@ class TextStateStore:
     def put(self, slot: int, observation: TextState) -> None:
         self._states[slot] = observation
 
+    def get(self, slot: int) -> TextState:
+        return self._states[slot]
+
     def take(self, slots: np.ndarray) -> TextStates:
         """`slots` is [..., batch, 1], and each batch gets tables of its own."""
         batches = batch_text_states(self._states[slots.reshape(-1, slots.shape[-2])].tolist(), self._num_actions)
@@ -57,9 +69,8 @@ class TextStateStore:
 
     def offered(self, slots: np.ndarray) -> np.ndarray:
         """Returns the action masks, as wide as `take` makes the offers of these slots."""
-        states = self._states[slots.ravel()].tolist()
-        lengths = np.reshape([len(state.offer.texts) for state in states], (*slots.shape, 1))
-        return np.arange(offer_width(states)) < lengths
+        lengths = [len(state.offer.texts) for state in self._states[slots.ravel()].tolist()]
+        return np.arange(offer_width(lengths)) < np.reshape(lengths, (*slots.shape, 1))
 
     def export(self, slots: np.ndarray) -> dict[str, Any]:
         states, table = self._states[slots].tolist(), TextTable()

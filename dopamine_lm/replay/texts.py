@@ -29,7 +29,7 @@ class TextGroup:
 
 
 class TextCache:
-    """Finds a text for as long as anything refers to it, so replay's texts are never evicted."""
+    """Holds weak references, so a text stays encoded for exactly as long as replay or an episode refers to it."""
 
     def __init__(self, encode: Callable[[str], tuple[np.ndarray, bool]]) -> None:
         self._encode = encode

@@ -23,6 +23,13 @@ from dopamine_lm.sweeps.grid import Point, describe
 Source = str | os.PathLike[str]
 BASELINES = statements.SHIPPED.with_name("baselines")
 _NO_PART_OF_A_METHOD = {*SAFE_TO_CHANGE, "Runner.seed", "create_environment.name"}
+# Runs of format 1 lack these parameters, and count as having these values.
+_ADDED_SINCE_FORMAT_1 = {
+    ("DQNAgent.exploration", "None"),
+    ("DQNAgent.hooks", "()"),
+    ("DQNAgent.image_format", "None"),
+    ("ClassifierReward.as_pair", "None"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,13 +96,16 @@ def _runs_in(root: Path) -> Iterator[Path]:
 def _read_run(path: Path) -> _Run:
     folder, point = RunFolder(path), point_of(path)
     values = {each.name: each.value for each in folder.read_config() if isinstance(each, statements.Binding)}
+    if values.get("DQNAgent.encoder", "") is None:  # format 1 did not name the default encoder, but has its settings
+        built = {name.rpartition(".")[0] for name in values} & {"MLP", "NatureCNN", "TransformerEncoder"}
+        values["DQNAgent.encoder"] = statements.Reference(min(built, default=""), called=False)
     environment, kwargs = values.get("create_environment.name"), values.pop("create_environment.kwargs", None) or {}
     game = kwargs.pop("game", None) if isinstance(kwargs, dict) else None  # either may be a function's call
     task = task_name(environment if isinstance(environment, str | None) else render(environment), game)
     settings = frozenset(
         (name, render(value))
         for name, value in {**values, "create_environment.kwargs": kwargs}.items()
-        if name not in _NO_PART_OF_A_METHOD
+        if name not in _NO_PART_OF_A_METHOD and (name, render(value)) not in _ADDED_SINCE_FORMAT_1
     )
     axes = {name: _literal(text) for name, text in (point or {}).items()}
     variant = {name: text for name, text in (point or {}).items() if name != "create_environment.name"}
@@ -115,7 +125,7 @@ def _literal(text: str) -> Any:
 def _with_methods(runs: list[_Run]) -> Iterator[Curve]:
     """In a sweep a method is a point of the grid, on any task. Elsewhere it is the runs whose settings agree."""
     groups: dict[object, list[_Run]] = defaultdict(list)
-    repeats: dict[object, int] = defaultdict(int)  # one seed twice is two methods, such as before and after a change
+    repeats: dict[object, int] = defaultdict(int)  # a seed that occurs twice starts a second method
     for run in runs:
         kind = (run.sweep, frozenset(run.variant.items())) if run.sweep else run.settings
         repeats[kind, run.curve.task, run.curve.seed] += 1

@@ -39,19 +39,30 @@ class RunFolder:
 
     def holds_run(self) -> bool:
         """Also refuses a run whose format this release cannot read."""
-        return self._version() is not None
+        return self._versions() is not None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Runs a block that builds the run's parts. They read their inputs as the run's format says."""
-        with legacy.format_1.set_to(self._version() == 1 and self.checkpoints.any_saved()), warned.set_to(set()):
+        """Runs a block that builds the run's parts. They read their inputs as they did when the run began."""
+        _, began_in = self._versions() or (None, None)
+        with legacy.format_1.set_to(began_in == 1 and self.checkpoints.any_saved()), warned.set_to(set()):
             yield
 
-    def _version(self) -> int | None:
+    def upgrade_format(self) -> None:
+        """Call before a save, so that an earlier release refuses the new checkpoint instead of misreading it."""
+        version, began_in = self._versions() or (None, FORMAT_VERSION)
+        if version != FORMAT_VERSION:
+            content = json.dumps({"format_version": FORMAT_VERSION, "began_in": began_in})
+            files.replace_atomically(self._format_file, content.encode())
+
+    def _versions(self) -> tuple[int, int] | None:
+        """Returns the run's format, and the format that it began in."""
         if not self._format_file.is_file():
             return None
         try:
-            version = int(json.loads(self._format_file.read_bytes())["format_version"])
+            content = json.loads(self._format_file.read_bytes())
+            version = int(content["format_version"])
+            began_in = int(content.get("began_in", version))
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise UserError(
                 f'{self._format_file} is damaged. This release writes it as {{"format_version": {FORMAT_VERSION}}}.'
@@ -61,7 +72,7 @@ class RunFolder:
                 f"{self.path} has format version {version}, which is newer than the {FORMAT_VERSION} "
                 "that this release reads. Upgrade dopamine_lm."
             )
-        return version
+        return version, began_in
 
     def resume(self) -> Checkpoint | None:
         """Returns the checkpoint to continue from. None means that nothing was ever saved here."""

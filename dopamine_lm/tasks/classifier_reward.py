@@ -73,10 +73,10 @@ class ClassifierReward:
     def _tokenize(self, prompt: str, completion: str) -> np.ndarray:
         """Returns [2, length]: the token ids, and their types."""
         if self._as_pair:
-            tokens, types, truncated = self._backbone.tokenize_pair(prompt, completion)
+            tokens, types, truncated = self._backbone.tokenizer.tokenize_pair(prompt, completion)
         else:
             text = _joined(prompt, completion) if self._with_prompt else completion
-            tokens, truncated = self._backbone.tokenize(text)
+            tokens, truncated = self._backbone.tokenizer.tokenize(text)
             types = np.zeros_like(tokens)
         if truncated and not self._has_warned:
             self._has_warned = True

@@ -15,7 +15,7 @@ _BATCHES_IN_A_POOL = 8
 
 
 class PromptBatches:
-    """A small set is tokenized once. Of a large one, each batch is drawn from a random pool, so it starts at once."""
+    """Tokenizes a small set once. For a large one it tokenizes a random pool for each batch, to start quickly."""
 
     def __init__(self, rows: Sequence[Row], model: LanguageModel) -> None:
         self._rows, self._model = rows, model
@@ -26,14 +26,14 @@ class PromptBatches:
 
     @functools.cached_property
     def longest(self) -> int:
-        """The padded length that any prompt fits in. Only trainable layers need it: their states hold the prompt."""
+        """The longest prompt's padded length. Only trainable layers need it, because their states hold the prompt."""
         if self._model.frozen:
             return 0
-        most = self._model.backbone.most_tokens([row["prompt"] for row in self._rows])
+        most = self._model.backbone.tokenizer.most_tokens([row["prompt"] for row in self._rows])
         return padded_length(min(most, self._model.max_prompt_tokens))
 
     def draw(self, count: int, rng: np.random.Generator) -> list[Row]:
-        """Each prompt is as likely as any other."""
+        """Returns prompts of one padded length. Over many batches, each prompt is as likely as any other."""
         pool, lengths = self._rows, self._lengths
         if lengths is None:
             pool = [pool[index] for index in rng.integers(len(pool), size=_BATCHES_IN_A_POOL * count)]

@@ -1,17 +1,15 @@
 """Gathers an agent's training experience from batches of completions."""
 
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dopamine_lm.acting.decoding import Completion, TokenSampler, padded_left
-from dopamine_lm.envs.lanes import TimeStep
+from dopamine_lm.acting.decoding import Completion, TokenSampler
 from dopamine_lm.errors import UserError
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.tasks.prompt_batches import PromptBatches
-from dopamine_lm.training.agent import DQNAgent
+from dopamine_lm.tasks.writing import Writing
+from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.evaluation import EpisodeResult
 from dopamine_lm.utils.seeding import derive_seed
 from dopamine_lm.utils.tally import Tally
@@ -24,14 +22,15 @@ class CompletionCollector:
         self,
         task: Generation,
         prompts: PromptBatches,
+        writing: Writing,
         sampler: TokenSampler,
-        agent: DQNAgent,
+        agent: Agent,
         seed: int,
         clip_rewards: bool,
     ) -> None:
         self.tally = Tally()
         self._task, self._sampler, self._agent, self._seed = task, sampler, agent, seed
-        self._prompts, self._clip_rewards = prompts, clip_rewards
+        self._prompts, self._writing, self._clip_rewards = prompts, writing, clip_rewards
         self._batches = 0
 
     def step(self) -> None:
@@ -59,28 +58,7 @@ class CompletionCollector:
         return []
 
     def _remember(self, completion: Completion, reward: float) -> None:
-        (first, *later), actions = token_steps(self._sampler, [completion], [reward], self._prompts.longest)
+        (first, *later), actions = self._writing.episode([completion], [reward])
         self._agent.begin(0, first)
         for action, step in zip(actions, later, strict=True):
             self._agent.observe(0, action, step.clipped() if self._clip_rewards else step)
-
-
-def token_steps(
-    sampler: TokenSampler, turns: Sequence[Completion], rewards: Sequence[float], prompt_length: int
-) -> tuple[list[TimeStep], list[int]]:
-    """Makes one episode of these turns: a step before each token, and one after the last. Returns the actions too.
-
-    A cut dialogue has one turn more than rewards. It ends in the state before that turn, which keeps its value.
-    """
-    steps, earned = [], 0.0
-    for turn, reward in itertools.zip_longest(turns, rewards):
-        for prefix in turn.prefixes:
-            if not sampler.model.frozen:
-                prefix = prefix._replace(context=padded_left(turn.prompt, prompt_length))
-            steps.append(TimeStep(sampler.decoding.layout.pack(prefix), reward=earned))
-            earned = 0.0
-        earned = reward
-    if len(turns) == len(rewards):
-        steps.append(steps[-1]._replace(reward=earned, terminal=True))  # its state is never valued
-    steps[-1] = steps[-1]._replace(last=True)
-    return steps, [action for turn in turns[: len(rewards)] for action in turn.actions]

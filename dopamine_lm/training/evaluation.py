@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from dopamine_lm.acting.players import Decision, Players
-from dopamine_lm.acting.policy import Actor
-from dopamine_lm.envs.lanes import Episode, Lanes, TimeStep, logged_info
+from dopamine_lm.acting.policy import Policy
+from dopamine_lm.envs.lanes import Episode, Lanes, logged_info
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import warn
 from dopamine_lm.tasks.transcript import Transcript
 from dopamine_lm.utils.tally import Tally
@@ -34,7 +35,7 @@ class EpisodeResult:
 
 class Evaluation(NamedTuple):
     outcomes: list[EpisodeResult]
-    metrics: Mapping[str, float | None]  # of all the episodes together
+    metrics: Mapping[str, float | None]  # those that describe all the episodes together
     texts: dict[str, str]  # for TensorBoard, by tag
 
     @property
@@ -56,27 +57,27 @@ class Evaluation(NamedTuple):
 
 
 class Watcher(Protocol):
-    def add(self, before: TimeStep, choice: Decision, after: TimeStep) -> None: ...
+    def add(self, before: TimeStep, decision: Decision, after: TimeStep) -> None: ...
 
 
 StopCheck = Callable[[], None]  # raises if the run has been asked to stop
 Evaluator = Callable[[range, int | None, StopCheck], Evaluation]  # takes seeds, and Runner.evaluation_steps
 
 
-def on_lanes(actor: Actor, lanes: Lanes | None, epsilon: float) -> Evaluator:
+def on_lanes(policy: Policy, lanes: Lanes | None, epsilon: float) -> Evaluator:
     def evaluate(seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
         if lanes is None:
             return Evaluation([], {}, {})
         # Short, because TensorBoard's file gets one in each iteration.
-        transcript = Transcript(actor.spec, max_steps=50, max_characters=1000) if actor.spec.is_text else None
-        outcomes = play_episodes(actor, lanes, seeds, epsilon, min_steps, check, [transcript] if transcript else [])
+        transcript = Transcript(lanes.spec, max_steps=50, max_characters=1000) if policy.task.caches else None
+        outcomes = play_episodes(policy, lanes, seeds, epsilon, min_steps, check, [transcript] if transcript else [])
         return Evaluation(outcomes, {}, {} if transcript is None else {"Eval/Transcript": str(transcript)})
 
     return evaluate
 
 
 def play_episodes(
-    actor: Actor,
+    policy: Policy,
     lanes: Lanes,
     seeds: range,
     epsilon: float,
@@ -92,7 +93,7 @@ def play_episodes(
     rounds = 0
     unplayed = [iter(seeds[lane :: len(lanes)]) for lane in range(len(lanes))]
     outcomes: dict[int, EpisodeResult] = {}
-    players = Players(actor, len(lanes), epsilon)
+    players = Players(policy, len(lanes), epsilon)
     rngs: dict[int, np.random.Generator] = {}  # by lane, for the episodes in play
     fingerprints: dict[int, list[str]] = {}  # by lane, of its episode's steps
 
@@ -101,7 +102,7 @@ def play_episodes(
         has_played_enough = min_steps is not None and rounds * len(lanes) >= min_steps
         if not has_played_enough and (seed := next(unplayed[lane], None)) is not None:
             rngs[lane] = np.random.default_rng([seed, 1])  # not the environment's own stream
-            players.forget(lane)
+            players.begin_episode(lane)
             fingerprints[lane] = [lanes.reset(lane, seed).fingerprint()]
 
     for lane in range(len(lanes)):
@@ -109,13 +110,15 @@ def play_episodes(
     while rngs:
         before_step()
         seen = {lane: lanes.newest[lane] for lane in rngs}
-        choices = players.act(seen, rngs)
+        decisions = players.act(seen, rngs)
         rounds += 1
-        for lane, step in lanes.step([choices[i].action if i in choices else None for i in range(len(lanes))]).items():
+        for lane, step in lanes.step(
+            [decisions[i].action if i in decisions else None for i in range(len(lanes))]
+        ).items():
             episode = lanes.episodes[lane]
             fingerprints[lane].append(step.fingerprint())
             for watcher in watchers if episode.seed == seeds[0] else ():
-                watcher.add(seen[lane], choices[lane], step)
+                watcher.add(seen[lane], decisions[lane], step)
             if step.last:
                 outcomes[episode.seed] = EpisodeResult.of(episode, step, fingerprints[lane])
                 begin_next_episode(lane)

@@ -175,12 +175,13 @@ class Experiment:
             "steps": training.steps,
             "ends_iteration": finished["iteration"] if finished else None,
             "settings": self._settings,
-            "environment": dataclasses.asdict(training.spec),
+            "environment": training.spec and dataclasses.asdict(training.spec),
             "foreign_agent": training.foreign_agent,
         }
         progress = {"history": self._history, "training_seconds": self._training_seconds, "machine": _machine()}
         with self._folder.writing():
             snapshot = training.snapshot(len(self._history) - 1, checkpoints.saved_chunks)
+            self._folder.upgrade_format()
             checkpoints.save(
                 about,
                 snapshot.policy,
@@ -193,7 +194,7 @@ class Experiment:
 
 
 def _machine() -> dict[str, Any]:
-    """What the last bits of the arithmetic depend on."""
+    """Returns the facts on which the last bits of the arithmetic depend."""
     return {
         "the thread count": thread_count(),
         "the processor": " ".join([platform.machine(), *np.show_config("dicts")["SIMD Extensions"].get("found", [])]),

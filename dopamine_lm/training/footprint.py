@@ -4,17 +4,17 @@ import math
 
 import tensorflow as tf
 
-from dopamine_lm.acting.policy import Actor
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.weights import BYTES_PER_WEIGHT
+from dopamine_lm.tasks.task import Task
 from dopamine_lm.utils.machine_memory import machine_bytes
 
 
-def require_memory_for_updates(actor: Actor, batch_size: int, batches: int) -> None:
+def require_memory_for_updates(task: Task, batch_size: int, batches: int) -> None:
     """The estimate errs low, so that it refuses nothing that would have run."""
-    shapes = [variable.shape for variable in actor.network.trainable_variables]
+    shapes = [variable.shape for variable in task.network.trainable_variables]
     weights = sum(map(math.prod, shapes))
-    state_bytes = sum(array.nbytes for array in tf.nest.flatten(actor.states([actor.blank_state])))
+    state_bytes = sum(array.nbytes for array in tf.nest.flatten(task.example_states()))
     activations = sum(shape[-1] for shape in shapes if len(shape) > 1)
     needed = BYTES_PER_WEIGHT * weights + batch_size * (batches * 2 * state_bytes + 4 * activations)
     if needed > (available := machine_bytes()):

@@ -1,15 +1,14 @@
 """Trains an agent that is written to Dopamine's protocol, as Dopamine does: one whole episode at a time."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from dopamine_lm.envs.lanes import Lanes
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, located
+from dopamine_lm.runs import bundles
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.metrics import Metrics
-from dopamine_lm.training import bundles
 from dopamine_lm.training.evaluation import EpisodeResult, Evaluation, StopCheck
 from dopamine_lm.training.trainer import Snapshot
 from dopamine_lm.utils.seeding import derive_seed
@@ -72,7 +71,8 @@ class ForeignTraining:
         state = {"episodes": self._episodes}
         if hasattr(self._agent, "bundle_and_checkpoint"):
             self._folder.mkdir(parents=True, exist_ok=True)
-            state["bundle"] = bundles.encode(self._agent.bundle_and_checkpoint(str(self._folder), iteration))
+            bundle = self._agent.bundle_and_checkpoint(str(self._folder), iteration)
+            state["bundle"] = bundles.encode(bundle, "bundle_and_checkpoint()")
         return Snapshot({}, state, {})
 
     def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
@@ -94,7 +94,9 @@ class ForeignTraining:
         action = self._agent.begin_episode(step.raw_observation)
         while True:
             check()
-            step = lanes.step([self._index_of(action)])[0]
+            with located(f"{self.foreign_agent} chose {action!r}"):
+                index = self.spec.action_index(action)
+            step = lanes.step([index])[0]
             fingerprints.append(step.fingerprint())
             reward = step.clipped().reward if self._clip_rewards else step.reward
             if step.last or step.terminal:
@@ -104,9 +106,3 @@ class ForeignTraining:
                 action = self._agent.begin_episode(step.raw_observation)  # a life was lost
             else:
                 action = self._agent.step(reward, step.raw_observation)
-
-    def _index_of(self, action: Any) -> int:
-        first, count = self.spec.first_action, self.spec.num_actions
-        if not hasattr(action, "__index__") or not 0 <= (index := operator.index(action) - first) < count:
-            raise UserError(f"{self.foreign_agent} chose {action!r}. The actions are {first} to {first + count - 1}.")
-        return index

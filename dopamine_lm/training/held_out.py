@@ -6,16 +6,17 @@ import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.acting.exploration import best_allowed
+from dopamine_lm.learning.objective import Sample
 from dopamine_lm.networks.distributions import Values, require_finite
 from dopamine_lm.networks.implicit import policy_terms
-from dopamine_lm.replay.buffer import Batch, Replay
-from dopamine_lm.training.agent import DQNAgent
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.evaluation import Evaluation, StopCheck
 from dopamine_lm.utils.compiled import Compiled
 
 
 class HeldOutEvaluator:
-    """The mean loss, with the network as its own target, and how often the policy's first choice is the logged one.
+    """Reports the mean loss, with the network as its own target, and how often the policy picks the logged action.
 
     Args:
         is_possible: false for a logged token outside the model's top k. It counts as a miss, and has no loss.
@@ -24,7 +25,7 @@ class HeldOutEvaluator:
 
     def __init__(self, agent: DQNAgent, replay: Replay, is_possible: np.ndarray, beta: float | None) -> None:
         self._agent, self._replay, self._is_possible, self._beta = agent, replay, is_possible, beta
-        self._judged = Compiled(self._judge, agent.jit_compile)
+        self._scored = Compiled(self._score, agent.jit_compile)
 
     def __call__(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
         total, size = len(self._replay) if seeds else 0, self._agent.batch_size
@@ -32,9 +33,9 @@ class HeldOutEvaluator:
         for start in range(0, total, size):
             check()
             slots = np.arange(start, start + size) % total  # the last batch keeps its shape
-            batch = self._replay.transitions(slots)._replace(weights=np.ones(size, np.float32))
-            errors, scores = self._judged(batch)
-            choices = best_allowed(scores - self._agent.actor.repeat_penalties(batch.observations), batch.action_mask)
+            sample = self._agent.learner.read(self._replay, slots, np.ones(size, np.float32))
+            batch, (errors, scores) = sample.batch, self._scored(sample, np.array(self._agent.steps, np.int64))
+            choices = best_allowed(scores - self._agent.task.penalties(batch.observations), batch.action_mask)
             counts = self._is_possible[slots] & (np.arange(size) < total - start)
             require_finite(scores[batch.action_mask])
             loss += float(errors[counts].sum())
@@ -45,12 +46,12 @@ class HeldOutEvaluator:
         metrics = {"loss": loss / possible if possible else None, "agreement": agreements / total}
         return Evaluation([], metrics | ({} if self._beta is None else {"outside_top_k": 1 - possible / total}), {})
 
-    def _judge(self, batch: Batch) -> list[tf.Tensor]:
+    def _score(self, sample: Sample, step: tf.Tensor) -> list[tf.Tensor]:
         def network(states: Any, seed: Any = None, training: bool = False) -> Values:
-            return self._agent.actor.network(states)  # no noise, and no running average moves
+            return self._agent.task.network(states)  # no noise, and no running average moves
 
-        _, errors, _ = self._agent.learner.loss(network, network, batch, tf.zeros([2], tf.int64))  # type: ignore[arg-type]
-        values = network(batch.observations)
+        _, errors, _ = self._agent.learner.objective(network, network, sample, tf.zeros([2], tf.int64), step)
+        values = network(sample.batch.observations)
         if self._beta is None:
             return [errors, values.q_values]
         clone, q_values = policy_terms(values)

@@ -2,26 +2,22 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from dopamine_lm.envs.lanes import Episode, Lanes
+from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.evaluation import EpisodeResult
 from dopamine_lm.utils.seeding import derive_seed
 from dopamine_lm.utils.tally import Tally
-
-if TYPE_CHECKING:
-    from dopamine_lm.training.agent import DQNAgent
 
 _PROBE_STEPS = 32
 
 
 class LaneCollector:
-    def __init__(
-        self, lanes: Lanes, agent: "DQNAgent", seed: int, clip_rewards: bool, info_keys: Sequence[str]
-    ) -> None:
-        self.tally = Tally()  # of finished episodes
+    def __init__(self, lanes: Lanes, agent: Agent, seed: int, clip_rewards: bool, info_keys: Sequence[str]) -> None:
+        self.tally = Tally()  # the returns and lengths of finished episodes
         self._lanes, self._agent = lanes, agent
         self._seed, self._clip_rewards, self._info_keys = seed, clip_rewards, info_keys
         self._episodes_begun = 0

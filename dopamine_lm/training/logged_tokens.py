@@ -6,13 +6,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from dopamine_lm.acting.decoding import TokenSampler
-from dopamine_lm.acting.policy import Actor
+from dopamine_lm.acting.recorder import Recorder
 from dopamine_lm.data.episodes import LoggedEpisode
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.lm.language_model import LanguageModel
-from dopamine_lm.replay.buffer import Replay
-from dopamine_lm.training.completion_collector import token_steps
-from dopamine_lm.training.logged_steps import add_episode
+from dopamine_lm.tasks.writing import Writing
 from dopamine_lm.utils import legacy
 from dopamine_lm.utils.padding import PADDING
 
@@ -20,12 +18,12 @@ _BATCHES_AT_ONCE = 16  # of episodes, so that prompts of one length can fill the
 
 
 class TokenFiller:
-    def __init__(self, actor: Actor, sampler: TokenSampler, prompt_length: int, clip_rewards: bool) -> None:
-        self.steps_per_action = sampler.decoding.layout.new_tokens
-        self._actor, self._sampler, self._prompt_length = actor, sampler, prompt_length
+    def __init__(self, writing: Writing, sampler: TokenSampler, clip_rewards: bool) -> None:
+        self.steps_per_action = sampler.decoding.max_new_tokens
+        self._writing, self._sampler = writing, sampler
         self._clip_rewards, self._closing_tokens = clip_rewards, sampler.endings.closing_tokens()
 
-    def fill(self, replay: Replay, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
+    def fill(self, recorder: Recorder, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
         sampler, unread, long_prompts, long_completions = self._sampler, iter(episodes), 0, 0
         is_candidate: list[bool] = []
         while group := list(itertools.islice(unread, _BATCHES_AT_ONCE * sampler.batch_size)):
@@ -37,8 +35,8 @@ class TokenFiller:
             turns = iter(completions)
             for episode in group:
                 own = list(itertools.islice(turns, len(episode.actions) + _goes_on(episode)))
-                steps, actions = token_steps(sampler, own, episode.rewards, self._prompt_length)
-                add_episode(replay, self._actor, steps, [max(action, 0) for action in actions], self._clip_rewards)
+                steps, actions = self._writing.episode(own, episode.rewards)
+                recorder.add_episode(steps, [max(action, 0) for action in actions], self._clip_rewards)
                 is_candidate += [action >= 0 for action in actions]
         if long_prompts:
             warn(
@@ -52,13 +50,13 @@ class TokenFiller:
         return np.array(is_candidate, bool)
 
     def _turns(self, episode: LoggedEpisode) -> list[tuple[list[int], bool]]:
-        """Of the turn that a cut dialogue never had, only the first state is read."""
+        """Tokenizes each action. A cut dialogue gets one more, empty turn, whose first state is bootstrapped from."""
         return [self._tokens(episode, action) for action in episode.actions] + [([PADDING], False)] * _goes_on(episode)
 
     def _tokens(self, episode: LoggedEpisode, action: str) -> tuple[list[int], bool]:
         """Ends a completion as sampling would have, and returns whether its text had to be cut."""
         model, limit = self._sampler.model, self.steps_per_action
-        tokens = model.backbone.plain_tokens(action if episode.is_completion else action.rstrip("\n"))
+        tokens = model.tokenizer.plain_tokens(action if episode.is_completion else action.rstrip("\n"))
         model.warn_of_unknown_words("logged completion", action, tokens)
         if not (closed := tokens + self._closing_tokens):
             raise UserError(f"{episode.place}: a completion is empty, and the model has no end token to stand for it.")

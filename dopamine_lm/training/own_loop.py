@@ -9,9 +9,10 @@ import gymnasium
 import numpy as np
 
 from dopamine_lm.acting.players import Players
-from dopamine_lm.envs.lanes import Lanes, TimeStep
+from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
-from dopamine_lm.training.agent import DQNAgent
+from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.evaluation import EpisodeResult
 from dopamine_lm.training.experiment import Experiment
 from dopamine_lm.utils.seeding import derive_seed
@@ -33,9 +34,9 @@ class ExternalEnv(gymnasium.Env[Any, Any]):
 
 
 class ExternalCollector:
-    """A collector whose `step` takes in the one step that it was handed."""
+    """Collects the steps that the user's loop hands over, one at each call."""
 
-    def __init__(self, agent: DQNAgent, clip_rewards: bool) -> None:
+    def __init__(self, agent: Agent, clip_rewards: bool) -> None:
         self.tally = Tally()
         self.handed: tuple[int, TimeStep, EpisodeResult] | None = None
         self._agent, self._clip_rewards = agent, clip_rewards
@@ -62,13 +63,19 @@ class DrivenAgent:
     """What `Runner.open_agent` yields. An episode is played in the `eval_mode` that it began in."""
 
     def __init__(
-        self, env: ExternalEnv, agent: DQNAgent, collector: ExternalCollector, experiment: Experiment, seed: int
+        self,
+        env: ExternalEnv,
+        agent: Agent,
+        players: Players,
+        collector: ExternalCollector,
+        experiment: Experiment,
+        seed: int,
     ):
         self.eval_mode = False
         self._env, self._agent, self._collector, self._experiment = env, agent, collector, experiment
         self._lane = Lanes(lambda: env, 1, sys.maxsize)
         self._evaluation_rng = np.random.default_rng(derive_seed(seed, "evaluation"))
-        self._players = Players(agent.actor, 1, agent.epsilon_eval)
+        self._players = players
         self._evaluating = False
         self._newest: tuple[TimeStep, int] | None = None  # the open episode's last step, and our answer to it
         self._refusal: str | None = None
@@ -83,22 +90,22 @@ class DrivenAgent:
         """Whether `Runner.num_iterations` have ended. Training may go on."""
         return self._experiment.finished
 
-    def begin_episode(self, observation: Any, action_mask: Any = None, valid_actions: Any = None) -> int | str:
+    def begin_episode(self, observation: Any, action_mask: Any = None, valid_actions: Any = None) -> Any:
         """Returns the first action. An episode that is still open counts as cut."""
         self._env.outcome, self._newest = (observation, _info(action_mask, valid_actions)), None
         step = self._lane.reset(0, seed=-1)
-        with self._undisturbed():
+        with self._deferring_signals():
             self._evaluating = self.eval_mode
             if self._evaluating:
-                self._players.forget(0)
+                self._players.begin_episode(0)
             else:
                 self._agent.begin(0, step)
             return self._act(step)
 
-    def step(self, reward: float, observation: Any, action_mask: Any = None, valid_actions: Any = None) -> int | str:
+    def step(self, reward: float, observation: Any, action_mask: Any = None, valid_actions: Any = None) -> Any:
         """Takes what the last action led to, and returns the next."""
         step = self._checked((observation, reward, False, False, _info(action_mask, valid_actions)))
-        with self._undisturbed():
+        with self._deferring_signals():
             self._learn_from(step)
             return self._act(step)
 
@@ -118,7 +125,7 @@ class DrivenAgent:
                 raise UserError("end_episode(terminal=False) needs the last observation, to value what was cut off.")
             observation = self._newest[0].raw_observation  # after a true ending it is never looked at
         step = self._checked((observation, reward, terminal, not terminal, _info(action_mask, valid_actions)))
-        with self._undisturbed():
+        with self._deferring_signals():
             self._learn_from(step)
             self._newest = None
 
@@ -131,12 +138,12 @@ class DrivenAgent:
                 yield
             finally:
                 self._experiment.signals.at_once = False
-                is_sound, self._refusal = self._refusal is None, "its `with` block has ended"
-                if is_sound:
+                is_consistent, self._refusal = self._refusal is None, "its `with` block has ended"
+                if is_consistent:
                     self._experiment.save_progress()
 
     @contextlib.contextmanager
-    def _undisturbed(self) -> Iterator[None]:
+    def _deferring_signals(self) -> Iterator[None]:
         if self._refusal:
             raise UserError(f"This agent cannot go on, because {self._refusal}. Call Runner.open_agent again.")
         signals = self._experiment.signals
@@ -160,7 +167,7 @@ class DrivenAgent:
             self._collector.handed = (self._newest[1], step, EpisodeResult.of(self._lane.episodes[0], step))
             self._experiment.advance(lambda: None)
 
-    def _act(self, step: TimeStep) -> int | str:
+    def _act(self, step: TimeStep) -> Any:
         if self._evaluating:
             action = self._players.act({0: step}, {0: self._evaluation_rng})[0].action
         else:

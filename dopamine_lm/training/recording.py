@@ -4,7 +4,7 @@ import gzip
 import json
 import statistics
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import numpy as np
 
 from dopamine_lm.acting.decoding import TokenSampler
 from dopamine_lm.acting.players import Players
-from dopamine_lm.acting.policy import Actor
-from dopamine_lm.envs.lanes import Lanes, TimeStep
+from dopamine_lm.acting.policy import Policy
+from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.spec import EnvSpec, env_name
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash, UserError
 from dopamine_lm.tasks.generation import Generation
 
@@ -23,9 +24,9 @@ Record = dict[str, Any]
 _BATCHES_AT_ONCE = 16
 
 
-def played(lanes: Lanes, seeds: range, actor: Actor | None, scripted: bool, epsilon: float) -> Iterator[Record]:
-    """Plays on the first lane: by the environment's `scripted_action`, by the actor, or with neither at random."""
-    spec, players = lanes.spec, actor and Players(actor, epsilon=epsilon)
+def played(lanes: Lanes, seeds: range, policy: Policy | None, scripted: bool, epsilon: float) -> Iterator[Record]:
+    """Plays on the first lane: by the environment's `scripted_action`, by the policy, or with neither at random."""
+    spec, players = lanes.spec, policy and Players(policy, epsilon=epsilon)
     script = getattr(lanes.env.unwrapped, "scripted_action", None) if scripted else None
     if scripted and script is None:
         raise UserError(f"{env_name(lanes.env)} has no method scripted_action, so it has no scripted policy.")
@@ -37,7 +38,7 @@ def played(lanes: Lanes, seeds: range, actor: Actor | None, scripted: bool, epsi
         if script is None or rng.random() < epsilon:
             return int(rng.choice(allowed))
         try:
-            action, offered = script(), _offered(step, spec)
+            action, offered = _plain(script()), _offered(step, spec)
         except Exception as error:
             raise EnvironmentCrash(f"{env_name(lanes.env)}: scripted_action raised {error!r}") from error
         if action not in offered:
@@ -48,10 +49,10 @@ def played(lanes: Lanes, seeds: range, actor: Actor | None, scripted: bool, epsi
         rng, steps, actions = np.random.default_rng([seed, 1]), [lanes.reset(0, seed)], []
         observations = [_plain(steps[0].raw_observation)]  # copied now, since an environment may reuse its array
         if players:
-            players.forget(0)
+            players.begin_episode(0)
         while not steps[-1].last:
             action = choose(steps[-1], rng)
-            actions.append(steps[-1].env_action(spec, action))
+            actions.append(_plain(steps[-1].env_action(spec, action)))
             steps.append(lanes.step([action])[0])
             observations.append(_plain(steps[-1].raw_observation))
         record = {"observations": observations, "actions": actions, "rewards": [step.reward for step in steps[1:]]}
@@ -60,8 +61,8 @@ def played(lanes: Lanes, seeds: range, actor: Actor | None, scripted: bool, epsi
         yield {**record, "terminated": steps[-1].terminal, **offers}
 
 
-def sampled(task: Generation, sampler: TokenSampler, seeds: range, beta: float | None) -> Iterator[Record]:
-    """Goes through the training prompts in turn."""
+def sampled(task: Generation, sampler: TokenSampler, seeds: range, beta: float | None) -> Generator[Record, None, None]:
+    """Samples completions of the training prompts, in turn."""
     at_once = _BATCHES_AT_ONCE * sampler.batch_size
     for start in range(0, len(seeds), at_once):
         own = seeds[start : start + at_once]
@@ -93,7 +94,7 @@ def write_dataset(path: Path, records: Iterable[Record]) -> dict[str, Any]:
 def _offered(step: TimeStep, spec: EnvSpec) -> list[Any]:
     if step.valid_actions is not None:
         return list(step.valid_actions)
-    return list((np.flatnonzero(step.allowed(spec)) + spec.first_action).tolist())
+    return [_plain(spec.env_action(action)) for action in np.flatnonzero(step.allowed(spec)).tolist()]
 
 
 def _plain(observation: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import gymnasium
 import tensorflow as tf
 
+from dopamine_lm.acting.players import Players
 from dopamine_lm.config import parts, settings, state
 from dopamine_lm.config.values import Copies, Count, PositiveCount
 from dopamine_lm.data.dataset import Dataset
@@ -17,8 +18,11 @@ from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import Unbound, UserError, warn
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
-from dopamine_lm.training import offline, registry  # noqa: F401
-from dopamine_lm.training.agent import DQNAgent
+from dopamine_lm.training import (
+    offline,
+    registry,  # noqa: F401
+)
+from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.evaluation import on_lanes
 from dopamine_lm.training.experiment import Experiment, Schedule
 from dopamine_lm.training.foreign_agent import ForeignTraining
@@ -95,7 +99,7 @@ class Runner:
             log_info_keys,
             callbacks,
         )
-        self._config = state.snapshot()  # what is loaded later does not concern this run
+        self._config = state.snapshot()  # gin files that are loaded later must not change this run
 
     def run_experiment(self) -> None:
         """Trains until the last iteration has ended. It is safe to call again."""
@@ -120,13 +124,14 @@ class Runner:
                 parts.record("Runner", "num_envs", 1)
                 env = ExternalEnv(observation_space, action_space)
                 with seeded(seed):
-                    agent = self._build_agent(folder, env, resources)
-                if not isinstance(agent, DQNAgent):
-                    raise UserError(f"Runner.open_agent needs a DQNAgent, and create_agent_fn returned {agent!r}.")
+                    dqn = self._build_agent(folder, env, resources)
+                if not isinstance(dqn, DQNAgent):
+                    raise UserError(f"Runner.open_agent needs a DQNAgent, and create_agent_fn returned {dqn!r}.")
+                agent = dqn.online()
                 collector = ExternalCollector(agent, self._clip_rewards)
-                training = AgentTraining(agent, collector, on_lanes(agent.actor, None, agent.epsilon_eval))
+                training = AgentTraining(agent, collector, on_lanes(dqn.policy, None, dqn.epsilon_eval))
                 experiment = self._experiment(folder, checkpoint, seed, training)
-            driven = DrivenAgent(env, agent, collector, experiment, seed)
+            driven = DrivenAgent(env, agent, Players(dqn.policy, 1, dqn.epsilon_eval), collector, experiment, seed)
             with driven.open():
                 yield driven
 
@@ -170,13 +175,14 @@ class Runner:
     def _lane_training(self, folder: RunFolder, is_new: bool, seed: int, resources: contextlib.ExitStack) -> Training:
         with seeded(seed):
             lanes, evaluation_lanes = self._build_lanes(resources)
-            agent = self._build_agent(folder, lanes.env, resources)
-        if not isinstance(agent, DQNAgent):
-            return self._foreign_training(agent, lanes, evaluation_lanes, seed)
+            built = self._build_agent(folder, lanes.env, resources)
+        if not isinstance(built, DQNAgent):
+            return self._foreign_training(built, lanes, evaluation_lanes, seed)
+        agent = built.online()
         collector = LaneCollector(lanes, agent, seed, self._clip_rewards, self._schedule.log_info_keys)
         if is_new:
             collector.start()
-        return AgentTraining(agent, collector, on_lanes(agent.actor, evaluation_lanes, agent.epsilon_eval))
+        return AgentTraining(agent, collector, on_lanes(built.policy, evaluation_lanes, built.epsilon_eval))
 
     def _offline_training(
         self, dataset: Dataset, folder: RunFolder, saved: Checkpoint | None, seed: int, resources: contextlib.ExitStack

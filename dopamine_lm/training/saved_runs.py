@@ -1,64 +1,144 @@
-"""Rebuilds a saved policy from its run folder, to evaluate it or to collect with it."""
+"""Rebuilds a saved policy from its run folder, to load, evaluate or collect with it.
+
+The run's configuration must be in force during every call.
+"""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dopamine_lm.acting.decoding import TokenSampler
-from dopamine_lm.acting.policy import Actor
+from dopamine_lm.acting.policy import Policy
+from dopamine_lm.acting.saved_policy import SavedPolicy
+from dopamine_lm.acting.tuned_model import TunedModel
 from dopamine_lm.config.parts import bound_arguments
 from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.envs.factory import for_evaluation, for_video
 from dopamine_lm.envs.lanes import Lanes, logged_info
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import Unbound, UserError
+from dopamine_lm.tasks.factory import create_task
+from dopamine_lm.tasks.task import TaskSettings
 from dopamine_lm.tasks.transcript import Transcript
 from dopamine_lm.training import offline
-from dopamine_lm.training.agent import DQNAgent
 from dopamine_lm.training.completion_evaluation import evaluate_completions
+from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.evaluation import Evaluation, Watcher, play_episodes
-from dopamine_lm.training.recording import played, sampled, write_dataset
+from dopamine_lm.training.recording import Record, played, sampled, write_dataset
 from dopamine_lm.training.runner import Runner
-from dopamine_lm.training.tuning import agent_and_sampler, decoding_and_model, restore_sampler
+from dopamine_lm.training.tuning import untrained_sampler
 from dopamine_lm.training.video import Video
 from dopamine_lm.utils.seeding import derive_seed, seeded
 
 _DEFAULT_EPISODES = 10  # for a run that had no evaluation
 
 
-def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> Actor | TokenSampler:
-    """Call with the run's configuration loaded."""
-    spec = EnvSpec(**manifest["environment"])
+class AgentRun:
+    """A run on an environment or on logged steps. Without a policy, it can only collect."""
+
+    def __init__(self, policy: Policy | None) -> None:
+        self._policy: Any = policy
+
+    def loaded(self) -> SavedPolicy:
+        return SavedPolicy(self._policy)
+
+    def evaluate(self, seeds: range, transcribe: bool, video_file: Path | None) -> Evaluation:
+        is_filmed, spec = iter([video_file is not None]), self._policy.task.spec  # the first lane alone is filmed
+        create, info_keys = _runner("create_environment_fn"), _runner("log_info_keys")
+
+        def create_env() -> Any:
+            with for_evaluation.set_to(True), for_video.set_to(next(is_filmed, False)):
+                return create()
+
+        with contextlib.ExitStack() as resources:
+            lanes = self._lanes(create_env, min(_runner("num_envs"), len(seeds)), resources)
+            epsilon = bound_arguments(DQNAgent, "epsilon_eval")["epsilon_eval"]
+            transcript = Transcript(spec) if transcribe else None
+            video = resources.enter_context(Video(video_file, lanes.env, spec).recording()) if video_file else None
+            watchers: list[Watcher] = [watcher for watcher in (transcript, video) if watcher]
+            look = video.look if video else lambda: None
+            outcomes = play_episodes(self._policy, lanes, seeds, epsilon, None, look, watchers)
+        infos, means = [logged_info(outcome.last_info, info_keys) for outcome in outcomes], {}
+        for key in info_keys:
+            values = [info[key] for info in infos if key in info]
+            means[f"mean_{key}"] = sum(values) / len(values) if values else None
+        return Evaluation(outcomes, means, {"transcript": str(transcript)} if transcribe else {})
+
+    def offline_setup(self, dataset: Dataset) -> offline.OfflineSetup:
+        setup = offline.setup_for_steps(dataset, None, DQNAgent, _runner("clip_rewards"))
+        setup.dqn.task.network.load(self._policy.network.weights())
+        return setup
+
+    def records(self, seeds: range, scripted: bool, epsilon: float | None) -> Generator[Record, None, None]:
+        with contextlib.ExitStack() as resources:
+            lanes = self._lanes(_runner("create_environment_fn"), 1, resources)
+            yield from played(lanes, seeds, self._policy, scripted, epsilon or 0.0)
+
+    def _lanes(self, create_env: Callable[[], Any], count: int, resources: contextlib.ExitStack) -> Lanes:
+        lanes = Lanes(create_env, count, _runner("max_steps_per_episode"))
+        resources.callback(lanes.close)
+        if self._policy:
+            lanes.spec.require_same(self._policy.task.spec, "The environment", "the policy's")
+        return lanes
+
+
+class WritingRun:
+    """A run that tunes a language model. Without a sampler, it can only collect, from the untuned model."""
+
+    def __init__(self, sampler: TokenSampler | None) -> None:
+        self._sampler: Any = sampler
+
+    def loaded(self) -> TunedModel:
+        return TunedModel(self._sampler)
+
+    def evaluate(self, seeds: range, transcribe: bool, video_file: Path | None) -> Evaluation:
+        if video_file:
+            raise UserError("--video needs an environment, and this run generates text. Use --transcript.")
+        return evaluate_completions(_runner("generation")(), self._sampler, seeds)
+
+    def offline_setup(self, dataset: Dataset) -> offline.OfflineSetup:
+        setup = offline.setup_for_tokens(
+            dataset, _runner("generation"), self._sampler.batch_size, _runner("clip_rewards")
+        )
+        setup.dqn.task.network.load(self._sampler.network.weights())
+        return setup
+
+    def records(self, seeds: range, scripted: bool, epsilon: float | None) -> Generator[Record, None, None]:
+        if scripted or epsilon is not None:
+            raise UserError("--scripted and --epsilon are for environments. A language model samples by itself.")
+        task = _runner("generation")()
+        if self._sampler:
+            return sampled(task, self._sampler, seeds, beta=None)
+        return sampled(task, untrained_sampler(_runner("num_envs")), seeds, beta=0)
+
+
+def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> AgentRun | WritingRun:
     if manifest["settings"].get("Runner.generation", "None") != "None":
-        return restore_sampler(spec, weights, _runner("num_envs"))
-    actor = Actor(
-        spec, **bound_arguments(DQNAgent, "encoder", "head", "memory", "stack_size", "temperature", "jit_compile")
-    )
-    actor.network.load(weights)
-    return actor
+        sampler = untrained_sampler(_runner("num_envs"))
+        sampler.network.load(weights)
+        return WritingRun(sampler)
+    settings = TaskSettings(**bound_arguments(DQNAgent, *TaskSettings._fields))
+    task = create_task(EnvSpec(**manifest["environment"]), settings)
+    task.network.load(weights)
+    return AgentRun(Policy(task, **bound_arguments(DQNAgent, "temperature", "jit_compile")))
 
 
 def evaluate(
-    restored: Actor | TokenSampler, episodes: int | None, seed: int, transcribe: bool, video: Path | None
+    run: AgentRun | WritingRun, episodes: int | None, seed: int, transcribe: bool, video: Path | None
 ) -> dict[str, Any]:
-    """Call with the run's configuration loaded."""
     episodes = episodes or _runner("evaluation_episodes") or _DEFAULT_EPISODES
     first_seed = derive_seed(seed, "evaluate")  # not the episodes by which the best checkpoint was chosen
     seeds = range(first_seed, first_seed + episodes)
-    if video and isinstance(restored, TokenSampler):
-        raise UserError("--video needs an environment, and this run generates text. Use --transcript.")
     try:
-        if isinstance(restored, TokenSampler):
-            evaluation = evaluate_completions(_runner("generation")(), restored, seeds)
-        else:
-            evaluation = _play(restored, seeds, transcribe, video)
+        evaluation = run.evaluate(seeds, transcribe, video)
     except Unbound:
         if video or _runner("dataset") is None:
             raise
-        evaluation = _on_held_out(restored, seeds)
+        dataset = Dataset(_runner("dataset"))
+        evaluation = offline.on_held_out(dataset, run.offline_setup(dataset))(seeds, None, lambda: None)
     evaluation.warn_of_copies()
     returns = [outcome.score for outcome in evaluation.outcomes]
     return {
@@ -72,64 +152,17 @@ def evaluate(
 
 
 def collect(
-    restored: Actor | TokenSampler | None, output: Path, episodes: int, seed: int, scripted: bool, epsilon: float | None
+    run: AgentRun | WritingRun | None, output: Path, episodes: int, seed: int, scripted: bool, epsilon: float | None
 ) -> dict[str, Any]:
-    """Call with a configuration loaded. Without a run, the policy is the script, random play or the untuned model."""
+    """Without a run, the policy is the environment's script, random play or the untuned model."""
+    run = run or (WritingRun(None) if _runner("generation") else AgentRun(None))
     first_seed = derive_seed(seed, "collect")
-    seeds = range(first_seed, first_seed + episodes)
-    with seeded(seed), contextlib.ExitStack() as resources:
-        if create_task := _runner("generation"):
-            if scripted or epsilon is not None:
-                raise UserError("--scripted and --epsilon are for environments. A language model samples by itself.")
-            task = create_task()
-            if isinstance(restored, TokenSampler):
-                records = sampled(task, restored, seeds, beta=None)
-            else:
-                decoding, model = decoding_and_model()
-                records = sampled(task, agent_and_sampler(model, decoding, 1, _runner("num_envs"))[1], seeds, beta=0)
-        else:
-            assert not isinstance(restored, TokenSampler)
-            lanes = Lanes(_runner("create_environment_fn"), 1, _runner("max_steps_per_episode"))
-            resources.callback(lanes.close)
-            if restored:
-                lanes.spec.require_same(restored.spec, "The environment", "the policy's")
-            records = played(lanes, seeds, restored, scripted, epsilon or 0.0)
+    with (
+        seeded(seed),
+        contextlib.closing(run.records(range(first_seed, first_seed + episodes), scripted, epsilon)) as records,
+    ):
         return write_dataset(output, records)
 
 
 def _runner(parameter: str) -> Any:
     return bound_arguments(Runner, parameter)[parameter]
-
-
-def _on_held_out(restored: Actor | TokenSampler, seeds: range) -> Evaluation:
-    dataset, clip_rewards = Dataset(_runner("dataset")), _runner("clip_rewards")
-    if isinstance(restored, TokenSampler):
-        setup = offline.setup_for_tokens(dataset, _runner("generation"), restored.batch_size, clip_rewards)
-    else:
-        setup = offline.setup_for_steps(dataset, None, DQNAgent, clip_rewards)
-    setup.agent.actor.network.load(restored.network.weights())
-    return offline.on_held_out(dataset, setup)(seeds, None, lambda: None)
-
-
-def _play(actor: Actor, seeds: range, transcribe: bool, video_file: Path | None) -> Evaluation:
-    runner = bound_arguments(Runner, "create_environment_fn", "num_envs", "max_steps_per_episode", "log_info_keys")
-    is_filmed = iter([video_file is not None])  # the first lane alone
-
-    def create_env() -> Any:
-        with for_evaluation.set_to(True), for_video.set_to(next(is_filmed, False)):
-            return runner["create_environment_fn"]()
-
-    with contextlib.ExitStack() as resources:
-        lanes = Lanes(create_env, min(runner["num_envs"], len(seeds)), runner["max_steps_per_episode"])
-        resources.callback(lanes.close)
-        lanes.spec.require_same(actor.spec, "The environment", "the policy's")
-        epsilon = bound_arguments(DQNAgent, "epsilon_eval")["epsilon_eval"]
-        transcript = Transcript(actor.spec) if transcribe else None
-        video = resources.enter_context(Video(video_file, lanes.env, actor.spec).recording()) if video_file else None
-        watchers: list[Watcher] = [watcher for watcher in (transcript, video) if watcher]
-        outcomes = play_episodes(actor, lanes, seeds, epsilon, None, video.look if video else lambda: None, watchers)
-    infos, means = [logged_info(outcome.last_info, runner["log_info_keys"]) for outcome in outcomes], {}
-    for key in runner["log_info_keys"]:
-        values = [info[key] for info in infos if key in info]
-        means[f"mean_{key}"] = sum(values) / len(values) if values else None
-    return Evaluation(outcomes, means, {"transcript": str(transcript)} if transcribe else {})

@@ -1,4 +1,4 @@
-"""Where a run starts from: another run's weights, or a checkpoint that it must match."""
+"""Starts a run from another run's weights, or checks that it matches the checkpoint that it continues."""
 
 import os
 
@@ -7,14 +7,14 @@ from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
-from dopamine_lm.training.agent import DQNAgent
+from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.trainer import Training
 
 
-def initialize_weights(agent: DQNAgent, source: str | os.PathLike[str], checkpoint: str | int) -> None:
+def initialize_weights(agent: Agent, source: str | os.PathLike[str], checkpoint: str | int) -> None:
     _, weights = RunFolder.existing(source).checkpoints.policy(checkpoint)
-    network = agent.actor.network
-    unmatched = network.load_matching(weights)
+    network = agent.task.network
+    unmatched, _ = network.load_matching(weights)
     if len(unmatched) == len(network.variables):
         raise UserError(f"Runner.init_from: none of the weights in {source} fits this run's network.")
     if unmatched:
@@ -33,4 +33,5 @@ def require_same_experiment(
             f"The run in {folder.path} was made with other settings:\n  " + "\n  ".join(differences) + "\n"
             "Restore them to continue it, or use a new base_dir; Runner.init_from starts that from this run's weights."
         )
-    training.spec.require_same(EnvSpec(**checkpoint.manifest["environment"]), "The environment", "the saved run's")
+    if training.spec:
+        training.spec.require_same(EnvSpec(**checkpoint.manifest["environment"]), "The environment", "the saved run's")

@@ -1,4 +1,4 @@
-"""What an experiment asks of the thing that it trains, and how a DQNAgent answers."""
+"""The interface through which an Experiment trains an agent, and its implementation for our own Agent."""
 
 import math
 from collections.abc import Iterable
@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.acting.exploration import EpsilonGreedy
 from dopamine_lm.errors import UserError
-from dopamine_lm.replay.chunks import Chunks, live_chunks
-from dopamine_lm.runs.checkpoint import Checkpoint
+from dopamine_lm.replay.chunks import live_chunks
+from dopamine_lm.runs.checkpoint import Checkpoint, Chunks
 from dopamine_lm.runs.metrics import Metrics
-from dopamine_lm.training.agent import DQNAgent
+from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.evaluation import Evaluation, Evaluator, StopCheck
 from dopamine_lm.utils.tally import Tally
 
@@ -25,7 +25,7 @@ class Snapshot(NamedTuple):
 
 
 class Training(Protocol):
-    spec: EnvSpec
+    spec: Any  # an EnvSpec, or None where a language model writes
     foreign_agent: str | None  # the class of an agent that is not ours, which is saved between iterations only
 
     @property
@@ -33,7 +33,7 @@ class Training(Protocol):
 
     @property
     def tally(self) -> Tally:
-        """Of the training episodes that have ended."""
+        """The returns and lengths of the training episodes that have ended."""
 
     def describe(self) -> str:
         """Names the model, for the line that a run starts with."""
@@ -42,7 +42,7 @@ class Training(Protocol):
         """Returns the step count at which this iteration's training is over."""
 
     def advance(self, until: int, check: StopCheck) -> None:
-        """Trains for the shortest stretch that it can."""
+        """Trains for one step of the lanes, one batch of completions, or one episode of a user's own agent."""
 
     def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation: ...
 
@@ -67,8 +67,8 @@ class Collector(Protocol):
 class AgentTraining:
     foreign_agent: str | None = None
 
-    def __init__(self, agent: DQNAgent, collector: Collector, evaluator: Evaluator, has_epsilon: bool = True) -> None:
-        self.spec, self._has_epsilon = agent.actor.spec, has_epsilon
+    def __init__(self, agent: Agent, collector: Collector, evaluator: Evaluator, has_epsilon: bool = True) -> None:
+        self.spec, self._has_epsilon = agent.task.spec, has_epsilon and isinstance(agent.exploration, EpsilonGreedy)
         self.agent, self._collector, self._evaluator = agent, collector, evaluator
 
     @property
@@ -80,9 +80,9 @@ class AgentTraining:
         return self._collector.tally
 
     def describe(self) -> str:
-        network = self.agent.actor.network
-        encoder = getattr(network.encoder, "reader", network.encoder)
-        name = getattr(getattr(encoder, "backbone", None), "name", type(encoder).__name__)
+        network = self.agent.task.network
+        encoders = [getattr(each, "reader", each) for each in network.encoders]
+        name = " + ".join(getattr(getattr(each, "backbone", None), "name", type(each).__name__) for each in encoders)
         weights = sum(math.prod(variable.shape) for variable in network.trainable_variables)
         return f"{name} with {type(network.head).__name__} ({weights:,} weights learn)"
 
@@ -101,18 +101,19 @@ class AgentTraining:
         agent = self.agent
         metrics: Metrics = {
             "updates": agent.learner.updates,
-            **({"epsilon": agent.epsilon} if self._has_epsilon else {}),
+            **({"epsilon": agent.exploration.epsilon(agent.steps)} if self._has_epsilon else {}),
             **dict.fromkeys(("loss", "mean_q", "gradient_norm")),
         }
-        if agent.actor.texts is not None:
+        if agent.task.caches:
             metrics["truncated_texts"] = int(agent.tally.pop_total("truncated_texts"))
-            metrics["cache_hits"], metrics["cache_misses"] = agent.actor.texts.pop_counts()
+            counts = zip(*(cache.pop_counts() for cache in agent.task.caches), strict=True)
+            metrics["cache_hits"], metrics["cache_misses"] = map(sum, counts)
         return metrics | agent.tally.pop_means()
 
     def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
         agent = self.agent
-        policy = agent.actor.network.weights()
-        trainable = (name for name, variable in agent.actor.network.variables.items() if variable.trainable)
+        policy = agent.task.network.weights()
+        trainable = (name for name, variable in agent.task.network.variables.items() if variable.trainable)
         is_huge = any(np.abs(policy[name]).max(initial=0) > _LARGEST_WEIGHT for name in trainable)
         if is_huge or not all(np.isfinite(array).all() for array in policy.values()):
             raise UserError(
@@ -123,6 +124,6 @@ class AgentTraining:
         return Snapshot(policy, state, live_chunks(agent.replay, saved_chunks))
 
     def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
-        self.agent.actor.network.load(checkpoint.policy())
+        self.agent.task.network.load(checkpoint.policy())
         self.agent.restore(state["agent"], checkpoint.replay_chunks())
         return self._collector.restore(state["collector"])

@@ -1,63 +1,51 @@
 """Builds the parts of a generation run from the configuration, to train or to load."""
 
 import functools
-import types
-from collections.abc import Mapping
 from typing import Any
-
-import gymnasium
-import numpy as np
 
 from dopamine_lm.acting.decoding import Decoding, TokenSampler
 from dopamine_lm.config import parts, settings
-from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.networks.implicit import ImplicitHead
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.token_values import PrefixEncoder, TokenHead
 from dopamine_lm.networks.transformer import TransformerEncoder
+from dopamine_lm.tasks.factory import create_task
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.tasks.prompt_batches import PromptBatches
-from dopamine_lm.training.agent import DQNAgent
+from dopamine_lm.tasks.task import TaskSettings
+from dopamine_lm.tasks.writing import Writing
 from dopamine_lm.training.completion_collector import CompletionCollector
 from dopamine_lm.training.completion_evaluation import on_prompts
+from dopamine_lm.training.dqn_agent import EPSILON_GREEDY_SETTINGS, DQNAgent
 from dopamine_lm.training.trainer import AgentTraining
 
-_ONLY_WITH_LANES = (
-    *("epsilon_start", "epsilon_train", "epsilon_eval", "epsilon_decay_period"),
-    *("longest_random_repeat", "temperature"),
-)
+_ONLY_WITH_LANES = (*EPSILON_GREEDY_SETTINGS, "epsilon_eval", "temperature", "exploration", "image_format")
 
 
 def build_training(task: Generation, batch_size: int, seed: int, clip_rewards: bool) -> AgentTraining:
     task.try_reward()  # before the wait for a model
     decoding, model = decoding_and_model()
     prompts = PromptBatches(task.train, model)
-    agent, sampler = agent_and_sampler(model, decoding, prompts.longest, batch_size)
-    agent.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
+    writing = Writing(model, decoding, prompts.longest)
+    dqn, sampler = agent_and_sampler(writing, batch_size)
+    dqn.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
     settings.report_ignored("DQNAgent", _ONLY_WITH_LANES, "generation explores by sampling")
-    collector = CompletionCollector(task, prompts, sampler, agent, seed, clip_rewards)
+    agent = dqn.online()
+    collector = CompletionCollector(task, prompts, writing, sampler, agent, seed, clip_rewards)
     return AgentTraining(agent, collector, on_prompts(task, sampler), has_epsilon=False)
 
 
-def agent_and_sampler(
-    model: LanguageModel, decoding: Decoding, prompt_length: int, batch_size: int
-) -> tuple[DQNAgent, TokenSampler]:
-    size = model.layout.size(2 * model.backbone.width if model.frozen else prompt_length)
-    spaces = types.SimpleNamespace(
-        observation_space=gymnasium.spaces.Box(-np.inf, np.inf, (size,)),
-        action_space=gymnasium.spaces.Discrete(model.layout.top_k),
-    )
-    agent = DQNAgent(spaces, **_layers(model), stack_size=1)
-    return agent, _sampler(model, agent.actor.network, decoding, batch_size)
+def agent_and_sampler(writing: Writing, batch_size: int) -> tuple[DQNAgent, TokenSampler]:
+    dqn = DQNAgent(writing, **_layers(writing.model), stack_size=1)
+    return dqn, _sampler(writing, dqn.task.network, batch_size)
 
 
-def restore_sampler(spec: EnvSpec, weights: Mapping[str, np.ndarray], batch_size: int) -> TokenSampler:
+def untrained_sampler(batch_size: int) -> TokenSampler:
     decoding, model = decoding_and_model()
-    network = QNetwork(spec, **_layers(model), seed=0, combines=False)
-    network.build(np.asarray(spec.blank_observation())[None, None])
-    network.load(weights)
-    return _sampler(model, network, decoding, batch_size)
+    writing = Writing(model, decoding, prompt_length=1)  # the length matters to replay alone
+    task = create_task(writing, TaskSettings(**_layers(model), memory=None, stack_size=1, image_format=None))
+    return _sampler(writing, task.network, batch_size)
 
 
 def decoding_and_model() -> tuple[Decoding, LanguageModel]:
@@ -65,7 +53,7 @@ def decoding_and_model() -> tuple[Decoding, LanguageModel]:
     decoding, arguments = Decoding(), parts.bound_arguments(TransformerEncoder, *names)
     for name, value in arguments.items():
         parts.record("TransformerEncoder", name, value)
-    return decoding, LanguageModel(decoding.layout, **arguments)
+    return decoding, LanguageModel(decoding.max_new_tokens, decoding.top_k, **arguments)
 
 
 def _layers(model: LanguageModel) -> dict[str, Any]:
@@ -77,5 +65,6 @@ def _layers(model: LanguageModel) -> dict[str, Any]:
     return {"encoder": functools.partial(PrefixEncoder, model), "head": head}
 
 
-def _sampler(model: LanguageModel, network: QNetwork, decoding: Decoding, batch_size: int) -> TokenSampler:
-    return TokenSampler(model, network, decoding, batch_size, **parts.bound_arguments(DQNAgent, "jit_compile"))
+def _sampler(writing: Writing, network: QNetwork, batch_size: int) -> TokenSampler:
+    jit_compile = parts.bound_arguments(DQNAgent, "jit_compile")["jit_compile"]
+    return TokenSampler(writing.model, network, writing.decoding, batch_size, jit_compile)

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dopamine_lm.acting.players import Decision
-from dopamine_lm.envs.lanes import TimeStep
 from dopamine_lm.envs.spec import EnvSpec, env_name
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash, UserError, import_extra
 
 _GIF_PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"  # a frame's own, so it streams
@@ -39,7 +39,7 @@ class Video:
             )
         self._ffmpeg = import_extra("imageio_ffmpeg", "video")
         self._path, self._env = path.expanduser().absolute(), env
-        self._names = [f"action {spec.first_action + action}" for action in range(spec.num_actions)]
+        self._names = [f"action {spec.env_action(action)}" for action in range(spec.num_actions)]
         if env.has_wrapper_attr("action_names") and env.action_space == env.unwrapped.action_space:
             self._names = env.get_wrapper_attr("action_names")
         self._font = ImageFont.load_default(14)
@@ -76,22 +76,22 @@ class Video:
         width = 16 * max(1, round(picture.width * _HEIGHT / picture.height / 16))
         self._picture = picture.resize((width, _HEIGHT))
 
-    def add(self, before: TimeStep, choice: Decision, after: TimeStep) -> None:
-        self._values.append(float(choice.q_values[choice.allowed].max()))
-        self._write(choice)
+    def add(self, before: TimeStep, decision: Decision, after: TimeStep) -> None:
+        self._values.append(float(decision.q_values[decision.allowed].max()))
+        self._write(decision)
         self._steps, self._score = self._steps + 1, self._score + after.reward
         if after.last:
             self.look()
             self._write(None)
             self._has_ended = True
 
-    def _write(self, choice: Decision | None) -> None:
+    def _write(self, decision: Decision | None) -> None:
         frame = Image.new("RGB", (self._picture.width + _PANEL_WIDTH, _HEIGHT), "#F4F4F4")
         frame.paste(self._picture)
         pen, left = ImageDraw.Draw(frame), self._picture.width + _MARGIN
         pen.text((left, 10), f"Step {self._steps}     Return {self._score:g}", _INK, self._font)
-        if choice:
-            self._draw_actions(pen, left, choice)
+        if decision:
+            self._draw_actions(pen, left, decision)
         self._draw_trace(pen, left)
         if not self._steps:
             options = {"ffmpeg_log_level": "error", **_FORMATS[self._path.suffix.lower()]}
@@ -109,18 +109,18 @@ class Video:
                 return
         raise UserError(f"{self._path} cannot be written: ffmpeg did not finish it. Is the disk full?")
 
-    def _draw_actions(self, pen: ImageDraw.ImageDraw, left: int, choice: Decision) -> None:
+    def _draw_actions(self, pen: ImageDraw.ImageDraw, left: int, decision: Decision) -> None:
         """A bar is the gap to the worst action, because the values themselves are nearly equal."""
-        ranked = sorted(np.flatnonzero(choice.allowed), key=lambda a: (a != choice.action, -choice.q_values[a]))
+        ranked = sorted(np.flatnonzero(decision.allowed), key=lambda a: (a != decision.action, -decision.q_values[a]))
         shown = sorted(ranked[:_MOST_ACTIONS])
-        gaps = choice.q_values[shown] - choice.q_values[shown].min()
+        gaps = decision.q_values[shown] - decision.q_values[shown].min()
         self._spread = max(0.98 * self._spread, float(gaps.max()), 1e-6)
         pen.text((left, 36), "Q-value, and lead over the worst action", _INK, self._font)
         for place, (action, gap) in enumerate(zip(shown, gaps, strict=True)):
-            top, is_taken = 58 + place * min(28, 306 // len(shown)), action == choice.action
+            top, is_taken = 58 + place * min(28, 306 // len(shown)), action == decision.action
             colour = _TAKEN if is_taken else _INK
             pen.text((left, top), self._names[action], colour, self._font)
-            pen.text((left + 175, top), f"{choice.q_values[action]:.3f}", colour, self._font, anchor="ra")
+            pen.text((left + 175, top), f"{decision.q_values[action]:.3f}", colour, self._font, anchor="ra")
             bar = (left + 183, top + 2, left + 185 + 103 * gap / self._spread, top + 15)
             pen.rectangle(bar, _TAKEN if is_taken else _OTHER)
 

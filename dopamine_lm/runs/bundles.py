@@ -1,4 +1,4 @@
-"""An agent's bundle as JSON and arrays. Dopamine pickles it, and JSON alone would change keys and tuples."""
+"""Stores the state of a user's agent or part as JSON and arrays. JSON alone would change dict keys and tuples."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from dopamine_lm.errors import UserError
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def encode(value: Any, place: str = "bundle") -> Any:
+def encode(value: Any, place: str) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return {"array" if isinstance(value, np.ndarray) else "scalar": np.array(value)}
     if value is None or isinstance(value, bool | int | float | str):
@@ -22,7 +22,7 @@ def encode(value: Any, place: str = "bundle") -> Any:
         if isinstance(value, collection):
             return {kind: [encode(item, f"{place}[{index}]") for index, item in enumerate(value)]}  # type: ignore[arg-type,var-annotated]
     raise UserError(
-        f"bundle_and_checkpoint returned a {type(value).__name__} as {place}. We store no pickle, so a bundle holds "
+        f"{place} is a {type(value).__name__}. We store no pickle, so a checkpoint holds only "
         "numbers, strings, bytes, numeric NumPy arrays, and dicts, lists, tuples and sets of those."
     )
 

@@ -1,0 +1,137 @@
+"""Describes an observation space as JSON, and turns an environment's observations into checked arrays and texts."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from dopamine_lm.errors import UserError
+from dopamine_lm.utils import legacy
+
+# A float32 array, uint8 for images, a text, or a dict of those by entry name.
+Observation = np.ndarray | str | dict[str, Any]
+# Its "kind" is array, one_hot, text, joined (a Dict or Tuple of vectors, made one vector) or entries (any other Dict
+# or Tuple). A checkpoint holds it, so that a policy needs no environment.
+Layout = dict[str, Any]
+
+SMALLEST_SCREEN = 36  # the side that the Nature CNN's three convolutions reduce to one pixel
+_SMALLEST_GRID = 5  # a smaller board gains nothing from a convolution
+
+
+def layout_of(space: Any, without: str | None = None, nested: bool = False) -> Layout:
+    """`without` names an entry of a Dict that is no part of the observation."""
+    match space:
+        case spaces.Box() | spaces.MultiBinary():
+            return _array_layout(space, nested)
+        case spaces.Discrete():
+            return {"kind": "one_hot", "sizes": [int(space.n)], "starts": [int(space.start)]}
+        case spaces.MultiDiscrete():
+            return {"kind": "one_hot", "sizes": space.nvec.ravel().tolist(), "starts": space.start.ravel().tolist()}
+        case spaces.Tuple() | spaces.Dict():
+            children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+            parts: list[Any] = [[key, layout_of(child, nested=True)] for key, child in children if key != without]
+            is_flat = all(part["kind"] not in ("text", "entries") and not is_image(part) for _, part in parts)
+            return {"kind": "joined" if is_flat else "entries", "parts": parts}
+        case spaces.Graph() | spaces.Sequence() | spaces.OneOf():
+            raise UserError(
+                f"Observations that hold a {type(space).__name__} space are not supported. "
+                "Turn them into strings or arrays, with create_environment.wrappers."
+            )
+    return {"kind": "text"}  # text environments declare Text, a space of their own, or none
+
+
+def is_image(layout: Layout) -> bool:
+    return layout.get("dtype") == "uint8" or bool(layout.get("grid"))
+
+
+def entries_of(layout: Layout) -> dict[str, Layout]:
+    """Returns the layouts of a dict observation's entries. A nested entry's name is its path, such as 'arm/camera'."""
+    entries: dict[str, Layout] = {}
+    for key, part in layout["parts"]:
+        inner = entries_of(part) if part["kind"] == "entries" else {"": part}
+        entries |= {f"{key}/{name}" if name else str(key): each for name, each in inner.items()}
+    return entries
+
+
+def shape_of(layout: Layout) -> tuple[int, ...]:
+    if layout["kind"] == "array":
+        return tuple(layout["shape"]) or (1,)
+    if layout["kind"] == "one_hot":
+        return (sum(layout["sizes"]),)
+    return (sum(math.prod(shape_of(part)) for _, part in layout["parts"]),)
+
+
+def blank_observation(layout: Layout) -> Observation:
+    if layout["kind"] == "entries":
+        return {name: blank_observation(entry) for name, entry in entries_of(layout).items()}
+    return "" if layout["kind"] == "text" else np.zeros(shape_of(layout), layout.get("dtype", "float32"))
+
+
+def converted(layout: Layout, raw: Any) -> Any:
+    """Returns our own copy of an observation, cast and checked."""
+    match layout["kind"]:
+        case "array":
+            return _array(layout, raw)
+        case "one_hot":
+            return _one_hot(layout, raw)
+        case "joined":
+            return np.concatenate([converted(part, raw[key]).ravel() for key, part in layout["parts"]])
+        case "entries":
+            entries: dict[str, Any] = {}
+            for key, part in layout["parts"]:
+                inner = converted(part, raw[key])
+                entries |= {f"{key}/{n}": v for n, v in inner.items()} if type(inner) is dict else {str(key): inner}
+            return entries
+    if not isinstance(raw, str):
+        raise UserError(f"the observation should be a string, and is of type {type(raw).__name__}")
+    return str(raw)
+
+
+def as_bytes(observation: Observation) -> bytes:
+    if isinstance(observation, dict):
+        return b"".join(map(as_bytes, observation.values()))
+    return observation.encode(errors="replace") if isinstance(observation, str) else observation.tobytes()
+
+
+def _array_layout(space: spaces.Box | spaces.MultiBinary, nested: bool) -> Layout:
+    shape = [int(size) for size in space.shape]
+    has_pixels = space.dtype == np.uint8 and len(shape) >= 2
+    layout: Layout = {"kind": "array", "shape": shape, "dtype": "uint8" if has_pixels else "float32"}
+    if legacy.format_1.get():
+        return layout | ({"dtype": "float32"} if nested else {})
+    if has_pixels and isinstance(space, spaces.Box):
+        layout["bounds"] = [int(space.low.min()), int(space.high.max())]
+    is_discrete = space.dtype in (np.uint8, np.bool_) or isinstance(space, spaces.MultiBinary)
+    if len(shape) == 3 and sorted(shape)[1] >= (_SMALLEST_GRID if is_discrete else SMALLEST_SCREEN):
+        layout["grid"] = True  # it has rows, columns and channels
+    return layout
+
+
+def _one_hot(layout: Layout, raw: Any) -> np.ndarray:
+    array, offset = np.zeros(shape_of(layout), np.float32), 0
+    for value, size, start in zip(np.ravel(raw), layout["sizes"], layout["starts"], strict=True):
+        if not start <= value < start + size:
+            raise UserError(f"the observation {value} is outside its space, {start} to {start + size - 1}")
+        array[offset + int(value) - start] = 1
+        offset += size
+    return array
+
+
+def _array(layout: Layout, raw: Any) -> np.ndarray:
+    is_bytes = layout["dtype"] == "uint8" and getattr(raw, "dtype", None) == np.uint8
+    array = np.array(raw, np.uint8 if is_bytes else np.float32, order="C", ndmin=1)
+    if array.shape != shape_of(layout):
+        raise UserError(f"the observation has the shape {array.shape}, and its space has {shape_of(layout)}")
+    if is_bytes:
+        return array
+    if np.count_nonzero(np.isfinite(array)) < array.size:  # faster than .all()
+        raise UserError("the observation holds NaN or infinity")
+    cast = array.astype(layout["dtype"], copy=False)
+    if "bounds" in layout and (cast != array).any():
+        space = f"Box({layout['bounds'][0]}, {layout['bounds'][1]}, {array.shape}, uint8)"
+        raise UserError(
+            f"the observation holds {array[cast != array][0]:g}, which its space, {space}, cannot hold. "
+            "Give the space a float dtype, or return whole numbers"
+        )
+    return cast

@@ -1,0 +1,79 @@
+"""Decides which updates are due, feeds them from replay, and runs the hooks between them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dopamine_lm.errors import UserError
+from dopamine_lm.learning.hooks import Hook
+from dopamine_lm.learning.learner import Learner, NotFinite
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.utils.tally import Tally
+
+
+class UpdateSchedule(NamedTuple):
+    """After `warm_up` agent steps, each `period` steps make `updates` updates due."""
+
+    warm_up: int = 0
+    period: int = 1
+    updates: int = 1
+
+
+class Updater:
+    def __init__(
+        self,
+        learner: Learner,
+        replay: Replay,
+        schedule: UpdateSchedule,
+        batch_size: int,
+        rate_schedule: Any,
+        hooks: Sequence[Hook],
+        rng: np.random.Generator,
+    ) -> None:
+        self.learner = learner
+        self.learned_up_to = 0  # the step count at the last call of `updating`
+        self._replay, self._schedule, self._batch_size = replay, schedule, batch_size
+        self._rate_schedule, self._hooks, self._rng = rate_schedule, hooks, rng
+
+    @contextlib.contextmanager
+    def updating(self, step: int, metrics: Tally) -> Iterator[None]:
+        """Makes the updates that are due at this step count, while the block steps the environments.
+
+        The batches are drawn before the block and the weights are not read in it, so timing changes nothing.
+        """
+        (warm_up, period, updates), at_once = self._schedule, self.learner.updates_per_call
+        since, self.learned_up_to = max(self.learned_up_to, warm_up), step
+        due = (step // period - since // period) * updates if len(self._replay) else 0
+        under_way: list[Callable[[], None]] = []
+        for done in range(0, due, at_once):
+            if len(under_way) == 2:  # one runs and one waits, which leaves the cores no gap
+                under_way.pop(0)()
+            under_way.append(self._start(min(due - done, at_once), step, metrics))
+        yield
+        for finish in under_way:
+            finish()
+        for hook in self._hooks if step > since else ():
+            hook.after_updates(self.learner, since, step)
+
+    def _start(self, count: int, step: int, metrics: Tally) -> Callable[[], None]:
+        learner, replay = self.learner, self._replay
+        slots, weights = replay.sample(count * learner.batches_per_update, self._batch_size, self._rng)
+        rate_factor = self._rate_schedule.factor(step) if self._rate_schedule else 1.0
+        wait = learner.start_updates(learner.read(replay, slots, weights), step, rate_factor)
+
+        def finish() -> None:
+            try:
+                errors, scalars = wait()
+            except NotFinite as error:
+                raise UserError(
+                    f"Training stopped at step {step}: {error}. That update was not applied, and the checkpoints "
+                    "are intact. Likely causes: a learning rate that is too high, very large rewards or observations "
+                    "(scale them, or set Runner.clip_rewards), float16, or a custom loss or encoder."
+                ) from None
+            replay.update_priorities(slots, errors)
+            for name, values in scalars.items():
+                metrics.add(name, sum(values.tolist()), count)
+
+        return finish

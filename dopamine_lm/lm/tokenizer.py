@@ -1,0 +1,96 @@
+"""A Hugging Face model's tokenizer, apart from its weights."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.errors import UserError
+from dopamine_lm.lm.model_files import GENERATION_CONFIG, ModelFiles
+from dopamine_lm.lm.quiet import quiet_transformers
+
+_TOKENIZED_AT_ONCE = 1024
+
+
+class Tokenizer:
+    """It loads on first use. A text of more than `max_length` tokens loses its beginning."""
+
+    def __init__(self, files: ModelFiles, config: Any, max_length: int) -> None:
+        self.name, self.max_length = files.name, max_length
+        self._files, self._config = files, config
+
+    def tokenize(self, text: str, max_length: int | None = None) -> tuple[np.ndarray, bool]:
+        """Returns token ids, and whether the text's beginning was cut to make them fit."""
+        text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
+        max_length = max_length or self.max_length
+        tokens = self._tokenizer(text, truncation=True, max_length=max_length + 1)["input_ids"]
+        truncated = len(tokens) > max_length
+        if truncated:
+            tokens = self._tokenizer(text, truncation=True, max_length=max_length)["input_ids"]
+        # GPT-2 has no token at all for an empty text.
+        return np.array(tokens or [self._tokenizer.eos_token_id or 0], np.int32), truncated
+
+    def tokenize_pair(self, first: str, second: str) -> tuple[np.ndarray, np.ndarray, bool]:
+        """Returns token ids, their types, and whether the longer text's beginning was cut to make them fit."""
+        texts = [[text.encode(errors="replace").decode()] for text in (first, second)]  # in lists, or '' is dropped
+        (encoding,) = self._tokenizer(*texts, truncation=True, max_length=self.max_length).encodings
+        return np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int32), bool(encoding.overflowing)
+
+    def most_tokens(self, texts: list[str]) -> int:
+        """Returns the length of the longest text, uncut. It is many times faster than `tokenize` on each."""
+        tokenizer, most = self._tokenizer.backend_tokenizer, 0
+        tokenizer.no_truncation()  # transformers sets both anew for each call of its own
+        tokenizer.no_padding()
+        for start in range(0, len(texts), _TOKENIZED_AT_ONCE):
+            batch = [text.encode(errors="replace").decode() for text in texts[start : start + _TOKENIZED_AT_ONCE]]
+            most = max(most, *map(len, tokenizer.encode_batch_fast(batch)))
+        return most
+
+    def plain_tokens(self, text: str) -> list[int]:
+        """Tokenizes a text whole, and adds no special tokens."""
+        text = text.encode(errors="replace").decode()
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def detokenize(self, tokens: list[int], with_special: bool = False) -> str:
+        text = self._tokenizer.decode(tokens, skip_special_tokens=not with_special, clean_up_tokenization_spaces=False)
+        return str(text)
+
+    @functools.cached_property
+    def special_tokens(self) -> list[str]:
+        return [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+
+    @functools.cached_property
+    def end_tokens(self) -> list[int]:
+        """A model may name its end tokens in three places, and in each as a number or a list."""
+        named = (self._config.eos_token_id, self._files.settings(GENERATION_CONFIG).get("eos_token_id"))
+        tokens = tf.nest.flatten([*named, self._tokenizer.eos_token_id])
+        return [
+            token for token in dict.fromkeys(tokens) if token is not None and token in range(self._config.vocab_size)
+        ]
+
+    def has_unknown_words(self, tokens: np.ndarray | list[int]) -> bool:
+        return self._tokenizer.unk_token_id in tokens and self._tokenizer.unk_token_id != self._tokenizer.eos_token_id
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        import transformers
+
+        settings, loader = self._files.settings("tokenizer_config.json"), transformers.AutoTokenizer
+        options: dict[str, Any] = {"config": self._config, "trust_remote_code": False}
+        is_list = isinstance(settings.get("extra_special_tokens"), list)
+        if is_list or "backend" in settings or settings.get("tokenizer_class") == "TokenizersBackend":
+            # Saved by transformers 5, whose tokenizer.json says it all, and whose settings our version misreads.
+            loader, options = transformers.PreTrainedTokenizerFast, {"extra_special_tokens": {}} if is_list else {}
+        try:
+            with quiet_transformers():
+                tokenizer = loader.from_pretrained(self._files.folder, truncation_side="left", **options)
+        except Exception as error:  # the tokenizers library raises this very class
+            raise UserError(f"{self._files.name} has no usable tokenizer; it needs a tokenizer.json: {error}") from None
+        if len(tokenizer) > self._config.vocab_size:
+            raise UserError(
+                f"{self._files.name} has {len(tokenizer)} tokens and only {self._config.vocab_size} embeddings."
+            )
+        if self.max_length <= tokenizer.num_special_tokens_to_add():
+            raise UserError(f"TransformerEncoder.max_length is {self.max_length}, which special tokens alone fill.")
+        return tokenizer

@@ -1,0 +1,71 @@
+"""Reads a Dict or Tuple observation with an encoder for each entry."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable, record
+from dopamine_lm.config.values import PositiveCount
+from dopamine_lm.errors import UserError, did_you_mean
+from dopamine_lm.networks.q_network import encoded, make_layer
+
+
+@configurable("defaults")
+class DictEncoder(keras.layers.Layer):
+    """Concatenates the entries' features, and passes them through dense ReLU layers.
+
+    Args:
+        encoders: by an entry's name, the encoder that replaces its default, or None to hide the entry.
+        film: the text entries' features also condition each encoder that takes a `condition`, as SmallCNN does.
+    """
+
+    def __init__(
+        self,
+        defaults: Mapping[str, Callable[[], Any]],
+        encoders: Mapping[str | int, Callable[..., Any] | None] | None = None,
+        hidden_sizes: Sequence[PositiveCount] = (256,),
+        film: bool = False,
+    ) -> None:
+        super().__init__()
+        chosen = {**defaults, **{str(name): encoder for name, encoder in (encoders or {}).items()}}
+        for name in chosen.keys() - defaults.keys():
+            known = did_you_mean(name, defaults) or f" They are: {', '.join(defaults)}."
+            raise UserError(f"DictEncoder.encoders names {name!r}, which is no entry of the observations.{known}")
+        if not any(chosen.values()):
+            raise UserError("DictEncoder.encoders hides every entry of the observations.")
+        record("DictEncoder", "encoders", chosen)
+        self.entries = {name: make_layer("DictEncoder.encoders", each) for name, each in chosen.items() if each}
+        self.hidden = [keras.layers.Dense(size, "relu") for size in hidden_sizes]
+        self.texts = tuple(name for name, layer in self.entries.items() if hasattr(layer, "prepare"))
+        self.conditioned = tuple(
+            name
+            for name, layer in self.entries.items()
+            if film and "condition" in inspect.signature(layer.call).parameters
+        )
+        if film and not (self.texts and self.conditioned):
+            raise UserError(
+                "DictEncoder.film needs a text entry, and an encoder such as @SmallCNN for it to condition."
+            )
+
+    @property
+    def backbone_variables(self) -> dict[str, tf.Variable]:
+        return {
+            f"{entry}/{name}": variable
+            for entry, layer in self.entries.items()
+            for name, variable in getattr(layer, "backbone_variables", {}).items()
+        }
+
+    def call(self, observations: dict[str, tf.Tensor], training: bool = False) -> tf.Tensor:
+        features = {name: encoded(self.entries[name], observations[name], training) for name in self.texts}
+        condition = tf.concat(list(features.values()), axis=1) if self.conditioned else None
+        for name, layer in self.entries.items():
+            if name not in self.texts:
+                extras = {"condition": condition} if name in self.conditioned else {}
+                features[name] = encoded(layer, observations[name], training, **extras)
+        joined = tf.concat(list(features.values()), axis=1)
+        for layer in self.hidden:
+            joined = layer(joined)
+        return joined

@@ -1,0 +1,123 @@
+"""Tasks with numbered actions, whose state is a stack of observations: arrays, images, texts, or a dict of those."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dopamine_lm.acting.memory import FrameStack
+from dopamine_lm.config import parts
+from dopamine_lm.config.settings import report_ignored
+from dopamine_lm.envs.observations import entries_of, shape_of
+from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.errors import UserError, located
+from dopamine_lm.networks.dict_encoder import DictEncoder
+from dopamine_lm.networks.encoders import MLP, NatureCNN
+from dopamine_lm.networks.impala import ImpalaCNN
+from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.networks.small_cnn import SmallCNN
+from dopamine_lm.replay.stores import DictStore, Store
+from dopamine_lm.tasks.entries import ArrayEntry, TextEntry, entry_for
+from dopamine_lm.tasks.task import Task, TaskSettings
+from dopamine_lm.utils import legacy
+
+Entries = Mapping[str, TextEntry | ArrayEntry]
+
+
+def control_task(spec: EnvSpec, settings: TaskSettings, seed: int) -> Task:
+    reader, encoder = _reader_and_encoder(spec, settings)
+    if settings.encoder is None and not legacy.format_1.get():
+        parts.record("DQNAgent", "encoder", encoder)
+    new_network = functools.partial(QNetwork, encoder, settings.head, spec.num_actions, reader.preprocess)
+    network = new_network(seed)
+    reader.fit_to(network.encoder)
+
+    leaves = list(getattr(reader, "entries", {"": reader}).values())
+    blanks = [leaf.new_store().blank for leaf in leaves if isinstance(leaf, ArrayEntry)]
+    if not any(blank.ndim == 3 for blank in blanks):
+        report_ignored("DQNAgent", ["image_format"], "the observations hold no image with channels")
+    blank_stack, all_allowed = (reader.new_store().blank,) * settings.stack_size, np.ones(spec.num_actions, bool)
+    has_pixels = any(blank.dtype == np.uint8 for blank in blanks)
+    return Task(
+        spec,
+        spec.num_actions,
+        settings.stack_size,
+        network,
+        new_network,
+        reader.new_store,
+        functools.partial(FrameStack, blank_stack, all_allowed, reader.encode),
+        supports=frozenset(["longest_random_repeat", *["augmentation"] * has_pixels]),
+        caches=[leaf.cache for leaf in leaves if isinstance(leaf, TextEntry)],
+    )
+
+
+class _EachEntry:
+    """Reads a dict observation entry by entry. Those that the DictEncoder hides are not stored."""
+
+    def __init__(self, entries: Entries) -> None:
+        self.entries = entries
+
+    def fit_to(self, encoder: DictEncoder) -> None:
+        self.entries = {name: self.entries[name] for name in encoder.entries}
+        for name, entry in self.entries.items():
+            with located(f"For the entry {name!r}, which DictEncoder.encoders can set"):
+                entry.fit_to(encoder.entries[name])
+
+    def encode(self, observation: dict[str, Any]) -> dict[str, Any]:
+        return {name: entry.encode(observation[name]) for name, entry in self.entries.items()}
+
+    def new_store(self) -> Store:
+        return DictStore({name: entry.new_store() for name, entry in self.entries.items()})
+
+    def preprocess(self, states: dict[str, Any]) -> dict[str, Any]:
+        return {name: entry.preprocess(states[name]) for name, entry in self.entries.items()}
+
+
+class _OneVector:
+    """Joins a dict of arrays into one float vector, for a user's encoder that reads the whole observation."""
+
+    def __init__(self, size: int) -> None:
+        vector = ArrayEntry({"kind": "array", "shape": [size], "dtype": "float32"}, None)
+        self.fit_to, self.new_store, self.preprocess = vector.fit_to, vector.new_store, vector.preprocess
+
+    def encode(self, observation: dict[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([array.ravel() for array in observation.values()], dtype=np.float32)
+
+
+def _reader_and_encoder(spec: EnvSpec, settings: TaskSettings) -> tuple[Any, Callable[[], Any]]:
+    encoder, kind = settings.encoder, getattr(settings.encoder, "func", settings.encoder)
+    if spec.layout["kind"] != "entries":
+        if _is_one_of(kind, DictEncoder):
+            raise UserError("DictEncoder needs a Dict or Tuple with an image or a text. Set DQNAgent.encoder = None.")
+        entry = entry_for(spec.layout, settings.image_format)
+        return entry, encoder or entry.default_encoder
+
+    entries = {name: entry_for(each, settings.image_format) for name, each in entries_of(spec.layout).items()}
+    defaults: dict[str, Any] = {name: entry.default_encoder for name, entry in entries.items()}
+    if encoder is None or _is_one_of(kind, DictEncoder):
+        return _EachEntry(entries), functools.partial(encoder or DictEncoder, defaults)
+    if names := _entries_for(kind, entries):
+        return _EachEntry(entries), functools.partial(DictEncoder, defaults | dict.fromkeys(names, encoder))
+    if names is None and not any(isinstance(entry, TextEntry) for entry in entries.values()):
+        return _OneVector(shape_of(spec.layout)[0]), encoder
+    raise UserError(
+        f"DQNAgent.encoder cannot read observations with the entries {', '.join(entries)}. Set it to None, and give "
+        f"an entry its own encoder with DictEncoder.encoders = {{{next(iter(entries))!r}: @Name}}."
+    )
+
+
+def _entries_for(kind: Any, entries: Entries) -> list[str] | None:
+    """Returns the entries that an encoder of this class reads, or None for a user's encoder of arrays."""
+    arrays = {name: entry for name, entry in entries.items() if isinstance(entry, ArrayEntry)}
+    images = [name for name, entry in arrays.items() if entry.is_image]
+    if hasattr(kind, "prepare"):
+        return [name for name in entries if name not in arrays]
+    if _is_one_of(kind, MLP):
+        return [name for name in arrays if name not in images] or images
+    return images if _is_one_of(kind, NatureCNN, ImpalaCNN, SmallCNN) else None
+
+
+def _is_one_of(kind: Any, *classes: type) -> bool:
+    return inspect.isclass(kind) and issubclass(kind, classes)

@@ -1,0 +1,30 @@
+"""Chooses the kind of task from the spaces and the settings."""
+
+from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.errors import UserError
+from dopamine_lm.tasks.control import control_task
+from dopamine_lm.tasks.task import Task, TaskSettings
+from dopamine_lm.tasks.text_game import text_game_task
+from dopamine_lm.tasks.writing import Writing, writing_task
+from dopamine_lm.utils.scope import building
+from dopamine_lm.utils.seeding import seeded
+
+
+def create_task(spaces: EnvSpec | Writing, settings: TaskSettings, seed: int = 0) -> Task:
+    """Returns the task, with its online network built."""
+    with building(), seeded(seed):  # a transformer loads here, and would draw from the caller's `random`
+        task = writing_task(spaces, settings, seed) if isinstance(spaces, Writing) else _played(spaces, settings, seed)
+        task.network.build(task.example_states())
+    return task
+
+
+def _played(spec: EnvSpec, settings: TaskSettings, seed: int) -> Task:
+    is_text = spec.layout["kind"] == "text"
+    if is_text and settings.stack_size > 1:
+        raise UserError(
+            f"DQNAgent.stack_size is {settings.stack_size}, and texts cannot be stacked. "
+            "Set it to 1, and DQNAgent.memory to @TextMemory."
+        )
+    if settings.memory and not is_text:
+        raise UserError("DQNAgent.memory needs text observations. Set it to None, and use DQNAgent.stack_size.")
+    return (text_game_task if settings.memory or spec.lists_actions else control_task)(spec, settings, seed)

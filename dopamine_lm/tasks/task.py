@@ -1,0 +1,62 @@
+"""A task ties an agent to one kind of problem: it gives the state's structure, its store, and the networks."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dopamine_lm.acting.memory import Memory
+from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.replay.stores import Stack, Store
+from dopamine_lm.replay.text_states import offer_width
+from dopamine_lm.replay.texts import TextCache
+
+
+class TaskSettings(NamedTuple):
+    """The parameters of DQNAgent that shape a task."""
+
+    encoder: Callable[..., Any] | None
+    head: Callable[..., Any]
+    memory: Any
+    stack_size: int
+    image_format: str | None
+
+
+@dataclasses.dataclass
+class Task:
+    spec: Any  # the environment's EnvSpec, or None where a language model writes
+    num_actions: int  # 0 where each step lists its own
+    stack_size: int
+    network: QNetwork  # the online network, whose frozen stage encodes the texts
+    new_network: Callable[[int], QNetwork]  # from a seed, without weights yet
+    new_store: Callable[[], Store]
+    new_memory: Callable[[], Memory]
+    supports: frozenset[str] = frozenset()  # which of DQNAgent's optional parts make sense here
+    caches: Sequence[TextCache] = ()
+    repeat_penalty: float = 0.0
+
+    @functools.cached_property
+    def _store(self) -> Store:
+        return self.new_store()
+
+    def batch(self, stacks: Sequence[Stack]) -> Any:
+        return self._store.batch(stacks)
+
+    def example_states(self) -> Any:
+        return self.batch([[self._store.blank] * self.stack_size])
+
+    def batch_masks(self, masks: Sequence[np.ndarray]) -> np.ndarray:
+        if self.num_actions:
+            return np.array(masks)
+        lengths = [len(mask) for mask in masks]
+        return np.arange(offer_width(lengths)) < np.array(lengths)[:, None]
+
+    def penalties(self, states: Any) -> np.ndarray | float:
+        return self.repeat_penalty * states.tried[..., 1] if self.repeat_penalty else 0.0
+
+    def truncated_texts(self, stack: Stack) -> int:
+        """Counts the texts of the newest observation that were too long for their encoder."""
+        newest = stack[-1].values() if isinstance(stack[-1], Mapping) else stack[-1:]
+        return sum(getattr(each, "truncated", 0) for each in newest)

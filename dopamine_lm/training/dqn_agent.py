@@ -1,0 +1,184 @@
+"""The gin facade that puts an agent together. DQN, Rainbow and the text agents are choices of its parts."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import keras
+import numpy as np
+
+from dopamine_lm.acting.exploration import EpsilonGreedy, linear_epsilon
+from dopamine_lm.acting.novelty import ActionNovelty
+from dopamine_lm.acting.policy import Policy
+from dopamine_lm.acting.recorder import Recorder
+from dopamine_lm.config.parts import configurable, instance
+from dopamine_lm.config.settings import report_ignored
+from dopamine_lm.config.values import BatchSize, Copies, Count, Fraction, NonNegative, PositiveCount, PositiveFraction
+from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.errors import UserError
+from dopamine_lm.learning.hooks import TargetSync
+from dopamine_lm.learning.learner import Learner
+from dopamine_lm.learning.losses import QLearningLoss
+from dopamine_lm.learning.objective import Objective, Sample
+from dopamine_lm.learning.optimizers import Adam
+from dopamine_lm.learning.updater import Updater, UpdateSchedule
+from dopamine_lm.networks.heads import QHead
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.replay.samplers import UniformSampler
+from dopamine_lm.tasks.factory import create_task
+from dopamine_lm.tasks.task import TaskSettings
+from dopamine_lm.tasks.writing import Writing
+from dopamine_lm.training.agent import Agent
+from dopamine_lm.training.footprint import require_memory_for_updates
+from dopamine_lm.utils.scope import building
+from dopamine_lm.utils.seeding import derive_seed, run_seed, seeded
+
+EPSILON_GREEDY_SETTINGS = ("epsilon_start", "epsilon_train", "epsilon_decay_period", "longest_random_repeat")
+_NEEDS = {
+    "augmentation": "observations that are images of uint8. Set it to None",
+    "novelty_bonus": "actions as text. Set it to 0",
+    "longest_random_repeat": "Discrete actions. Set it to 1",
+}
+
+
+@configurable("environment")
+class DQNAgent:
+    """A Q-learning agent for an environment's spaces. Its attributes and methods are internal.
+
+    Every period counts agent steps, summed over lanes. docs/configuration.md describes the parameters.
+    """
+
+    def __init__(
+        self,
+        environment: Any,
+        *,
+        gamma: Fraction = 0.99,
+        update_horizon: PositiveCount = 1,
+        min_replay_history: Count = 20_000,
+        update_period: PositiveCount = 4,
+        updates_per_period: PositiveCount = 1,
+        target_update_period: PositiveCount = 8_000,
+        target_update_rate: PositiveFraction = 1.0,
+        batch_size: BatchSize = 32,
+        batches_per_update: PositiveCount = 1,
+        replay_capacity: PositiveCount = 1_000_000,
+        stack_size: Copies = 1,
+        memory: Any = None,
+        epsilon_start: Fraction = 1.0,
+        epsilon_train: Fraction = 0.01,
+        epsilon_eval: Fraction = 0.001,
+        epsilon_decay_period: Count = 250_000,
+        longest_random_repeat: PositiveCount = 1,
+        temperature: NonNegative = 0.0,
+        novelty_bonus: NonNegative = 0.0,
+        optimizer: Callable[[], Any] | keras.optimizers.Optimizer = Adam,
+        learning_rate_schedule: Any = None,
+        encoder: Callable[..., Any] | None = None,
+        head: Callable[..., Any] = QHead,
+        loss: Callable[..., Any] = QLearningLoss,
+        sampler: Any = UniformSampler,
+        augmentation: Any = None,
+        jit_compile: bool = True,
+        exploration: Any = None,
+        hooks: Sequence[Any] = (),
+        image_format: Literal["channels_first", "channels_last"] | None = None,
+    ) -> None:
+        self.epsilon_eval, self.batch_size, self.jit_compile = epsilon_eval, batch_size, jit_compile
+        self._seed, self._capacity, self._novelty_bonus = run_seed.get(), replay_capacity, novelty_bonus
+        self._schedule = UpdateSchedule(min_replay_history, update_period, updates_per_period)
+        self._agent: Agent | None = None
+
+        spaces = environment if isinstance(environment, Writing) else EnvSpec.of(environment)
+        self.task = task = create_task(
+            spaces, TaskSettings(encoder, head, memory, stack_size, image_format), self._seed
+        )
+        for name, is_used in zip(_NEEDS, (augmentation, novelty_bonus, longest_random_repeat > 1), strict=True):
+            if is_used and name not in task.supports:
+                raise UserError(f"DQNAgent.{name} needs {_NEEDS[name]}.")
+        require_memory_for_updates(task, batch_size, batches_per_update)
+        self.policy = Policy(task, temperature, jit_compile)
+
+        epsilon = functools.partial(
+            linear_epsilon,
+            warm_up=min_replay_history,
+            decay_period=epsilon_decay_period,
+            final=epsilon_train,
+            start=epsilon_start,
+        )
+        if exploration:
+            report_ignored("DQNAgent", EPSILON_GREEDY_SETTINGS, "DQNAgent.exploration replaces epsilon-greedy")
+        with building(), seeded(derive_seed(self._seed, "parts")):
+            self._sampler = instance(sampler, "DQNAgent.sampler", "sample")
+            self._hooks = [instance(hook, "DQNAgent.hooks", "after_updates") for hook in hooks]
+            self._parts = {
+                "loss": loss if inspect.isfunction(loss) else instance(loss, "DQNAgent.loss", "__call__"),
+                "exploration": _optional(exploration, "exploration", "choose")
+                or EpsilonGreedy(epsilon, temperature, longest_random_repeat),
+                "augmentation": _optional(augmentation, "augmentation", "augment"),
+                "rate_schedule": _optional(learning_rate_schedule, "learning_rate_schedule", "factor"),
+                **{f"hook_{index}": hook for index, hook in enumerate(self._hooks)},
+            }
+            objective, target = Objective(self._parts["loss"]), None
+            if objective.needs_target:
+                target = task.new_network(derive_seed(self._seed, "target"))
+                target.build(task.example_states())
+                self._hooks.insert(0, TargetSync(target_update_period, target_update_rate))
+            else:
+                unused = ("target_update_period", "target_update_rate")
+                report_ignored("DQNAgent", unused, f"{type(objective.loss).__name__} has no target network")
+            self.learner = Learner(
+                task.network,
+                target,
+                objective,
+                instance(optimizer, "DQNAgent.optimizer", "apply"),
+                self._parts["augmentation"],
+                horizon=update_horizon,
+                gamma=gamma,
+                example=self._example,
+                seed=derive_seed(self._seed, "learning"),
+                jit_compile=jit_compile,
+                batches_per_update=batches_per_update,
+            )
+
+    @property
+    def steps(self) -> int:
+        return self._agent.steps if self._agent else 0
+
+    def online(self) -> Agent:
+        """Returns an agent that learns from the steps that it takes."""
+        replay = self._replay(self._capacity, self._sampler, self.learner)
+        novelty = ActionNovelty(self._novelty_bonus) if self._novelty_bonus else None
+        return self._assemble(Recorder(replay, self.task.new_memory, novelty), self._schedule)
+
+    def offline(self, observations: int) -> Agent:
+        """Returns an agent whose replay has room for a data set. Each of its steps is one update."""
+        return self._assemble(self.recorder_for(observations, self._sampler), UpdateSchedule())
+
+    def recorder_for(self, observations: int, sampler: Any = None) -> Recorder:
+        capacity = max(observations, 2 * (self.task.stack_size + self.learner.window_length))
+        return Recorder(self._replay(capacity, sampler or UniformSampler(), self.learner), self.task.new_memory)
+
+    def _assemble(self, recorder: Recorder, schedule: UpdateSchedule) -> Agent:
+        rng, rates = np.random.default_rng(derive_seed(self._seed, "agent")), self._parts["rate_schedule"]
+        updater = Updater(self.learner, recorder.replay, schedule, self.batch_size, rates, self._hooks, rng)
+        self._agent = Agent(
+            self.task, self.policy, recorder, updater, self._parts, rng, derive_seed(self._seed, "acting")
+        )
+        return self._agent
+
+    def _replay(self, capacity: int, sampler: Any, learner: Learner) -> Replay:
+        sizes = {"num_actions": self.task.num_actions, "stack_size": self.task.stack_size}
+        return Replay(self.task.new_store(), sampler, capacity=capacity, window_length=learner.window_length, **sizes)
+
+    def _example(self, learner: Learner) -> Sample:
+        """Returns a batch of blank transitions."""
+        replay = self._replay(2 * (self.task.stack_size + learner.window_length), UniformSampler(), learner)
+        blank = self.task.new_store().blank
+        replay.begin_episode(0, blank, None)
+        replay.add(0, 0, 0.0, blank, None, terminal=True, last=True)
+        return learner.read(replay, np.zeros(self.batch_size, int), np.ones(self.batch_size, np.float32))
+
+
+def _optional(part: Any, setting: str, method: str) -> Any:
+    return part and instance(part, f"DQNAgent.{setting}", method)
