@@ -1,102 +1,65 @@
 """Checks a parameter's value against its annotation."""
 
-import dataclasses
+import functools
 import numbers
-import os
 import reprlib
-import sys
-import types
-import typing
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import Field
 
 from dopamine_lm.errors import UserError
 
+Count = Annotated[int, Field(ge=0)]
+PositiveCount = Annotated[int, Field(ge=1)]
+BatchSize = Annotated[int, Field(ge=1, le=2**20)]
+Copies = Annotated[int, Field(ge=1, le=2**16)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+PositiveFraction = Annotated[float, Field(gt=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
 
-@dataclasses.dataclass(frozen=True)
-class Bound:
-    wording: str
-    holds: Callable[[float], bool]
-
-
-Count = Annotated[int, Bound("of 0 or more", lambda value: value >= 0)]
-PositiveCount = Annotated[int, Bound("of 1 or more", lambda value: value >= 1)]
-BatchSize = Annotated[PositiveCount, Bound("1,048,576 at most", lambda value: value <= 2**20)]
-Copies = Annotated[PositiveCount, Bound("65,536 at most", lambda value: value <= 2**16)]
-Positive = Annotated[float, Bound("above 0", lambda value: value > 0)]
-NonNegative = Annotated[float, Bound("of 0 or more", lambda value: value >= 0)]
-Fraction = Annotated[float, Bound("from 0 to 1", lambda value: 0 <= value <= 1)]
-PositiveFraction = Annotated[float, Bound("above 0, up to 1", lambda value: 0 < value <= 1)]
-Decay = Annotated[float, Bound("from 0 to below 1", lambda value: 0 <= value < 1)]
-
-_WORDING: dict[Any, str] = {
-    int: "a whole number",
-    float: "a number",
-    bool: "True or False",
-    str: "a string",
-    type(None): "None",
-    os.PathLike: "a path",
-    Mapping: "a dict",
-    Callable: "a class or function (in gin: @Name)",
+_STRICT = pydantic.ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+_WORDING = {  # pydantic's words, and a gin file's
+    "a valid integer": "a whole number",
+    "a valid number": "a number",
+    "a valid boolean": "True or False",
+    "an instance of Sequence": "a list or tuple",
+    "callable": "a class or function (in gin: @Name)",
 }
-
-
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 200
 
 
-class _Mismatch(Exception):
-    pass
-
-
 def checked(name: str, annotation: Any, value: Any) -> Any:
     """Returns `value` as the annotated type: 1e6 as an int, a list as a tuple."""
+    if annotation is Any:
+        return value
     try:
-        return _convert(annotation, value)
-    except _Mismatch as mismatch:
-        raise UserError(f"{name} must be {str(mismatch) or _describe(annotation)}, not {_SHORT.repr(value)}.") from None
+        return _adapter(annotation).validate_python(_plain(value))
+    except pydantic.ValidationError as error:
+        faults = error.errors()
+    in_items = [fault for fault in faults if any(isinstance(part, int) for part in fault["loc"])]
+    texts = (
+        "a list or tuple" if each["type"] == "sequence_str" else each["msg"].partition(" be ")[2]
+        for each in in_items or faults
+    )
+    wanted = dict.fromkeys(_WORDING.get(text, text) for text in texts)
+    subject = f"Each item of {name}" if in_items else name
+    raise UserError(f"{subject} must be {' or '.join(wanted)}, not {_SHORT.repr(value)}.")
 
 
-def _convert(annotation: Any, value: Any) -> Any:
-    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    if kind is Any:
-        return value
-    if kind in (typing.Union, types.UnionType):
-        for option in arguments:
-            try:
-                return _convert(option, value)
-            except _Mismatch:
-                continue
-    elif kind is Annotated:
-        value = _convert(arguments[0], value)
-        for limit in arguments[2:]:
-            if not limit.holds(value):
-                raise _Mismatch(limit.wording)
-        if arguments[1].holds(value):
-            return value
-    elif kind is Literal:
-        if isinstance(value, str) and value in arguments:
-            return value
-    elif kind in (int, float):
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if is_number and abs(value) <= sys.float_info.max and (kind is float or value == int(value)):
-            return kind(value)
-    elif kind is Sequence:
-        if isinstance(value, list | tuple):
-            return tuple(_convert(arguments[0], item) for item in value)
-    elif isinstance(value, kind):
-        return value
-    raise _Mismatch
+@functools.cache
+def _adapter(annotation: Any) -> pydantic.TypeAdapter:
+    return pydantic.TypeAdapter(annotation, config=_STRICT)
 
 
-def _describe(annotation: Any) -> str:
-    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    if kind in (typing.Union, types.UnionType):
-        return " or ".join(map(_describe, arguments))
-    if kind is Annotated:
-        return f"{_describe(arguments[0])} {arguments[1].wording}"
-    if kind is Literal:
-        return " or ".join(map(repr, arguments))
-    if kind is Sequence:
-        return f"a list or tuple, each item {_describe(arguments[0])}"
-    return _WORDING.get(kind, f"an instance of {kind.__name__}")
+def _plain(value: Any) -> Any:
+    """Strict validation refuses '5' and True as numbers, as it should. It would also refuse 1e6 and NumPy's numbers."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number: Any = value
+        return int(number) if isinstance(value, numbers.Integral) or float(value).is_integer() else float(value)
+    return value
