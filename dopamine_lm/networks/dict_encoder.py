@@ -19,7 +19,7 @@ class DictEncoder(keras.layers.Layer):
 
     Args:
         encoders: by an entry's name, the encoder that replaces its default, or None to hide the entry.
-        film: the text entries' features also condition each encoder that takes a `condition`, as SmallCNN does.
+        film: the texts' features are not concatenated, but condition each encoder that takes a `condition`.
     """
 
     def __init__(
@@ -60,7 +60,8 @@ class DictEncoder(keras.layers.Layer):
 
     def call(self, observations: dict[str, tf.Tensor], training: bool = False) -> tf.Tensor:
         features = {name: encoded(self.entries[name], observations[name], training) for name in self.texts}
-        condition = tf.concat(list(features.values()), axis=1) if self.conditioned else None
+        if self.conditioned:
+            condition, features = tf.concat(list(features.values()), axis=1), {}
         for name, layer in self.entries.items():
             if name not in self.texts:
                 extras = {"condition": condition} if name in self.conditioned else {}

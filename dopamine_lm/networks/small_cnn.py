@@ -32,7 +32,7 @@ class SmallCNN(keras.layers.Layer):
         self.categories, self.sizes = tuple(categories), tuple(size for _, size in convolutions)
         # Dense layers on patches, because XLA's own convolutions are slow inside the learner's loop on a CPU.
         self.convolutions = [keras.layers.Dense(filters) for filters, _ in convolutions]
-        self.modulations = [keras.layers.Dense(2 * filters) for filters, _ in convolutions]
+        self.modulations = [keras.layers.Dense(2 * filters, kernel_initializer="zeros") for filters, _ in convolutions]
         self.hidden = [keras.layers.Dense(size, "relu") for size in hidden_sizes]
 
     def call(self, observations: tf.Tensor, condition: tf.Tensor | None = None) -> tf.Tensor:
@@ -42,7 +42,8 @@ class SmallCNN(keras.layers.Layer):
         for size, convolution, modulation in zip(self.sizes, self.convolutions, self.modulations, strict=True):
             features = convolution(_patches(features, size))
             if condition is not None:
-                scale, shift = tf.split(modulation(condition)[:, None, None], 2, axis=-1)
+                # Without the division, Adam's steps on a wide embedding would swamp the image's features.
+                scale, shift = tf.split(modulation(condition)[:, None, None] / condition.shape[1] ** 0.5, 2, axis=-1)
                 features = features * (1 + scale) + shift
             features = tf.nn.relu(features)
         features = flattened(features)
