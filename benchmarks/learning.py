@@ -58,6 +58,8 @@ def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
     shown = {"RUN": "run", "DATA": "data", "WORDS": "lmrl_wordle_431.txt"}
     commands = [[Template(each).substitute(shown) for each in command] for command in (*preparation, train, evaluate)]
     others = {key: value for key, value in final.items() if key not in ("mean_return", "returns", "lengths")}
+    if "minigrid" in experiment.config:  # it pays for success alone
+        others["success"] = statistics.mean(score > 0 for score in final["returns"])
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     seconds = sum(rows[0]["steps"] / row["steps_per_second"] for row in rows)
     curve = CURVE if len(rows) > 1 and not experiment.run_of else ()  # a control has no curve of its own

@@ -1,8 +1,9 @@
 """Times dopamine_lm and its peers in turn on the same work, and prints the median ratios.
 
-python benchmarks/speed.py [--only pong_valid maze] [--rounds 3]
+python benchmarks/speed.py [--only pong_valid maze] [--rounds 3] [--against COMMIT]
 
-The peers are installed from PyPI into environments of their own. Run nothing else meanwhile.
+The peers are installed from PyPI into environments of their own. With --against, the only peer is this project at that
+commit, in this environment. Run nothing else meanwhile.
 """
 
 import argparse
@@ -10,10 +11,12 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import venv
 from pathlib import Path
 
+CHECKOUT = Path(__file__).resolve().parents[1]
 WORKERS = Path(__file__).parent / "workers"
 PEER_PACKAGES = {
     "sb3": ["torch==2.13.0", "stable-baselines3==2.9.2", "ale-py", "opencv-python-headless", "transformers"],
@@ -44,9 +47,10 @@ def interpreter(worker: str, peers_dir: Path) -> str:
     return str(python)
 
 
-def run(peers_dir: Path, work: str, worker: str, *arguments: str) -> float:
+def run(peers_dir: Path | None, work: str, worker: str, *arguments: str, source: Path | str | None = None) -> float:
     command = [interpreter(worker, peers_dir), str(WORKERS / f"{worker}.py"), work, *arguments]
     cpu_only = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    cpu_only |= {"PYTHONPATH": str(source)} if source else {}
     launched = time.time()
     result = subprocess.run(command, capture_output=True, text=True, env=cpu_only)
     if result.returncode:
@@ -71,6 +75,18 @@ def compare_speed(peers_dir: Path, work: str, rounds: int) -> None:
         )
 
 
+def compare_with_commit(commit: str, works: list[str], rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as earlier:
+        archive = subprocess.run(["git", "archive", commit], cwd=CHECKOUT, capture_output=True, check=True).stdout
+        subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+        for work in works:
+            for worker in CONTESTS[work][0]:
+                pairs = [[run(None, work, *worker, source=each) for each in (CHECKOUT, earlier)] for _ in range(rounds)]
+                ratios = [now / then for now, then in pairs]
+                listed = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+                print(f"{work} {' '.join(worker)}: {statistics.median(ratios):.2f}x {commit} ({listed})", flush=True)
+
+
 def compare_time_to_solve(peers_dir: Path) -> None:
     seconds = [[run(peers_dir, "solve", worker, str(seed)) for worker in ("ours", "sb3")] for seed in SOLVE_SEEDS]
     ours, peer = map(statistics.median, zip(*seconds, strict=True))
@@ -82,7 +98,12 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=[*CONTESTS, "solve"], default=[*CONTESTS, "solve"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers_dir", type=Path, default=WORKERS.parent / ".peers")
+    parser.add_argument("--against", metavar="COMMIT")
     options = parser.parse_args()
+    if options.against:
+        sys.exit(
+            compare_with_commit(options.against, [name for name in options.only if name != "solve"], options.rounds)
+        )
     for name in options.only:
         if name == "solve":
             compare_time_to_solve(options.peers_dir)
