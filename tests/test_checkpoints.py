@@ -117,7 +117,7 @@ def test_the_best_policy_survives_a_fallback(tmp_path):
 @pytest.mark.parametrize(
     "damage", [flip_a_bit, lambda path: path.write_bytes(b""), os.unlink], ids=["bit", "empty", "gone"]
 )
-@pytest.mark.parametrize("pattern", ["000003/manifest*", "000003/policy*", "000003/training*", "replay/000003-obs*"])
+@pytest.mark.parametrize("pattern", ["000003/manifest*", "000003/policy*", "000003/training*", "replay/000003-steps*"])
 def test_a_damaged_newest_checkpoint_is_skipped_and_never_deleted(run, pattern, damage):
     root = run / "checkpoints"
     damage(next(root.glob(pattern)))
@@ -178,7 +178,7 @@ def test_a_chunk_is_written_once_and_dropped_when_replay_has_moved_on(run):
     after = chunks()
     assert {name[:6] for name in after} == {"000002", "000003", "000004"}
     assert all(before[name] == after[name] for name in after if not name.startswith("000004"))
-    assert "000004-transitions-300-400.lz4" in after
+    assert "000004-windows-300-400.lz4" in after
 
 
 def test_checkpoints_are_json_and_safetensors(reference):

@@ -55,7 +55,7 @@ def changed(**fields):
         (changed(observations=["a", "b"]), "observations should have 3 items"),
         (changed(terminated="absent"), "line 3: the field terminated is missing"),
         (changed(terminated=[False, True]), "terminated should be true or false"),
-        (changed(actions=[0.5, 1]), r"actions\[0\] should be a string or a whole number"),
+        (changed(actions=[0.5, 1]), r"actions\[0\] should be a string, a whole number or a list"),
         (changed(actions=[]), "actions is empty"),
         (changed(valid_actions=[["x"], "y", []]), r"valid_actions\[1\] should be a list"),
         (f"{LINE}\n{LINE[:-1]}\n{LINE}", r"line 2, is not JSON: .*\(noticed on line 3\)"),

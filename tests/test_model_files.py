@@ -40,7 +40,10 @@ def test_an_entry_that_we_cannot_compute_is_refused(edited_model, family, key, v
 
 @pytest.mark.parametrize("settings", [{"extra_special_tokens": ["[START]"]}, {"tokenizer_class": "TokenizersBackend"}])
 def test_a_tokenizer_that_transformers_5_saved_loads(edited_model, settings):
-    assert backbone(edited_model("gpt2", "tokenizer_config.json", **settings)).plain_tokens("go red") == [GO, RED]
+    assert backbone(edited_model("gpt2", "tokenizer_config.json", **settings)).tokenizer.plain_tokens("go red") == [
+        GO,
+        RED,
+    ]
 
 
 def test_t5_scales_its_outputs_only_if_its_config_says_so(edited_model):
@@ -76,8 +79,8 @@ def test_a_special_token_is_a_stop_string_like_any_other(edited_model):
 
 def test_text_that_the_model_cannot_spell_is_reported(tiny_model):
     model = LanguageModel(2, 2, tiny_model("gpt2"), None, 0, None, "float32")
-    model.tokenize("go north")
+    model.tokenizer.tokenize("go north")
     with pytest.warns(RunWarning, match="lacks some of the prompt 'go {'"):
-        model.tokenize("go {")
+        model.tokenizer.tokenize("go {")
     with pytest.warns(RunWarning, match="stop_strings holds '}'"):
         Endings(model.tokenizer, ["}"])

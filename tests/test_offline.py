@@ -25,7 +25,7 @@ from dopamine_lm.utils.seeding import derive_seed
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
-QUICK = {"Runner.num_iterations": 2, "Runner.training_steps": 256, "DQNAgent.target_update_period": 32}
+QUICK = {"Runner.num_iterations": 2, "Runner.training_steps": 256}
 METHODS = ("cloning", "filtered_cloning", "monte_carlo", "cql", "implicit")
 
 
@@ -103,6 +103,7 @@ def test_each_method_learns_what_it_should(tmp_path, method, as_text):
     data = two_doors(as_text)
     settings = {**QUICK, "Runner.dataset": write(tmp_path / "data", data), "Adam.learning_rate": 3e-3}
     settings |= {"DQNAgent.encoder": "@HashEncoder", "Combiner.width": 16} if as_text else {"MLP.hidden_sizes": (16,)}
+    settings |= {"DQNAgent.target_update_period": 32} if method in ("cql", "implicit") else {}
     settings |= {"Dataset.best_fraction": 0.05} if method == "filtered_cloning" else {}
     train(tmp_path / "run", settings, [f"offline/{method}.gin"])
     policy, offer = dlm.load_policy(tmp_path / "run"), ["left", "right"] if as_text else None
@@ -233,6 +234,7 @@ def test_each_method_learns_tokens(tiny_model, tmp_path, config, family):
         dict(zip(("prompt", "completion", "reward"), key, strict=True)) for key in counts for _ in range(counts[key])
     ]
     settings = {**TOKENS, "TransformerEncoder.model_name": tiny_model(family), "Adam.learning_rate": 1e-2}
+    settings |= {"DQNAgent.target_update_period": 32} if config in ("ilql", "cql", "implicit") else {}
     settings |= {"Runner.dataset": write(tmp_path / "data", data), "Decoding.top_k": len(tiny_models.WORDS)}
     iterations = 2 if family == "gpt2" else 6  # a random T5 barely tells the two prompts apart
     settings |= {"Runner.num_iterations": iterations, "LinearDecay.period": iterations * QUICK["Runner.training_steps"]}

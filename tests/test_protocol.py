@@ -105,7 +105,7 @@ def test_a_foreign_agent_learns_and_continues_from_its_bundle(tmp_path):
     ("agent", "arguments", "message"),
     [
         (object(), {}, "has no begin_episode or step or end_episode"),
-        (Recorder(2), {}, "Recorder chose 2. The actions are 0 to 1"),
+        (Recorder(2), {}, "Recorder's choice: 2 is not an action; they are the numbers 0 to 1"),
         (Recorder(None), {}, "Recorder chose None"),
         (Recorder(), {"init_from": "elsewhere"}, "init_from cannot set the weights"),
     ],
@@ -129,7 +129,7 @@ def test_a_foreign_agent_plays_atari_under_a_config_of_ours_on_one_lane(tmp_path
 def test_a_bundle_comes_back_as_it_was_without_pickle():
     bundle = {(1, "a"): [np.float32(2), None, b"\x00"], 3: {frozenset([4])}, "$array": np.eye(2, dtype=np.int8)}
     assert repr(bundles.decode(files.unpack(files.pack(bundles.encode(bundle, "bundle"))))) == repr(bundle)
-    with pytest.raises(UserError, match=r"returned a range as bundle\['a'\]\[0\]"):
+    with pytest.raises(UserError, match=r"bundle\['a'\]\[0\] is a range"):
         bundles.encode({"a": [range(3)]}, "bundle")
 
 

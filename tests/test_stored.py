@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import TESTS, files_in, rows, slow
 from public_surface import surface
+from run_contents import assert_same_run
 from stored_runs import DATA_SETS, RUNS, behaviour, command
 
 import dopamine_lm as dlm
@@ -41,6 +42,8 @@ def test_a_stored_run_opens_and_continues(enter):
     dlm.train(run, gin_bindings=[ONE_MORE])
     assert rows(run)[:2] == earlier and dlm.load_metrics(run).steps.tolist() == [100, 200, 300]
     assert rows(run)[2]["loss"] == pytest.approx(expected["next_loss"], rel=0.05)
+    assert json.loads(Path("format.json").read_text()) == {"format_version": 2, "began_in": 1}
+    dlm.train(run, gin_bindings=[ONE_MORE])  # it opens again, from the converted replay
 
 
 @pytest.mark.full
@@ -101,6 +104,16 @@ def test_each_kind_of_stored_run_evaluates_and_continues_by_its_own_config(enter
         assert returns == pytest.approx(expected["returns"], abs=1e-4)
     dlm.train("run", (), "Runner.num_iterations = 2")
     assert_next_row(expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["atari", "tuned_on_a_table"])
+def test_a_stored_run_that_was_converted_continues_exactly(enter, kind):
+    enter(f"format_1_kinds/{kind}")
+    dlm.train(shutil.copytree("run", "whole"), (), ONE_MORE)
+    for iterations in (2, 3):
+        dlm.train("run", (), f"Runner.num_iterations = {iterations}")
+    assert_same_run("run", "whole")
 
 
 @pytest.mark.parametrize("name", DATA_SETS)

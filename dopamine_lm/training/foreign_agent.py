@@ -94,7 +94,7 @@ class ForeignTraining:
         action = self._agent.begin_episode(step.raw_observation)
         while True:
             check()
-            with located(f"{self.foreign_agent} chose {action!r}"):
+            with located(f"{self.foreign_agent}'s choice"):
                 index = self.spec.action_index(action)
             step = lanes.step([index])[0]
             fingerprints.append(step.fingerprint())
