@@ -31,7 +31,7 @@ class Decoding:
 
     Args:
         top_k: how many of the model's likeliest tokens are the actions.
-        temperature: of the model's own probabilities.
+        temperature: divides the model's own logits.
         beta: a token's probability is the model's times exp(beta * Q). 0 is the untuned model, or ILQL's clone.
         stop_strings: the first of these ends a completion, and is no part of it.
     """
@@ -59,7 +59,7 @@ class Completion:
     tokens: list[int] = dataclasses.field(default_factory=list)
     actions: list[int] = dataclasses.field(default_factory=list)  # each token's place among its candidates
     prefixes: list[Prefix] = dataclasses.field(default_factory=list)  # the state before each token
-    kl: float = 0.0  # to the untuned model under the same sampling settings, summed over the tokens
+    kl: float = 0.0  # the KL to the untuned model with the same sampling settings, summed over the tokens
     log_likelihood: float = 0.0  # under the untuned model, over its whole vocabulary
 
 
@@ -213,7 +213,7 @@ class TokenSampler:
 
 
 def padded_length(length: int) -> int:
-    return bucket(length, _SHORTEST_PROMPT)  # padding takes no position, so this may pass the model's limit
+    return bucket(length, _SHORTEST_PROMPT)  # padding takes no position, so this may exceed the model's limit
 
 
 def padded_left(tokens: np.ndarray, length: int) -> np.ndarray:

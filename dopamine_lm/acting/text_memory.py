@@ -68,7 +68,7 @@ class TextHistory:
         )
         if not record.task_pieces:
             record.task, record.task_pieces = observation, self._whole_pieces(observation)
-            record.observations = record.task_pieces[-1:]  # the whole would be encoded again, and might be cut
+            record.observations = record.task_pieces[-1:]  # the whole task would be encoded again, and might be cut
         here = record.uses_by_sight.get(record.sight, {})
         tried = [
             (place, record.uses[name], here.get(name, 0)) for place, name in enumerate(offered) if name in record.uses
@@ -113,7 +113,7 @@ class TextHistory:
         return [text for pair in pairs for text in pair][::-1]
 
     def _whole_pieces(self, task: str) -> list[str]:
-        """Returns the paragraphs, halved until the encoder cuts none of them."""
+        """Splits the task into paragraphs, and halves any that is too long for the encoder."""
         waiting, pieces = [paragraph.strip() for paragraph in re.split(r"\n\s*\n", task.strip())][::-1], []
         while waiting:
             piece = waiting.pop()

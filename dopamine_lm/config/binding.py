@@ -13,7 +13,7 @@ from dopamine_lm.config.statements import Binding, Import, Macro, Origin, Refere
 from dopamine_lm.config.wrappers import register_wrapper, wrapper_names
 from dopamine_lm.errors import UserError, did_you_mean
 
-PYTHON_OBJECT = "python."  # config.gin writes what only Python can supply as %python.name
+PYTHON_OBJECT = "python."  # config.gin writes an object that a Python program passed in as %python.name
 
 
 @dataclasses.dataclass(frozen=True)

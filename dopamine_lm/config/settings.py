@@ -39,7 +39,7 @@ SAFE_TO_CHANGE = frozenset(
 
 
 def forget_built_parts(*, but: tuple[str, ...]) -> None:
-    """Drops the record of our parts that the process built before this run."""
+    """Forgets the parts that this process built before the run began, so that config.gin leaves them out."""
     for table in (state.operative, state.received):
         for scope, selector in list(table):
             module, _, name = selector.rpartition(".")

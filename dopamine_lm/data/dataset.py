@@ -36,11 +36,11 @@ class Subset(NamedTuple):
 
 @configurable("source")
 class Dataset:
-    """What `Runner.dataset` names: a file, several, or 'minari:ID'. Only a few numbers an episode stay in memory.
+    """The data that `Runner.dataset` names: files, or 'minari:ID'. It keeps only a few numbers for each episode.
 
     Args:
         best_fraction: keeps this share of the episodes, by their return, and all that tie with the last one kept.
-        held_out_fraction: of those, where there is no environment or reward function to evaluate with.
+        held_out_fraction: the share of those that evaluates, when there is no environment or reward function.
     """
 
     def __init__(

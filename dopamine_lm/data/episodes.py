@@ -17,7 +17,7 @@ class LoggedEpisode:
     observations: list[Any]  # one more than the actions
     actions: list[Any]  # as the environment's `step` takes them
     rewards: list[float]
-    terminated: bool  # otherwise it was cut, and its last observation has a value
+    terminated: bool  # otherwise it was truncated, and the learner bootstraps from its last observation
     valid_actions: list[list[Any]] | None = None  # for each observation
     has_rewards: bool = True
     is_completion: bool = False  # a prompt and its direct continuation; other texts are a dialogue's turns

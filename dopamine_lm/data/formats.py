@@ -29,7 +29,7 @@ def read_episodes(source: Source) -> Iterator[LoggedEpisode]:
 
 
 def declared_spaces(source: Source) -> Any:
-    """Returns what has the `observation_space` and `action_space` of a Minari data set, or None for a file."""
+    """Returns a Minari data set, for its `observation_space` and `action_space`, or None for a file."""
     return _minari_dataset(source)
 
 

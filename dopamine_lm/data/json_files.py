@@ -1,7 +1,7 @@
 """Streams the records of a JSON Lines file or of one JSON array, holding only a few in memory at a time.
 
-The scanner is hand-written because ijson reports no line numbers for error messages. Its parsers also refuse the
-NaN and Infinity literals that Python's json module writes, which stored data sets may hold.
+The scanner is hand-written because ijson would not open stored data sets whole: it turns a lone surrogate, which
+`collect` can write, into '?', and it refuses NaN and integers over 64 bits. It also reports no line numbers.
 """
 
 import gzip

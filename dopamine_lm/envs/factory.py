@@ -72,7 +72,7 @@ def _register_suite(env_id: str) -> None:
 
 
 def _rom(env_id: str, keywords: set[str], has_wrappers: bool) -> str | None:
-    """Returns the game, where the environment is to be an Atari game under our preprocessing."""
+    """Returns the ROM's name if this is an Atari game that gets our preprocessing, and otherwise None."""
     if atari.gym_era_kwargs(env_id):
         # Programs written for Gym preprocess these ids themselves, and need ale-py's own environment for that.
         wants_ale_py = has_wrappers or not keywords <= set(_ATARI_KWARGS) or legacy.format_1.get()

@@ -23,7 +23,7 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 class Episode:
     """An episode's seed and actions, from which it can be replayed, and its return so far."""
 
-    seed: int  # negative where the episode is not ours to seed
+    seed: int  # negative where the user's own loop resets the environment
     actions: list[int] = dataclasses.field(default_factory=list)
     score: float = 0.0
 

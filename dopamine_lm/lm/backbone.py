@@ -63,7 +63,7 @@ class Backbone:
         return tf.cast(outputs.last_hidden_state, tf.float32)
 
     def top_variables(self, layers: int | None) -> dict[str, tf.Variable]:
-        """Returns the variables of the last `layers` blocks, or for None every one, embeddings included."""
+        """Returns the variables of the last `layers` blocks, or with None all the model's variables."""
         family = self._files.family
         chosen = {}
         for variable in self.model.weights:

@@ -65,7 +65,7 @@ class LanguageModel:
         return tokens, truncated
 
     def warn_of_unknown_words(self, role: str, text: str, tokens: np.ndarray | list[int]) -> None:
-        """Warns once for each role that a text can have."""
+        """Warns once for prompts, and once for logged completions."""
         if role not in self._warned_of and self.tokenizer.has_unknown_words(tokens):
             self._warned_of.add(role)
             warn(

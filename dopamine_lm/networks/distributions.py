@@ -20,7 +20,7 @@ class Values(NamedTuple):
     quantiles: tf.Tensor | None = None  # [B, A, K], from a quantile head
     fractions: tf.Tensor | None = None  # [B, K], the cumulative probabilities that the quantiles are at
     log_prior: tf.Tensor | None = None  # [B, A], a language model's own log-probabilities
-    twins: Any = None  # two of [B, A], from an ImplicitHead, like the next two
+    twins: Any = None  # two of [B, A]; this and the next two come from an ImplicitHead
     state_values: tf.Tensor | None = None  # [B]
     behaviour_logits: tf.Tensor | None = None  # [B, A]
     features: Any = None  # [B, F], the encoder's output, for auxiliary losses

@@ -88,7 +88,7 @@ class MLP(keras.layers.Layer):
 
 @configurable()
 class NatureCNN(keras.layers.Layer):
-    """The convolutions of Mnih et al. 2015. Their layer of 512 units is the head's, where it can be noisy.
+    """The convolutions of Mnih et al. 2015. The dense layer of 512 units belongs to the head, so it can be noisy.
 
     Args:
         padding: 'same' as in Dopamine, or 'valid' as in the paper.

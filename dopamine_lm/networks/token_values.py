@@ -19,7 +19,7 @@ from dopamine_lm.utils.padding import PADDING
 
 @configurable("model")
 class PrefixEncoder(keras.layers.Layer):
-    """A frozen model's states are in replay already. With trainable layers, a copy of it reads each prefix again."""
+    """Passes on a frozen model's stored hidden states. With trainable layers, a copy of the model recomputes them."""
 
     def __init__(self, model: LanguageModel) -> None:
         super().__init__(autocast=False)

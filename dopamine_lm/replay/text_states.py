@@ -11,7 +11,7 @@ from dopamine_lm.utils.padding import PADDING, bucket
 
 _FEWEST_ACTIONS, _FEWEST_TASK_PIECES = 16, 4
 _SHARED_FROM_ACTIONS = 256  # below this, sharing an offer saves less than the compilation that it costs
-# Spare rows save compilations. They cost little as embeddings, and a transformer's pass as tokens.
+# Padding a table saves compilations. A spare embedding is cheap, but a spare row of tokens costs a forward pass.
 _FEWEST_EMBEDDINGS, _FEWEST_TOKEN_ROWS = 64, 8
 
 
@@ -101,6 +101,6 @@ def _stacked(tables: Sequence[TextTable]) -> np.ndarray:
     distinct = [list(table.numbers) for table in tables]
     fewest = _FEWEST_TOKEN_ROWS if distinct[0][0].features.dtype == np.int32 else _FEWEST_EMBEDDINGS
     size = bucket(max(map(len, distinct)), fewest)
-    # Spare rows repeat the real ones, which keeps running averages over a table true.
+    # Spare rows repeat the real ones, which keeps the running averages over a table unbiased.
     features = batch_features([text for texts in distinct for text in (texts * (size // len(texts) + 1))[:size]])
     return features.reshape(len(tables), size, -1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dopamine_lm.utils.padding import PADDING, bucket
 
-RECENT_TEXTS = 4096  # kept even when replay does not hold them, which serves evaluation
+RECENT_TEXTS = 4096  # the newest texts stay cached even outside replay, because evaluation stores none
 _SHORTEST_BUCKET = 16
 
 
@@ -25,7 +25,7 @@ class TextGroup:
     """A list that many steps share, such as the actions on offer."""
 
     texts: tuple[EncodedText, ...]
-    truncated: int  # how many of them
+    truncated: int  # how many of them were too long for the encoder
 
 
 class TextCache:
@@ -58,7 +58,7 @@ class TextCache:
             return group
         encoded = tuple(self[text] for text in texts)
         group = TextGroup(encoded, sum(text.truncated for text in encoded))
-        self._groups[tuple(text.text for text in encoded)] = group  # not the caller's copies of the strings
+        self._groups[tuple(text.text for text in encoded)] = group  # keyed by the cache's own strings, to save memory
         return group
 
     def pop_counts(self) -> tuple[int, int]:
@@ -67,7 +67,7 @@ class TextCache:
         return counts
 
     def adopt(self, encoded: EncodedText) -> EncodedText:
-        """Takes in a text from a checkpoint, and returns the one copy to refer to."""
+        """Takes in a text from a checkpoint, and returns the cache's single copy of it."""
         return self._alive.setdefault(encoded.text, encoded)
 
 

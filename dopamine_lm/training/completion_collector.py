@@ -16,7 +16,7 @@ from dopamine_lm.utils.tally import Tally
 
 
 class CompletionCollector:
-    """An episode is a completion, a step is a token, and the last one gets the reward. No episode is ever open."""
+    """An episode is a completion and a step is a token. The last token gets the reward."""
 
     def __init__(
         self,

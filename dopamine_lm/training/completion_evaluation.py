@@ -1,4 +1,4 @@
-"""The reward on held-out prompts, beside the figures that show a gamed one."""
+"""Evaluates on held-out prompts: the reward, and the KL, perplexity and diversity that reveal reward hacking."""
 
 import math
 import statistics
@@ -18,7 +18,7 @@ def on_prompts(task: Generation, sampler: TokenSampler) -> Evaluator:
 def evaluate_completions(
     task: Generation, sampler: TokenSampler, seeds: range, before_step: Callable[[], None] = lambda: None
 ) -> Evaluation:
-    """Consecutive seeds go through the prompts in turn."""
+    """Samples and scores a completion for each seed. Consecutive seeds take the prompts in turn."""
     if not seeds:
         return Evaluation([], {}, {})
     rows = [task.evaluation[seed % len(task.evaluation)] for seed in seeds]

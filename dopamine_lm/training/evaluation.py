@@ -20,7 +20,7 @@ class EpisodeResult:
     score: float
     length: int
     last_info: Mapping[str, Any]
-    trajectory: int | None = None  # a hash of its actions and of all that it showed, where that was recorded
+    trajectory: int | None = None  # a hash of its actions, observations and rewards, for finding copies
 
     @classmethod
     def of(cls, episode: Episode, last: TimeStep, fingerprints: Sequence[str] = ()) -> "EpisodeResult":
@@ -40,7 +40,7 @@ class Evaluation(NamedTuple):
 
     @property
     def distinct_episodes(self) -> int | None:
-        """None where no episode was played in an environment."""
+        """Counts the episodes that differ, or is None if none was played in an environment."""
         return len({outcome.trajectory for outcome in self.outcomes} - {None}) or None
 
     def warn_of_copies(self) -> bool:
@@ -85,7 +85,7 @@ def play_episodes(
     before_step: StopCheck = lambda: None,
     watchers: Sequence[Watcher] = (),
 ) -> list[EpisodeResult]:
-    """Plays one episode for each seed, a fixed share to a lane, so that short episodes weigh no more than long ones.
+    """Plays one episode for each seed. Each lane gets a fixed share, so short episodes are not over-sampled.
 
     With `min_steps`, a lane begins no more episodes once it has played its share of those steps.
     The `watchers` see the first episode.
@@ -95,13 +95,13 @@ def play_episodes(
     outcomes: dict[int, EpisodeResult] = {}
     players = Players(policy, len(lanes), epsilon)
     rngs: dict[int, np.random.Generator] = {}  # by lane, for the episodes in play
-    fingerprints: dict[int, list[str]] = {}  # by lane, of its episode's steps
+    fingerprints: dict[int, list[str]] = {}  # by lane, a hash of each step of its episode
 
     def begin_next_episode(lane: int) -> None:
         rngs.pop(lane, None)
         has_played_enough = min_steps is not None and rounds * len(lanes) >= min_steps
         if not has_played_enough and (seed := next(unplayed[lane], None)) is not None:
-            rngs[lane] = np.random.default_rng([seed, 1])  # not the environment's own stream
+            rngs[lane] = np.random.default_rng([seed, 1])  # the 1 keeps it apart from the environment's stream
             players.begin_episode(lane)
             fingerprints[lane] = [lanes.reset(lane, seed).fingerprint()]
 

@@ -71,7 +71,7 @@ class LaneCollector:
         self._agent.begin(lane, first)
 
     def _play_again(self, episodes: list[Episode]) -> bool:
-        """Starts the episodes at staggered times, so that lanes which can only step together all arrive at once."""
+        """Replays the episodes with staggered starts, because Atari's lanes can only step together."""
         for steps_left in range(max(len(episode.actions) for episode in episodes), -1, -1):
             actions: list[int | None] = [None] * len(episodes)
             for lane, episode in enumerate(episodes):
@@ -87,7 +87,7 @@ class LaneCollector:
         return not any(step.last for step in self._lanes.newest.values())
 
     def _probe(self) -> list[str]:
-        """Plays fixed seeds and actions. An open episode can be too short to show unseeded randomness."""
+        """Plays fixed seeds and actions, to detect unseeded randomness that a short open episode would not show."""
         trace = []
         step = self._lanes.reset(0, seed=0)
         for index in range(1, _PROBE_STEPS):

@@ -14,7 +14,7 @@ from dopamine_lm.tasks.writing import Writing
 from dopamine_lm.utils import legacy
 from dopamine_lm.utils.padding import PADDING
 
-_BATCHES_AT_ONCE = 16  # of episodes, so that prompts of one length can fill their batches
+_BATCHES_AT_ONCE = 16  # read together, so that prompts of one length can fill their batches
 
 
 class TokenFiller:
@@ -64,7 +64,7 @@ class TokenFiller:
 
 
 def prompts_of(episode: LoggedEpisode, model: LanguageModel) -> Iterator[tuple[np.ndarray, bool]]:
-    """Tokenizes what stands before each action, and at a cut: a prompt, or the turns so far with a line each."""
+    """Tokenizes the context of each action: the prompt, or the dialogue so far with a line for each turn."""
     for name, texts in (("observations", episode.observations), ("actions", episode.actions)):
         if not all(isinstance(text, str) for text in texts):
             raise UserError(f"{episode.place}: the field {name} must hold strings, for a language model to read.")
@@ -76,7 +76,7 @@ def prompts_of(episode: LoggedEpisode, model: LanguageModel) -> Iterator[tuple[n
         history += _line(observation) if observation else ""
         tokens, is_cut = model.tokenize(history)
         yield tokens, is_cut
-        # What was cut once stays cut, which keeps a long dialogue's time linear.
+        # Text that no longer fits is dropped for good, which keeps the time linear in a dialogue's length.
         history = history[-16 * model.max_prompt_tokens if is_cut else 0 :] + _line(action)
 
 

@@ -118,7 +118,7 @@ def _with_room_for(subset: Subset, filler: Filler, make: Callable[[int], T]) -> 
 
 
 class DatasetCollector:
-    """Replay is full from the start, so there are only updates to count."""
+    """Collects nothing, because replay holds the data set from the start. Each step is one update."""
 
     def __init__(self, agent: Agent, digest: str, updates_at_once: int) -> None:
         self.tally = Tally()

@@ -60,7 +60,7 @@ class ExternalCollector:
 
 
 class DrivenAgent:
-    """What `Runner.open_agent` yields. An episode is played in the `eval_mode` that it began in."""
+    """The agent that `Runner.open_agent` yields. An episode is played in the `eval_mode` that it began in."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class DrivenAgent:
             return self._act(step)
 
     def step(self, reward: float, observation: Any, action_mask: Any = None, valid_actions: Any = None) -> Any:
-        """Takes what the last action led to, and returns the next."""
+        """Takes the reward and observation that the last action led to, and returns the next action."""
         step = self._checked((observation, reward, False, False, _info(action_mask, valid_actions)))
         with self._deferring_signals():
             self._learn_from(step)
@@ -131,7 +131,7 @@ class DrivenAgent:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
-        """Internal. However the user's block ends, it saves, unless a step was left half done."""
+        """Internal. Saves the run however the user's block ends, unless a step was left half done."""
         with self._experiment.running():
             self._experiment.signals.at_once = True
             try:

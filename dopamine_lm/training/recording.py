@@ -25,7 +25,7 @@ _BATCHES_AT_ONCE = 16
 
 
 def played(lanes: Lanes, seeds: range, policy: Policy | None, scripted: bool, epsilon: float) -> Iterator[Record]:
-    """Plays on the first lane: by the environment's `scripted_action`, by the policy, or with neither at random."""
+    """Plays on the first lane, by the environment's `scripted_action`, or the policy, or else at random."""
     spec, players = lanes.spec, policy and Players(policy, epsilon=epsilon)
     script = getattr(lanes.env.unwrapped, "scripted_action", None) if scripted else None
     if scripted and script is None:
@@ -73,7 +73,7 @@ def sampled(task: Generation, sampler: TokenSampler, seeds: range, beta: float |
 
 
 def write_dataset(path: Path, records: Iterable[Record]) -> dict[str, Any]:
-    """The file appears whole or not at all. Returns its counts and mean return."""
+    """Writes the file atomically, and returns its counts and mean return."""
     returns, transitions = [], 0
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

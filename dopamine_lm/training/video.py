@@ -1,4 +1,4 @@
-"""An episode as a film, with the Q-values beside it."""
+"""Records an episode as a video, with the Q-values beside it."""
 
 import collections
 import contextlib
@@ -16,7 +16,7 @@ from dopamine_lm.envs.spec import EnvSpec, env_name
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash, UserError, import_extra
 
-_GIF_PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"  # a frame's own, so it streams
+_GIF_PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"  # one a frame, so it can stream
 _FORMATS: dict[str, dict[str, Any]] = {
     ".mp4": {"codec": "libx264", "quality": 7},
     ".gif": {"codec": "gif", "quality": None, "pix_fmt_out": "pal8", "output_params": ["-vf", _GIF_PALETTE]},
