@@ -42,6 +42,11 @@ def test_a_tsv_keeps_what_was_typed_and_drops_a_spreadsheets_quotes(tmp_path, co
     assert [row["prompt"] for row in read(tmp_path, "a.tsv", content)] == prompts
 
 
+def test_a_quoted_cell_that_could_be_whole_rows_is_reported(tmp_path):
+    with pytest.warns(RunWarning, match=r"a\.tsv, line 2, opens a quote.*read as text"):
+        assert len(read(tmp_path, "a.tsv", 'prompt\tn\na\t"b\nc\td"\n')) == 2
+
+
 def test_a_blank_cell_is_skipped_and_a_long_one_is_read(tmp_path):
     with pytest.warns(RunWarning, match=r"a\.csv, line 2: the prompt is blank.*skipped"):
         assert read(tmp_path, "a.csv", f"prompt,n\n ,1\n{'a' * 200_000},2\n") == [{"prompt": "a" * 200_000, "n": "2"}]

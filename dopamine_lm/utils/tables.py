@@ -59,7 +59,15 @@ def _tab_separated(text: str, header: str, path: Path) -> Rows:
     position, line, cells, has_warned = 0, 1, [], False
     while position < len(text):
         cell = _QUOTED_CELL.match(text, position)
-        if cell and (quotes_all or (re.search('["\t\n,;]', cell[1]) and not _spans_rows(text, cell, header))):
+        is_quoted = cell and (quotes_all or re.search('["\t\n,;]', cell[1]))
+        if cell and is_quoted and not quotes_all and _spans_rows(text, cell, header):
+            if not has_warned:
+                warn(
+                    f"{path}, line {line}, opens a quote that a later line closes. Each of those lines is a whole row, "
+                    "so such quotes are read as text. If they enclose one cell, save the table as .csv."
+                )
+            is_quoted, has_warned = False, True
+        if cell and is_quoted:
             if "\n" in cell[1] and "\t" not in header and not (quotes_all or '"' in cell[1] or has_warned):
                 has_warned = True
                 warn(
