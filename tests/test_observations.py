@@ -262,16 +262,19 @@ def test_babyai_continues_exactly_and_its_config_names_every_encoder(tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning:minari")
 def test_minaris_minigrid_data_trains_without_its_environment(tmp_path, monkeypatch):
     import minari
+    from minari.data_collector import EpisodeBuffer
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     env = dlm.create_environment("MiniGrid-Empty-5x5-v0")
-    text = spaces.Text(99, charset="abcdefghijklmnopqrstuvwxyz ")  # Minari cannot store a MissionSpace
-    env = minari.DataCollector(env, observation_space=spaces.Dict({**env.observation_space, "mission": text}))
+    actions, buffers = [2, 2, 1, 2, 2], []
     for seed in range(10):
-        env.reset(seed=seed)
-        for action in (2, 2, 1, 2, 2):
-            env.step(action)
-    env.create_dataset("empty/best-v0")
+        first, steps = env.reset(seed=seed)[0], [env.step(action) for action in actions]
+        observations, rewards, terminations, truncations, _ = map(list, zip(*steps, strict=True))
+        columns = {name: [each[name] for each in (first, *observations)] for name in first}
+        buffers.append(EpisodeBuffer(seed, seed, None, columns, actions, rewards, terminations, truncations))
+    text = spaces.Text(99, charset="abcdefghijklmnopqrstuvwxyz ")  # Minari cannot store a MissionSpace
+    space = spaces.Dict({**env.observation_space, "mission": text})
+    minari.create_dataset_from_buffers("empty/best-v0", buffers, observation_space=space, action_space=env.action_space)
     settings = {"Runner.dataset": "minari:empty/best-v0", "Runner.num_iterations": 1, "Runner.training_steps": 96}
     train(tmp_path / "run", settings | {"DQNAgent.encoder": "@HashEncoder"}, ["offline/cloning.gin"])
     assert rows(tmp_path / "run")[0]["eval_agreement"] == 1
