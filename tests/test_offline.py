@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tiny_models
-from helpers import SHORT, all_transitions, bindings, collecting, rows, slow, train
+from helpers import SHORT, all_transitions, bindings, collecting, live_slots, rows, slow, train
 from run_contents import assert_same_run
 
 import dopamine_lm as dlm
@@ -297,7 +297,7 @@ def test_a_held_out_token_is_not_made_a_candidate(tiny_model, tmp_path):
     records = [{"prompt": "go", "completion": word, "reward": 0} for word in words]
     dataset, setup = token_setup(tiny_model("gpt2"), tmp_path / "data", records)
     evaluator = assembly.on_held_out(dataset, setup)
-    firsts = all_transitions(evaluator._replay).observations[::2, 0]
+    firsts = evaluator._replay.transitions(live_slots(evaluator._replay), 1, 1).observations["candidates"][::2, 0]
     assert len(firsts) == 8 and (firsts == firsts[0]).all()
     metrics = evaluator(range(1), None, lambda: None).metrics
     assert 6 / 16 <= metrics["outside_top_k"] <= 1 - metrics["agreement"]
