@@ -86,7 +86,8 @@ class QNetwork:
 
     def build(self, example_states: Any) -> None:
         with building(), seeded(derive_seed(self._seed, "weights")), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`build\\(\\)` was called on layer")
+            # Keras first tries a symbolic call, and warns if that fails. The real call here shows any real fault.
+            warnings.filterwarnings("ignore", "`build\\(\\)` was called on layer|Layer .* looks like it has unbuilt")
             self(tf.nest.map_structure(tf.constant, example_states))
 
     def __call__(self, states: Any, seed: tf.Tensor | None = None, training: bool = False) -> Values:
