@@ -56,7 +56,7 @@ def test_express_splits_are_apart_and_a_failure_scores_nothing():
         ("TextWorldExpress", {"game": "tvc"}, "Valid game names: .*twc"),
         ("TextWorldExpress", {"params": "rooms=1"}, "Known properties: numLocations"),
         ("TextWorldExpress", {"params": "numLocations=a"}, "name=number"),
-        ("TextWorldExpress", {"split": "valid"}, "'train' or 'dev' or 'test'"),
+        ("TextWorldExpress", {"split": "valid"}, "'train', 'dev' or 'test'"),
         ("TextWorld", {}, "either games"),
         ("TextWorld", {"games": "nowhere"}, "no TextWorld game or folder"),
         ("TextWorld", {"challenge": "coin_collector"}, "Did you mean 'tw-coin_collector'"),

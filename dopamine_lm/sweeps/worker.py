@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -54,6 +55,8 @@ def attempt(
 
 
 def _wait(process: subprocess.Popen, stop: threading.Event | None) -> None:
+    if stop is None:  # a Ray that was started in a shell's background ignores SIGINT, by which it cancels tasks
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         while process.poll() is None and not (stop and stop.is_set()):
             time.sleep(0.2)
