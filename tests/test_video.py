@@ -38,7 +38,7 @@ def test_the_film_is_the_first_episode_and_changes_no_result(tmp_path, capsys, s
 
 @pytest.mark.full
 def test_a_film_that_the_disk_cuts_short_is_named_and_not_kept(tmp_path, capsys):
-    train(tmp_path / "run", CARTPOLE | NO_UPDATES)
+    train(tmp_path / "run", CARTPOLE | NO_UPDATES | {"DQNAgent.jit_compile": False})  # XLA's cache would hit the limit
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
     try:
