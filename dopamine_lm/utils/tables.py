@@ -59,7 +59,7 @@ def _tab_separated(text: str, header: str, path: Path) -> Rows:
     position, line, cells, has_warned = 0, 1, [], False
     while position < len(text):
         cell = _QUOTED_CELL.match(text, position)
-        is_quoted = cell and (quotes_all or re.search('["\t\n,;]', cell[1]))
+        is_quoted = bool(cell and (quotes_all or re.search('["\t\n,;]', cell[1])))
         if cell and is_quoted and not quotes_all and _spans_rows(text, cell, header):
             if not has_warned:
                 warn(
