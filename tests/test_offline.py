@@ -194,7 +194,7 @@ def test_data_larger_than_replay_capacity_is_kept_whole(cartpole, tmp_path):
         train(tmp_path, settings | changes, ["offline/cloning.gin"])
     replay = RunFolder(tmp_path).resume().training()["agent"]["replay"]
     everything = Dataset(settings["Runner.dataset"]).split(holds_out=False)[0].transitions
-    assert (replay["first_transition"], replay["transition_count"]) == (0, everything)
+    assert (replay["first_window"], replay["window_count"]) == (0, everything)
 
 
 POLE = {"observations": [[0] * 4] * 2, "actions": [1], "rewards": [1], "terminated": False}

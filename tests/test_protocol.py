@@ -106,7 +106,7 @@ def test_a_foreign_agent_learns_and_continues_from_its_bundle(tmp_path):
     [
         (object(), {}, "has no begin_episode or step or end_episode"),
         (Recorder(2), {}, "Recorder's choice: 2 is not an action; they are the numbers 0 to 1"),
-        (Recorder(None), {}, "Recorder chose None"),
+        (Recorder(None), {}, "Recorder's choice: None is not an action"),
         (Recorder(), {"init_from": "elsewhere"}, "init_from cannot set the weights"),
     ],
 )
