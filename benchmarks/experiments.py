@@ -139,7 +139,8 @@ TEXT_GAMES = {
     "maze_walls": text_game("maze_walls", "MazeWallsOnly", 3, 25),
     "text_nav": text_game("text_nav", "TextNavPartial", 3, 96),
 }
-GO_TO_LOCAL = Experiment("minigrid/dqn.gin", "BabyAI-GoToLocalS6N2-v0", 1, 500)
+LONGER = {"Runner.num_iterations": "20"}
+GO_TO_LOCAL = Experiment("minigrid/dqn.gin", "BabyAI-GoToLocalS6N2-v0", 3, 500, changes=LONGER)
 NO_MISSION = {"DictEncoder.encoders": '{"mission": None}', "DictEncoder.film": "False"}
 EXPERIMENTS = {
     "maze/dqn": Experiment("text/maze.gin", "dopamine_lm/Maze-v0", 3, 25),
@@ -156,7 +157,7 @@ EXPERIMENTS = {
     **{f"{task}/{name}": each for task, agent in TEXT_GAMES.items() for name, each in with_controls(agent).items()},
     "doorkey/dqn": Experiment("minigrid/dqn.gin", "MiniGrid-DoorKey-5x5-v0", 3, 100),
     "gotolocal/dqn": GO_TO_LOCAL,
-    "gotolocal/no_mission": replace(GO_TO_LOCAL, changes=NO_MISSION),
+    "gotolocal/no_mission": replace(GO_TO_LOCAL, seeds=1, changes=LONGER | NO_MISSION),
     "sentiment/soft_q": SENTIMENT,
     **{f"offline_{task}/{name}": each for task, methods in OFFLINE.items() for name, each in methods.items()},
 }
