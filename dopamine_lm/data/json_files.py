@@ -32,7 +32,7 @@ def read_records(
         opens_a_record: given the first item of a top-level list, says whether the list is one record, not an array.
     """
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        with opener(path)(path, "rt", encoding="utf-8-sig") as file:
             require_no_nul(file.read(2), path, role)
             file.seek(0)
             scanner = _Scanner(file, path)
@@ -45,6 +45,10 @@ def read_records(
         raise UserError(f"The {role} {path} is not UTF-8. Save it so, or if it is gzip, end its name in .gz.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"The {role} {path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def opener(path: Path) -> Any:
+    return gzip.open if path.suffix.lower() == ".gz" else open
 
 
 def _items(scanner: "_Scanner") -> Iterator[tuple[str, Any]]:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import keras
 import tensorflow as tf
+from keras.initializers import GlorotUniform, VarianceScaling
 
-from dopamine_lm.errors import UserError
-from dopamine_lm.utils.machine_memory import machine_bytes
+from dopamine_lm.utils.machine_memory import require_memory
 
 BYTES_PER_WEIGHT = 16  # float32 in the online and the target network, the gradient, and one of the optimizer's slots
 
@@ -17,19 +17,11 @@ def kernel_initializer(variance: float | None = None) -> Callable[..., tf.Tensor
 
     The initializer refuses a kernel that is too large to train in the machine's memory.
     """
-    initializers = keras.initializers
-    draw = (
-        initializers.GlorotUniform()
-        if variance is None
-        else initializers.VarianceScaling(variance, "fan_in", "uniform")
-    )
+    draw = GlorotUniform() if variance is None else VarianceScaling(variance, "fan_in", "uniform")
 
     def initialize(shape: tuple[int, ...], dtype: str | None = None) -> tf.Tensor:
-        if (needed := BYTES_PER_WEIGHT * math.prod(shape)) > (available := machine_bytes()):
-            raise UserError(
-                f"A layer of {math.prod(shape):,} weights needs {needed / 1e9:,.1f} GB to train, "
-                f"and this machine has {available / 1e9:,.1f} GB. Lower the network's sizes, such as hidden_sizes."
-            )
+        weights, advice = math.prod(shape), "Lower the network's sizes, such as hidden_sizes."
+        require_memory(BYTES_PER_WEIGHT * weights, f"A layer of {weights:,} weights needs", advice)
         return draw(shape, dtype)
 
     return initialize

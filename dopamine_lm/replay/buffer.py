@@ -14,7 +14,7 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.replay.samplers import Sampler
 from dopamine_lm.replay.stores import Store, index_states
 from dopamine_lm.replay.windows import Batch, Window
-from dopamine_lm.utils.machine_memory import require_memory
+from dopamine_lm.utils.machine_memory import machine_bytes, require_memory
 
 _BYTES_PER_ROW = 32  # beside the observation and its mask
 
@@ -205,7 +205,8 @@ class Replay:
 
     def _require_memory(self, observation: Any) -> None:
         row_bytes = self._store.bytes_per_observation(observation) + self._num_actions + _BYTES_PER_ROW
-        require_memory(self.capacity, row_bytes)
+        advice = f"Set DQNAgent.replay_capacity well below {machine_bytes() // row_bytes:,}."
+        require_memory(self.capacity * row_bytes, f"A replay of {self.capacity:,} observations needs about", advice)
 
     def _add_lane(self, observation: Any) -> None:
         self._require_memory(observation)  # only a real frame shows how well frames compress

@@ -1,14 +1,15 @@
 """Writes a comparison's figure and its table."""
 
+import contextlib
 import csv
 import io
 import math
-import tempfile
 from pathlib import Path
 
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.results.comparison import Comparison, differ
 from dopamine_lm.results.figure import draw
+from dopamine_lm.utils.output_files import written_whole
 
 _FORMATS = ("png", "svg", "pdf", "csv")
 _HEADER = "task,method,metric,runs,steps,value,low,high"
@@ -27,21 +28,10 @@ def write_report(comparison: Comparison, output: Path, panels: str) -> str:
     if file_format != "csv":
         with_aggregate = panels != "tasks" and bool(comparison.across_tasks)
         contents[output] = draw(comparison, panels != "aggregate", with_aggregate, file_format)
-    _write_all_or_none(contents)
+    with contextlib.ExitStack() as both:  # neither file appears until both are written
+        for path, content in contents.items():
+            both.enter_context(written_whole(path)).write_bytes(content)
     return table
-
-
-def _write_all_or_none(contents: dict[Path, bytes]) -> None:
-    path = next(reversed(contents))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            for path in reversed(contents):
-                Path(scratch, path.name).write_bytes(contents[path])
-            for path in reversed(contents):
-                Path(scratch, path.name).replace(path)
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def _table(comparison: Comparison) -> str:

@@ -4,10 +4,9 @@ import math
 
 import tensorflow as tf
 
-from dopamine_lm.errors import UserError
 from dopamine_lm.networks.weights import BYTES_PER_WEIGHT
 from dopamine_lm.tasks.task import Task
-from dopamine_lm.utils.machine_memory import machine_bytes
+from dopamine_lm.utils.machine_memory import require_memory
 
 
 def require_memory_for_updates(task: Task, batch_size: int, batches: int) -> None:
@@ -17,9 +16,5 @@ def require_memory_for_updates(task: Task, batch_size: int, batches: int) -> Non
     state_bytes = sum(array.nbytes for array in tf.nest.flatten(task.example_states()))
     activations = sum(shape[-1] for shape in shapes if len(shape) > 1)
     needed = BYTES_PER_WEIGHT * weights + batch_size * (batches * 2 * state_bytes + 4 * activations)
-    if needed > (available := machine_bytes()):
-        raise UserError(
-            f"An update of {weights:,} weights on {batch_size * batches:,} transitions needs at least "
-            f"{needed / 1e9:,.1f} GB, and this machine has {available / 1e9:,.1f} GB. "
-            "Lower DQNAgent.batch_size, or the network's sizes."
-        )
+    claim = f"An update of {weights:,} weights on {batch_size * batches:,} transitions needs at least"
+    require_memory(needed, claim, "Lower DQNAgent.batch_size, or the network's sizes.")

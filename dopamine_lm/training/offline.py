@@ -26,7 +26,7 @@ from dopamine_lm.training.held_out import HeldOutEvaluator
 from dopamine_lm.training.logged_steps import StepFiller
 from dopamine_lm.training.logged_tokens import TokenFiller, prompts_of
 from dopamine_lm.training.trainer import AgentTraining
-from dopamine_lm.utils.machine_memory import ReplayTooLarge
+from dopamine_lm.utils.machine_memory import TooLarge
 from dopamine_lm.utils.tally import Tally
 
 _ONLY_ONLINE = (
@@ -113,8 +113,10 @@ def on_held_out(dataset: Dataset, setup: OfflineSetup) -> Evaluator:
 def _with_room_for(subset: Subset, filler: Filler, make: Callable[[int], T]) -> T:
     try:
         return make(subset.episodes + subset.transitions * filler.steps_per_action)
-    except ReplayTooLarge as error:
-        raise UserError(f"{error.figures} Replay holds the whole data set, so use a smaller one.") from None
+    except TooLarge as error:
+        raise UserError(
+            f"{str(error).split('. ')[0]}. Replay holds the whole data set, so use a smaller one."
+        ) from None
 
 
 class DatasetCollector:

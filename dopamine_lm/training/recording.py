@@ -1,9 +1,7 @@
 """Plays episodes or samples completions, and writes them as a data set."""
 
-import gzip
 import json
 import statistics
-import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,11 +11,13 @@ import numpy as np
 from dopamine_lm.acting.decoding import TokenSampler
 from dopamine_lm.acting.players import Players
 from dopamine_lm.acting.policy import Policy
+from dopamine_lm.data.json_files import opener
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.spec import EnvSpec, env_name
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash, UserError
 from dopamine_lm.tasks.generation import Generation
+from dopamine_lm.utils.output_files import written_whole
 
 Record = dict[str, Any]
 
@@ -75,19 +75,12 @@ def sampled(task: Generation, sampler: TokenSampler, seeds: range, beta: float |
 def write_dataset(path: Path, records: Iterable[Record]) -> dict[str, Any]:
     """Writes the file atomically, and returns its counts and mean return."""
     returns, transitions = [], 0
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            partial = Path(scratch, path.name)
-            with (gzip.open if path.suffix.lower() == ".gz" else open)(partial, "wt", encoding="utf-8") as file:
-                for record in records:
-                    file.write(json.dumps(record, separators=(",", ":")) + "\n")
-                    rewards = record.get("rewards") or [record["reward"]]
-                    returns.append(sum(rewards))
-                    transitions += len(rewards)
-            partial.replace(path)
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}.") from None
+    with written_whole(path) as partial, opener(path)(partial, "wt", encoding="utf-8") as file:
+        for record in records:
+            file.write(json.dumps(record, separators=(",", ":")) + "\n")
+            rewards = record.get("rewards") or [record["reward"]]
+            returns.append(sum(rewards))
+            transitions += len(rewards)
     return {"episodes": len(returns), "transitions": transitions, "mean_return": statistics.fmean(returns)}
 
 

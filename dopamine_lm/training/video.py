@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from dopamine_lm.acting.players import Decision
 from dopamine_lm.envs.spec import EnvSpec, env_name
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash, UserError, import_extra
+from dopamine_lm.utils.output_files import written_whole
 
 _GIF_PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"  # one a frame, so it can stream
 _FORMATS: dict[str, dict[str, Any]] = {
@@ -49,20 +49,10 @@ class Video:
     @contextlib.contextmanager
     def recording(self) -> Iterator["Video"]:
         """The file appears only once it is whole."""
-        partial = self._path.with_name(f".partial-{os.getpid()}{self._path.suffix}")
-        try:
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            partial.touch()
-        except OSError as error:
-            raise UserError(f"{self._path} cannot be written: {error.strerror}.") from None
-        try:
+        with written_whole(self._path) as self._partial:
             with contextlib.ExitStack() as self._resources:
-                self._partial = partial
                 yield self
             self._require_whole()
-            partial.replace(self._path)
-        finally:
-            partial.unlink(missing_ok=True)
 
     def look(self) -> None:
         if self._has_ended:

@@ -1,4 +1,4 @@
-"""Refuses a replay buffer that would not fit in the machine's memory."""
+"""Refuses what would not fit in the machine's memory, before the system would kill the process for it."""
 
 import contextlib
 from pathlib import Path
@@ -10,8 +10,8 @@ from dopamine_lm.errors import UserError
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-class ReplayTooLarge(UserError):
-    figures = ""  # the part of the message that gives the sizes, without the advice
+class TooLarge(UserError):
+    """Its first sentence gives the sizes, and the rest is advice."""
 
 
 def machine_bytes() -> int:
@@ -21,13 +21,7 @@ def machine_bytes() -> int:
     return total
 
 
-def require_memory(capacity: int, bytes_per_row: int) -> None:
-    needed, available = capacity * bytes_per_row, machine_bytes()
-    if needed > available:
-        figures = (
-            f"A replay of {capacity:,} observations needs about {needed / 1e9:,.1f} GB, and this machine has "
-            f"{available / 1e9:,.1f} GB."
-        )
-        error = ReplayTooLarge(f"{figures} Set DQNAgent.replay_capacity well below {available // bytes_per_row:,}.")
-        error.figures = figures
-        raise error
+def require_memory(needed: int, claim: str, advice: str) -> None:
+    """`claim` begins the message, as in "A layer of 5 weights needs"."""
+    if needed > (available := machine_bytes()):
+        raise TooLarge(f"{claim} {needed / 1e9:,.1f} GB, and this machine has {available / 1e9:,.1f} GB. {advice}")

@@ -7,13 +7,13 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dopamine_lm.envs.games.common import Split
 from dopamine_lm.errors import UserError, did_you_mean, import_extra
+from dopamine_lm.utils.output_files import written_whole
 
 _FOLDER_NAMES = {"train": ("train",), "dev": ("dev", "valid"), "test": ("test",)}
 _FIRST_SEEDS = {"train": 1, "dev": 1_000_001, "test": 2_000_001}
@@ -66,12 +66,9 @@ class GeneratedGames(Sequence[Path]):
     def __getitem__(self, index: Any) -> Any:
         game = self._folder / f"{self._seeds[index]}.z8"
         if not game.exists():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-                made = Path(scratch, game.name)
+            with written_whole(game) as made:  # the .z8 appears last, so its presence marks a complete game
                 self._make(self._seeds[index], made)
-                for suffix in (".json", ".z8"):  # the .z8 goes last, because its presence marks a complete game
-                    made.with_suffix(suffix).replace(game.with_suffix(suffix))
+                made.with_suffix(".json").replace(game.with_suffix(".json"))
         return game
 
     def _make(self, seed: int, path: Path) -> None:
