@@ -50,7 +50,7 @@ def measure(name: str) -> None:
     dlm.load_gin_configs([config], [*COMMON, *bindings])
     lanes = Lanes(dlm.create_environment, lane_count, 27_000)
     agent = dlm.DQNAgent(lanes.env).online()
-    collector = LaneCollector(lanes, agent, 0, False, ())
+    collector = LaneCollector(lanes, agent, 0, ())
     collector.start()
     seconds: dict[str, list[float]] = collections.defaultdict(list)
 

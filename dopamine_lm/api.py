@@ -17,7 +17,7 @@ from dopamine_lm.training.configuration import Config
 if TYPE_CHECKING:
     from dopamine_lm.acting.saved_policy import SavedPolicy
     from dopamine_lm.acting.tuned_model import TunedModel
-    from dopamine_lm.training.saved_runs import AgentRun, WritingRun
+    from dopamine_lm.training.saved_runs import Run
 
 Path = str | os.PathLike[str]
 
@@ -108,32 +108,17 @@ def generate(
         return model.generate(prompts, beta, seed)
 
 
-def evaluate(
-    base_dir: Path,
-    config: Config,
-    checkpoint: str = "latest",
-    episodes: int | None = None,
-    seed: int = 0,
-    transcribe: bool = False,
-    video: Path | None = None,
-) -> dict[str, Any]:
+def evaluate(base_dir: Path, config: Config, checkpoint: str = "latest", **options: Any) -> dict[str, Any]:
     with _opened(base_dir, checkpoint, config) as run:
         from dopamine_lm.training import saved_runs
 
-        result = saved_runs.evaluate(run, episodes, seed, transcribe, pathlib.Path(video) if video else None)
+        result = saved_runs.evaluate(run, **options)
         report_idle_bindings()
         return result
 
 
 def collect(
-    output: Path,
-    config: Config,
-    episodes: int,
-    base_dir: Path | None = None,
-    checkpoint: str = "latest",
-    scripted: bool = False,
-    epsilon: float | None = None,
-    seed: int = 0,
+    output: Path, config: Config, episodes: int, base_dir: Path = "", checkpoint: str = "latest", **options: Any
 ) -> dict[str, Any]:
     path = pathlib.Path(output).expanduser()
     if path.exists():
@@ -141,14 +126,14 @@ def collect(
     with _opened(base_dir, checkpoint, config) if base_dir else config.in_force() as run:
         from dopamine_lm.training import saved_runs
 
-        summary = saved_runs.collect(run, path, episodes, seed, scripted, epsilon)
+        summary = saved_runs.collect(run, path, episodes, **options)
         if not any(each.origin.file for each in config.given):  # a file's bindings for training are no mistake here
             report_idle_bindings()
         return summary
 
 
 @contextlib.contextmanager
-def _opened(base_dir: Path, checkpoint: str | int, config: Config) -> Iterator["AgentRun | WritingRun"]:
+def _opened(base_dir: Path, checkpoint: str | int, config: Config) -> Iterator["Run"]:
     folder = RunFolder.existing(base_dir)
     manifest, weights = folder.checkpoints.policy(checkpoint)
     if foreign := manifest.get("foreign_agent"):

@@ -69,8 +69,8 @@ def cli(*arguments, **options):
 def collecting(create_env, *, lanes=1, max_steps=1000, clip_rewards=False, **agent_arguments):
     """Returns an agent and a started collector, without a Runner."""
     envs = Lanes(create_env, lanes, max_steps)
-    agent = dlm.DQNAgent(envs.env, **{"replay_capacity": 1000, **agent_arguments}).online()
-    collector = LaneCollector(envs, agent, 0, clip_rewards, ())
+    agent = dlm.DQNAgent(envs.env, **{"replay_capacity": 1000, **agent_arguments}).online(clip_rewards)
+    collector = LaneCollector(envs, agent, 0, ())
     collector.start()
     return agent, collector
 

@@ -60,11 +60,11 @@ def test_a_lost_life_ends_the_return_and_not_the_game(wrappers):
     assert sum(step.terminal for step in steps) == 5
 
     agent, collector = collecting(create_env)
-    while not collector.tally.count("return"):
+    while not agent.episodes.count("return"):
         collector.step()
     batch = all_transitions(agent)
     assert (batch.discounts == 0).sum() == 5
-    assert collector.tally.pop_means() == {"return": batch.rewards.sum(), "length": agent.steps}
+    assert agent.episodes.pop_means() == {"return": batch.rewards.sum(), "length": agent.steps}
 
 
 @pytest.mark.full

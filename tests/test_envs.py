@@ -26,7 +26,7 @@ def test_replay_and_the_step_count_hold_real_transitions_only():
     batch = all_transitions(agent)
     assert agent.steps == len(batch.rewards) == batch.rewards.sum() == 12
     assert (batch.next_observations == batch.observations + 1).all()
-    assert collector.tally.count("return") == (batch.discounts == 0).sum() == 5
+    assert agent.episodes.count("return") == (batch.discounts == 0).sum() == 5
 
 
 def test_rewards_of_any_type_are_cast():
@@ -43,7 +43,25 @@ def test_clipping_is_for_the_learner_and_not_for_the_log():
     collector.step()
     collector.step()
     assert all_transitions(agent).rewards.tolist() == [1, 1]
-    assert collector.tally.pop_means()["return"] == 35
+    assert agent.episodes.pop_means()["return"] == 35
+
+
+def test_an_info_dict_that_the_env_reuses_is_read_as_each_episode_left_it():
+    class Reusing(gymnasium.Wrapper):
+        def __init__(self):
+            super().__init__(Scripted([1]))
+            self.info = {}
+
+        def reset(self, *, seed=None, options=None):
+            self.info["seed"] = seed
+            return self.env.reset(seed=seed)[0], self.info
+
+        def step(self, action):
+            return *self.env.step(action)[:4], self.info
+
+    agent, _ = collecting(Reusing)
+    played = play_episodes(agent.policy, Lanes(Reusing, 1, 9), range(3), 0.0)
+    assert [episode.last_info["seed"] for episode in played] == [0, 1, 2]
 
 
 def test_an_observation_buffer_that_the_env_reuses_is_copied():

@@ -232,7 +232,7 @@ def test_the_novelty_bonus_falls_with_the_episodes_that_took_an_action_and_is_no
     agent, collector = collecting(create_env, encoder=HASH, novelty_bonus=6.0)
     run_steps(agent, collector, 9)
     assert all_transitions(agent).rewards.tolist() == [7, 1, 7, 4, 1, 4, 3, 1, 3]
-    assert collector.tally.pop_means()["return"] == 3
+    assert agent.episodes.pop_means()["return"] == 3
 
 
 def test_texts_outside_a_models_vocabulary_are_told_apart(tiny_model):

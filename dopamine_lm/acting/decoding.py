@@ -26,6 +26,7 @@ _SHORTEST_PROMPT = 8
 
 
 @configurable()
+@dataclasses.dataclass
 class Decoding:
     """How completions are sampled, in training and afterwards.
 
@@ -36,18 +37,15 @@ class Decoding:
         stop_strings: the first of these ends a completion, and is no part of it.
     """
 
-    def __init__(
-        self,
-        max_new_tokens: PositiveCount = 20,
-        top_k: PositiveCount = 40,
-        temperature: Positive = 1.0,
-        beta: float = 10.0,
-        stop_strings: Sequence[str] = (),
-    ) -> None:
-        if "" in stop_strings:
+    max_new_tokens: PositiveCount = 20
+    top_k: PositiveCount = 40
+    temperature: Positive = 1.0
+    beta: float = 10.0
+    stop_strings: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if "" in self.stop_strings:
             raise UserError("Decoding.stop_strings holds an empty string, which would end every completion at once.")
-        self.max_new_tokens, self.top_k = max_new_tokens, top_k
-        self.temperature, self.beta, self.stop_strings = temperature, beta, stop_strings
 
 
 @dataclasses.dataclass

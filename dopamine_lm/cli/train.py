@@ -10,12 +10,8 @@ SUMMARY = "Train an agent, or continue a run."
 
 def define_flags(values: flags.FlagValues) -> None:
     define_run_flags(values)
-    flags.DEFINE_multi_string(
-        "gin_files",
-        [],
-        "A path, or a shipped config's name. With none, a run continues with its config.gin.",
-        flag_values=values,
-    )
+    about = "A path, or a shipped config's name. With none, a run continues with its config.gin."
+    flags.DEFINE_multi_string("gin_files", [], about, flag_values=values)
     flags.DEFINE_integer("seed", None, "By default the run's own, or 0 for a new run.", 0, flag_values=values)
 
 

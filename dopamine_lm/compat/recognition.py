@@ -6,7 +6,7 @@ from typing import Any
 
 from dopamine_lm.compat import vocabulary
 from dopamine_lm.config import state
-from dopamine_lm.config.statements import Binding, Import, Macro, Reference, Statement, as_dict
+from dopamine_lm.config.statements import Binding, Import, Macro, Reference, Statement, map_leaves
 from dopamine_lm.errors import UserError, did_you_mean, located
 
 
@@ -53,21 +53,14 @@ def without_macros(bindings: Sequence[Binding]) -> list[Binding]:
     used: set[str] = set()
 
     def filled(value: Any) -> Any:
-        match value:
-            case Macro(name) if name in macros:
-                used.add(name)
-                return filled(macros[name])
-            case Macro() if constant := _constant_name(value):
-                return vocabulary.CONSTANTS[constant]
-            case list() | tuple():
-                return type(value)(filled(item) for item in value)
-            case dict():
-                return as_dict((filled(key), filled(item)) for key, item in value.items())
-        return value
+        if isinstance(value, Macro) and value.name in macros:
+            used.add(value.name)
+            return map_leaves(filled, macros[value.name])
+        return vocabulary.CONSTANTS.get(_constant_name(value) or "", value)
 
     def without(binding: Binding) -> Binding:
         with located(f"In {binding.origin.label}"):
-            return dataclasses.replace(binding, value=filled(binding.value))
+            return dataclasses.replace(binding, value=map_leaves(filled, binding.value))
 
     bindings = list(map(without, bindings))
     return [binding for binding in bindings if binding.parameter or binding.name not in used]

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import gin
 
 from dopamine_lm.config import state, user_code
-from dopamine_lm.config.statements import Binding, Import, Macro, Origin, Reference, Statement, as_dict
+from dopamine_lm.config.statements import Binding, Import, Macro, Origin, Reference, Statement, map_leaves
 from dopamine_lm.config.wrappers import register_wrapper, wrapper_names
 from dopamine_lm.errors import UserError, did_you_mean
 
@@ -78,7 +78,9 @@ def _bind_stored(bindings: list[Binding], skipped_modules: list[str]) -> None:
 
 def _bind_checked(bindings: list[Binding]) -> None:
     macros = {binding.name: binding for binding in bindings if not binding.parameter}
-    used_macros = {macro.name for binding in bindings for macro in _macros_in(binding.value)}
+    leaves: list[Any] = []
+    map_leaves(leaves.append, [binding.value for binding in bindings])
+    used_macros = {leaf.name for leaf in leaves if isinstance(leaf, Macro)}
     for binding in bindings:
         if binding.parameter:
             try:
@@ -109,6 +111,10 @@ def _bind(binding: Binding, value: Any) -> None:
 
 def _resolve(value: Any, macros: dict[str, Binding]) -> Any:
     """Expands macros, and turns references into gin's."""
+    return map_leaves(lambda leaf: _resolve_leaf(leaf, macros), value)
+
+
+def _resolve_leaf(value: Any, macros: dict[str, Binding]) -> Any:
     match value:
         case Reference(name, called):
             _find_part(name.rsplit("/", 1)[-1])
@@ -126,19 +132,7 @@ def _resolve(value: Any, macros: dict[str, Binding]) -> Any:
             if len(state.constants.matching_selectors(name)) != 1:
                 raise UserError(f"The macro %{name} is not defined.{did_you_mean(name, macros)}")
             return gin.config.ParserDelegate().macro(name)
-        case list() | tuple():
-            return type(value)(_resolve(item, macros) for item in value)
-        case dict():
-            return as_dict((_resolve(key, macros), _resolve(item, macros)) for key, item in value.items())
     return value
-
-
-def _macros_in(value: Any) -> list[Macro]:
-    if isinstance(value, dict):
-        value = list(value.items())
-    if isinstance(value, list | tuple):
-        return [macro for item in value for macro in _macros_in(item)]
-    return [value] if isinstance(value, Macro) else []
 
 
 def _parts() -> list[Any]:

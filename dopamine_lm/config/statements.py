@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 import tokenize
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,9 +74,13 @@ Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 Bindings = str | Sequence[str] | None
 
 
-def as_dict(items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Rebuilds a dict after macro expansion, which may have made a key unhashable."""
-    pairs = list(items)
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies a function to everything in a gin value that is no list, tuple or dict."""
+    if isinstance(value, list | tuple):
+        return type(value)(map_leaves(function, item) for item in value)
+    if not isinstance(value, dict):
+        return function(value)
+    pairs = map_leaves(function, list(value.items()))
     try:
         return dict(pairs)
     except TypeError:

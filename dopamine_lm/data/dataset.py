@@ -16,7 +16,7 @@ import numpy as np
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Decay, PositiveFraction
 from dopamine_lm.data.episodes import LoggedEpisode
-from dopamine_lm.data.formats import Source, declared_spaces, read_episodes
+from dopamine_lm.data.formats import Source, minari_dataset, read_episodes
 from dopamine_lm.envs.games.common import text_space
 from dopamine_lm.errors import UserError
 
@@ -103,7 +103,7 @@ class Dataset:
 
     def spaces(self) -> Any:
         """Infers the spaces for a run without an environment, from the first observation and the actions' range."""
-        if (declared := declared_spaces(self._sources[0])) is not None:
+        if (declared := minari_dataset(self._sources[0])) is not None:
             return declared
         first = next(self._episodes())
         observation = first.observations[0]

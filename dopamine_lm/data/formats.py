@@ -23,14 +23,9 @@ _OFFER = Kind(  # checked by types alone, because a list can be long and recur a
 
 
 def read_episodes(source: Source) -> Iterator[LoggedEpisode]:
-    minari = _minari_dataset(source)
+    minari = minari_dataset(source)
     records = read_records(Path(source).expanduser(), "data set", lmrl.is_step) if minari is None else _records(minari)
     return lmrl.whole_games(_placed_episodes(records))
-
-
-def declared_spaces(source: Source) -> Any:
-    """Returns a Minari data set, for its `observation_space` and `action_space`, or None for a file."""
-    return _minari_dataset(source)
 
 
 def _placed_episodes(records: Iterable[tuple[str, Any]]) -> Iterator[LoggedEpisode]:
@@ -74,7 +69,8 @@ def _from_ours(fields: Fields) -> LoggedEpisode:
     )
 
 
-def _minari_dataset(source: Source) -> Any:
+def minari_dataset(source: Source) -> Any:
+    """Returns None for a file."""
     if not (isinstance(source, str) and source.startswith(_MINARI)):
         return None
     try:

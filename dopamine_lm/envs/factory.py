@@ -91,11 +91,8 @@ def _make_atari(env_id: str, rom: str, arguments: dict[str, Any]) -> gymnasium.E
 
 def _make_registered(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:
     if env_id not in gymnasium.registry:
-        untrusted = (
-            ""
-            if user_code.only_modules.get() is None
-            else f" The run's imports may register it. {user_code.TRUST_ADVICE}"
-        )
+        is_trusted = user_code.only_modules.get() is None
+        untrusted = "" if is_trusted else f" The run's imports may register it. {user_code.TRUST_ADVICE}"
         raise UserError(
             f"{env_id!r} is neither a Gymnasium id nor an Atari game."
             f"{did_you_mean(env_id, [*gymnasium.registry, *atari.games()])}{untrusted}"

@@ -36,5 +36,6 @@ class TimeStep(NamedTuple):
         offer = b"" if self.valid_actions is None else ascii(self.valid_actions).encode()
         return hashlib.blake2b(content + mask + offer + repr(self.reward).encode(), digest_size=8).hexdigest()
 
-    def clipped(self) -> "TimeStep":
-        return self._replace(reward=max(-1.0, min(1.0, self.reward)))
+    @property
+    def clipped_reward(self) -> float:
+        return max(-1.0, min(1.0, self.reward))

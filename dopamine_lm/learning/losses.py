@@ -1,5 +1,6 @@
 """The losses of the DQN family. B is the batch, A the actions, K the atoms or quantiles."""
 
+import dataclasses
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -76,6 +77,7 @@ class QLearningLoss:
 
 
 @configurable()
+@dataclasses.dataclass(eq=False)
 class MunchausenLoss:
     """Soft Q-learning that adds the taken action's log-probability to the reward (Vieillard et al. 2020).
 
@@ -85,15 +87,10 @@ class MunchausenLoss:
         bonus_limit: the bonus is cut at minus this before it is scaled.
     """
 
-    def __init__(
-        self,
-        temperature: Positive = 0.03,
-        bonus_scale: Fraction = 0.9,
-        bonus_limit: Positive = 1.0,
-        huber_delta: Positive | None = 1.0,
-    ) -> None:
-        self._temperature, self._bonus_scale, self._bonus_limit = temperature, bonus_scale, bonus_limit
-        self.huber_delta = huber_delta
+    temperature: Positive = 0.03
+    bonus_scale: Fraction = 0.9
+    bonus_limit: Positive = 1.0
+    huber_delta: Positive | None = 1.0
 
     def require_head(self, head: Any) -> None:
         if isinstance(distribution := _distribution(self, head), Categorical):
@@ -106,9 +103,9 @@ class MunchausenLoss:
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
         before, after = (target(states, fold_in(seed, 1)) for states in (batch.observations, batch.next_observations))
-        _, log_policy = soft_policy(before.q_values, batch.action_mask, self._temperature)
-        rewards = batch.rewards + self._bonus_scale * tf.maximum(select(log_policy, batch.actions), -self._bonus_limit)
-        next_policy, next_log_policy = soft_policy(after.q_values, batch.next_action_mask, self._temperature)
+        _, log_policy = soft_policy(before.q_values, batch.action_mask, self.temperature)
+        rewards = batch.rewards + self.bonus_scale * tf.maximum(select(log_policy, batch.actions), -self.bonus_limit)
+        next_policy, next_log_policy = soft_policy(after.q_values, batch.next_action_mask, self.temperature)
         next_values = tf.reduce_sum(next_policy[..., None] * (_returns(after) - next_log_policy[..., None]), axis=1)
         targets = rewards[:, None] + batch.discounts[:, None] * next_values
         return _output(now, _regression(now, targets, batch, self.huber_delta), batch)

@@ -20,13 +20,10 @@ from dopamine_lm.replay.windows import Batch
 class CloningLoss:
     """Cross-entropy on the logged action. The head's outputs are logits, which add to a language model's own."""
 
-    needs_target = False
+    needs_target, require_head = False, require_plain_values
 
     def __init__(self) -> None:
         """It has no settings."""
-
-    def require_head(self, head: Any) -> None:
-        require_plain_values(self, head)
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
@@ -41,13 +38,10 @@ class MonteCarloLoss:
         cql_weight: the weight of CQL's penalty.
     """
 
-    needs_target = False
+    needs_target, require_head = False, require_plain_values
 
     def __init__(self, cql_weight: NonNegative = 0.01) -> None:
         self._cql_weight = cql_weight
-
-    def require_head(self, head: Any) -> None:
-        require_plain_values(self, head)
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
@@ -98,9 +92,8 @@ class ImplicitQLoss:
         errors = expectile_loss(tf.stop_gradient(select(lagging, batch.actions)) - now.state_values, self._expectile)
         targets = tf.stop_gradient(batch.rewards + batch.discounts * next_values)
         for twin in now.twins:
-            errors += huber(targets - select(twin, batch.actions), None) + self._cql_weight * _cross_entropy(
-                twin, now, batch
-            )
+            penalty = self._cql_weight * _cross_entropy(twin, now, batch)
+            errors += huber(targets - select(twin, batch.actions), None) + penalty
         if now.behaviour_logits is not None:
             errors += _cross_entropy(now.behaviour_logits, now, batch)
         return weighted(errors, select(tf.minimum(*now.twins), batch.actions), batch)

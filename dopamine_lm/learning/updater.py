@@ -1,6 +1,7 @@
 """Decides which updates are due, feeds them from replay, and runs the hooks between them."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,21 +22,16 @@ class UpdateSchedule(NamedTuple):
     updates: int = 1
 
 
+@dataclasses.dataclass
 class Updater:
-    def __init__(
-        self,
-        learner: Learner,
-        replay: Replay,
-        schedule: UpdateSchedule,
-        batch_size: int,
-        rate_schedule: Any,
-        hooks: Sequence[Hook],
-        rng: np.random.Generator,
-    ) -> None:
-        self.learner = learner
-        self.learned_up_to = 0  # the step count at the last call of `updating`
-        self._replay, self._schedule, self._batch_size = replay, schedule, batch_size
-        self._rate_schedule, self._hooks, self._rng = rate_schedule, hooks, rng
+    learner: Learner
+    replay: Replay
+    schedule: UpdateSchedule
+    batch_size: int
+    rate_schedule: Any
+    hooks: Sequence[Hook]
+    rng: np.random.Generator
+    learned_up_to: int = 0  # the step count at the last call of `updating`
 
     @contextlib.contextmanager
     def updating(self, step: int, metrics: Tally) -> Iterator[None]:
@@ -43,9 +39,9 @@ class Updater:
 
         The batches are drawn before the block and the weights are not read in it, so timing changes nothing.
         """
-        (warm_up, period, updates), at_once = self._schedule, self.learner.updates_per_call
+        (warm_up, period, updates), at_once = self.schedule, self.learner.updates_per_call
         since, self.learned_up_to = max(self.learned_up_to, warm_up), step
-        due = (step // period - since // period) * updates if len(self._replay) else 0
+        due = (step // period - since // period) * updates if len(self.replay) else 0
         under_way: list[Callable[[], None]] = []
         for done in range(0, due, at_once):
             if len(under_way) == 2:  # one runs and one waits, which leaves the cores no gap
@@ -54,13 +50,13 @@ class Updater:
         yield
         for finish in under_way:
             finish()
-        for hook in self._hooks if step > since else ():
+        for hook in self.hooks if step > since else ():
             hook.after_updates(self.learner, since, step)
 
     def _start(self, count: int, step: int, metrics: Tally) -> Callable[[], None]:
-        learner, replay = self.learner, self._replay
-        slots, weights = replay.sample(count * learner.batches_per_update, self._batch_size, self._rng)
-        rate_factor = self._rate_schedule.factor(step) if self._rate_schedule else 1.0
+        learner, replay = self.learner, self.replay
+        slots, weights = replay.sample(count * learner.batches_per_update, self.batch_size, self.rng)
+        rate_factor = self.rate_schedule.factor(step) if self.rate_schedule else 1.0
         wait = learner.start_updates(learner.read(replay, slots, weights), step, rate_factor)
 
         def finish() -> None:

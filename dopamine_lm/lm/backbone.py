@@ -88,12 +88,7 @@ class Backbone:
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,  # so that it reports them, for us to refuse
                 )
-            except (
-                OSError,
-                ValueError,
-                safetensors.SafetensorError,
-                tf.errors.InvalidArgumentError,
-            ) as error:
+            except (OSError, ValueError, safetensors.SafetensorError, tf.errors.InvalidArgumentError) as error:
                 raise UserError(f"The weights of {name} cannot be loaded: {error}") from None
         # transformers would only warn, and use random ones.
         for key, found, wanted in report["mismatched_keys"]:

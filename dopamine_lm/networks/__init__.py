@@ -1,1 +1,1 @@
-"""Encoders and heads. The only package that imports transformers or tf_keras."""
+"""The encoders and heads that Q-networks are made of."""

@@ -1,5 +1,6 @@
 """The ways in which a head describes an action's return: a mean, probabilities over atoms, or quantiles."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ class Quantiles:
 
 
 @configurable()
+@dataclasses.dataclass(eq=False)
 class ImplicitQuantiles:
     """IQN (Dabney et al. 2018b): the head is asked for the quantile at random fractions, one at a time.
 
@@ -76,27 +78,21 @@ class ImplicitQuantiles:
         embedding_size: how many cosines describe a fraction.
     """
 
-    def __init__(
-        self,
-        num_samples: PositiveCount = 64,
-        num_target_samples: PositiveCount = 64,
-        num_acting_samples: PositiveCount = 32,
-        embedding_size: PositiveCount = 64,
-    ) -> None:
-        self.width = 1
-        self._num_samples, self._num_target_samples = num_samples, num_target_samples
-        self._num_acting_samples = num_acting_samples
-        self._frequencies = np.arange(1, embedding_size + 1, dtype=np.float32) * math.pi
+    num_samples: PositiveCount = 64
+    num_target_samples: PositiveCount = 64
+    num_acting_samples: PositiveCount = 32
+    embedding_size: PositiveCount = 64
+    width = 1
 
     def fractions(self, batch_size: int, seed: tf.Tensor | None, training: bool) -> list[tf.Tensor]:
         """Returns fractions for the Q-values and fractions for the quantiles. Without a seed they are evenly spaced."""
-        counts = [self._num_acting_samples, self._num_samples if training else self._num_target_samples]
+        counts = [self.num_acting_samples, self.num_samples if training else self.num_target_samples]
         if seed is None:
             return [_midpoints(batch_size, count) for count in counts]
         return tf.split(tf.random.stateless_uniform([batch_size, sum(counts)], seed, alg="philox"), counts, axis=1)
 
     def cosines(self, fractions: tf.Tensor) -> tf.Tensor:
-        return tf.cos(fractions[..., None] * self._frequencies)
+        return tf.cos(fractions[..., None] * (np.arange(1, self.embedding_size + 1, dtype=np.float32) * math.pi))
 
 
 def _midpoints(batch_size: int, count: int) -> tf.Tensor:

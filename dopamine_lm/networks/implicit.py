@@ -33,23 +33,16 @@ class ImplicitHead(keras.layers.Layer):
         if getattr(self.parts["head"], "distribution", None) is not None:
             raise UserError("ImplicitHead is made of plain values. Set QHead.distribution to None.")
 
-    def call(
-        self,
-        features: tf.Tensor,
-        seed: tf.Tensor | None = None,
-        training: bool = False,
-        pairs: tf.Tensor | None = None,
-        offered: tf.Tensor | None = None,
-    ) -> Values:
-        actions = {} if pairs is None else {"pairs": pairs, "offered": offered}
+    def call(self, features: tf.Tensor, seed: tf.Tensor | None = None, training: bool = False, **kwargs: Any) -> Values:
+        """`kwargs` holds QHead's `pairs` and `offered`, where the actions are text."""
         outputs = {
-            role: part(features, seed, training=training, **({} if role == "value" else actions))
+            role: part(features, seed, training=training, **({} if role == "value" else kwargs))
             for role, part in self.parts.items()
         }
         twins, logits = (outputs["head"].q_values, outputs["twin"].q_values), None
         q_values = tf.minimum(*twins)
         if self.beta:
-            logits = outputs["behaviour"].q_values
+            logits, offered = outputs["behaviour"].q_values, kwargs.get("offered")
             real = logits if offered is None else tf.where(offered, logits, tf.reduce_min(logits, 1, keepdims=True))
             q_values += (logits - tf.reduce_max(real, axis=1, keepdims=True)) / self.beta
         return Values(

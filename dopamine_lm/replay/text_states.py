@@ -21,9 +21,7 @@ class TextState:
     observations: tuple[EncodedText, ...]  # newest first, and blank before the episode began
     past_actions: tuple[EncodedText, ...]
     offer: TextGroup
-    tried: (
-        np.ndarray
-    )  # int32 rows: a place in the offer, its uses in the episode, and its uses at this same observation
+    tried: np.ndarray  # int32 rows: a place in the offer, its uses in the episode, and its uses at this observation
 
     @property
     def truncated(self) -> int:
@@ -50,10 +48,8 @@ def offer_width(lengths: Iterable[int]) -> int:
 def batch_text_states(batches: Sequence[Sequence[TextState]], num_actions: int) -> TextStates:
     """Stacks batches of one size on a first axis. With `num_actions` 0, offers are padded like all the rest."""
     every = [state for batch in batches for state in batch]
-    shape, width = (
-        (len(batches), len(batches[0])),
-        num_actions or offer_width(len(state.offer.texts) for state in every),
-    )
+    shape = (len(batches), len(batches[0]))
+    width = num_actions or offer_width(len(state.offer.texts) for state in every)
     pieces = bucket(max(len(state.task.texts) for state in every), _FEWEST_TASK_PIECES)
     offers = {state.offer for state in every if state.offer.texts}
     is_shared = len(offers) == 1 and width >= _SHARED_FROM_ACTIONS

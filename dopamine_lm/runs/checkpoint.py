@@ -46,10 +46,11 @@ class Checkpoint:
         if not intact:
             raise Damaged(f"{folder / MANIFEST} does not match its checksum")
 
-    def verify(self) -> None:
+    def verified(self) -> "Checkpoint":
         """Checks every file needed to resume from this checkpoint, and raises Damaged if one is bad."""
         for path in self.manifest["checksums"]:
             self._read(path)
+        return self
 
     def policy(self) -> dict[str, np.ndarray]:
         return safetensors.numpy.load(self._read(f"{self.name}/{POLICY}"))

@@ -55,12 +55,7 @@ class Checkpoints:
 
     def resume(self) -> Checkpoint:
         """Returns the newest intact checkpoint, and makes it the predecessor of the next one saved."""
-
-        def verified(checkpoint: Checkpoint) -> Checkpoint:
-            checkpoint.verify()
-            return checkpoint
-
-        checkpoint = self._newest_usable(verified)
+        checkpoint = self._newest_usable(Checkpoint.verified)
         self._previous = checkpoint.manifest
         return checkpoint
 

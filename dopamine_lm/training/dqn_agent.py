@@ -1,6 +1,5 @@
 """The gin facade that puts an agent together. DQN, Rainbow and the text agents are choices of its parts."""
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -90,22 +89,17 @@ class DQNAgent:
         self._agent: Agent | None = None
 
         spaces = environment if isinstance(environment, Writing) else EnvSpec.of(environment)
-        self.task = task = create_task(
-            spaces, TaskSettings(encoder, head, memory, stack_size, image_format), self._seed
-        )
+        shaping = TaskSettings(encoder, head, memory, stack_size, image_format)
+        self.task = task = create_task(spaces, shaping, self._seed)
         for name, is_used in zip(_NEEDS, (augmentation, novelty_bonus, longest_random_repeat > 1), strict=True):
             if is_used and name not in task.supports:
                 raise UserError(f"DQNAgent.{name} needs {_NEEDS[name]}.")
         require_memory_for_updates(task, batch_size, batches_per_update)
         self.policy = Policy(task, temperature, jit_compile)
 
-        epsilon = functools.partial(
-            linear_epsilon,
-            warm_up=min_replay_history,
-            decay_period=epsilon_decay_period,
-            final=epsilon_train,
-            start=epsilon_start,
-        )
+        def epsilon(step: int) -> float:
+            return linear_epsilon(step, min_replay_history, epsilon_decay_period, epsilon_train, epsilon_start)
+
         if exploration:
             report_ignored("DQNAgent", EPSILON_GREEDY_SETTINGS, "DQNAgent.exploration replaces epsilon-greedy")
         with building(), seeded(derive_seed(self._seed, "parts")):
@@ -145,26 +139,25 @@ class DQNAgent:
     def steps(self) -> int:
         return self._agent.steps if self._agent else 0
 
-    def online(self) -> Agent:
+    def online(self, clip_rewards: bool = False) -> Agent:
         """Returns an agent that learns from the steps that it takes."""
         replay = self._replay(self._capacity, self._sampler, self.learner)
         novelty = ActionNovelty(self._novelty_bonus) if self._novelty_bonus else None
-        return self._assemble(Recorder(replay, self.task.new_memory, novelty), self._schedule)
+        return self._assemble(Recorder(replay, self.task.new_memory, clip_rewards, novelty), self._schedule)
 
-    def offline(self, observations: int) -> Agent:
+    def offline(self, observations: int, clip_rewards: bool) -> Agent:
         """Returns an agent whose replay has room for a data set. Each of its steps is one update."""
-        return self._assemble(self.recorder_for(observations, self._sampler), UpdateSchedule())
+        return self._assemble(self.recorder_for(observations, clip_rewards, self._sampler), UpdateSchedule())
 
-    def recorder_for(self, observations: int, sampler: Any = None) -> Recorder:
+    def recorder_for(self, observations: int, clip_rewards: bool, sampler: Any = None) -> Recorder:
         capacity = max(observations, 2 * (self.task.stack_size + self.learner.window_length))
-        return Recorder(self._replay(capacity, sampler or UniformSampler(), self.learner), self.task.new_memory)
+        replay = self._replay(capacity, sampler or UniformSampler(), self.learner)
+        return Recorder(replay, self.task.new_memory, clip_rewards)
 
     def _assemble(self, recorder: Recorder, schedule: UpdateSchedule) -> Agent:
         rng, rates = np.random.default_rng(derive_seed(self._seed, "agent")), self._parts["rate_schedule"]
         updater = Updater(self.learner, recorder.replay, schedule, self.batch_size, rates, self._hooks, rng)
-        self._agent = Agent(
-            self.task, self.policy, recorder, updater, self._parts, rng, derive_seed(self._seed, "acting")
-        )
+        self._agent = Agent(self.task, self.policy, recorder, updater, self._parts, derive_seed(self._seed, "acting"))
         return self._agent
 
     def _replay(self, capacity: int, sampler: Any, learner: Learner) -> Replay:

@@ -19,13 +19,13 @@ from dopamine_lm.utils.tally import Tally
 class EpisodeResult:
     score: float
     length: int
-    last_info: Mapping[str, Any]
+    last_info: Mapping[str, Any]  # a copy, because an environment may reuse its dict
     trajectory: int | None = None  # a hash of its actions, observations and rewards, for finding copies
 
     @classmethod
     def of(cls, episode: Episode, last: TimeStep, fingerprints: Sequence[str] = ()) -> "EpisodeResult":
         trajectory = hash((*fingerprints, *episode.actions)) if fingerprints else None
-        return cls(episode.score, len(episode.actions), last.info, trajectory)
+        return cls(episode.score, len(episode.actions), dict(last.info), trajectory)
 
     def add_to(self, tally: Tally, info_keys: Sequence[str]) -> None:
         figures = {"return": self.score, "length": self.length, **logged_info(self.last_info, info_keys)}
@@ -112,9 +112,8 @@ def play_episodes(
         seen = {lane: lanes.newest[lane] for lane in rngs}
         decisions = players.act(seen, rngs)
         rounds += 1
-        for lane, step in lanes.step(
-            [decisions[i].action if i in decisions else None for i in range(len(lanes))]
-        ).items():
+        actions = [decisions[lane].action if lane in decisions else None for lane in range(len(lanes))]
+        for lane, step in lanes.step(actions).items():
             episode = lanes.episodes[lane]
             fingerprints[lane].append(step.fingerprint())
             for watcher in watchers if episode.seed == seeds[0] else ():

@@ -5,7 +5,7 @@ import dataclasses
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -25,8 +25,7 @@ from dopamine_lm.utils.seeding import derive_seed
 from dopamine_lm.utils.tally import Tally
 
 
-@dataclasses.dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     """The Runner's parameters of the same names."""
 
     num_iterations: int
@@ -46,7 +45,7 @@ class Schedule:
 class Experiment:
     def __init__(self, folder: RunFolder, schedule: Schedule, settings: Settings, seed: int, training: Training):
         self.signals = StopSignals()
-        self._folder, self._schedule, self._settings, self._seed = folder, schedule, settings, seed
+        self._folder, self._schedule, self._settings, self.seed = folder, schedule, settings, seed
         self._training = training
         self._log, self._display = MetricsLog(folder), Display()
         self._history: History = []
@@ -158,7 +157,7 @@ class Experiment:
             callback(dict(metrics))
 
     def _evaluate(self, iteration: int, check: StopCheck) -> Evaluation:
-        first_seed = derive_seed(self._seed, "evaluation", iteration)
+        first_seed = derive_seed(self.seed, "evaluation", iteration)
         seeds = range(first_seed, first_seed + self._schedule.most_evaluation_episodes)
         return self._training.evaluate(seeds, self._schedule.evaluation_steps, check)
 

@@ -1,5 +1,6 @@
 """Trains an agent that is written to Dopamine's protocol, as Dopamine does: one whole episode at a time."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,29 +18,26 @@ from dopamine_lm.utils.tally import Tally
 _METHODS = ("begin_episode", "step", "end_episode")
 
 
+@dataclasses.dataclass
 class ForeignTraining:
-    def __init__(
-        self,
-        agent: Any,
-        lanes: Lanes,
-        evaluation_lanes: Lanes | None,
-        agent_folder: Path,
-        seed: int,
-        clip_rewards: bool,
-        info_keys: Sequence[str],
-    ) -> None:
-        if missing := [name for name in _METHODS if not callable(getattr(agent, name, None))]:
+    agent: Any
+    lanes: Lanes
+    evaluation_lanes: Lanes | None
+    folder: Path  # for the agent's own files
+    seed: int
+    clip_rewards: bool
+    info_keys: Sequence[str]
+
+    def __post_init__(self) -> None:
+        if missing := [name for name in _METHODS if not callable(getattr(self.agent, name, None))]:
             raise UserError(
                 "create_agent_fn must return a new DQNAgent or an agent of Dopamine's protocol, "
-                f"and {agent!r} has no {' or '.join(missing)}."
+                f"and {self.agent!r} has no {' or '.join(missing)}."
             )
-        if lanes.spec.lists_actions:
-            raise UserError(f"Dopamine's protocol cannot offer text actions to {agent!r}. It needs Discrete ones.")
-        self.spec, self.tally, self.steps = lanes.spec, Tally(), 0
-        self.foreign_agent: str | None = type(agent).__name__
-        self._agent, self._lanes, self._evaluation_lanes, self._folder = agent, lanes, evaluation_lanes, agent_folder
-        self._seed, self._clip_rewards, self._info_keys = seed, clip_rewards, info_keys
-        self._episodes = 0
+        if self.lanes.spec.lists_actions:
+            raise UserError(f"Dopamine's protocol cannot offer text actions to {self.agent!r}. It needs Discrete ones.")
+        self.spec, self.tally, self.steps, self._episodes = self.lanes.spec, Tally(), 0, 0
+        self.foreign_agent: str | None = type(self.agent).__name__
 
     def describe(self) -> str:
         return f"your own {self.foreign_agent}"
@@ -48,19 +46,19 @@ class ForeignTraining:
         return began_at + training_steps
 
     def advance(self, until: int, check: StopCheck) -> None:
-        self._agent.eval_mode = False
-        outcome = self._play(self._lanes, derive_seed(self._seed, "episode", self._episodes), check)
-        outcome.add_to(self.tally, self._info_keys)
+        self.agent.eval_mode = False
+        outcome = self._play(self.lanes, derive_seed(self.seed, "episode", self._episodes), check)
+        outcome.add_to(self.tally, self.info_keys)
         self._episodes += 1
         self.steps += outcome.length
 
     def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
         outcomes, steps = [], 0
         for seed in seeds:
-            if self._evaluation_lanes is None or (min_steps is not None and steps >= min_steps):
+            if self.evaluation_lanes is None or (min_steps is not None and steps >= min_steps):
                 break
-            self._agent.eval_mode = True
-            outcomes.append(self._play(self._evaluation_lanes, seed, check))
+            self.agent.eval_mode = True
+            outcomes.append(self._play(self.evaluation_lanes, seed, check))
             steps += outcomes[-1].length
         return Evaluation(outcomes, {}, {})
 
@@ -69,40 +67,40 @@ class ForeignTraining:
 
     def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
         state = {"episodes": self._episodes}
-        if hasattr(self._agent, "bundle_and_checkpoint"):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            bundle = self._agent.bundle_and_checkpoint(str(self._folder), iteration)
+        if hasattr(self.agent, "bundle_and_checkpoint"):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            bundle = self.agent.bundle_and_checkpoint(str(self.folder), iteration)
             state["bundle"] = bundles.encode(bundle, "bundle_and_checkpoint()")
         return Snapshot({}, state, {})
 
     def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
         self._episodes = state["episodes"]
-        self.steps = self._lanes.steps = checkpoint.manifest["steps"]
+        self.steps = self.lanes.steps = checkpoint.manifest["steps"]
         if "bundle" not in state:
             return [f"{self.foreign_agent} had no bundle_and_checkpoint, so whatever it had learned is gone"]
         iteration, bundle = checkpoint.manifest["ends_iteration"], bundles.decode(state["bundle"])
-        if not hasattr(self._agent, "unbundle") or not self._agent.unbundle(str(self._folder), iteration, bundle):
+        if not hasattr(self.agent, "unbundle") or not self.agent.unbundle(str(self.folder), iteration, bundle):
             raise UserError(
                 f"{self.foreign_agent}.unbundle is missing or did not return True for iteration {iteration} in "
-                f"{self._folder}. We will not restart the run from zero: mend that, or use a new base_dir."
+                f"{self.folder}. We will not restart the run from zero: mend that, or use a new base_dir."
             )
         return []
 
     def _play(self, lanes: Lanes, seed: int, check: StopCheck) -> EpisodeResult:
         step = lanes.reset(0, seed)
         fingerprints = [step.fingerprint()]
-        action = self._agent.begin_episode(step.raw_observation)
+        action = self.agent.begin_episode(step.raw_observation)
         while True:
             check()
             with located(f"{self.foreign_agent}'s choice"):
                 index = self.spec.action_index(action)
             step = lanes.step([index])[0]
             fingerprints.append(step.fingerprint())
-            reward = step.clipped().reward if self._clip_rewards else step.reward
+            reward = step.clipped_reward if self.clip_rewards else step.reward
             if step.last or step.terminal:
-                self._agent.end_episode(reward)
+                self.agent.end_episode(reward)
                 if step.last:
                     return EpisodeResult.of(lanes.episodes[0], step, fingerprints)
-                action = self._agent.begin_episode(step.raw_observation)  # a life was lost
+                action = self.agent.begin_episode(step.raw_observation)  # a life was lost
             else:
-                action = self._agent.step(reward, step.raw_observation)
+                action = self.agent.step(reward, step.raw_observation)

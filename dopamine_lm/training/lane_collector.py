@@ -10,16 +10,13 @@ from dopamine_lm.envs.lanes import Episode, Lanes
 from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.evaluation import EpisodeResult
 from dopamine_lm.utils.seeding import derive_seed
-from dopamine_lm.utils.tally import Tally
 
 _PROBE_STEPS = 32
 
 
 class LaneCollector:
-    def __init__(self, lanes: Lanes, agent: Agent, seed: int, clip_rewards: bool, info_keys: Sequence[str]) -> None:
-        self.tally = Tally()  # the returns and lengths of finished episodes
-        self._lanes, self._agent = lanes, agent
-        self._seed, self._clip_rewards, self._info_keys = seed, clip_rewards, info_keys
+    def __init__(self, lanes: Lanes, agent: Agent, seed: int, info_keys: Sequence[str]) -> None:
+        self._lanes, self._agent, self._seed, self._info_keys = lanes, agent, seed, info_keys
         self._episodes_begun = 0
 
     def start(self) -> None:
@@ -34,14 +31,13 @@ class LaneCollector:
 
     def _take(self, actions: list[int]) -> None:
         for lane, step in self._lanes.step(actions).items():
-            self._agent.observe(lane, actions[lane], step.clipped() if self._clip_rewards else step)
+            self._agent.observe(lane, actions[lane], step)
             if step.last:
-                EpisodeResult.of(self._lanes.episodes[lane], step).add_to(self.tally, self._info_keys)
+                EpisodeResult.of(self._lanes.episodes[lane], step).add_to(self._agent.episodes, self._info_keys)
                 self._begin_episode(lane)
 
     def state(self) -> dict[str, Any]:
         return {
-            "tally": self.tally.state(),
             "episodes_begun": self._episodes_begun,
             "episodes": [dataclasses.asdict(episode) for episode in self._lanes.episodes],
             "fingerprints": [self._lanes.newest[lane].fingerprint() for lane in range(len(self._lanes))],
@@ -49,7 +45,6 @@ class LaneCollector:
 
     def restore(self, state: dict[str, Any]) -> list[str]:
         """Plays the open episodes again. If that is not exact, it begins new ones and returns why."""
-        self.tally = Tally(state["tally"])
         self._episodes_begun = state["episodes_begun"]
         episodes = [Episode(**episode) for episode in state["episodes"]]
         exact = (

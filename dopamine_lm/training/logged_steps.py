@@ -20,15 +20,15 @@ _canonical = functools.lru_cache(maxsize=16)(canonical_actions)  # a long offer 
 class StepFiller:
     steps_per_action = 1
 
-    def __init__(self, spec: EnvSpec, dataset: Dataset, clip_rewards: bool) -> None:
-        self._spec, self._dataset, self._clip_rewards = spec, dataset, clip_rewards
+    def __init__(self, spec: EnvSpec, dataset: Dataset) -> None:
+        self._spec, self._dataset = spec, dataset
 
     def fill(self, recorder: Recorder, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
         for episode in episodes:
             with located(episode.place):
                 steps = [self._step(episode, index) for index in range(len(episode.observations))]
                 actions = [self._action(episode, index, step) for index, step in enumerate(steps[:-1])]
-            recorder.add_episode(steps, actions, self._clip_rewards)
+            recorder.add_episode(steps, actions)
         return np.ones(len(recorder.replay), bool)
 
     def _step(self, episode: LoggedEpisode, index: int) -> TimeStep:

@@ -18,10 +18,9 @@ _BATCHES_AT_ONCE = 16  # read together, so that prompts of one length can fill t
 
 
 class TokenFiller:
-    def __init__(self, writing: Writing, sampler: TokenSampler, clip_rewards: bool) -> None:
+    def __init__(self, writing: Writing, sampler: TokenSampler) -> None:
         self.steps_per_action = sampler.decoding.max_new_tokens
-        self._writing, self._sampler = writing, sampler
-        self._clip_rewards, self._closing_tokens = clip_rewards, sampler.endings.closing_tokens()
+        self._writing, self._sampler, self._closing_tokens = writing, sampler, sampler.endings.closing_tokens()
 
     def fill(self, recorder: Recorder, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
         sampler, unread, long_prompts, long_completions = self._sampler, iter(episodes), 0, 0
@@ -36,7 +35,7 @@ class TokenFiller:
             for episode in group:
                 own = list(itertools.islice(turns, len(episode.actions) + _goes_on(episode)))
                 steps, actions = self._writing.episode(own, episode.rewards)
-                recorder.add_episode(steps, [max(action, 0) for action in actions], self._clip_rewards)
+                recorder.add_episode(steps, [max(action, 0) for action in actions])
                 is_candidate += [action >= 0 for action in actions]
         if long_prompts:
             warn(

@@ -25,9 +25,9 @@ from dopamine_lm.training.evaluation import Evaluator, on_lanes
 from dopamine_lm.training.held_out import HeldOutEvaluator
 from dopamine_lm.training.logged_steps import StepFiller
 from dopamine_lm.training.logged_tokens import TokenFiller, prompts_of
+from dopamine_lm.training.starting import TO_CONTINUE
 from dopamine_lm.training.trainer import AgentTraining
 from dopamine_lm.utils.machine_memory import TooLarge
-from dopamine_lm.utils.tally import Tally
 
 _ONLY_ONLINE = (
     *EPSILON_GREEDY_SETTINGS,
@@ -48,6 +48,7 @@ class Filler(Protocol):
 class OfflineSetup(NamedTuple):
     dqn: DQNAgent
     filler: Filler
+    clip_rewards: bool
     evaluator: Evaluator | None  # with None, the run evaluates on held-out episodes
     beta: float | None = None  # Decoding.beta, where a language model learns
 
@@ -59,7 +60,7 @@ def setup_for_steps(
     if not isinstance(dqn, DQNAgent):
         raise UserError(f"Runner.dataset needs a DQNAgent, and create_agent_fn returned {dqn!r}.")
     evaluator = None if lanes is None else on_lanes(dqn.policy, lanes, dqn.epsilon_eval)
-    return OfflineSetup(dqn, StepFiller(dqn.task.spec, dataset, clip_rewards), evaluator)
+    return OfflineSetup(dqn, StepFiller(dqn.task.spec, dataset), clip_rewards, evaluator)
 
 
 def setup_for_tokens(
@@ -76,8 +77,8 @@ def setup_for_tokens(
     writing = Writing(model, decoding, longest)
     dqn, sampler = tuning.agent_and_sampler(writing, batch_size)
     settings.report_ignored("DQNAgent", ["epsilon_eval", "temperature"], "a language model samples by Decoding")
-    filler = TokenFiller(writing, sampler, clip_rewards)
-    return OfflineSetup(dqn, filler, task and on_prompts(task, sampler), decoding.beta)
+    filler = TokenFiller(writing, sampler)
+    return OfflineSetup(dqn, filler, clip_rewards, task and on_prompts(task, sampler), decoding.beta)
 
 
 def build_training(
@@ -85,10 +86,7 @@ def build_training(
 ) -> AgentTraining:
     training, held_out = dataset.split(holds_out=setup.evaluator is None)
     if saved and saved.training().get("collector", {}).get("data", dataset.digest) != dataset.digest:
-        raise UserError(
-            "The run was made with another data set. Restore that to continue it, or use a new base_dir; "
-            "Runner.init_from starts that from this run's weights."
-        )
+        raise UserError(f"The run was made with another data set. Restore that {TO_CONTINUE}")
     if not isinstance(setup.dqn.learner.objective.loss, CloningLoss):
         dataset.require_rewards("every loss but CloningLoss")
     settings.report_ignored("DQNAgent", _ONLY_ONLINE, "this run learns from a data set, and a step is an update")
@@ -96,7 +94,7 @@ def build_training(
     if setup.evaluator:
         settings.report_ignored("Dataset", ["held_out_fraction"], "this run evaluates by playing")
     Display().say(f"{dataset} {training.episodes:,} episodes train, and {held_out.episodes:,} are held out.")
-    agent = _with_room_for(training, setup.filler, setup.dqn.offline)
+    agent = _with_room_for(training, setup, setup.dqn.offline)
     if saved is None:  # a checkpoint has its replay
         setup.filler.fill(agent.recorder, dataset.episodes(training), trains=True)
     collector = DatasetCollector(agent, dataset.digest, math.gcd(training_steps, agent.learner.updates_per_call))
@@ -105,25 +103,22 @@ def build_training(
 
 def on_held_out(dataset: Dataset, setup: OfflineSetup) -> Evaluator:
     _, held_out = dataset.split(holds_out=True)
-    recorder = _with_room_for(held_out, setup.filler, setup.dqn.recorder_for)
+    recorder = _with_room_for(held_out, setup, setup.dqn.recorder_for)
     is_possible = setup.filler.fill(recorder, dataset.episodes(held_out), trains=False)
     return HeldOutEvaluator(setup.dqn, recorder.replay, is_possible, setup.beta)
 
 
-def _with_room_for(subset: Subset, filler: Filler, make: Callable[[int], T]) -> T:
+def _with_room_for(subset: Subset, setup: OfflineSetup, make: Callable[[int, bool], T]) -> T:
     try:
-        return make(subset.episodes + subset.transitions * filler.steps_per_action)
+        return make(subset.episodes + subset.transitions * setup.filler.steps_per_action, setup.clip_rewards)
     except TooLarge as error:
-        raise UserError(
-            f"{str(error).split('. ')[0]}. Replay holds the whole data set, so use a smaller one."
-        ) from None
+        raise UserError(f"{str(error).split('. ')[0]}. Replay holds the whole data set: use a smaller one.") from None
 
 
 class DatasetCollector:
     """Collects nothing, because replay holds the data set from the start. Each step is one update."""
 
     def __init__(self, agent: Agent, digest: str, updates_at_once: int) -> None:
-        self.tally = Tally()
         self._agent, self._digest, self._updates_at_once = agent, digest, updates_at_once
 
     def step(self) -> None:

@@ -1,6 +1,7 @@
 """Lets the user's own loop drive one of our agents, through Dopamine's protocol."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +17,6 @@ from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.evaluation import EpisodeResult
 from dopamine_lm.training.experiment import Experiment
 from dopamine_lm.utils.seeding import derive_seed
-from dopamine_lm.utils.tally import Tally
 
 
 class ExternalEnv(gymnasium.Env[Any, Any]):
@@ -33,50 +33,37 @@ class ExternalEnv(gymnasium.Env[Any, Any]):
         return self.outcome
 
 
+@dataclasses.dataclass
 class ExternalCollector:
     """Collects the steps that the user's loop hands over, one at each call."""
 
-    def __init__(self, agent: Agent, clip_rewards: bool) -> None:
-        self.tally = Tally()
-        self.handed: tuple[int, TimeStep, EpisodeResult] | None = None
-        self._agent, self._clip_rewards = agent, clip_rewards
-        self._in_episode = False
+    agent: Agent
+    handed: Any = None  # the action, the step that it led to, and the episode's result so far
+    in_episode: bool = False
 
     def step(self) -> None:
-        assert self.handed is not None
         action, step, so_far = self.handed
-        with self._agent.learning():
-            self._agent.observe(0, action, step.clipped() if self._clip_rewards else step)
-        self._in_episode = not step.last
+        with self.agent.learning():
+            self.agent.observe(0, action, step)
+        self.in_episode = not step.last
         if step.last:
-            so_far.add_to(self.tally, ())
+            so_far.add_to(self.agent.episodes, ())
 
     def state(self) -> dict[str, Any]:
-        return {"tally": self.tally.state(), "in_episode": self._in_episode}
+        return {"in_episode": self.in_episode}
 
     def restore(self, state: dict[str, Any]) -> list[str]:
-        self.tally = Tally(state["tally"])
         return ["the episode that was open counts as cut"] if state["in_episode"] else []
 
 
 class DrivenAgent:
     """The agent that `Runner.open_agent` yields. An episode is played in the `eval_mode` that it began in."""
 
-    def __init__(
-        self,
-        env: ExternalEnv,
-        agent: Agent,
-        players: Players,
-        collector: ExternalCollector,
-        experiment: Experiment,
-        seed: int,
-    ):
-        self.eval_mode = False
-        self._env, self._agent, self._collector, self._experiment = env, agent, collector, experiment
-        self._lane = Lanes(lambda: env, 1, sys.maxsize)
-        self._evaluation_rng = np.random.default_rng(derive_seed(seed, "evaluation"))
-        self._players = players
-        self._evaluating = False
+    def __init__(self, env: ExternalEnv, collector: ExternalCollector, experiment: Experiment, epsilon_eval: float):
+        self.eval_mode = self._evaluating = False
+        self._env, self._agent, self._collector, self._experiment = env, collector.agent, collector, experiment
+        self._lane, self._players = Lanes(lambda: env, 1, sys.maxsize), Players(self._agent.policy, 1, epsilon_eval)
+        self._evaluation_rng = np.random.default_rng(derive_seed(experiment.seed, "evaluation"))
         self._newest: tuple[TimeStep, int] | None = None  # the open episode's last step, and our answer to it
         self._refusal: str | None = None
 

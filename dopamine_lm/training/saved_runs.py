@@ -78,8 +78,7 @@ class AgentRun:
             yield from played(lanes, seeds, self._policy, scripted, epsilon or 0.0)
 
     def _lanes(self, create_env: Callable[[], Any], count: int, resources: contextlib.ExitStack) -> Lanes:
-        lanes = Lanes(create_env, count, _runner("max_steps_per_episode"))
-        resources.callback(lanes.close)
+        lanes = resources.enter_context(contextlib.closing(Lanes(create_env, count, _runner("max_steps_per_episode"))))
         if self._policy:
             lanes.spec.require_same(self._policy.task.spec, "The environment", "the policy's")
         return lanes
@@ -115,7 +114,10 @@ class WritingRun:
         return sampled(task, untrained_sampler(_runner("num_envs")), seeds, beta=0)
 
 
-def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> AgentRun | WritingRun:
+Run = AgentRun | WritingRun
+
+
+def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> Run:
     if manifest["settings"].get("Runner.generation", "None") != "None":
         sampler = untrained_sampler(_runner("num_envs"))
         sampler.network.load(weights)
@@ -127,13 +129,13 @@ def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> A
 
 
 def evaluate(
-    run: AgentRun | WritingRun, episodes: int | None, seed: int, transcribe: bool, video: Path | None
+    run: Run, episodes: int | None = None, seed: int = 0, transcribe: bool = False, video: str | None = None
 ) -> dict[str, Any]:
     episodes = episodes or _runner("evaluation_episodes") or _DEFAULT_EPISODES
     first_seed = derive_seed(seed, "evaluate")  # not the episodes by which the best checkpoint was chosen
     seeds = range(first_seed, first_seed + episodes)
     try:
-        evaluation = run.evaluate(seeds, transcribe, video)
+        evaluation = run.evaluate(seeds, transcribe, Path(video) if video else None)
     except Unbound:
         if video or _runner("dataset") is None:
             raise
@@ -152,15 +154,13 @@ def evaluate(
 
 
 def collect(
-    run: AgentRun | WritingRun | None, output: Path, episodes: int, seed: int, scripted: bool, epsilon: float | None
+    run: Run | None, output: Path, episodes: int, seed: int = 0, scripted: bool = False, epsilon: float | None = None
 ) -> dict[str, Any]:
     """Without a run, the policy is the environment's script, random play or the untuned model."""
     run = run or (WritingRun(None) if _runner("generation") else AgentRun(None))
     first_seed = derive_seed(seed, "collect")
-    with (
-        seeded(seed),
-        contextlib.closing(run.records(range(first_seed, first_seed + episodes), scripted, epsilon)) as records,
-    ):
+    seeds = range(first_seed, first_seed + episodes)
+    with seeded(seed), contextlib.closing(run.records(seeds, scripted, epsilon)) as records:
         return write_dataset(output, records)
 
 

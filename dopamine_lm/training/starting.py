@@ -10,6 +10,8 @@ from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.trainer import Training
 
+TO_CONTINUE = "to continue it, or use a new base_dir; Runner.init_from starts that from this run's weights."
+
 
 def initialize_weights(agent: Agent, source: str | os.PathLike[str], checkpoint: str | int) -> None:
     _, weights = RunFolder.existing(source).checkpoints.policy(checkpoint)
@@ -29,9 +31,7 @@ def require_same_experiment(
     differences = [f"the agent: was {then}, now {now}"] if then != now else []
     differences = differences or settings.unsafe_differences(checkpoint.manifest["settings"], effective)
     if differences:
-        raise UserError(
-            f"The run in {folder.path} was made with other settings:\n  " + "\n  ".join(differences) + "\n"
-            "Restore them to continue it, or use a new base_dir; Runner.init_from starts that from this run's weights."
-        )
+        listed = "\n  ".join([f"The run in {folder.path} was made with other settings:", *differences])
+        raise UserError(f"{listed}\nRestore them {TO_CONTINUE}")
     if training.spec:
         training.spec.require_same(EnvSpec(**checkpoint.manifest["environment"]), "The environment", "the saved run's")

@@ -55,8 +55,6 @@ class Training(Protocol):
 
 
 class Collector(Protocol):
-    tally: Tally
-
     def step(self) -> None: ...
 
     def state(self) -> dict[str, Any]: ...
@@ -77,7 +75,7 @@ class AgentTraining:
 
     @property
     def tally(self) -> Tally:
-        return self._collector.tally
+        return self.agent.episodes
 
     def describe(self) -> str:
         network = self.agent.task.network
@@ -120,10 +118,11 @@ class AgentTraining:
                 f"Training stopped at step {agent.steps}: the weights overflowed, and were not saved. "
                 "The likely cause is a learning rate that is far too high."
             )
-        state = {"agent": agent.state(), "collector": self._collector.state()}
+        state = {"agent": agent.state(), "collector": {"tally": agent.episodes.state(), **self._collector.state()}}
         return Snapshot(policy, state, live_chunks(agent.replay, saved_chunks))
 
     def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
         self.agent.task.network.load(checkpoint.policy())
         self.agent.restore(state["agent"], checkpoint.replay_chunks())
+        self.agent.episodes = Tally(state["collector"].get("tally"))
         return self._collector.restore(state["collector"])

@@ -31,8 +31,8 @@ def build_training(task: Generation, batch_size: int, seed: int, clip_rewards: b
     dqn, sampler = agent_and_sampler(writing, batch_size)
     dqn.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
     settings.report_ignored("DQNAgent", _ONLY_WITH_LANES, "generation explores by sampling")
-    agent = dqn.online()
-    collector = CompletionCollector(task, prompts, writing, sampler, agent, seed, clip_rewards)
+    agent = dqn.online(clip_rewards)
+    collector = CompletionCollector(task, prompts, writing, sampler, agent, seed)
     return AgentTraining(agent, collector, on_prompts(task, sampler), has_epsilon=False)
 
 

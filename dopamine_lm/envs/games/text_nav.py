@@ -80,10 +80,8 @@ class TextNav(gymnasium.Env[str, str]):
         moves += [(f"drop {thing}", thing, (room, "floor")) for thing in self._things_at(_CARRIED)]
         moves += [(f"eat {thing}", thing, _EATEN) for thing in self._things_at(_CARRIED) if thing in _FOOD]
         if furniture and furniture not in self._closed:
-            spot, wording = (
-                (room, furniture),
-                "put {} on table" if furniture == "table" else f"insert {{}} into {furniture}",
-            )
+            spot = (room, furniture)
+            wording = "put {} on table" if furniture == "table" else f"insert {{}} into {furniture}"
             moves += [(f"take {thing} from {furniture}", thing, _CARRIED) for thing in self._things_at(spot)]
             moves += [(wording.format(thing), thing, spot) for thing in self._things_at(_CARRIED)]
         return commands | {move[0]: functools.partial(self._move, *move) for move in moves}
@@ -95,11 +93,9 @@ class TextNav(gymnasium.Env[str, str]):
     def _swing_door(self) -> str:
         furniture = _FURNITURE[self._room]
         self._closed ^= {furniture}
-        return (
-            f"You close the {furniture}."
-            if furniture in self._closed
-            else f"You open the {furniture}. {self._contents()}"
-        )
+        if furniture in self._closed:
+            return f"You close the {furniture}."
+        return f"You open the {furniture}. {self._contents()}"
 
     def _move(self, command: str, thing: str, place: Place) -> str:
         self._places[thing] = place
