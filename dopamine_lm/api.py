@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from dopamine_lm.config.settings import report_idle_bindings
 from dopamine_lm.config.statements import Bindings, Files
-from dopamine_lm.config.values import Count, checked
 from dopamine_lm.errors import UserError
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.training.configuration import Config
@@ -42,9 +41,7 @@ def train(
         trust_code: whether that config.gin may import modules.
     """
     folder = RunFolder(base_dir)
-    config = Config.read(gin_files, gin_bindings, trust_code).binding(
-        "Runner.seed", checked("seed", Count | None, seed)
-    )
+    config = Config.read(gin_files, gin_bindings, trust_code).seeded(seed)
     stored = folder.read_config() if folder.holds_run() and not gin_files and folder.checkpoints.any_saved() else []
     with config.in_force(stored):
         from dopamine_lm.training.runner import create_runner
@@ -69,14 +66,12 @@ def tune(
         prompts: a list of strings or of dicts, or a text, JSON Lines or CSV file.
         reward_fn: from a list of prompts and one of completions to a number each; or (weight, function) pairs.
     """
-    config = Config.read(gin_files, gin_bindings).binding("Runner.seed", checked("seed", Count | None, seed))
+    config = Config.read(gin_files, gin_bindings).seeded(seed)
     config = config.binding("TransformerEncoder.model_name", model_name and os.fspath(model_name))
+    given = {"prompts": prompts, "eval_prompts": eval_prompts, "reward_fn": reward_fn}
+    task = {name: value for name, value in given.items() if value is not None}
     # Lists become iterators, so that config.gin does not spell out every prompt.
-    sources = {"prompts": prompts, "eval_prompts": eval_prompts}
-    task: dict[str, Any] = {
-        name: iter(each) if isinstance(each, list | tuple) else each for name, each in sources.items()
-    }
-    task = {name: value for name, value in {**task, "reward_fn": reward_fn}.items() if value is not None}
+    task |= {name: iter(given[name]) for name in ("prompts", "eval_prompts") if isinstance(given[name], list | tuple)}
     with config.in_force():
         from dopamine_lm.tasks.generation import Generation
         from dopamine_lm.training.runner import Runner

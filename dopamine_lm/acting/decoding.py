@@ -118,9 +118,8 @@ class TokenSampler:
             written = self._blank_rows()
             for row, completion in zip(written, own, strict=False):
                 row[: len(completion.tokens)] = completion.tokens
-            steps = itertools.islice(
-                self._prefixes(own, written, force_candidate), max(len(each.tokens) for each in own)
-            )
+            longest = max(len(each.tokens) for each in own)
+            steps = itertools.islice(self._prefixes(own, written, force_candidate), longest)
             for index, (prefixes, _) in enumerate(steps):
                 for row, completion in enumerate(own):
                     if index < len(completion.tokens):

@@ -10,6 +10,7 @@ from dopamine_lm.compat.translation import in_our_names
 from dopamine_lm.config import state, statements, user_code
 from dopamine_lm.config.binding import replace_config, run_imports
 from dopamine_lm.config.statements import Bindings, Files, Import, Statement
+from dopamine_lm.config.values import Count, checked
 from dopamine_lm.config.wrappers import wrapper_names
 from dopamine_lm.utils.backend import require_eager_tensorflow
 
@@ -27,6 +28,9 @@ class Config:
         """Returns a copy that also binds this literal, unless it is None."""
         added = [] if value is None else statements.read_binding(f"{name} = {value!r}")
         return dataclasses.replace(self, given=[*self.given, *added])
+
+    def seeded(self, seed: int | None) -> "Config":
+        return self.binding("Runner.seed", checked("seed", Count | None, seed))
 
     def install(self, stored: Sequence[Statement] = ()) -> None:
         """Makes a run's stored statements, and then the given ones, gin's whole configuration."""

@@ -67,13 +67,10 @@ class Experiment:
         self._training_seconds = state["training_seconds"]
         self._saved_at = checkpoint.manifest["steps"]
         self._display.say(f"Continuing {self._folder.path} from step {self._saved_at}.")
-        machine = _machine()
-        doubts = [
-            f"{name} was {then} and is {machine.get(name)}"
-            for name, then in state["machine"].items()
-            if then != machine.get(name)
-        ]
-        if machine["the accelerator count"]:
+        now = _machine()
+        changed = {name: then for name, then in state["machine"].items() if then != now.get(name)}
+        doubts = [f"{name} was {then} and is {now.get(name)}" for name, then in changed.items()]
+        if now["the accelerator count"]:
             doubts.append("arithmetic on an accelerator does not repeat to the bit")
         doubts += self._training.restore(checkpoint, state)
         if doubts:
@@ -179,16 +176,10 @@ class Experiment:
         }
         progress = {"history": self._history, "training_seconds": self._training_seconds, "machine": _machine()}
         with self._folder.writing():
-            snapshot = training.snapshot(len(self._history) - 1, checkpoints.saved_chunks)
+            policy, state, chunks = training.snapshot(len(self._history) - 1, checkpoints.saved_chunks)
             self._folder.upgrade_format()
-            checkpoints.save(
-                about,
-                snapshot.policy,
-                snapshot.state | progress,
-                snapshot.chunks,
-                score=finished["eval_return"] if finished else None,
-                keep=bool(finished and keep_every and finished["iteration"] % keep_every == 0),
-            )
+            keep = bool(finished and keep_every and finished["iteration"] % keep_every == 0)
+            checkpoints.save(about, policy, state | progress, chunks, (finished or {}).get("eval_return"), keep)
         self._saved_at = training.steps
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,10 +18,7 @@ from dopamine_lm.utils.tally import Tally
 _LARGEST_WEIGHT = 2e19  # the product of two overflows float32
 
 
-class Snapshot(NamedTuple):
-    policy: dict[str, np.ndarray]
-    state: dict[str, Any]
-    chunks: Chunks
+Snapshot = tuple[dict[str, np.ndarray], dict[str, Any], Chunks]  # the policy's weights, the other state, and replay
 
 
 class Training(Protocol):
@@ -119,7 +116,7 @@ class AgentTraining:
                 "The likely cause is a learning rate that is far too high."
             )
         state = {"agent": agent.state(), "collector": {"tally": agent.episodes.state(), **self._collector.state()}}
-        return Snapshot(policy, state, live_chunks(agent.replay, saved_chunks))
+        return policy, state, live_chunks(agent.replay, saved_chunks)
 
     def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
         self.agent.task.network.load(checkpoint.policy())
