@@ -7,6 +7,7 @@ commit, in this environment. Run nothing else meanwhile.
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import subprocess
@@ -34,6 +35,7 @@ CONTESTS = {
     "generation": ([("ours",)], [("sb3",)]),  # a step is a token, and the peer is transformers on PyTorch
 }
 SOLVE_SEEDS = range(5)
+CPU_ONLY = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 
 def interpreter(worker: str, peers_dir: Path) -> str:
@@ -47,12 +49,10 @@ def interpreter(worker: str, peers_dir: Path) -> str:
     return str(python)
 
 
-def run(peers_dir: Path | None, work: str, worker: str, *arguments: str, source: Path | str | None = None) -> float:
+def run(peers_dir: Path, work: str, worker: str, *arguments: str) -> float:
     command = [interpreter(worker, peers_dir), str(WORKERS / f"{worker}.py"), work, *arguments]
-    cpu_only = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-    cpu_only |= {"PYTHONPATH": str(source)} if source else {}
     launched = time.time()
-    result = subprocess.run(command, capture_output=True, text=True, env=cpu_only)
+    result = subprocess.run(command, capture_output=True, text=True, env=CPU_ONLY)
     if result.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
     figure = float(result.stdout.split()[-1]) - (launched if work == "solve" else 0)
@@ -75,13 +75,33 @@ def compare_speed(peers_dir: Path, work: str, rounds: int) -> None:
         )
 
 
+def run_in_turns(sources: list[Path], *arguments: str) -> list[float]:
+    """Returns our speed from each source. The processes run one at a time, and change at every iteration."""
+    command, pipe = [sys.executable, str(WORKERS / "ours.py"), *arguments], subprocess.PIPE
+    with contextlib.ExitStack() as stack:
+        log, processes = stack.enter_context(tempfile.TemporaryFile("w+")), []
+        for source in sources:
+            variables = CPU_ONLY | {"PYTHONPATH": str(source), "TAKE_TURNS": "1"}
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True, env=variables)
+            processes.append(stack.enter_context(process))
+        lines = [process.stdout.readline() for process in processes]
+        while set(lines) == {"waiting\n"}:
+            for index, process in enumerate(processes):
+                print(file=process.stdin, flush=True)
+                lines[index] = process.stdout.readline()
+        if not all(lines):
+            log.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{log.read()}")
+    return list(map(float, lines))
+
+
 def compare_with_commit(commit: str, works: list[str], rounds: int) -> None:
     with tempfile.TemporaryDirectory() as earlier:
         archive = subprocess.run(["git", "archive", commit], cwd=CHECKOUT, capture_output=True, check=True).stdout
         subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
         for work in works:
             for worker in CONTESTS[work][0]:
-                pairs = [[run(None, work, *worker, source=each) for each in (CHECKOUT, earlier)] for _ in range(rounds)]
+                pairs = [run_in_turns([CHECKOUT, Path(earlier)], work, *worker[1:]) for _ in range(rounds)]
                 ratios = [now / then for now, then in pairs]
                 listed = ", ".join(f"{ratio:.2f}" for ratio in ratios)
                 print(f"{work} {' '.join(worker)}: {statistics.median(ratios):.2f}x {commit} ({listed})", flush=True)

@@ -4,6 +4,7 @@ import sys
 import tempfile
 import time
 
+import gin
 import work
 
 import dopamine_lm as dlm
@@ -24,12 +25,19 @@ CONFIGS = {
 }
 
 
+@gin.configurable
+def after_iteration(metrics: dict) -> None:
+    work.take_turn()
+
+
 def speed(folder: str, name: str, lanes: int | None) -> None:
     job, (config, bindings) = work.WORK[name], CONFIGS[name]
+    turns = 5 if name.startswith("pong") else 12
     settings = {
         "Runner.num_envs": lanes or job.lanes,
         "Runner.training_steps": job.warm_up_steps,
-        "Runner.num_iterations": 1 + job.timed_steps // job.warm_up_steps,
+        "Runner.num_iterations": 1 + (turns if work.TAKES_TURNS else job.timed_steps // job.warm_up_steps),
+        "Runner.callbacks": "[@after_iteration]",
         "Runner.evaluation_episodes": 0,
         "DQNAgent.batch_size": work.BATCH_SIZE,
         "DQNAgent.update_period": work.UPDATE_PERIOD,

@@ -1,9 +1,11 @@
 """The work that every framework is timed on. Each worker runs in its own environment and prints one number."""
 
 import dataclasses
+import os
 import time
 from collections.abc import Callable
 
+TAKES_TURNS = "TAKE_TURNS" in os.environ
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZE = 32
 UPDATE_PERIOD = 4
@@ -34,15 +36,26 @@ WORK = {
     "pong_valid": Work(8, 160, 320, 1920, 8000),
     "pong_dqn": Work(1, 160, 240, 480, 8000),
     "pong_rainbow": Work(1, 160, 240, 480, 8000),
-    "maze": Work(8, 400, 800, 8000, 400),
+    "maze": Work(8, 400, 800, 1600, 400),
 }
+
+
+def take_turn() -> None:
+    """Waits, untimed, while speed.py lets another worker run. Short turns give both the same share of a noisy host."""
+    if TAKES_TURNS:
+        input("waiting\n")
 
 
 def time_generation(generate: Callable[[], int]) -> None:
     """Prints the tokens a second of a function that samples a batch and counts its tokens."""
     generate()
-    start = time.perf_counter()
-    print(sum(generate() for _ in range(TIMED_BATCHES)) / (time.perf_counter() - start))
+    tokens, seconds = 0, 0.0
+    for _ in range(TIMED_BATCHES):
+        take_turn()
+        start = time.perf_counter()
+        tokens += generate()
+        seconds += time.perf_counter() - start
+    print(tokens / seconds)
 
 
 class Stopwatch:

@@ -39,12 +39,13 @@ class EpsilonGreedy:
     def choose(self, options: Options, rng: np.random.Generator) -> np.ndarray:
         allowed = options.allowed
         explores = rng.random(len(allowed)) < self.epsilon(options.step)
-        if explores.all():
+        exploring = np.count_nonzero(explores)  # faster than .all() and .any()
+        if exploring == len(allowed):
             actions = random_allowed(allowed, rng)
         else:
             noise = rng.gumbel(0, self._temperature, allowed.shape) if self._temperature else 0.0
             actions = best_allowed(options["scores"] + noise, allowed)
-            if explores.any():
+            if exploring:
                 actions[explores] = random_allowed(allowed[explores], rng)
         for lane, chosen in enumerate(actions.tolist() if self._longest_repeat > 1 else ()):
             action, steps_left = self._repeats.pop(lane, (chosen, 0))
