@@ -271,6 +271,14 @@ def test_a_dialogue_is_one_episode_and_a_logged_token_is_always_a_candidate(tiny
     assert prefixes.context[3] == pytest.approx(sampled.prefixes[0].context, abs=1e-5)
 
 
+def test_logged_rewards_are_clipped_for_the_learner_if_asked(tmp_path):
+    episode = {"observations": [[0], [1], [2]], "actions": [0, 1], "rewards": [5, -0.5], "terminated": True}
+    dataset = Dataset(write(tmp_path / "data", [episode]))
+    for clips, expected in ((True, [1, -0.5]), (False, [5, -0.5])):
+        agent = assembly.build_training(dataset, assembly.setup_for_steps(dataset, None, dlm.DQNAgent, clips), 1, None)
+        assert all_transitions(agent.agent).rewards.tolist() == expected
+
+
 def token_setup(model, path, records):
     dataset = Dataset(write(path, records), held_out_fraction=0.5)
     settings = {**TOKENS, "TransformerEncoder.model_name": model, "Decoding.top_k": 2, "DQNAgent.update_horizon": 1}
