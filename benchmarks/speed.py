@@ -76,7 +76,7 @@ def compare_speed(peers_dir: Path, work: str, rounds: int) -> None:
 
 
 def run_in_turns(sources: list[Path], *arguments: str) -> list[float]:
-    """Returns our speed from each source. The processes run one at a time, and change at every iteration."""
+    """Returns our speed from each source. After their untimed warm-up, the processes take turns by iteration."""
     command, pipe = [sys.executable, str(WORKERS / "ours.py"), *arguments], subprocess.PIPE
     with contextlib.ExitStack() as stack:
         log, processes = stack.enter_context(tempfile.TemporaryFile("w+")), []

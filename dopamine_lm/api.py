@@ -16,7 +16,7 @@ from dopamine_lm.training.configuration import Config
 if TYPE_CHECKING:
     from dopamine_lm.acting.saved_policy import SavedPolicy
     from dopamine_lm.acting.tuned_model import TunedModel
-    from dopamine_lm.training.saved_runs import Run
+    from dopamine_lm.training.saved_runs import AgentRun, WritingRun
 
 Path = str | os.PathLike[str]
 
@@ -68,10 +68,12 @@ def tune(
     """
     config = Config.read(gin_files, gin_bindings).seeded(seed)
     config = config.binding("TransformerEncoder.model_name", model_name and os.fspath(model_name))
-    given = {"prompts": prompts, "eval_prompts": eval_prompts, "reward_fn": reward_fn}
-    task = {name: value for name, value in given.items() if value is not None}
     # Lists become iterators, so that config.gin does not spell out every prompt.
-    task |= {name: iter(given[name]) for name in ("prompts", "eval_prompts") if isinstance(given[name], list | tuple)}
+    sources = {"prompts": prompts, "eval_prompts": eval_prompts}
+    task: dict[str, Any] = {
+        name: iter(each) if isinstance(each, list | tuple) else each for name, each in sources.items()
+    }
+    task = {name: value for name, value in {**task, "reward_fn": reward_fn}.items() if value is not None}
     with config.in_force():
         from dopamine_lm.tasks.generation import Generation
         from dopamine_lm.training.runner import Runner
@@ -103,17 +105,32 @@ def generate(
         return model.generate(prompts, beta, seed)
 
 
-def evaluate(base_dir: Path, config: Config, checkpoint: str = "latest", **options: Any) -> dict[str, Any]:
+def evaluate(
+    base_dir: Path,
+    config: Config,
+    checkpoint: str = "latest",
+    episodes: int | None = None,
+    seed: int = 0,
+    transcribe: bool = False,
+    video: Path | None = None,
+) -> dict[str, Any]:
     with _opened(base_dir, checkpoint, config) as run:
         from dopamine_lm.training import saved_runs
 
-        result = saved_runs.evaluate(run, **options)
+        result = saved_runs.evaluate(run, episodes, seed, transcribe, pathlib.Path(video) if video else None)
         report_idle_bindings()
         return result
 
 
 def collect(
-    output: Path, config: Config, episodes: int, base_dir: Path = "", checkpoint: str = "latest", **options: Any
+    output: Path,
+    config: Config,
+    episodes: int,
+    base_dir: Path | None = None,
+    checkpoint: str = "latest",
+    scripted: bool = False,
+    epsilon: float | None = None,
+    seed: int = 0,
 ) -> dict[str, Any]:
     path = pathlib.Path(output).expanduser()
     if path.exists():
@@ -121,14 +138,14 @@ def collect(
     with _opened(base_dir, checkpoint, config) if base_dir else config.in_force() as run:
         from dopamine_lm.training import saved_runs
 
-        summary = saved_runs.collect(run, path, episodes, **options)
+        summary = saved_runs.collect(run, path, episodes, seed, scripted, epsilon)
         if not any(each.origin.file for each in config.given):  # a file's bindings for training are no mistake here
             report_idle_bindings()
         return summary
 
 
 @contextlib.contextmanager
-def _opened(base_dir: Path, checkpoint: str | int, config: Config) -> Iterator["Run"]:
+def _opened(base_dir: Path, checkpoint: str | int, config: Config) -> Iterator["AgentRun | WritingRun"]:
     folder = RunFolder.existing(base_dir)
     manifest, weights = folder.checkpoints.policy(checkpoint)
     if foreign := manifest.get("foreign_agent"):

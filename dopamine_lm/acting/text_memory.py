@@ -73,10 +73,16 @@ class TextHistory:
         tried = [
             (place, record.uses[name], here.get(name, 0)) for place, name in enumerate(offered) if name in record.uses
         ]
-        read = self._action_texts(record.task, self._recent_steps(), offered) if self._action_texts else offered
-        task = texts.group(tuple(record.task_pieces))
-        recent = self._padded(record.observations), self._padded(record.actions)
-        self.stack = (TextState(task, *recent, texts.group(read), np.array(tried, np.int32).reshape(-1, 3)),)
+        state = TextState(
+            texts.group(tuple(record.task_pieces)),
+            self._padded(record.observations),
+            self._padded(record.actions),
+            texts.group(
+                self._action_texts(record.task, self._recent_steps(), offered) if self._action_texts else offered
+            ),
+            np.array(tried, np.int32).reshape(-1, 3),
+        )
+        self.stack = (state,)
         self.allowed = np.ones(len(offered), bool) if step.action_mask is None else step.action_mask
 
     def took(self, action: int) -> None:

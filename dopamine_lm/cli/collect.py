@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from typing import Any
 
 from absl import flags
 
@@ -31,7 +32,9 @@ def run(values: flags.FlagValues) -> None:
     if values.base_dir and values.gin_files:
         raise UserError("A run has its own configuration. Give --base_dir or --gin_files, and not both.")
     config = Config.read(values.gin_files, values.gin_bindings, values.trust_code)
-    options = {name: getattr(values, name) for name in ("base_dir", "checkpoint", "scripted", "epsilon", "seed")}
+    options: dict[str, Any] = {
+        name: values[name].value for name in ("base_dir", "checkpoint", "scripted", "epsilon", "seed")
+    }
     with contextlib.redirect_stdout(sys.stderr):
         summary = api.collect(values.output, config, values.episodes, **options)
     print(json.dumps(summary))

@@ -23,9 +23,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         try:
             _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-        except (UserError, EnvironmentCrash) as error:
-            if isinstance(error, EnvironmentCrash):
-                traceback.print_exception(error.__cause__)
+        except UserError as error:
+            print(f"Error: {_own_message(error)}", file=sys.stderr)
+            return 1
+        except EnvironmentCrash as error:
+            traceback.print_exception(error.__cause__)
             print(f"Error: {_own_message(error)}", file=sys.stderr)
             return 1
         except KeyboardInterrupt:

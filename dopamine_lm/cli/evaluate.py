@@ -30,8 +30,9 @@ def run(values: flags.FlagValues) -> None:
     # An environment that prints must not spoil the one JSON object on standard output.
     with contextlib.redirect_stdout(sys.stderr):
         config = Config.read((), values.gin_bindings, values.trust_code)
-        options = {"episodes": values.episodes, "seed": values.seed, "video": values.video}
-        result = api.evaluate(values.base_dir, config, values.checkpoint, transcribe=values.transcript, **options)
+        result = api.evaluate(
+            values.base_dir, config, values.checkpoint, values.episodes, values.seed, values.transcript, values.video
+        )
     if values.transcript:
         print(encodable(result.pop("transcript")), end="\n\n")
     print(json.dumps(result))

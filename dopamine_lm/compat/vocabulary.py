@@ -1,25 +1,29 @@
 """The gin names of Dopamine 4.1.2's TensorFlow agents, and their counterparts here."""
 
+import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from dopamine_lm.config.statements import Reference
 
 
-class Ignored(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Ignored:
     """A parameter that does not affect learning and is ignored, with a warning unless its value is in `harmless`."""
 
     reason: str
     harmless: tuple[Any, ...] = ()
 
 
-class Fixed(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Fixed:
     """A parameter of which only one value is supported. Any other value is an error."""
 
     value: Any
 
 
-class OneOf(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class OneOf:
     """A parameter whose values each map to a set of our bindings. References are matched by their unqualified name."""
 
     options: dict[str, dict[str, Any]]
@@ -121,7 +125,6 @@ _REPLAY = {
     "use_staging": _STAGING,
     "max_sample_attempts": Ignored("sampling never fails"),
 }
-_SAMPLERS = ("Uniform", "Prioritized")
 _GYM_API = {"use_legacy_gym": Ignored("environments come from Gymnasium", (False,))}
 
 # The rule for each parameter of each Dopamine configurable. A string is our name for the same parameter.
@@ -130,7 +133,12 @@ PARTS: dict[str, dict[str, Any]] = {
     "RainbowAgent": {
         **_AGENT,
         **{name: f"Categorical.{name}" for name in ("num_atoms", "vmin", "vmax")},
-        "replay_scheme": OneOf({name.lower(): {"DQNAgent.sampler": ours(f"{name}Sampler")} for name in _SAMPLERS}),
+        "replay_scheme": OneOf(
+            {
+                "uniform": {"DQNAgent.sampler": ours("UniformSampler")},
+                "prioritized": {"DQNAgent.sampler": ours("PrioritizedSampler")},
+            }
+        ),
     },
     "ImplicitQuantileAgent": {
         "kappa": "QLearningLoss.huber_delta",

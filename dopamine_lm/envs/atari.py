@@ -72,22 +72,25 @@ class AtariSettings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             setattr(self, field.name, checked(field.name, field.type, getattr(self, field.name)))
-        self.sticky_probability = 0.25 if self.sticky_actions else 0.0
 
 
 class AtariLanes:
     """Several copies (lanes) of one game, which step together on ale-py's threads."""
 
     def __init__(self, rom: str, count: int, settings: AtariSettings, colour: bool) -> None:
-        shape = (210, 160, 3) if colour else (84, 84)
+        options: dict[str, Any] = {
+            "grayscale": not colour,
+            "img_height": 210 if colour else 84,
+            "img_width": 160 if colour else 84,
+            "repeat_action_probability": 0.25 if settings.sticky_actions else 0.0,
+            "full_action_space": settings.full_action_space,
+            "noop_max": settings.noop_max,
+        }
         self._games: Any
         if settings.mode is None and settings.difficulty is None:
-            screen: dict[str, Any] = {"grayscale": not colour, "img_height": shape[0], "img_width": shape[1]}
-            actions: dict[str, Any] = {"full_action_space": settings.full_action_space, "noop_max": settings.noop_max}
-            actions["repeat_action_probability"] = settings.sticky_probability
-            self._games = ale_py.AtariVectorEnv(rom, count, **screen, **actions, **_PROTOCOL)
+            self._games = ale_py.AtariVectorEnv(rom, count, **options, **_PROTOCOL)
         else:
-            self._games = GamesInTurn(rom, count, settings, shape)
+            self._games = GamesInTurn(rom, count, settings.mode, settings.difficulty, **options)
         self.action_space = self._games.single_action_space
         self._terminal_on_life_loss = settings.terminal_on_life_loss
         self._lives = self._games.reset()[1]["lives"].copy()  # ale-py wants a full reset before a partial one
@@ -107,8 +110,14 @@ class AtariLanes:
         self._lives = info["lives"].copy()
         for lane, action in enumerate(actions):
             if action is not None:
-                own = {"lives": int(self._lives[lane]), "life_lost": bool(life_lost[lane])}
-                yield frames[lane, 0], float(rewards[lane]), bool(terminated[lane]), bool(truncated[lane]), own
+                lane_info = {"lives": int(self._lives[lane]), "life_lost": bool(life_lost[lane])}
+                yield (
+                    frames[lane, 0],
+                    float(rewards[lane]),
+                    bool(terminated[lane]),
+                    bool(truncated[lane]),
+                    lane_info,
+                )
 
     def close(self) -> None:
         self._games.close()

@@ -24,31 +24,45 @@ def load_emulator(rom: str, sticky_probability: float = 0.0, seed: int = 0) -> a
 class GamesInTurn:
     """Steps one emulator per lane in turn. Replaces `ale_py.AtariVectorEnv` in AtariLanes, with the same frames."""
 
-    def __init__(self, rom: str, count: int, settings: Any, shape: tuple[int, ...]) -> None:
-        """`settings` are AtariSettings, and `shape` is a frame's, with a third axis for colour."""
+    def __init__(
+        self,
+        rom: str,
+        count: int,
+        mode: int | None,
+        difficulty: int | None,
+        *,
+        grayscale: bool,
+        img_height: int,
+        img_width: int,
+        repeat_action_probability: float,
+        full_action_space: bool,
+        noop_max: int,
+    ) -> None:
         emulator = load_emulator(rom)
         for name, value, available in (
-            ("mode", settings.mode, emulator.getAvailableModes()),
-            ("difficulty", settings.difficulty, emulator.getAvailableDifficulties()),
+            ("mode", mode, emulator.getAvailableModes()),
+            ("difficulty", difficulty, emulator.getAvailableDifficulties()),
         ):
             if value not in (None, *available):
                 raise UserError(f"The Atari game {rom!r} has no {name} {value}. It has: {available}.")
-        self._actions = emulator.getLegalActionSet() if settings.full_action_space else emulator.getMinimalActionSet()
+        self._actions = emulator.getLegalActionSet() if full_action_space else emulator.getMinimalActionSet()
         self.single_action_space = gymnasium.spaces.Discrete(len(self._actions))
-        self._rom, self._settings, self._grayscale = rom, settings, len(shape) == 2
-        self._rows, self._columns = map(_area_weights, emulator.getScreenDims(), shape)
+        self._rom, self._mode, self._difficulty = rom, mode, difficulty
+        self._sticky_probability, self._noop_max, self._grayscale = repeat_action_probability, noop_max, grayscale
+        height, width = emulator.getScreenDims()
+        self._rows, self._columns = _area_weights(height, img_height), _area_weights(width, img_width)
         self._emulators = [emulator] * count  # placeholders until `reset` loads an emulator for each lane
-        self._frames = np.zeros((count, 1, *shape), np.uint8)
+        self._frames = np.zeros((count, 1, img_height, img_width, *([] if grayscale else [3])), np.uint8)
 
     def reset(self, seed: int = 0, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         for lane in np.flatnonzero(options["reset_mask"]) if options else range(len(self._emulators)):
-            emulator = self._emulators[lane] = load_emulator(self._rom, self._settings.sticky_probability, seed)
-            if self._settings.mode is not None:
-                emulator.setMode(self._settings.mode)
-            if self._settings.difficulty is not None:
-                emulator.setDifficulty(self._settings.difficulty)
+            emulator = self._emulators[lane] = load_emulator(self._rom, self._sticky_probability, seed)
+            if self._mode is not None:
+                emulator.setMode(self._mode)
+            if self._difficulty is not None:
+                emulator.setDifficulty(self._difficulty)
             emulator.reset_game()
-            for _ in range(np.random.default_rng(seed).integers(max(self._settings.noop_max, 1))):
+            for _ in range(np.random.default_rng(seed).integers(max(self._noop_max, 1))):
                 emulator.act(ale_py.Action.NOOP)
             self._frames[lane, 0] = self._resized(self._screen(emulator))
         return self._frames.copy(), self._info()

@@ -20,10 +20,13 @@ from dopamine_lm.replay.windows import Batch
 class CloningLoss:
     """Cross-entropy on the logged action. The head's outputs are logits, which add to a language model's own."""
 
-    needs_target, require_head = False, require_plain_values
+    needs_target = False
 
     def __init__(self) -> None:
         """It has no settings."""
+
+    def require_head(self, head: Any) -> None:
+        require_plain_values(self, head)
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
@@ -38,10 +41,13 @@ class MonteCarloLoss:
         cql_weight: the weight of CQL's penalty.
     """
 
-    needs_target, require_head = False, require_plain_values
+    needs_target = False
 
     def __init__(self, cql_weight: NonNegative = 0.01) -> None:
         self._cql_weight = cql_weight
+
+    def require_head(self, head: Any) -> None:
+        require_plain_values(self, head)
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)

@@ -1,6 +1,6 @@
 """The language model that a run tunes, which stays frozen as the prior, and the state before each of its tokens."""
 
-import functools
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +24,24 @@ class Prefix(NamedTuple):
 class LanguageModel:
     """Takes TransformerEncoder's parameters. `max_length` bounds a prompt, with its completion in a causal model."""
 
-    def __init__(self, new_tokens: int, top_k: int, trainable_layers: int | str, **encoder: Any) -> None:
-        if encoder["dtype_policy"] == "mixed_float16":
+    def __init__(
+        self,
+        new_tokens: int,
+        top_k: int,
+        model_name: str | os.PathLike[str],
+        revision: str | None,
+        trainable_layers: int | str,
+        max_length: int | None,
+        dtype_policy: str,
+    ) -> None:
+        if dtype_policy == "mixed_float16":
             raise UserError("Generation overflows in float16. Set TransformerEncoder.dtype_policy = 'mixed_bfloat16'.")
         self.frozen = trainable_layers == 0
-        files = recorded_model("TransformerEncoder", encoder["model_name"], encoder["revision"], Use.GENERATE)
-        self.new_backbone = functools.partial(Backbone, files, encoder["max_length"], encoder["dtype_policy"])
+        self._arguments = (
+            recorded_model("TransformerEncoder", model_name, revision, Use.GENERATE),
+            max_length,
+            dtype_policy,
+        )
         self.backbone = self.new_backbone()
         self.tokenizer = self.backbone.tokenizer
         self._warned_of: set[str] = set()
@@ -43,6 +55,9 @@ class LanguageModel:
             )
         if top_k > self.backbone.vocabulary_size:
             raise UserError(f"Decoding.top_k is {top_k}, and the model has {self.backbone.vocabulary_size} tokens.")
+
+    def new_backbone(self) -> Backbone:
+        return Backbone(*self._arguments)
 
     def tokenize(self, prompt: str) -> tuple[np.ndarray, bool]:
         tokens, truncated = self.tokenizer.tokenize(prompt, self.max_prompt_tokens)

@@ -29,7 +29,7 @@ class Values(NamedTuple):
 
 def require_finite(q_values: np.ndarray) -> None:
     """NumPy's argmax would take a NaN for the best action, and say nothing."""
-    if np.count_nonzero(np.isfinite(q_values)) < q_values.size:
+    if np.count_nonzero(np.isfinite(q_values)) < q_values.size:  # faster than .all()
         raise UserError(
             "The network gave Q-values that are NaN or infinite, so it cannot act. Likely causes: a learning rate "
             "that is too high, very large observations, or float16."

@@ -33,16 +33,23 @@ class ImplicitHead(keras.layers.Layer):
         if getattr(self.parts["head"], "distribution", None) is not None:
             raise UserError("ImplicitHead is made of plain values. Set QHead.distribution to None.")
 
-    def call(self, features: tf.Tensor, seed: tf.Tensor | None = None, training: bool = False, **kwargs: Any) -> Values:
-        """`kwargs` holds QHead's `pairs` and `offered`, where the actions are text."""
+    def call(
+        self,
+        features: tf.Tensor,
+        seed: tf.Tensor | None = None,
+        training: bool = False,
+        pairs: tf.Tensor | None = None,
+        offered: tf.Tensor | None = None,
+    ) -> Values:
+        actions = {} if pairs is None else {"pairs": pairs, "offered": offered}
         outputs = {
-            role: part(features, seed, training=training, **({} if role == "value" else kwargs))
+            role: part(features, seed, training=training, **({} if role == "value" else actions))
             for role, part in self.parts.items()
         }
         twins, logits = (outputs["head"].q_values, outputs["twin"].q_values), None
         q_values = tf.minimum(*twins)
         if self.beta:
-            logits, offered = outputs["behaviour"].q_values, kwargs.get("offered")
+            logits = outputs["behaviour"].q_values
             real = logits if offered is None else tf.where(offered, logits, tf.reduce_min(logits, 1, keepdims=True))
             q_values += (logits - tf.reduce_max(real, axis=1, keepdims=True)) / self.beta
         return Values(

@@ -68,7 +68,7 @@ class QNetwork:
         preprocess: Callable[[Any], Any] | None,
         seed: int,
     ) -> None:
-        self.num_actions, self._preprocess, self._seed = num_actions, preprocess, seed
+        self._num_actions, self._preprocess, self._seed = num_actions, preprocess, seed
         expose_signatures(keras.layers.Layer)  # Keras 3 fails on a layer under @gin.configurable otherwise
         with building():
             with seeded(derive_seed(seed, "encoder")):
@@ -92,7 +92,7 @@ class QNetwork:
 
     def __call__(self, states: Any, seed: tf.Tensor | None = None, training: bool = False) -> Values:
         """Evaluates a batch of states. Without a seed, no noise is added and no fraction is drawn."""
-        actions, width = {}, self.num_actions
+        actions, width = {}, self._num_actions
         if self._preprocess:
             features = encoded(self.encoder, self._preprocess(states), training)
         else:

@@ -16,7 +16,6 @@ from dopamine_lm.replay.stores import Store, index_states
 from dopamine_lm.replay.windows import Batch, Window
 from dopamine_lm.utils.machine_memory import machine_bytes, require_memory
 
-_SAVED_COLUMNS = {"steps": ["forbidden", "actions", "rewards", "terminals", "previous"], "windows": ["first_steps"]}
 _BYTES_PER_ROW = 32  # beside the observation and its mask
 
 
@@ -194,7 +193,15 @@ class Replay:
         return self._store.offered(slots)  # type: ignore[attr-defined]  # the states list their own actions
 
     def _columns(self, ring: str) -> dict[str, np.ndarray]:
-        return {name: getattr(self, f"_{name}") for name in _SAVED_COLUMNS[ring]}
+        if ring == "windows":
+            return {"first_steps": self._first_steps}
+        return {
+            "forbidden": self._forbidden,
+            "actions": self._actions,
+            "rewards": self._rewards,
+            "terminals": self._terminals,
+            "previous": self._previous,
+        }
 
     def _require_memory(self, observation: Any) -> None:
         row_bytes = self._store.bytes_per_observation(observation) + self._num_actions + _BYTES_PER_ROW

@@ -40,10 +40,17 @@ def control_task(spec: EnvSpec, settings: TaskSettings, seed: int) -> Task:
         report_ignored("DQNAgent", ["image_format"], "the observations hold no image with channels")
     blank_stack, all_allowed = (reader.new_store().blank,) * settings.stack_size, np.ones(spec.num_actions, bool)
     has_pixels = any(blank.dtype == np.uint8 for blank in blanks)
-    new_memory = functools.partial(FrameStack, blank_stack, all_allowed, reader.encode)
-    supports = frozenset(["longest_random_repeat", *["augmentation"] * has_pixels])
-    caches = [leaf.cache for leaf in leaves if isinstance(leaf, TextEntry)]
-    return Task(spec, network, new_network, reader.new_store, new_memory, supports, caches, settings.stack_size)
+    return Task(
+        spec,
+        spec.num_actions,
+        settings.stack_size,
+        network,
+        new_network,
+        reader.new_store,
+        functools.partial(FrameStack, blank_stack, all_allowed, reader.encode),
+        supports=frozenset(["longest_random_repeat", *["augmentation"] * has_pixels]),
+        caches=[leaf.cache for leaf in leaves if isinstance(leaf, TextEntry)],
+    )
 
 
 class _EachEntry:

@@ -1,6 +1,7 @@
 """A task ties an agent to one kind of problem: it gives the state's structure, its store, and the networks."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,18 +27,19 @@ class TaskSettings(NamedTuple):
 @dataclasses.dataclass
 class Task:
     spec: Any  # the environment's EnvSpec, or None where a language model writes
+    num_actions: int  # 0 where each step lists its own
+    stack_size: int
     network: QNetwork  # the online network, whose frozen stage encodes the texts
     new_network: Callable[[int], QNetwork]  # from a seed, without weights yet
     new_store: Callable[[], Store]
     new_memory: Callable[[], Memory]
     supports: frozenset[str] = frozenset()  # which of DQNAgent's optional parts make sense here
     caches: Sequence[TextCache] = ()
-    stack_size: int = 1
     repeat_penalty: float = 0.0
 
-    def __post_init__(self) -> None:
-        self._store = self.new_store()
-        self.num_actions = self.spec.num_actions if self.spec else self.network.num_actions  # 0 where steps list them
+    @functools.cached_property
+    def _store(self) -> Store:
+        return self.new_store()
 
     def batch(self, stacks: Sequence[Stack]) -> Any:
         return self._store.batch(stacks)

@@ -28,6 +28,15 @@ def text_game_task(spec: EnvSpec, settings: TaskSettings, seed: int) -> Task:
     new_memory = functools.partial(TextHistory, cache, memory.length, spec.num_actions, action_texts)
     blank = new_memory()
     blank.see(TimeStep("", valid_actions=()))
-    new_store = functools.partial(TextStateStore, cache, blank.stack[-1], spec.num_actions)
-    supports = frozenset(["novelty_bonus" if spec.lists_actions else "longest_random_repeat"])
-    return Task(spec, network, new_network, new_store, new_memory, supports, [cache], 1, memory.repeat_penalty)
+    return Task(
+        spec,
+        spec.num_actions,
+        1,
+        network,
+        new_network,
+        functools.partial(TextStateStore, cache, blank.stack[-1], spec.num_actions),
+        new_memory,
+        supports=frozenset(["novelty_bonus" if spec.lists_actions else "longest_random_repeat"]),
+        caches=[cache],
+        repeat_penalty=memory.repeat_penalty,
+    )

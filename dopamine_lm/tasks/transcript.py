@@ -32,8 +32,10 @@ class Transcript:
             self._lines += [f"  reward {after.reward:g}", ""]
         if after.last:
             ending = "Ended" if after.terminal else "Cut"
-            self._lines += [f"{ending} after step {self._steps}, with return {self._score:g}"]
-            self._lines += self._observation(after)
+            self._lines += [
+                f"{ending} after step {self._steps}, with return {self._score:g}",
+                *self._observation(after),
+            ]
 
     def _observation(self, step: TimeStep) -> list[str]:
         lines = self._shortened(_as_text(step.observation).strip()).splitlines()

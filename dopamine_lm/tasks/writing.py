@@ -55,13 +55,16 @@ def writing_task(writing: Writing, settings: TaskSettings, seed: int) -> Task:
     assert settings.encoder is not None
     blank, top_k = writing.blank()._asdict(), writing.decoding.top_k
     new_network = functools.partial(QNetwork, settings.encoder, settings.head, top_k, _as_prefix)
-    new_memory = functools.partial(FrameStack, (blank,), np.ones(top_k, bool), None)
-    supports = frozenset(["longest_random_repeat"])  # which a run that writes reports as having no effect
-    return Task(None, new_network(seed), new_network, functools.partial(_new_store, blank), new_memory, supports)
-
-
-def _new_store(blank: dict[str, np.ndarray]) -> DictStore:
-    return DictStore({name: ArrayStore(array) for name, array in blank.items()})
+    return Task(
+        None,
+        top_k,
+        1,
+        new_network(seed),
+        new_network,
+        lambda: DictStore({name: ArrayStore(array) for name, array in blank.items()}),
+        functools.partial(FrameStack, (blank,), np.ones(top_k, bool), None),
+        supports=frozenset(["longest_random_repeat"]),  # which a run that writes reports as having no effect
+    )
 
 
 def _as_prefix(states: dict[str, Any]) -> Prefix:

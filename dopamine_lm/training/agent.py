@@ -21,14 +21,20 @@ class Agent:
     """`parts` holds, by role, the loss, the exploration rule, the hooks and whatever else may have state to save."""
 
     def __init__(
-        self, task: Task, policy: Policy, recorder: Recorder, updater: Updater, parts: Mapping[str, Any], seed: int
+        self,
+        task: Task,
+        policy: Policy,
+        recorder: Recorder,
+        updater: Updater,
+        parts: Mapping[str, Any],
+        noise_seed: int,
     ) -> None:
         self.steps = 0
         self.tally = Tally()  # the learner's metrics since the last iteration
         self.episodes = Tally()  # the returns and lengths of the episodes that ended since then
         self.task, self.policy, self.recorder, self.exploration = task, policy, recorder, parts["exploration"]
         self.learner, self.replay = updater.learner, recorder.replay
-        self._updater, self._parts, self._rng, self._noise_seed = updater, parts, updater.rng, seed
+        self._updater, self._parts, self._rng, self._noise_seed = updater, parts, updater.rng, noise_seed
 
     def begin(self, lane: int, first: TimeStep) -> None:
         if hasattr(self.exploration, "begin_episode"):

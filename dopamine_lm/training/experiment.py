@@ -5,7 +5,7 @@ import dataclasses
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -25,7 +25,8 @@ from dopamine_lm.utils.seeding import derive_seed
 from dopamine_lm.utils.tally import Tally
 
 
-class Schedule(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Schedule:
     """The Runner's parameters of the same names."""
 
     num_iterations: int
@@ -45,7 +46,7 @@ class Schedule(NamedTuple):
 class Experiment:
     def __init__(self, folder: RunFolder, schedule: Schedule, settings: Settings, seed: int, training: Training):
         self.signals = StopSignals()
-        self._folder, self._schedule, self._settings, self.seed = folder, schedule, settings, seed
+        self._folder, self._schedule, self._settings, self._seed = folder, schedule, settings, seed
         self._training = training
         self._log, self._display = MetricsLog(folder), Display()
         self._history: History = []
@@ -67,10 +68,13 @@ class Experiment:
         self._training_seconds = state["training_seconds"]
         self._saved_at = checkpoint.manifest["steps"]
         self._display.say(f"Continuing {self._folder.path} from step {self._saved_at}.")
-        now = _machine()
-        changed = {name: then for name, then in state["machine"].items() if then != now.get(name)}
-        doubts = [f"{name} was {then} and is {now.get(name)}" for name, then in changed.items()]
-        if now["the accelerator count"]:
+        machine = _machine()
+        doubts = [
+            f"{name} was {then} and is {machine.get(name)}"
+            for name, then in state["machine"].items()
+            if then != machine.get(name)
+        ]
+        if machine["the accelerator count"]:
             doubts.append("arithmetic on an accelerator does not repeat to the bit")
         doubts += self._training.restore(checkpoint, state)
         if doubts:
@@ -154,7 +158,7 @@ class Experiment:
             callback(dict(metrics))
 
     def _evaluate(self, iteration: int, check: StopCheck) -> Evaluation:
-        first_seed = derive_seed(self.seed, "evaluation", iteration)
+        first_seed = derive_seed(self._seed, "evaluation", iteration)
         seeds = range(first_seed, first_seed + self._schedule.most_evaluation_episodes)
         return self._training.evaluate(seeds, self._schedule.evaluation_steps, check)
 
@@ -176,10 +180,16 @@ class Experiment:
         }
         progress = {"history": self._history, "training_seconds": self._training_seconds, "machine": _machine()}
         with self._folder.writing():
-            policy, state, chunks = training.snapshot(len(self._history) - 1, checkpoints.saved_chunks)
+            snapshot = training.snapshot(len(self._history) - 1, checkpoints.saved_chunks)
             self._folder.upgrade_format()
-            keep = bool(finished and keep_every and finished["iteration"] % keep_every == 0)
-            checkpoints.save(about, policy, state | progress, chunks, (finished or {}).get("eval_return"), keep)
+            checkpoints.save(
+                about,
+                snapshot.policy,
+                snapshot.state | progress,
+                snapshot.chunks,
+                score=finished["eval_return"] if finished else None,
+                keep=bool(finished and keep_every and finished["iteration"] % keep_every == 0),
+            )
         self._saved_at = training.steps
 
 

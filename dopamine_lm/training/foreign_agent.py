@@ -71,7 +71,7 @@ class ForeignTraining:
             self.folder.mkdir(parents=True, exist_ok=True)
             bundle = self.agent.bundle_and_checkpoint(str(self.folder), iteration)
             state["bundle"] = bundles.encode(bundle, "bundle_and_checkpoint()")
-        return {}, state, {}
+        return Snapshot({}, state, {})
 
     def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
         self._episodes = state["episodes"]

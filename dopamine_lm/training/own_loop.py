@@ -38,10 +38,11 @@ class ExternalCollector:
     """Collects the steps that the user's loop hands over, one at each call."""
 
     agent: Agent
-    handed: Any = None  # the action, the step that it led to, and the episode's result so far
+    handed: tuple[int, TimeStep, EpisodeResult] | None = None
     in_episode: bool = False
 
     def step(self) -> None:
+        assert self.handed is not None
         action, step, so_far = self.handed
         with self.agent.learning():
             self.agent.observe(0, action, step)
@@ -59,11 +60,15 @@ class ExternalCollector:
 class DrivenAgent:
     """The agent that `Runner.open_agent` yields. An episode is played in the `eval_mode` that it began in."""
 
-    def __init__(self, env: ExternalEnv, collector: ExternalCollector, experiment: Experiment, epsilon_eval: float):
-        self.eval_mode = self._evaluating = False
+    def __init__(
+        self, env: ExternalEnv, collector: ExternalCollector, experiment: Experiment, players: Players, seed: int
+    ) -> None:
+        self.eval_mode = False
         self._env, self._agent, self._collector, self._experiment = env, collector.agent, collector, experiment
-        self._lane, self._players = Lanes(lambda: env, 1, sys.maxsize), Players(self._agent.policy, 1, epsilon_eval)
-        self._evaluation_rng = np.random.default_rng(derive_seed(experiment.seed, "evaluation"))
+        self._lane = Lanes(lambda: env, 1, sys.maxsize)
+        self._evaluation_rng = np.random.default_rng(derive_seed(seed, "evaluation"))
+        self._players = players
+        self._evaluating = False
         self._newest: tuple[TimeStep, int] | None = None  # the open episode's last step, and our answer to it
         self._refusal: str | None = None
 

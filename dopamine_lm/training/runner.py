@@ -9,6 +9,7 @@ from typing import Any, Literal
 import gymnasium
 import tensorflow as tf
 
+from dopamine_lm.acting.players import Players
 from dopamine_lm.config import parts, settings, state
 from dopamine_lm.config.values import Copies, Count, PositiveCount
 from dopamine_lm.data.dataset import Dataset
@@ -33,7 +34,6 @@ from dopamine_lm.training.tuning import build_training
 from dopamine_lm.utils.backend import require_eager_tensorflow
 from dopamine_lm.utils.seeding import seeded
 
-_SAVING = ("checkpoint_period", "keep_every")
 _ONLY_WITH_LANES = (
     "create_environment_fn",
     "num_envs",
@@ -89,7 +89,16 @@ class Runner:
         self._max_steps_per_episode, self._num_envs = max_steps_per_episode, num_envs
         self._clip_rewards, self._generation, self._dataset = clip_rewards, generation, dataset
         self._init_from, self._init_checkpoint, self._seed = init_from, init_checkpoint, seed
-        self._schedule = Schedule._make(map(locals().get, Schedule._fields))
+        self._schedule = Schedule(
+            num_iterations,
+            training_steps,
+            evaluation_episodes,
+            evaluation_steps,
+            checkpoint_period,
+            keep_every,
+            log_info_keys,
+            callbacks,
+        )
         self._config = state.snapshot()  # gin files that are loaded later must not change this run
 
     def run_experiment(self) -> None:
@@ -121,7 +130,7 @@ class Runner:
                 collector = ExternalCollector(dqn.online(self._clip_rewards))
                 training = AgentTraining(collector.agent, collector, on_lanes(dqn.policy, None, dqn.epsilon_eval))
                 experiment = self._experiment(folder, checkpoint, seed, training)
-            driven = DrivenAgent(env, collector, experiment, dqn.epsilon_eval)
+            driven = DrivenAgent(env, collector, experiment, Players(dqn.policy, 1, dqn.epsilon_eval), seed)
             with driven.open():
                 yield driven
 
@@ -190,7 +199,8 @@ class Runner:
 
     def _new_lanes(self, count: int, resources: contextlib.ExitStack) -> Lanes:
         lanes = Lanes(self._create_environment_fn, count, self._max_steps_per_episode)
-        return resources.enter_context(contextlib.closing(lanes))
+        resources.callback(lanes.close)
+        return lanes
 
     def _evaluation_lanes(self, resources: contextlib.ExitStack) -> Lanes:
         with for_evaluation.set_to(True):
@@ -220,8 +230,13 @@ class Runner:
         schedule, whose = self._schedule, "an agent of Dopamine's protocol"
         if self._init_from is not None:
             raise UserError(f"Runner.init_from cannot set the weights of {whose}. Set it to None.")
-        for name in ["num_envs"] * (self._num_envs > 1) + [each for each in _SAVING if getattr(schedule, each)]:
-            warn(f"Runner.{name} has no effect: {whose} plays on one lane, and saves itself once an iteration.")
+        for name, is_set in (
+            ("num_envs", self._num_envs > 1),
+            ("checkpoint_period", schedule.checkpoint_period),
+            ("keep_every", schedule.keep_every),
+        ):
+            if is_set:
+                warn(f"Runner.{name} has no effect: {whose} plays on one lane, and saves itself once an iteration.")
         parts.record("Runner", "num_envs", 1)
         evaluation_lanes = evaluation_lanes and evaluation_lanes.first_alone()
         folder = self._base_dir / "checkpoints/agent"

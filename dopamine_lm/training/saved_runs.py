@@ -78,7 +78,8 @@ class AgentRun:
             yield from played(lanes, seeds, self._policy, scripted, epsilon or 0.0)
 
     def _lanes(self, create_env: Callable[[], Any], count: int, resources: contextlib.ExitStack) -> Lanes:
-        lanes = resources.enter_context(contextlib.closing(Lanes(create_env, count, _runner("max_steps_per_episode"))))
+        lanes = Lanes(create_env, count, _runner("max_steps_per_episode"))
+        resources.callback(lanes.close)
         if self._policy:
             lanes.spec.require_same(self._policy.task.spec, "The environment", "the policy's")
         return lanes
@@ -114,10 +115,7 @@ class WritingRun:
         return sampled(task, untrained_sampler(_runner("num_envs")), seeds, beta=0)
 
 
-Run = AgentRun | WritingRun
-
-
-def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> Run:
+def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> AgentRun | WritingRun:
     if manifest["settings"].get("Runner.generation", "None") != "None":
         sampler = untrained_sampler(_runner("num_envs"))
         sampler.network.load(weights)
@@ -129,13 +127,13 @@ def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> R
 
 
 def evaluate(
-    run: Run, episodes: int | None = None, seed: int = 0, transcribe: bool = False, video: str | None = None
+    run: AgentRun | WritingRun, episodes: int | None, seed: int, transcribe: bool, video: Path | None
 ) -> dict[str, Any]:
     episodes = episodes or _runner("evaluation_episodes") or _DEFAULT_EPISODES
     first_seed = derive_seed(seed, "evaluate")  # not the episodes by which the best checkpoint was chosen
     seeds = range(first_seed, first_seed + episodes)
     try:
-        evaluation = run.evaluate(seeds, transcribe, Path(video) if video else None)
+        evaluation = run.evaluate(seeds, transcribe, video)
     except Unbound:
         if video or _runner("dataset") is None:
             raise
@@ -154,13 +152,15 @@ def evaluate(
 
 
 def collect(
-    run: Run | None, output: Path, episodes: int, seed: int = 0, scripted: bool = False, epsilon: float | None = None
+    run: AgentRun | WritingRun | None, output: Path, episodes: int, seed: int, scripted: bool, epsilon: float | None
 ) -> dict[str, Any]:
     """Without a run, the policy is the environment's script, random play or the untuned model."""
     run = run or (WritingRun(None) if _runner("generation") else AgentRun(None))
     first_seed = derive_seed(seed, "collect")
-    seeds = range(first_seed, first_seed + episodes)
-    with seeded(seed), contextlib.closing(run.records(seeds, scripted, epsilon)) as records:
+    with (
+        seeded(seed),
+        contextlib.closing(run.records(range(first_seed, first_seed + episodes), scripted, epsilon)) as records,
+    ):
         return write_dataset(output, records)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,7 +18,10 @@ from dopamine_lm.utils.tally import Tally
 _LARGEST_WEIGHT = 2e19  # the product of two overflows float32
 
 
-Snapshot = tuple[dict[str, np.ndarray], dict[str, Any], Chunks]  # the policy's weights, the other state, and replay
+class Snapshot(NamedTuple):
+    policy: dict[str, np.ndarray]
+    state: dict[str, Any]
+    chunks: Chunks
 
 
 class Training(Protocol):
@@ -116,7 +119,7 @@ class AgentTraining:
                 "The likely cause is a learning rate that is far too high."
             )
         state = {"agent": agent.state(), "collector": {"tally": agent.episodes.state(), **self._collector.state()}}
-        return policy, state, live_chunks(agent.replay, saved_chunks)
+        return Snapshot(policy, state, live_chunks(agent.replay, saved_chunks))
 
     def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
         self.agent.task.network.load(checkpoint.policy())

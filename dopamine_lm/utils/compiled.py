@@ -21,6 +21,10 @@ class Compiled:
         self._function, self._jit_compile = function, jit_compile
         self._traces: dict[tuple[tuple[int, ...], ...], Any] = {}
 
+    @property
+    def compilations(self) -> int:
+        return len(self._traces)
+
     def __call__(self, *inputs: Any) -> list[np.ndarray]:
         function, tensors = self._prepare(inputs)
         return _awaited(lambda: function(tensors))
