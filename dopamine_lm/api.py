@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from dopamine_lm.config.settings import report_idle_bindings
 from dopamine_lm.config.statements import Bindings, Files
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, warn
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.training.configuration import Config
 
@@ -63,8 +63,10 @@ def tune(
 
     Args:
         model_name: a Hub name or a folder.
-        prompts: a list of strings or of dicts, or a text, JSON Lines or CSV file.
-        reward_fn: from a list of prompts and one of completions to a number each; or (weight, function) pairs.
+        prompts: a text, JSON Lines or CSV file, or a list. A prompt is a string, a list of chat messages, or a dict
+            whose "prompt" is either.
+        reward_fn: from a list of prompts and one of completions to a number each, as in TRL. Or a list of such
+            functions, or of (weight, function) pairs.
     """
     config = Config.read(gin_files, gin_bindings).seeded(seed)
     config = config.binding("TransformerEncoder.model_name", model_name and os.fspath(model_name))
@@ -96,13 +98,44 @@ def load_policy(
 
 
 def generate(
-    base_dir: Path, config: Config, checkpoint: str, prompts: list[str], beta: float | None, seed: int | None
+    base_dir: Path,
+    config: Config,
+    checkpoint: str,
+    texts: list[str],
+    chat: bool | None,
+    beta: float | None,
+    seed: int | None,
+    temperature: float | None,
+    max_new_tokens: int | None,
 ) -> list[str]:
     with _opened(base_dir, checkpoint, config) as run:
-        if not hasattr(model := run.loaded(), "generate"):
+        from dopamine_lm.training.saved_runs import WritingRun
+
+        if not isinstance(run, WritingRun):
             raise UserError(f"{base_dir} holds an agent for an environment, not a tuned model. Use evaluate.")
         report_idle_bindings()
-        return model.generate(prompts, beta, seed)
+        if chat is None and run.has_chat_template:
+            warn("The prompt is continued as plain text. Add --chat to send it as a user's message, or --nochat.")
+        prompts = [[{"role": "user", "content": text}] if chat else text for text in texts]
+        return run.loaded().generate(prompts, beta, seed, temperature, max_new_tokens)
+
+
+def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> None:
+    folder, path = RunFolder.existing(base_dir), pathlib.Path(output).expanduser().absolute()
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        raise UserError(f"{path} exists already. Remove it, or give another --output.")
+    manifest, weights = folder.checkpoints.policy(checkpoint)
+    if manifest["settings"].get("DQNAgent.encoder") != "@Lora":
+        writes = manifest["settings"].get("Runner.generation", "None") != "None"
+        cause = "steers a frozen model with a head of ours" if writes else "holds an agent, not a language model"
+        raise UserError(
+            f"{folder.path} {cause}, which no Hugging Face folder can express. "
+            "A run of generation/lora.gin tunes the model's own weights, and can be exported."
+        )
+    with config.in_force(folder.read_config()), folder.opened():
+        from dopamine_lm.training import saved_runs
+
+        saved_runs.export(weights, path)
 
 
 def evaluate(

@@ -102,3 +102,17 @@ def seen(memory, step):
 def slow(*values):
     """A case that only .ci/full runs."""
     return pytest.param(*values, marks=pytest.mark.full)
+
+
+def stepped_logits(decoder, prompts, completion):
+    """Returns [prompts, len(completion) + 1, vocabulary], from a left-padded batch and the cache."""
+    import tensorflow as tf
+
+    width = max(map(len, prompts)) + 3
+    padded = tf.constant([[-1] * (width - len(prompt)) + list(prompt) for prompt in prompts], tf.int32)
+    (tokens, cache), logits = decoder.begin(padded, len(completion) + 1), []
+    for token in (*completion, 0):
+        states, cache = decoder.step(tokens, cache)
+        logits.append(decoder.logits(states))
+        tokens = tf.fill([len(prompts)], token)
+    return np.stack(logits, axis=1)

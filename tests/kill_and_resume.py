@@ -32,6 +32,22 @@ SCENARIOS = {
     ),
     "text": ("text/maze.gin", {"create_environment.name": "toy_envs:toy/NovelText-v0"}, 10),
     "text_actions": ("text/drrn.gin", {"create_environment.name": "dopamine_lm/TextNavPartial-v0"}, 10),
+    "lora": (
+        "generation/lora.gin",
+        {
+            "Generation.prompts": "generation/openings.txt",
+            "Generation.reward_fn": "@ClassifierReward",
+            "Runner.num_envs": 4,
+            "Decoding.max_new_tokens": 4,
+            "DQNAgent.batch_size": 4,
+            "DQNAgent.min_replay_history": 0,
+            "DQNAgent.replay_capacity": 30,
+            **dict.fromkeys(
+                ("Runner.max_steps_per_episode", "DQNAgent.target_update_period", "DQNAgent.epsilon_decay_period")
+            ),
+        },
+        8,
+    ),
 }
 
 
@@ -58,7 +74,10 @@ def check(scenario, kills, root, rng, changes=None):
         "Runner.training_steps": 4 * period,
         "Runner.checkpoint_period": period,
     }
-    arguments = [f"--gin_files={config}", *flags({**SHORT, **settings, **length, **(changes or {})})]
+    bound = {
+        name: value for name, value in {**SHORT, **settings, **length, **(changes or {})}.items() if value is not None
+    }
+    arguments = [f"--gin_files={config}", *flags(bound)]
     reference, killed = root / f"{scenario}_reference", root / f"{scenario}_killed"
     uninterrupted = start(reference, arguments, hash_seed=0)
     within_a_save = 0

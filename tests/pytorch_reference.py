@@ -1,8 +1,10 @@
 """Saves model folders with PyTorch's current transformers, and what it computes from each. It needs no TensorFlow.
 
 python tests/pytorch_reference.py FOLDER
+python tests/pytorch_reference.py --read NAME FOLDER ...   # computes from exported folders, into FOLDER.json
 """
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -11,12 +13,15 @@ import tiny_models
 
 TINY_TEXTS = ("open the red door", "go north the blue door go south")
 REAL_TEXTS = ("How many people live in Berlin?", " Berlin has 3,520,031 inhabitants,\n{naïve} 北.")
+CHAT = [{"role": "user", "content": "open the door"}]
 DECODED = [4, 9, 5]  # what a generator has written so far
 
 BERT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 SIZES = {
     **dict.fromkeys(("bert", "roberta", "xlm-roberta"), BERT),
     "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 32},
+    **dict.fromkeys(tiny_models.DECODERS, tiny_models.DECODER_SIZES | tiny_models.GROUPED | {"pad_token_id": 1}),
+    "bloom": {"hidden_size": 24, "n_layer": 2, "n_head": 6},  # ALiBi has a rule of its own past a power of two
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2},
     "t5": {"d_model": 16, "num_layers": 2, "num_heads": 2, "d_kv": 8, "d_ff": 32, "decoder_start_token_id": 1},
 }
@@ -34,6 +39,28 @@ GPT2_CHANGES = [
     {"scale_attn_weights": False},
     {"scale_attn_by_inverse_layer_idx": True},
     {"add_cross_attention": True},
+]
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+WINDOW = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+DECODER_CHANGES = [
+    *((family, {}) for family in tiny_models.DECODERS),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.5, "hidden_act": "gelu"}),
+    ("llama", {"tie_word_embeddings": True, "DTYPE": "bfloat16", "SHARDED": True}),
+    ("llama", {"tie_word_embeddings": True, "OWN_HEAD": True}),
+    ("llama", {"rope_theta": 30.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3}}),
+    ("llama", {"rope_theta": 30.0, "rope_scaling": {"rope_type": "llama3", **LLAMA3}, "AS_VERSION_4": True}),
+    ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}),
+    ("mistral", {"sliding_window": 3}),
+    ("mistral", {"sliding_window": None}),
+    ("qwen2", {"sliding_window": 3}),
+    ("qwen2", {"sliding_window": 3, "use_sliding_window": True, "max_window_layers": 1, "AS_VERSION_4": True}),
+    ("qwen3", {**WINDOW, "use_sliding_window": True, "attention_bias": True}),
+    ("gemma3_text", {**WINDOW, "query_pre_attn_scalar": 3, "final_logit_softcapping": 2.0, "rope_scaling": LINEAR}),
+    ("gemma3_text", {**WINDOW, "rope_local_base_freq": 5.0, "rope_scaling": LINEAR, "AS_VERSION_4": True}),
+    ("gemma3_text", {"use_bidirectional_attention": True}),
+    ("bloom", {"n_head": 4, "layer_norm_epsilon": 0.5}),
+    ("bloom", {"apply_residual_connection_post_layernorm": True}),
 ]
 # A family, its use, and the entries of its config. In capitals is how it is saved.
 TINY = [
@@ -55,11 +82,18 @@ TINY = [
     ("bert", "classify", {"num_labels": 2, "problem_type": "multi_label_classification"}),
     ("bert", "classify", {"num_labels": 2, "problem_type": "regression"}),
     ("bert", "classify", {"num_labels": 1}),
+    *((family, "generate", change) for family, change in DECODER_CHANGES),
+    *((family, "encode", {}) for family in tiny_models.DECODERS),
+    *((family, "classify", {"num_labels": 1}) for family in (*tiny_models.DECODERS, "gpt2")),
+    ("llama", "classify", {"num_labels": 2, "pad_token_id": 5}),
+    *(("gpt2", "adapt", change) for change in (*GPT2_CHANGES[:2], {"tie_word_embeddings": False})),
 ]
 REAL = [
     ("google-t5/t5-small", "generate", {}),
     ("google/flan-t5-small", "generate", {}),
     ("distilbert/distilgpt2", "generate", {}),
+    ("distilbert/distilgpt2", "adapt", {}),
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", "generate", {}),
     ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "encode", {}),
     ("FacebookAI/roberta-base", "encode", {}),
     ("cross-encoder/ms-marco-MiniLM-L6-v2", "classify", {}),
@@ -74,6 +108,7 @@ def model_class(name, use):
     return {
         "encode": transformers.T5EncoderModel if is_t5 else transformers.AutoModel,
         "generate": transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM,
+        "adapt": transformers.AutoModelForCausalLM,
         "classify": transformers.AutoModelForSequenceClassification,
     }[use]
 
@@ -82,7 +117,7 @@ def save_tiny(family, use, change, folder):
     import torch
     import transformers
 
-    entries = {key: value for key, value in change.items() if key.islower()}
+    entries = {key: copy.deepcopy(value) for key, value in change.items() if key.islower()}
     config = transformers.AutoConfig.for_model(family, vocab_size=len(tiny_models.WORDS), **SIZES[family] | entries)
     model = model_class(family, "generate" if family == "t5" else use).from_config(config)
     if change.get("OWN_HEAD"):
@@ -92,17 +127,21 @@ def save_tiny(family, use, change, folder):
         parameter.data.normal_(0, 0.5)
     model.to(getattr(torch, change.get("DTYPE", "float32")))
     model.save_pretrained(folder, max_shard_size="8KB" if change.get("SHARDED") else "1GB")
+    if change.get("AS_VERSION_4"):  # only what was given, in the older words
+        given = {key: value for key, value in change.items() if key.islower()}
+        given |= {"model_type": family, "vocab_size": len(tiny_models.WORDS), "torch_dtype": "float32"}
+        (folder / "config.json").write_text(json.dumps(SIZES[family] | given))
     tiny_models.save_tokenizer(family, folder)
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
 
 
-def compute(name, use, folder):
+def compute(name, use, folder, dtype="float32"):
     import torch
     import transformers
 
     first, second = TINY_TEXTS if name in SIZES else REAL_TEXTS
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model = model_class(name, use).from_pretrained(folder, dtype=torch.float32).eval()
+    model = model_class(name, use).from_pretrained(folder, dtype=dtype).eval()
     if use == "classify":
         has_types = getattr(model.config, "type_vocab_size", 0) > 1
         inputs = tokenizer(first, second, return_tensors="pt", return_token_type_ids=has_types)
@@ -115,12 +154,18 @@ def compute(name, use, folder):
         outputs = model(input_ids=tokens, decoder_input_ids=decoded).logits[0, :, :999]
     else:
         outputs = model(input_ids=torch.tensor([tokens[0].tolist() + DECODED])).logits[0, -1 - len(DECODED) :, :999]
-    return {"tokens": tokens[0].tolist(), "outputs": outputs.tolist()}
+    has_template = tokenizer.chat_template is not None
+    chat = has_template and tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    return {"tokens": tokens[0].tolist(), "outputs": outputs.tolist(), "chat": chat}
 
 
 if __name__ == "__main__":
     import transformers
 
+    if sys.argv[1] == "--read":
+        for name, folder in zip(sys.argv[2::2], map(Path, sys.argv[3::2]), strict=True):
+            folder.with_suffix(".json").write_text(json.dumps(compute(name, "generate", folder, dtype="auto")))
+        sys.exit()
     for number, (name, use, change) in enumerate(CASES):
         folder = Path(sys.argv[1], str(number))
         if name in SIZES:

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import dopamine_lm as dlm
 from dopamine_lm.acting.decoding import padded_left
+from dopamine_lm.cli import main
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.tasks.prompt_batches import PromptBatches
@@ -69,7 +70,7 @@ def test_cached_decoding_of_padded_batches_equals_the_models_whole_pass(tiny_mod
     changes = {"Decoding.max_new_tokens": 6, "Decoding.top_k": 4, "Decoding.temperature": 2.0}
     _, sampler = built(tiny_model(family), changes)
     model, prompts = sampler.model, ["go", "open the red door", ""]
-    for prompt, completion in zip(prompts, sampler.complete(prompts, 0, keep_prefixes=True), strict=True):
+    for prompt, completion in zip(prompts, sampler.complete(prompts, 0, keeps_prefixes=True), strict=True):
         tokens = model.tokenize(prompt)[0]
         expected = whole_pass(model.backbone, tokens, completion.tokens)
         assert completion.log_likelihood == pytest.approx(expected[range(len(expected)), completion.tokens].sum(), 1e-4)
@@ -115,6 +116,25 @@ def test_a_seeded_completion_depends_on_no_neighbour_and_beta_0_is_the_untuned_m
     assert model.generate(prompts[:8], beta=0, seed=3) == [completion.text for completion in untuned]
 
 
+def test_one_prompt_is_one_row_and_temperature_0_is_greedy(tuned, monkeypatch):
+    _, model = tuned
+    policy, rows_read = model._sampler.policy, []
+    log_policy = policy._log_policy
+    monkeypatch.setattr(
+        policy, "_log_policy", lambda states, beta: rows_read.append(len(states.context)) or log_policy(states, beta)
+    )
+    (greedy,) = {model.generate("go north", temperature=0, seed=seed)[0] for seed in range(8)}
+    assert "red" in greedy and set(rows_read) == {1}
+    assert model.generate("go north", temperature=0, max_new_tokens=1) == greedy.split()[:1]
+    with pytest.raises(UserError, match="head reads 3 tokens at most"):
+        model.generate("go north", max_new_tokens=4)
+
+
+def test_export_names_the_config_that_can_be_exported(tuned, tmp_path, capsys):
+    assert main(["export", f"--base_dir={tuned[0]}", f"--output={tmp_path / 'model'}"]) == 1
+    assert "generation/lora.gin" in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
 def test_a_long_prompt_loses_its_beginning(tuned):
     with pytest.warns(RunWarning, match="1 prompts lost their beginning, to fit in 37 tokens"):
         assert len(tuned[1].generate(["go " * 5000, "\ud800"])) == 2
@@ -141,7 +161,7 @@ def test_a_run_continues_exactly_and_only_with_its_prompts(tuned, tiny_model, tm
     ("family", "policy", "layers"),
     [
         slow(family, policy, layers)
-        for family in ("gpt2", "t5-generator")
+        for family in ("gpt2", "t5-generator", "llama")
         for policy, layers in (("float32", 1), ("mixed_bfloat16", 0), ("mixed_bfloat16", "all"))
     ],
 )
@@ -165,6 +185,8 @@ def test_a_stop_string_or_the_end_token_ends_a_completion(tiny_model):
     [
         ("bert", {}, "'bert', which cannot generate text.*distilgpt2"),
         ("gpt2", {"Decoding.max_new_tokens": tiny_models.POSITIONS}, "leaves no room for a prompt"),
+        ("gpt2", {"Decoding.top_k": None}, "None only with generation/lora.gin"),
+        ("gpt2", {"DQNAgent.loss": "@PathConsistencyLoss"}, "trains LoRA adapters"),
         ("gpt2", {"Decoding.top_k": 99}, "the model has 12 tokens"),
         ("gpt2", {"TransformerEncoder.dtype_policy": "mixed_float16"}, "bfloat16"),
     ],
@@ -180,11 +202,10 @@ def test_an_impossible_model_is_refused(tiny_model, family, changes, message):
         (lambda prompts, completions: [1.0], "wrong length: 1 rewards for 3 completions"),
         (lambda prompts, completions: 1.0, "must return a list of numbers, and returned 1.0"),
         (lambda prompts, completions: ["1"] * 3, "must return a list of numbers"),
-        (lambda prompts, completions: [1, None, 1], "must return a list of numbers"),
         (lambda prompts, completions: [1, math.nan, 1], "returned NaN for the prompt 'open the door'"),
         (lambda prompts, completions, topic: [], r"other columns \(wanted\).*'topic'"),
         (lambda texts: [], "must take prompts, completions"),
-        ([len, len], r"\(weight, function\) pairs"),
+        ([len, 1], r"\(weight, function\) pairs"),
     ],
 )
 def test_a_faulty_reward_is_named_before_a_model_loads(tmp_path, reward_fn, message):

@@ -5,7 +5,7 @@ import pytest
 from tiny_models import WORDS, edit_json
 
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.lm.backbone import Backbone
+from dopamine_lm.lm.backbone import open_backbone
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.families import Use
@@ -18,7 +18,7 @@ GO, RED, BLUE, DOOR = map(WORDS.index, ("go", "red", "blue", "door"))
 
 
 def backbone(folder, use=Use.GENERATE):
-    return Backbone(find_model(str(folder), None, use), None, "float32")
+    return open_backbone(find_model(str(folder), None, use), None, "float32")
 
 
 @pytest.mark.parametrize(

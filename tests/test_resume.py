@@ -43,6 +43,9 @@ def logged_steps(folder):
 @pytest.mark.parametrize("scenario", [name if name == "cartpole" else slow(name) for name in kill_and_resume.SCENARIOS])
 def test_a_killed_run_ends_as_one_that_was_never_stopped(scenario, tmp_path, tiny_model):
     changes = {"TransformerEncoder.model_name": tiny_model("bert")} if scenario.startswith("text") else {}
+    if scenario == "lora":
+        changes["TransformerEncoder.model_name"] = tiny_model("llama")
+        changes["ClassifierReward.model_name"] = tiny_model("llama-classifier")
     kill_and_resume.check(scenario, 1, tmp_path, random.Random(scenario), changes)
 
 

@@ -1,5 +1,7 @@
 """How a reward function gets its arguments, and what ClassifierReward scores."""
 
+import asyncio
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,7 +9,7 @@ from tiny_models import edit_weights
 
 import dopamine_lm as dlm
 from dopamine_lm.acting.decoding import Completion
-from dopamine_lm.errors import RunWarning, UserError
+from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.tasks.rewards import Reward
 
@@ -100,3 +102,66 @@ def test_a_prompt_and_its_completion_are_read_as_a_person_would(tiny_model):
     task = Generation(["go no"], classifier)
     sampled = [task.score(task.train, [Completion([], text="rth", separator=each)])[0] for each in (" ", "")]
     assert sampled == pytest.approx([spaced, run_on], abs=1e-5)
+
+
+CHAT = [{"role": "user", "content": "1"}]
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda completion_ids, **kwargs: [sum(tokens) for tokens in completion_ids], 15),
+        (lambda completion_ids: [len(tokens) for tokens in completion_ids], 2),
+        (lambda **kwargs: [int(kwargs["completions"][0][0]["content"])], 2),
+        (lambda prompts, answer, **kwargs: [int(prompts[0][-1]["content"] + answer[0])], 13),
+        (lambda completions, **kwargs: [completions == [[{"role": "assistant", "content": "2"}]]], 1),
+        (lambda trainer_state, **kwargs: [trainer_state.global_step / trainer_state.max_steps], 0),
+    ],
+)
+def test_functions_written_for_trl_get_its_arguments(function, expected):
+    assert Reward(function, ["answer"])([ROW | {"prompt": CHAT}], [COMPLETION], [[7, 8]]) == [expected]
+
+
+def test_none_adds_nothing_and_a_completion_that_no_function_scores_has_no_reward():
+    terms = [(2, lambda **kwargs: [1, None, None]), lambda **kwargs: np.array([0.5, 3, None])]
+    assert Reward(terms, [])([ROW] * 3, ["a", "b", "c"]) == [2.5, 3, None]
+
+
+def test_a_function_cannot_change_the_prompts():
+    row = {"prompt": [dict(CHAT[0])]}
+    Reward(lambda prompts, **kwargs: [prompts[0].append({}) or 0], [])([row], ["a"])
+    assert row == {"prompt": CHAT}
+
+
+def test_async_functions_run_side_by_side_on_one_loop_even_inside_a_running_one():
+    both, loops = asyncio.Barrier(2), set()
+
+    async def waits_for_the_other(completions, **kwargs):
+        loops.add(asyncio.get_running_loop())
+        await asyncio.wait_for(both.wait(), 20)
+        return [len(text) for text in completions]
+
+    async def as_in_a_notebook():
+        return reward([ROW], ["abc"])
+
+    reward = Reward([waits_for_the_other] * 2, [])
+    assert reward([ROW], ["ab"]) == [4] and asyncio.run(as_in_a_notebook()) == [6] and len(loops) == 1
+
+
+def test_an_async_function_that_raises_is_named():
+    async def broken(completions):
+        raise KeyError("answer")
+
+    with pytest.raises(EnvironmentCrash, match="broken raised KeyError"):
+        Reward(broken, [])([ROW], ["a"])
+
+
+def test_a_decoder_scores_a_chat_through_its_template_and_an_encoder_its_words(tiny_model):
+    chats = [[{"role": "user", "content": text}] for text in ("north", "open the red door")]
+    replies = [[{"role": "assistant", "content": "red"}]] * 2
+    reward = dlm.ClassifierReward(tiny_model("llama-classifier"))
+    tokens = np.array([[3, 4, 5, 2, 3, 10, 7, 2]])  # [START] go north [END] [START] the red [END]
+    expected = reward._backbone.hidden_states(tokens, tokens >= 0)[0, -1:] @ reward._backbone.model.weights["score"]
+    assert reward(chats, replies)[0] == pytest.approx(float(expected[0, 0]), abs=1e-5)
+    bert = dlm.ClassifierReward(tiny_model("bert-classifier"))
+    assert bert(chats[:1], replies[:1]) == bert(["north"], [" red"])

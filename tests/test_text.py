@@ -202,7 +202,7 @@ def test_trained_layers_are_saved(tiny_model, tmp_path):
             lambda folder: edit_weights(folder, lambda w: {k: w[k] for k in w if "_._1/attention/self/q" not in k}),
             "lacks 2 tensors",
         ),
-        (lambda folder: edit_json(folder, model_type="llama"), "'llama', which is not supported.*distilbert"),
+        (lambda folder: edit_json(folder, model_type="falcon"), "'falcon', which is not supported.*distilbert"),
         (lambda folder: edit_json(folder, intermediate_size=64), r"dense/\w+:0 has the shape .*32.*needs .*64"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "no model.safetensors"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot be loaded"),

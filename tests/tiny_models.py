@@ -9,7 +9,45 @@ POSITIONS = 40
 WORDS = ["[UNK]", "[PAD]", "[END]", "[START]", "go", "north", "south", "red", "blue", "door", "the", "open"]
 
 
+DECODERS = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "bloom")
+DECODER_SIZES = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": POSITIONS,
+}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 32}
+CHAT_TEMPLATE = (
+    "{% for message in messages %}[START] {{ 'the' if message.role == 'assistant' else 'go' }} {{ message.content }} "
+    "[END] {% endfor %}{% if add_generation_prompt %}[START] the {% endif %}"
+)
+
+
+def save_decoder(family, folder, **changes):
+    """Writes random tensors under the names that we read. test_against_pytorch.py checks those names."""
+    import numpy as np
+
+    from dopamine_lm.lm.architectures import read_architecture
+
+    entries = {"model_type": family.removesuffix("-classifier"), "vocab_size": len(WORDS), "eos_token_id": 2}
+    entries |= DECODER_SIZES | ({} if family == "bloom" else GROUPED) | {"tie_word_embeddings": False} | changes
+    rng, weights = np.random.default_rng(0), {}
+    for name, tensor in read_architecture(family, entries).tensors.items():
+        is_gain = name.endswith("norm") and family != "gemma3_text"
+        prefix = "" if name == "output" else "model."
+        weights[prefix + tensor.name] = np.float32(is_gain + rng.normal(0, 0.3, tensor.shape))
+    if family.endswith("-classifier"):
+        weights["score.weight"] = np.float32(rng.normal(0, 0.3, (1, 16)))
+        entries |= {"id2label": {0: "LABEL_0"}}
+    folder.mkdir()
+    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(entries))
+    save_tokenizer(family, folder)
+
+
 def save(family, folder):
+    if family.removesuffix("-classifier") in DECODERS:
+        return save_decoder(family, folder)
     import tf_keras
     import transformers
 
@@ -48,7 +86,10 @@ def save_tokenizer(family, folder):
 
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "[UNK]"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    if family != "gpt2":  # GPT-2 adds no special token, and has none for padding
+    if family.removesuffix("-classifier") in DECODERS:
+        tokenizer.add_special_tokens(["[START]", "[END]"])
+        (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    elif family != "gpt2":  # GPT-2 adds no special token, and has none for padding
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             single="[START] $A [END]", special_tokens=[("[START]", 3), ("[END]", 2)]
         )

@@ -17,6 +17,9 @@ def define_flags(values: flags.FlagValues) -> None:
     define_checkpoint_flag(values)
     flags.DEFINE_multi_string("prompt", [], "The text to continue or answer.", flag_values=values)
     flags.DEFINE_float("beta", None, "The tuning's strength: by default the run's, and 0 for none.", flag_values=values)
+    flags.DEFINE_bool("chat", None, "Send the prompt as a user's message, in the model's template.", flag_values=values)
+    flags.DEFINE_float("temperature", None, "By default the run's. 0 is greedy.", 0, flag_values=values)
+    flags.DEFINE_integer("max_new_tokens", None, "By default the run's.", 1, flag_values=values)
     flags.DEFINE_integer("num_samples", 1, "Of each prompt.", 1, flag_values=values)
     flags.DEFINE_integer("seed", None, "Makes the samples repeat.", 0, flag_values=values)
 
@@ -26,7 +29,17 @@ def run(values: flags.FlagValues) -> None:
         raise UserError("--prompt is required.")
     prompts = [prompt for prompt in values.prompt for _ in range(values.num_samples)]
     config = Config.read((), values.gin_bindings, values.trust_code)
-    completions = api.generate(values.base_dir, config, values.checkpoint, prompts, values.beta, values.seed)
+    completions = api.generate(
+        values.base_dir,
+        config,
+        values.checkpoint,
+        prompts,
+        values.chat,
+        values.beta,
+        values.seed,
+        values.temperature,
+        values.max_new_tokens,
+    )
     for prompt, completion in zip(prompts, completions, strict=True):
         record = {"prompt": prompt, "completion": completion}
         readable = json.dumps(record, ensure_ascii=False)

@@ -52,6 +52,7 @@ class Dataset:
         self._lengths: list[int] = []
         self._actions: set[Any] = set()
         self._unread: set[str] = set()
+        self.has_rewards = False  # whether any episode has
         self.without_rewards: str | None = None  # the place of the first such episode
         digest = hashlib.sha256()
         for episode in self._episodes():
@@ -135,6 +136,7 @@ class Dataset:
         self._returns.append(sum(episode.rewards))
         self._lengths.append(len(episode.actions))
         self._unread.update(episode.unread_fields)
+        self.has_rewards |= episode.has_rewards
         if not episode.has_rewards:
             self.without_rewards = self.without_rewards or episode.place
         if len(self._actions) <= MOST_INFERRED_ACTIONS:

@@ -1,12 +1,14 @@
 """A logged episode, and the checked reading of a record's fields."""
 
 import dataclasses
+import itertools
 import reprlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dopamine_lm.data.chats import Prompt
 from dopamine_lm.errors import UserError
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
@@ -20,11 +22,15 @@ class LoggedEpisode:
     terminated: bool  # otherwise it was truncated, and the learner bootstraps from its last observation
     valid_actions: list[list[Any]] | None = None  # for each observation
     has_rewards: bool = True
-    is_completion: bool = False  # a prompt and its direct continuation; other texts are a dialogue's turns
+    is_completion: bool = False  # a prompt and its direct continuation, or a chat; other texts are a dialogue's turns
     place: str = ""  # its file and line, for messages
     unread_fields: Collection[str] = ()
     is_move: bool = False  # one move of a game that is logged with a record for each move
     next_record_follows: bool = False  # the next record has the state after that move
+
+    def prompts(self) -> Iterator[Prompt]:
+        """Yields each completion's prompt. In a chat, an observation holds the messages since the one before."""
+        return itertools.accumulate(self.observations[:-1])
 
 
 class Kind(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dopamine_lm.data import lmrl
+from dopamine_lm.data.chats import Message, as_completion, read_messages
 from dopamine_lm.data.episodes import ACTION, ANYTHING, FLAG, NUMBER, TEXT, Fields, Kind, LoggedEpisode
 from dopamine_lm.data.json_files import read_records
 from dopamine_lm.errors import UserError, import_extra, located
@@ -16,6 +17,7 @@ from dopamine_lm.errors import UserError, import_extra, located
 Source = str | os.PathLike[str]
 
 _MINARI = "minari:"
+_TEXT_OR_LIST = Kind("a string or a list of messages", lambda value: isinstance(value, str | list))
 _OFFER = Kind(  # checked by types alone, because a list can be long and recur at every step
     "a list of strings or of whole numbers",
     lambda value: type(value) is list and set(map(type, value)) in (set(), {str}, {int}, {list}),
@@ -43,17 +45,45 @@ def _placed_episodes(records: Iterable[tuple[str, Any]]) -> Iterator[LoggedEpiso
 def _episode(fields: Fields) -> LoggedEpisode:
     if "observations" in fields or "actions" in fields:
         return _from_ours(fields)
+    if "messages" in fields and "completion" not in fields:
+        return _from_chat([], read_messages("messages", fields.one("messages", ANYTHING)), fields)
     if "prompt" in fields or "completion" in fields:
-        prompt, completion = fields.one("prompt", TEXT), fields.one("completion", TEXT)
-        reward = float(fields.one("reward", NUMBER)) if "reward" in fields else None
-        return LoggedEpisode([prompt, ""], [completion], [reward or 0.0], True, None, reward is not None, True)
+        prompt, completion = fields.one("prompt", _TEXT_OR_LIST), fields.one("completion", _TEXT_OR_LIST)
+        if isinstance(prompt, str):
+            return _with_reward([prompt, ""], [fields.one("completion", TEXT)], fields)
+        replies = read_messages(
+            "completion", as_completion(prompt, completion) if TEXT.fits(completion) else completion
+        )
+        return _from_chat(read_messages("prompt", prompt), replies, fields)
     for mark, read in lmrl.READERS.items():
         if mark in fields:
             return read(fields)
     raise UserError(
         f"the fields {fields} are of no format that we read. An episode has observations, actions, rewards and "
-        "terminated; a completion has prompt, completion and reward"
+        "terminated; a completion has prompt, completion and reward; a chat has messages"
     )
+
+
+def _from_chat(context: list[Message], messages: list[Message], fields: Fields) -> LoggedEpisode:
+    """The assistant's messages after the context are the actions, except one that opens the chat."""
+    observations, actions = [context], []
+    for message in messages:
+        if message["role"] == "assistant" and observations[0]:
+            if message.get("tool_calls"):
+                raise UserError("an assistant's message has tool_calls, and only its content could be learned")
+            actions.append(message["content"])
+            observations.append([])
+        observations[-1].append(message)
+    if not actions:
+        raise UserError("the chat has no reply of the assistant to learn from")
+    return _with_reward(observations, actions, fields)
+
+
+def _with_reward(observations: list[Any], actions: list[str], fields: Fields) -> LoggedEpisode:
+    rewards = [0.0] * len(actions)
+    if "reward" in fields:
+        rewards[-1] = float(fields.one("reward", NUMBER)) or 0.0
+    return LoggedEpisode(observations, actions, rewards, True, has_rewards="reward" in fields, is_completion=True)
 
 
 def _from_ours(fields: Fields) -> LoggedEpisode:

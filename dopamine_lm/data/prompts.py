@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dopamine_lm.config.statements import SHIPPED
+from dopamine_lm.data.chats import as_text, is_message, read_prompt
 from dopamine_lm.data.json_files import read_records
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.utils import legacy
@@ -26,7 +27,7 @@ def read_prompts(source: Any, column: str) -> list[Row]:
         name, records = "The list", ((f"Prompt {index}", record) for index, record in enumerate(source))
     else:
         raise UserError(
-            f"Prompts are a file's path, or a list of strings or of dicts, not a {type(source).__name__}. "
+            f"Prompts are a file's path, or a list of strings, chats or dicts, not a {type(source).__name__}. "
             "A DataFrame becomes one with to_dict('records')."
         )
     rows, blank = [], []
@@ -34,8 +35,8 @@ def read_prompts(source: Any, column: str) -> list[Row]:
     skips_blank = name.lower().endswith(_TABLES) and not legacy.format_1.get()
     for place, record in records:
         row = _row(place, record, column)
-        blank += [] if row["prompt"].strip() else [place]
-        rows += [row] if row["prompt"].strip() or not skips_blank else []
+        blank += [] if as_text(row["prompt"]).strip() else [place]
+        rows += [row] if as_text(row["prompt"]).strip() or not skips_blank else []
     if blank and isinstance(source, str | os.PathLike):
         fate = "skipped" if skips_blank else "kept"
         warn(f"{blank[0]}: the prompt is blank. Such prompts ({len(blank)} in all) are {fate}.")
@@ -50,7 +51,7 @@ def _from_file(path: Path, column: str) -> Placed:
     if path.suffix.lower() in _TABLES:
         return _from_table(path, column)
     if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".json", ".ndjson")):
-        return read_records(path, "prompt file")
+        return read_records(path, "prompt file", is_message)
     return ((name, line.strip()) for line in read_text(path, "prompt file").split("\n") if line.strip())
 
 
@@ -64,12 +65,17 @@ def _from_table(path: Path, column: str) -> Placed:
 def _row(place: str, record: Any, column: str) -> Row:
     if isinstance(record, str):
         return {"prompt": str(record)}
+    if isinstance(record, list | tuple):
+        return {"prompt": read_prompt(f"{place}: the chat", record)}
     if not isinstance(record, Mapping):
         raise UserError(f"{place} should be a string or an object with {column!r}, and is {reprlib.repr(record)}.")
-    key = _prompt_key(place, list(record), column)
-    if not isinstance(record[key], str):
-        raise UserError(f"{place}: {key!r} should be a string, and is {reprlib.repr(record[key])}.")
-    return {**{str(name): value for name, value in record.items() if name != key}, "prompt": record[key]}
+    names = {str(name).lower() for name in record}
+    if column.lower() not in names and is_message(record):
+        raise UserError(f"{place} is one message. A chat prompt is a list of them.")
+    is_chat = column == "prompt" and names & {"prompt", "messages"} == {"messages"}
+    key = _prompt_key(place, list(record), "messages" if is_chat else column)
+    prompt = read_prompt(f"{place}: {key!r}", record[key])
+    return {**{str(name): value for name, value in record.items() if name != key}, "prompt": prompt}
 
 
 def _prompt_key(place: str, names: list[Any], column: str) -> Any:

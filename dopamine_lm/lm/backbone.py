@@ -1,110 +1,52 @@
 """A pretrained Hugging Face model behind a small interface: tokens in, hidden states and variables out."""
 
-import contextlib
-import functools
-import re
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
-import safetensors
 import tensorflow as tf
 
 from dopamine_lm.errors import UserError
-from dopamine_lm.lm.families import Use, require_honoured
-from dopamine_lm.lm.model_files import GENERATION_CONFIG, ModelFiles
-from dopamine_lm.lm.quiet import quiet_transformers
+from dopamine_lm.lm.causal_backbone import CausalBackbone
+from dopamine_lm.lm.families import OVERFLOW_FLOAT16
+from dopamine_lm.lm.model_files import ModelFiles
 from dopamine_lm.lm.tokenizer import Tokenizer
-from dopamine_lm.utils import legacy
-from dopamine_lm.utils.scope import building
-
-_LONGEST_DEFAULT = 512
-_UNUSED = "pooler"  # a layer of the BERT families, which many checkpoints lack
+from dopamine_lm.lm.transformers_backbone import TransformersBackbone
 
 
-class Backbone:
+class Backbone(Protocol):
     """The weights load on first use, so the target network of a frozen encoder never holds a copy."""
 
-    def __init__(self, files: ModelFiles, max_length: int | None, dtype_policy: str) -> None:
-        import transformers  # it takes seconds, which a run without text should not pay
-
-        family = files.family
-        if dtype_policy == "mixed_float16" and not family.bears_float16:
-            raise UserError(
-                f"{files.name} overflows in float16. Set TransformerEncoder.dtype_policy = 'mixed_bfloat16'."
-            )
-        self._files, self._dtype_policy = files, dtype_policy
-        with quiet_transformers():
-            self._model_class = getattr(transformers, family.model_classes[files.use])
-            self._config = _config_for(self._model_class, files)
-        self.width: int = getattr(self._config, family.width_key)
-        self.name, self.vocabulary_size = files.name, self._config.vocab_size
-        # When an encoder-decoder generates, `num_layers` counts the decoder's blocks.
-        self.has_encoder = files.use is Use.GENERATE and "num_decoder_layers" in self._config.to_dict()
-        self.num_layers: int = getattr(self._config, "num_decoder_layers" if self.has_encoder else family.layers_key)
-        self.max_length = max_length or _LONGEST_DEFAULT
-        if family.positions_key:
-            # Checked here, because XLA and GPUs read past the position table in silence.
-            limit = getattr(self._config, family.positions_key) - family.reserved_positions
-            if max_length and max_length > limit:
-                raise UserError(
-                    f"TransformerEncoder.max_length is {max_length}, and {files.name} reads {limit} tokens at most."
-                )
-            self.max_length = min(self.max_length, limit)
-        self.tokenizer = Tokenizer(files, self._config, self.max_length)
+    name: str
+    config: Any  # transformers' config object
+    width: int
+    vocabulary_size: int
+    num_layers: int  # when an encoder-decoder generates, the decoder's
+    max_length: int
+    has_encoder: bool
+    tokenizer: Tokenizer
 
     @property
-    def token_embeddings(self) -> tf.Variable:
-        return self.model.get_input_embeddings().embeddings
+    def model(self) -> Any: ...
+
+    @property
+    def token_embeddings(self) -> tf.Variable: ...
 
     def hidden_states(self, tokens: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Maps [batch, length] to float32 [batch, length, width]. Padding goes on the right."""
-        # Dropout stays off: its randomness is stateful, so no checkpoint could restore it.
-        outputs = forward(self.model, input_ids=tokens, attention_mask=tf.cast(mask, tf.int32), training=False)
-        return tf.cast(outputs.last_hidden_state, tf.float32)
+
+    def class_logits(self, tokens: tf.Tensor, types: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        """Maps [batch, length] to a classifier's [batch, labels]. `types` tells the two texts of a pair apart."""
 
     def top_variables(self, layers: int | None) -> dict[str, tf.Variable]:
         """Returns the variables of the last `layers` blocks, or with None all the model's variables."""
-        family = self._files.family
-        chosen = {}
-        for variable in self.model.weights:
-            name = variable.name.split("/", 1)[1].removesuffix(":0")  # the model's own name has a counter
-            if _UNUSED in name or (self.has_encoder and layers is not None and not name.startswith("decoder/")):
-                continue
-            block = re.search(rf"{re.escape(family.block_prefix)}(\d+)/", name)
-            after_last_block = family.final_norm is not None and f"/{family.final_norm}/" in name
-            if layers is None or after_last_block or (block and int(block[1]) >= self.num_layers - layers):
-                chosen[name] = variable
-        return chosen
 
-    @functools.cached_property
-    def model(self) -> Any:
-        name = self._files.name
-        with building(), _computing_in(self._dtype_policy), quiet_transformers():
-            try:
-                model, report = self._model_class.from_pretrained(
-                    self._files.folder,
-                    config=self._config,
-                    use_safetensors=True,
-                    output_loading_info=True,
-                    ignore_mismatched_sizes=True,  # so that it reports them, for us to refuse
-                )
-            except (OSError, ValueError, safetensors.SafetensorError, tf.errors.InvalidArgumentError) as error:
-                raise UserError(f"The weights of {name} cannot be loaded: {error}") from None
-        # transformers would only warn, and use random ones.
-        for key, found, wanted in report["mismatched_keys"]:
-            # PyTorch stores a dense layer's kernel transposed.
-            is_kernel = any(each.shape == wanted and each.name.endswith("kernel:0") for each in model.weights)
-            wanted = tuple(wanted)[:: -1 if is_kernel and "/" not in key and "embed" not in key else 1]
-            raise UserError(
-                f"The weights of {name} cannot be loaded: the tensor {key} has the shape {tuple(found)}, "
-                f"and its config.json needs {wanted}."
-            )
-        uses_all = self._files.use is Use.CLASSIFY
-        if lacking := sorted(key for key in report["missing_keys"] if uses_all or _UNUSED not in key):
-            raise UserError(
-                f"The checkpoint of {name} lacks {len(lacking)} tensors that we use: {', '.join(lacking[:3])}"
-            )
-        return model
+
+def open_backbone(files: ModelFiles, max_length: int | None, dtype_policy: str, frozen: bool = False) -> Backbone:
+    """A model that is `frozen` may keep its weights in the policy's smaller dtype."""
+    if dtype_policy == "mixed_float16" and files.config["model_type"] in OVERFLOW_FLOAT16:
+        raise UserError(f"{files.name} overflows in float16. Set TransformerEncoder.dtype_policy = 'mixed_bfloat16'.")
+    if files.runs_on_own_decoder:
+        return CausalBackbone(files, max_length, dtype_policy, frozen)
+    return TransformersBackbone(files, max_length, dtype_policy)
 
 
 def require_layers(backbone: Backbone, trainable_layers: int | str) -> int | None:
@@ -116,40 +58,3 @@ def require_layers(backbone: Backbone, trainable_layers: int | str) -> int | Non
             f"TransformerEncoder.trainable_layers is {trainable_layers}, and {backbone.name} has {backbone.num_layers}."
         )
     return trainable_layers
-
-
-def _config_for(model_class: Any, files: ModelFiles) -> Any:
-    """Reads config.json so that our version of transformers computes what the current version would."""
-    entries, is_t5 = dict(files.config), files.config["model_type"] == "t5"
-    if files.use is Use.GENERATE and is_t5:
-        entries["is_decoder"] = False  # PyTorch overrides it for the encoder, and TensorFlow does not
-        entries.setdefault("scale_decoder_outputs", entries.get("tie_word_embeddings") is not False)
-        entries["tie_word_embeddings"] = not files.has_own_output_layer()
-        in_generation_config = files.settings(GENERATION_CONFIG).get("decoder_start_token_id")
-        starts = (entries.get("decoder_start_token_id"), in_generation_config, entries.get("pad_token_id"), 0)
-        entries["decoder_start_token_id"] = next(token for token in starts if token is not None)
-    elif files.use is Use.GENERATE and files.has_own_output_layer():
-        legacy.refuse(f"{files.name} has an lm_head of its own (tie_word_embeddings), which we cannot read for GPT-2.")
-    try:
-        config = model_class.config_class.from_dict(entries)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise UserError(f"The config.json of {files.name} is not valid: {error}") from None
-    require_honoured(files.name, config)
-    return config
-
-
-@contextlib.contextmanager
-def _computing_in(dtype_policy: str) -> Iterator[None]:
-    from tf_keras import mixed_precision
-
-    outer = mixed_precision.global_policy()
-    mixed_precision.set_global_policy(dtype_policy)
-    try:
-        yield
-    finally:
-        mixed_precision.set_global_policy(outer)
-
-
-def forward(layer: Any, **inputs: Any) -> Any:
-    """Calls a layer of transformers. tf_keras would first spend seconds rewriting its source with AutoGraph."""
-    return tf.autograph.experimental.do_not_convert(layer.__call__)(**inputs, return_dict=True)

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from dopamine_lm.lm.backbone import Backbone, forward
+from dopamine_lm.lm import causal_model
+from dopamine_lm.lm.backbone import Backbone
+from dopamine_lm.lm.causal_backbone import CausalBackbone
+from dopamine_lm.lm.transformers_backbone import forward
 from dopamine_lm.utils.padding import PADDING
 
 
@@ -21,10 +24,10 @@ class Cache(NamedTuple):
 class Decoder(Protocol):
     """The interface to a causal or sequence-to-sequence model. Prompts are [B, P] token ids, padded on the left."""
 
-    def begin(self, prompts: tf.Tensor, new_tokens: int) -> tuple[tf.Tensor, Cache]:
+    def begin(self, prompts: tf.Tensor, new_tokens: int) -> tuple[tf.Tensor, Any]:
         """Returns the [B] tokens for the first `step`, and a cache with room for `new_tokens` steps."""
 
-    def step(self, tokens: tf.Tensor, cache: Cache) -> tuple[tf.Tensor, Cache]:
+    def step(self, tokens: tf.Tensor, cache: Any) -> tuple[tf.Tensor, Any]:
         """Reads [B] tokens, and returns the [B, W] hidden states that predict the next tokens, with the new cache."""
 
     def read(self, prompts: tf.Tensor, completions: tf.Tensor) -> tf.Tensor:
@@ -34,10 +37,37 @@ class Decoder(Protocol):
 
 
 def decoder_of(backbone: Backbone) -> Decoder:
-    return SequenceToSequence(backbone) if backbone.has_encoder else Causal(backbone)
+    if isinstance(backbone, CausalBackbone):
+        return Causal(backbone)
+    return SequenceToSequence(backbone) if backbone.has_encoder else Gpt2(backbone)
 
 
 class Causal:
+    def __init__(self, backbone: CausalBackbone) -> None:
+        self._backbone = backbone
+
+    def begin(self, prompts: tf.Tensor, new_tokens: int) -> tuple[tf.Tensor, causal_model.Cache]:
+        _, cache = self._pass(prompts[:, :-1], causal_model.positions_of(prompts[:, :-1]))
+        return prompts[:, -1], cache.with_room(new_tokens)
+
+    def step(self, tokens: tf.Tensor, cache: causal_model.Cache) -> tuple[tf.Tensor, causal_model.Cache]:
+        states, cache = self._pass(tokens[:, None], cache.next_positions(), cache)
+        return states[:, 0], cache
+
+    def read(self, prompts: tf.Tensor, completions: tf.Tensor) -> tf.Tensor:
+        tokens = tf.concat([prompts, completions], axis=1)
+        return self._pass(tokens, causal_model.positions_of(tokens))[0][:, prompts.shape[1] - 1 :]
+
+    def logits(self, states: tf.Tensor) -> tf.Tensor:
+        return self._backbone.model.logits(states)
+
+    def _pass(self, tokens: tf.Tensor, positions: tf.Tensor, cache: Any = None) -> tuple[tf.Tensor, causal_model.Cache]:
+        model = self._backbone.model
+        states, cache = model.run(model.embed(tokens, positions), positions, cache)
+        return model.final_states(states), cache
+
+
+class Gpt2:
     def __init__(self, backbone: Backbone) -> None:
         self._backbone = backbone
 

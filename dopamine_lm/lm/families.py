@@ -1,4 +1,4 @@
-"""The Hugging Face model families that transformers implements in TensorFlow, and the settings that each supports."""
+"""Which Hugging Face model families serve which use, and the facts of those that transformers has in TensorFlow."""
 
 import dataclasses
 import enum
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dopamine_lm.errors import UserError
+from dopamine_lm.lm.architectures import DECODERS
 from dopamine_lm.utils import legacy
 
 
@@ -13,6 +14,7 @@ class Use(enum.Enum):
     ENCODE = "encode text"
     GENERATE = "generate text"
     CLASSIFY = "classify text"
+    ADAPT = "take LoRA adapters"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,6 @@ class Family:
     block_prefix: str  # precedes a block's number in the names of its variables
     final_norm: str | None = None  # the name of the normalization layer after the last block
     reserved_positions: int = 0
-    bears_float16: bool = True
     # Entries of config.json that change PyTorch's arithmetic and that the TF class ignores, with the value it assumes.
     assumed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -57,12 +58,30 @@ FAMILIES = {
         None,
         "block_._",
         "final_layer_norm",
-        bears_float16=False,
         assumed={"is_decoder": False},
     ),
 }
 
+OVERFLOW_FLOAT16 = ("t5", "gemma3_text", "bloom")
+
+_LONGEST_DEFAULT = 512
 _ACTIVATION_KEYS = ("hidden_act", "activation", "activation_function", "dense_act_fn")
+
+
+def has_tensorflow_class(model_type: str, use: Use) -> bool:
+    return model_type in FAMILIES and use in FAMILIES[model_type].model_classes
+
+
+def families_for(use: Use) -> list[str]:
+    """Our own decoder serves every use, wherever transformers has no class."""
+    return [kind for kind in {**FAMILIES, **DECODERS} if kind in DECODERS or has_tensorflow_class(kind, use)]
+
+
+def length_limit(name: str, max_length: int | None, positions: int | None) -> int:
+    """Returns the most tokens to read. XLA and GPUs would read past a position table in silence."""
+    if max_length and positions and max_length > positions:
+        raise UserError(f"TransformerEncoder.max_length is {max_length}, and {name} reads {positions} tokens at most.")
+    return max_length or min(_LONGEST_DEFAULT, positions or _LONGEST_DEFAULT)
 
 
 def require_honoured(name: str, config: Any) -> None:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dopamine_lm.data.chats import Prompt, as_text
 from dopamine_lm.errors import UserError, warn
-from dopamine_lm.lm.backbone import Backbone, require_layers
+from dopamine_lm.lm.backbone import Backbone, open_backbone, require_layers
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.recorded import recorded_model
@@ -27,7 +28,8 @@ class LanguageModel:
     def __init__(
         self,
         new_tokens: int,
-        top_k: int,
+        top_k: int | None,
+        use: Use,
         model_name: str | os.PathLike[str],
         revision: str | None,
         trainable_layers: int | str,
@@ -38,30 +40,37 @@ class LanguageModel:
             raise UserError("Generation overflows in float16. Set TransformerEncoder.dtype_policy = 'mixed_bfloat16'.")
         self.frozen = trainable_layers == 0
         self._arguments = (
-            recorded_model("TransformerEncoder", model_name, revision, Use.GENERATE),
+            recorded_model("TransformerEncoder", model_name, revision, use),
             max_length,
             dtype_policy,
         )
-        self.backbone = self.new_backbone()
+        self.backbone = open_backbone(*self._arguments, frozen=True)
         self.tokenizer = self.backbone.tokenizer
         self._warned_of: set[str] = set()
         self.trainable_layers = require_layers(self.backbone, trainable_layers)
         self.decoder = decoder_of(self.backbone)
-        self.max_prompt_tokens = self.backbone.max_length - (0 if self.backbone.has_encoder else new_tokens)
-        if self.max_prompt_tokens < 1:
-            raise UserError(
-                f"Decoding.max_new_tokens is {new_tokens}, which leaves no room for a prompt in "
-                f"{self.backbone.max_length} tokens. Lower it, or raise TransformerEncoder.max_length if the model can."
-            )
-        if top_k > self.backbone.vocabulary_size:
+        self.max_prompt_tokens = self._room_for_prompt(new_tokens)
+        if top_k and top_k > self.backbone.vocabulary_size:
             raise UserError(f"Decoding.top_k is {top_k}, and the model has {self.backbone.vocabulary_size} tokens.")
 
     def new_backbone(self) -> Backbone:
-        return Backbone(*self._arguments)
+        return open_backbone(*self._arguments)
 
-    def tokenize(self, prompt: str) -> tuple[np.ndarray, bool]:
-        tokens, truncated = self.tokenizer.tokenize(prompt, self.max_prompt_tokens)
-        self.warn_of_unknown_words("prompt", prompt, tokens)
+    def tokenize(self, prompt: Prompt, new_tokens: int = 1) -> tuple[np.ndarray, bool]:
+        """Leaves room for the run's own count of new tokens, or for `new_tokens` if that is more."""
+        limit = min(self.max_prompt_tokens, self._room_for_prompt(new_tokens))
+        tokens, truncated = self.tokenizer.tokenize(prompt, limit)
+        self.warn_of_unknown_words("prompt", as_text(prompt), tokens)
+        if (
+            isinstance(prompt, str)
+            and "spelling" not in self._warned_of
+            and self.tokenizer.spells_special_token(prompt)
+        ):
+            self._warned_of.add("spelling")
+            warn(
+                f"The prompt {prompt[:80]!r} spells a special token, which is read as plain text. "
+                "To use the model's chat template, give a list of messages."
+            )
         return tokens, truncated
 
     def warn_of_unknown_words(self, role: str, text: str, tokens: np.ndarray | list[int]) -> None:
@@ -78,3 +87,12 @@ class LanguageModel:
         decode, end, start = self.tokenizer.detokenize, prompt[-4:].tolist(), completion[:4]
         runs_on = not self.backbone.has_encoder and len(decode(end + start)) <= len(decode(end) + decode(start))
         return "" if runs_on else " "
+
+    def _room_for_prompt(self, new_tokens: int) -> int:
+        room = self.backbone.max_length - (0 if self.backbone.has_encoder else new_tokens)
+        if room < 1:
+            raise UserError(
+                f"max_new_tokens is {new_tokens}, which leaves no room for a prompt in {self.backbone.max_length} "
+                "tokens. Lower it, or raise TransformerEncoder.max_length if the model can."
+            )
+        return room

@@ -12,10 +12,13 @@ import safetensors
 
 from dopamine_lm.errors import UserError, did_you_mean
 from dopamine_lm.lm import hub
-from dopamine_lm.lm.families import FAMILIES, Family, Use
+from dopamine_lm.lm.architectures import read_architecture
+from dopamine_lm.lm.families import FAMILIES, Family, Use, families_for, has_tensorflow_class
+from dopamine_lm.utils.machine_memory import require_memory
 
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KNOWN_MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/all-MiniLM-L12-v2",
@@ -28,11 +31,13 @@ KNOWN_MODELS = (
     "google-t5/t5-small",
     "google/flan-t5-small",
     SENTIMENT_MODEL,
+    CHAT_MODEL,
 )
 _EXAMPLES = {
     Use.ENCODE: KNOWN_MODELS[0],
     Use.GENERATE: "distilbert/distilgpt2 or google/flan-t5-small",
     Use.CLASSIFY: SENTIMENT_MODEL,
+    Use.ADAPT: CHAT_MODEL,
 }
 
 GENERATION_CONFIG = "generation_config.json"
@@ -49,6 +54,7 @@ _FILES = (
     "merges.txt",
     "*.model",
 )
+_CHAT_FILES = (GENERATION_CONFIG, "chat_template.jinja")  # in the digest only for our own decoder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +68,13 @@ class ModelFiles:
     @property
     def family(self) -> Family:
         return FAMILIES[self.config["model_type"]]
+
+    @property
+    def runs_on_own_decoder(self) -> bool:
+        return not has_tensorflow_class(self.config["model_type"], self.use)
+
+    def paths(self) -> list[Path]:
+        return _matching(self.folder, (*_FILES, *_CHAT_FILES))
 
     def settings(self, file: str) -> dict[str, Any]:
         """Returns one of the folder's optional JSON files."""
@@ -87,7 +100,8 @@ class ModelFiles:
 def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
     folder = Path(name).expanduser()
     if folder.is_dir():
-        name, config, digest = str(folder.resolve()), _vetted_config(name, folder, use), _digest(folder)
+        name, config = str(folder.resolve()), _vetted_config(name, folder, use)
+        digest = _digest(folder, _FILES if has_tensorflow_class(config["model_type"], use) else _FILES + _CHAT_FILES)
         if revision not in (None, digest):
             raise UserError(
                 f"The model in {name} is not the one that TransformerEncoder.revision names: its files have the "
@@ -96,9 +110,7 @@ def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
         revision = digest
     else:
         try:
-            folder = hub.fetch(
-                name, revision, (*_FILES, GENERATION_CONFIG), lambda each: _vetted_config(name, each, use)
-            )
+            folder = hub.fetch(name, revision, _FILES + _CHAT_FILES, lambda each: _vetted_config(name, each, use))
         except hub.NotFetched as error:
             is_misspelt = error.is_unknown and name not in KNOWN_MODELS
             raise UserError(f"{error}{did_you_mean(name, KNOWN_MODELS) if is_misspelt else ''}") from None
@@ -115,14 +127,24 @@ def _vetted_config(name: str, folder: Path, use: Use) -> dict[str, Any]:
     # Read as plain JSON, because transformers' Auto classes can run code for some model types (CVE-2026-5241).
     config = _read_object(name, folder / "config.json")
     model_type = config.get("model_type")
-    fitting = [kind for kind, family in FAMILIES.items() if use in family.model_classes]
+    fitting = families_for(use)
     if model_type not in fitting:
         fault = f"cannot {use.value}" if model_type in list(FAMILIES) else "is not supported"
         raise UserError(
             f"{name} is of the family {model_type!r}, which {fault} here. The families that can {use.value} are "
             f"{', '.join(fitting)}: for example {_EXAMPLES[use]}."
         )
+    if not has_tensorflow_class(model_type, use):  # before the weights are downloaded
+        require_room(name, read_architecture(name, config).num_weights, bytes_per_weight=2)
     return config
+
+
+def require_room(name: str, weights: int, bytes_per_weight: int) -> None:
+    dtype = {2: "even in bfloat16", 4: "in float32"}[bytes_per_weight]
+    advice = "Use a smaller model."
+    if bytes_per_weight > 2:
+        advice += " A frozen Llama, Qwen, Gemma or BLOOM takes half under dtype_policy = 'mixed_bfloat16'."
+    require_memory(weights * bytes_per_weight, f"{name} has {weights:,} weights, which {dtype} take", advice)
 
 
 def _read_object(name: str, path: Path) -> dict[str, Any]:
@@ -132,9 +154,13 @@ def _read_object(name: str, path: Path) -> dict[str, Any]:
         raise UserError(f"{name} has no readable {path.name}: {error}") from None
 
 
-def _digest(folder: Path) -> str:
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def _digest(folder: Path, patterns: tuple[str, ...]) -> str:
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in _FILES for path in folder.glob(pattern)}):
+    for path in _matching(folder, patterns):
         with path.open("rb") as file:
             digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
     return f"sha256:{digest.hexdigest()[:32]}"

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dopamine_lm.data.chats import Message, Prompt
 from dopamine_lm.errors import UserError
+from dopamine_lm.lm.chat_template import chat_tokens
 from dopamine_lm.lm.model_files import GENERATION_CONFIG, ModelFiles
 from dopamine_lm.lm.quiet import quiet_transformers
 
@@ -19,27 +21,33 @@ class Tokenizer:
     def __init__(self, files: ModelFiles, config: Any, max_length: int) -> None:
         self.name, self.max_length = files.name, max_length
         self._files, self._config = files, config
+        # Text that spells a special token stays text. With transformers' classes it is that token, as stored runs need.
+        self._as_text = {"split_special_tokens": True} if files.runs_on_own_decoder else {}
 
-    def tokenize(self, text: str, max_length: int | None = None) -> tuple[np.ndarray, bool]:
-        """Returns token ids, and whether the text's beginning was cut to make them fit."""
-        text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
+    def tokenize(self, text: Prompt, max_length: int | None = None) -> tuple[np.ndarray, bool]:
+        """Returns token ids, and whether the text's beginning was cut to make them fit. A chat awaits a reply."""
         max_length = max_length or self.max_length
-        tokens = self._tokenizer(text, truncation=True, max_length=max_length + 1)["input_ids"]
+        if not isinstance(text, str):
+            tokens = self.chat_tokens(text, to_reply=True)
+            return np.array(tokens[-max_length:], np.int32), len(tokens) > max_length
+        tokens = self._tokens(text, truncation=True, max_length=max_length + 1)
         truncated = len(tokens) > max_length
         if truncated:
-            tokens = self._tokenizer(text, truncation=True, max_length=max_length)["input_ids"]
+            tokens = self._tokens(text, truncation=True, max_length=max_length)
         # GPT-2 has no token at all for an empty text.
         return np.array(tokens or [self._tokenizer.eos_token_id or 0], np.int32), truncated
 
     def tokenize_pair(self, first: str, second: str) -> tuple[np.ndarray, np.ndarray, bool]:
         """Returns token ids, their types, and whether the longer text's beginning was cut to make them fit."""
         texts = [[text.encode(errors="replace").decode()] for text in (first, second)]  # in lists, or '' is dropped
-        (encoding,) = self._tokenizer(*texts, truncation=True, max_length=self.max_length).encodings
+        (encoding,) = self._tokenizer(*texts, truncation=True, max_length=self.max_length, **self._as_text).encodings
         return np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int32), bool(encoding.overflowing)
 
-    def most_tokens(self, texts: list[str]) -> int:
+    def most_tokens(self, prompts: list[Prompt]) -> int:
         """Returns the length of the longest text, uncut. It is many times faster than `tokenize` on each."""
-        tokenizer, most = self._tokenizer.backend_tokenizer, 0
+        most = max((len(self.chat_tokens(each, True)) for each in prompts if not isinstance(each, str)), default=0)
+        tokenizer, texts = self._tokenizer.backend_tokenizer, [each for each in prompts if isinstance(each, str)]
+        tokenizer.encode_special_tokens = bool(self._as_text) or self._tokenizer.split_special_tokens
         tokenizer.no_truncation()  # transformers sets both anew for each call of its own
         tokenizer.no_padding()
         for start in range(0, len(texts), _TOKENIZED_AT_ONCE):
@@ -49,8 +57,32 @@ class Tokenizer:
 
     def plain_tokens(self, text: str) -> list[int]:
         """Tokenizes a text whole, and adds no special tokens."""
-        text = text.encode(errors="replace").decode()
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return self._tokens(text, add_special_tokens=False)
+
+    def chat_tokens(self, messages: list[Message], to_reply: bool) -> list[int]:
+        if tokens := chat_tokens(self.name, self._tokenizer, self.special_tokens, messages, to_reply):
+            return tokens
+        raise UserError(f"The chat template of {self.name} wrote nothing for {str(messages)[:200]}.")
+
+    def reply_tokens(self, prompt: Prompt, reply: str) -> list[int]:
+        """Tokenizes a reply as it reads after its prompt. In a chat, it runs to the template's end token."""
+        if isinstance(prompt, str):
+            before, whole = self.plain_tokens(prompt), self.plain_tokens(prompt + reply)
+        else:
+            before = self.chat_tokens(prompt, to_reply=True)
+            whole = self.chat_tokens([*prompt, {"role": "assistant", "content": reply}], to_reply=False)
+        tokens = whole[len(before) :]
+        ends = [index for index, token in enumerate(tokens) if token in self.end_tokens]
+        if whole[: len(before)] != before or not (ends or isinstance(prompt, str)):
+            return self.plain_tokens(reply)
+        return tokens[: ends[0] + 1] if ends else tokens
+
+    def spells_special_token(self, text: str) -> bool:
+        return bool(self._as_text) and any(token in text for token in self.special_tokens)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
 
     def detokenize(self, tokens: list[int], with_special: bool = False) -> str:
         text = self._tokenizer.decode(tokens, skip_special_tokens=not with_special, clean_up_tokenization_spaces=False)
@@ -72,6 +104,10 @@ class Tokenizer:
     def has_unknown_words(self, tokens: np.ndarray | list[int]) -> bool:
         return self._tokenizer.unk_token_id in tokens and self._tokenizer.unk_token_id != self._tokenizer.eos_token_id
 
+    def _tokens(self, text: str, **options: Any) -> list[int]:
+        text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
+        return list(self._tokenizer(text, verbose=False, **self._as_text, **options)["input_ids"])
+
     @functools.cached_property
     def _tokenizer(self) -> Any:
         import transformers
@@ -87,7 +123,9 @@ class Tokenizer:
                 tokenizer = loader.from_pretrained(self._files.folder, truncation_side="left", **options)
         except Exception as error:  # the tokenizers library raises this very class
             raise UserError(f"{self._files.name} has no usable tokenizer; it needs a tokenizer.json: {error}") from None
-        if len(tokenizer) > self._config.vocab_size:
+        # Gemma 3's small models lack an embedding for their last special token, which stands for an image.
+        last_special = self._as_text and tokenizer.added_tokens_decoder.get(len(tokenizer) - 1)
+        if len(tokenizer) - bool(last_special and last_special.special) > self._config.vocab_size:
             raise UserError(
                 f"{self._files.name} has {len(tokenizer)} tokens and only {self._config.vocab_size} embeddings."
             )

@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from dopamine_lm.config.parts import expose_signatures
 from dopamine_lm.errors import UserError
-from dopamine_lm.lm.language_model import Prefix
 from dopamine_lm.networks.combiner import Combiner
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.utils.padding import PADDING
@@ -194,7 +193,7 @@ def make_layer(setting: str, factory: Callable[..., Any], *arguments: Any) -> An
 
 def encoded(encoder: Any, observations: Any, training: bool, **extras: Any) -> Any:
     features = encoder(observations, training=training, **extras)
-    if isinstance(features, Prefix):  # the token head also reads the candidates
+    if isinstance(features, tuple) and is_built_in(encoder):  # a language model's head reads more than a vector
         return features
     if not tf.is_tensor(features) or features.shape.rank != 2:
         shapes = tf.nest.map_structure(lambda each: getattr(each, "shape", each), features)

@@ -75,8 +75,9 @@ class TokenHead(keras.layers.Layer):
         return Values(self.state_value(features) + advantages, log_prior=prefix.log_prior)
 
     def _embedded(self, tokens: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self.model.backbone.token_embeddings, tf.maximum(tokens, 0)) / self._spread
+        embeddings = tf.gather(self.model.backbone.token_embeddings, tf.maximum(tokens, 0))
+        return tf.cast(embeddings, tf.float32) / self._spread
 
     @functools.cached_property
     def _spread(self) -> float:
-        return float(np.std(self.model.backbone.token_embeddings.numpy(), axis=0).mean())
+        return float(np.std(np.asarray(self.model.backbone.token_embeddings.numpy(), np.float32), axis=0).mean())

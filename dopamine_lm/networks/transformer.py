@@ -10,7 +10,7 @@ import tensorflow as tf
 from dopamine_lm.config import parts
 from dopamine_lm.config.values import Count, PositiveCount
 from dopamine_lm.errors import UserError, warn
-from dopamine_lm.lm.backbone import Backbone, require_layers
+from dopamine_lm.lm.backbone import open_backbone, require_layers
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL
 from dopamine_lm.lm.recorded import recorded_model
@@ -46,8 +46,11 @@ class TransformerEncoder(keras.layers.Layer):
         self.frozen = trainable_layers == 0
         # The policy tells the learner whether to scale the loss, which a frozen model does not need.
         super().__init__(dtype="float32" if self.frozen else dtype_policy, autocast=False)
-        self.backbone = Backbone(
-            recorded_model("TransformerEncoder", model_name, revision, Use.ENCODE), max_length, dtype_policy
+        self.backbone = open_backbone(
+            recorded_model("TransformerEncoder", model_name, revision, Use.ENCODE),
+            max_length,
+            dtype_policy,
+            self.frozen,
         )
         self.trainable_layers = require_layers(self.backbone, trainable_layers)
         self._has_warned = False

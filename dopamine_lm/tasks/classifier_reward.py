@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
+from dopamine_lm.data.chats import Prompt, as_text
 from dopamine_lm.errors import UserError, warn
-from dopamine_lm.lm.backbone import Backbone, forward
+from dopamine_lm.lm.backbone import open_backbone
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import SENTIMENT_MODEL
 from dopamine_lm.lm.recorded import recorded_model
@@ -42,8 +43,9 @@ class ClassifierReward:
         if as_pair and not with_prompt:
             raise UserError("ClassifierReward.as_pair needs with_prompt = True.")
         files = recorded_model("ClassifierReward", model_name, revision, Use.CLASSIFY)
-        self._backbone = Backbone(files, None, "float32")
-        config = self._backbone.model.config
+        self._backbone = open_backbone(files, None, "float32")
+        config, _ = self._backbone.config, self._backbone.model  # a faulty checkpoint is refused now
+        self._has_template = files.runs_on_own_decoder and self._backbone.tokenizer.has_chat_template
         labels = {name.lower(): index for index, name in config.id2label.items()}
         if label.lower() not in labels and config.num_labels > 1:
             raise UserError(f"ClassifierReward.label is {label!r}, and {model_name} has: {', '.join(labels)}.")
@@ -51,7 +53,12 @@ class ClassifierReward:
             warn(f"ClassifierReward.label has no effect: {model_name} has one output.")
         self._label, self._with_prompt = labels.get(label.lower(), 0), with_prompt
         self._as_pair = with_prompt and (_is_trained_on_pairs(config) if as_pair is None else as_pair)
-        if with_prompt and as_pair is None and not self._as_pair and config.num_labels == 1:
+        if (
+            with_prompt
+            and as_pair is None
+            and not (self._as_pair or files.runs_on_own_decoder)
+            and config.num_labels == 1
+        ):
             warn(
                 f"{model_name} does not say whether it was trained on pairs of texts, so it reads the prompt and the "
                 "completion as one. Set ClassifierReward.as_pair to True or False."
@@ -61,7 +68,7 @@ class ClassifierReward:
         self._scores = tf.function(self._score, [tf.TensorSpec([None, 2, None], tf.int32)], autograph=False)
         self._has_warned = False
 
-    def __call__(self, prompts: Sequence[str], completions: Sequence[str]) -> list[float]:
+    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[float]:
         inputs, scores = [self._tokenize(*texts) for texts in zip(prompts, completions, strict=True)], []
         for start in range(0, len(inputs), _CLASSIFIED_AT_ONCE):
             batch = inputs[start : start + _CLASSIFIED_AT_ONCE]
@@ -70,27 +77,31 @@ class ClassifierReward:
             scores += self._scores(np.stack(padded)).numpy().tolist()
         return scores
 
-    def _tokenize(self, prompt: str, completion: str) -> np.ndarray:
+    def _tokenize(self, prompt: Prompt, completion: Prompt) -> np.ndarray:
         """Returns [2, length]: the token ids, and their types."""
+        tokenizer, limit = self._backbone.tokenizer, self._backbone.max_length
         if self._as_pair:
-            tokens, types, truncated = self._backbone.tokenizer.tokenize_pair(prompt, completion)
+            tokens, types, truncated = tokenizer.tokenize_pair(as_text(prompt), as_text(completion))
+        elif self._has_template and self._with_prompt and isinstance(prompt, list) and isinstance(completion, list):
+            whole = tokenizer.chat_tokens(prompt + completion, to_reply=False)
+            tokens, truncated = np.array(whole[-limit:], np.int32), len(whole) > limit
+            types = np.zeros_like(tokens)
         else:
-            text = _joined(prompt, completion) if self._with_prompt else completion
-            tokens, truncated = self._backbone.tokenizer.tokenize(text)
+            text = _joined(prompt, as_text(completion)) if self._with_prompt else as_text(completion)
+            tokens, truncated = tokenizer.tokenize(text)
             types = np.zeros_like(tokens)
         if truncated and not self._has_warned:
             self._has_warned = True
-            warn(f"ClassifierReward reads {self._backbone.max_length} tokens, and a longer text loses its beginning.")
+            warn(f"ClassifierReward reads {limit} tokens, and a longer text loses its beginning.")
         return np.stack([tokens, types])
 
     def _score(self, inputs: tf.Tensor) -> tf.Tensor:
-        model, mask = self._backbone.model, tf.cast(inputs[:, 0] != PADDING, tf.int32)
+        config, mask = self._backbone.config, tf.cast(inputs[:, 0] != PADDING, tf.int32)
         tokens, types = tf.unstack(tf.maximum(inputs, 0), axis=1)
-        segments = {"token_type_ids": types} if getattr(model.config, "type_vocab_size", 0) > 1 else {}
-        logits = forward(model, input_ids=tokens, attention_mask=mask, **segments).logits
-        if model.config.problem_type == "multi_label_classification":
+        logits = self._backbone.class_logits(tokens, types, mask)
+        if config.problem_type == "multi_label_classification":
             return tf.sigmoid(logits[:, self._label])
-        is_regression = model.config.problem_type == "regression" or logits.shape[1] == 1
+        is_regression = config.problem_type == "regression" or logits.shape[1] == 1
         return (logits if is_regression else tf.nn.softmax(logits))[:, self._label]
 
 
@@ -100,7 +111,9 @@ def _is_trained_on_pairs(config: Any) -> bool:
     return bool(is_cross_encoder) or "entailment" in map(str.lower, config.id2label.values())
 
 
-def _joined(prompt: str, completion: str) -> str:
+def _joined(prompt: Prompt, completion: str) -> str:
+    if not isinstance(prompt, str):
+        return f"{as_text(prompt)}\n{completion}"
     # Only the tokenizer that wrote a completion knows whether it goes on with the prompt's last word.
     begins_a_word = completion[:1].isalnum() and bool(prompt[-1:].strip())
     return prompt + separators.get().get((prompt, completion), " " * begins_a_word) + completion

@@ -1,19 +1,23 @@
 """Chooses the kind of task from the spaces and the settings."""
 
+from collections.abc import Callable
+
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
 from dopamine_lm.tasks.control import control_task
 from dopamine_lm.tasks.task import Task, TaskSettings
 from dopamine_lm.tasks.text_game import text_game_task
+from dopamine_lm.tasks.turns import Turns, turns_task
 from dopamine_lm.tasks.writing import Writing, writing_task
 from dopamine_lm.utils.scope import building
 from dopamine_lm.utils.seeding import seeded
 
 
-def create_task(spaces: EnvSpec | Writing, settings: TaskSettings, seed: int = 0) -> Task:
+def create_task(spaces: EnvSpec | Writing | Turns, settings: TaskSettings, seed: int = 0) -> Task:
     """Returns the task, with its online network built."""
     with building(), seeded(seed):  # a transformer loads here, and would draw from the caller's `random`
-        task = writing_task(spaces, settings, seed) if isinstance(spaces, Writing) else _played(spaces, settings, seed)
+        kinds: dict[type, Callable[..., Task]] = {Writing: writing_task, Turns: turns_task, EnvSpec: _played}
+        task = kinds[type(spaces)](spaces, settings, seed)
         task.network.build(task.example_states())
     return task
 

@@ -10,12 +10,14 @@ from dopamine_lm.acting.decoding import Completion
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Decay
+from dopamine_lm.data.chats import as_key
 from dopamine_lm.data.prompts import Row, read_prompts
-from dopamine_lm.errors import Unbound, UserError
+from dopamine_lm.errors import Unbound, UserError, warn
 from dopamine_lm.tasks.rewards import Reward, separators
 from dopamine_lm.utils.seeding import derive_seed
 
 _TRIAL_COMPLETIONS = (" a trial of the reward function.", "", " 2 + 2")
+_TRIAL_TOKENS = ((5, 6, 7, 8, 9, 10, 2), (2,), (4, 5, 4, 2))
 
 
 @configurable()
@@ -23,8 +25,9 @@ class Generation:
     """The task of a generation run.
 
     Args:
-        prompts: a list of strings or of dicts, or a text, JSON Lines or CSV file.
-        reward_fn: maps lists of prompts and completions to one reward each. Or a list of (weight, function) pairs.
+        prompts: a list of strings, of chats or of dicts, or a text, JSON Lines or CSV file.
+        reward_fn: maps lists of prompts and completions to one reward each. Or a list of such functions, or of
+            (weight, function) pairs.
         eval_prompts: like `prompts`. Without them, `eval_fraction` of the prompts are kept out of training.
     """
 
@@ -47,24 +50,31 @@ class Generation:
             report_ignored("Generation", ["eval_fraction"], "there are eval_prompts")
         columns = dict.fromkeys(name for row in (*self.train, *self.evaluation) for name in row if name != "prompt")
         self.reward = Reward(reward_fn, list(columns))
+        self._has_warned = False
 
     def try_reward(self) -> None:
-        self.reward([self.train[index % len(self.train)] for index in range(3)], _TRIAL_COMPLETIONS)
+        self.reward([self.train[index % len(self.train)] for index in range(3)], _TRIAL_COMPLETIONS, _TRIAL_TOKENS)
 
-    def score(self, rows: Sequence[Row], completions: Sequence[Completion]) -> list[float]:
-        between = {(row["prompt"], each.text): each.separator for row, each in zip(rows, completions, strict=True)}
+    def score(self, rows: Sequence[Row], completions: Sequence[Completion]) -> list[float | None]:
+        between = {
+            (as_key(row["prompt"]), each.text): each.separator for row, each in zip(rows, completions, strict=True)
+        }
         with separators.set_to(between):
-            return self.reward(rows, [each.text for each in completions])
+            rewards = self.reward(rows, [each.text for each in completions], [each.tokens for each in completions])
+        if None in rewards and not self._has_warned:
+            self._has_warned = True
+            warn("For some completions, every reward function returned None. They are not learned from, or counted.")
+        return rewards
 
     @functools.cached_property
     def digest(self) -> str:
         """Returns a hash of the training prompts, which must not change when a run is resumed."""
-        return hashlib.sha256(json.dumps([row["prompt"] for row in self.train]).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([as_key(row["prompt"]) for row in self.train]).encode()).hexdigest()
 
 
 def _split(rows: list[Row], fraction: float) -> tuple[list[Row], list[Row]]:
     """Splits by a hash of the text, so that every seed holds out the same prompts and duplicates stay together."""
-    distinct = sorted({row["prompt"] for row in rows}, key=lambda prompt: (derive_seed(ascii(prompt)), prompt))
+    distinct = sorted({as_key(row["prompt"]) for row in rows}, key=lambda prompt: (derive_seed(ascii(prompt)), prompt))
     held_out = set(distinct[: int(fraction * len(distinct))])
-    training = [row for row in rows if row["prompt"] not in held_out]
-    return training, [row for row in rows if row["prompt"] in held_out] or training
+    training = [row for row in rows if as_key(row["prompt"]) not in held_out]
+    return training, [row for row in rows if as_key(row["prompt"]) in held_out] or training

@@ -1,45 +1,81 @@
-"""Calls the user's reward functions and checks what they return."""
+"""Calls the user's reward functions, which may be written for TRL, and checks what they return."""
 
+import asyncio
+import copy
+import dataclasses
+import functools
 import inspect
-import itertools
 import math
 import numbers
 import re
 import reprlib
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dopamine_lm.context import ContextValue
+from dopamine_lm.data.chats import as_completion, as_text
 from dopamine_lm.data.prompts import Row
-from dopamine_lm.errors import EnvironmentCrash, UserError, warn
+from dopamine_lm.errors import EnvironmentCrash, UserError
+from dopamine_lm.tasks.reward_arguments import match_arguments
+from dopamine_lm.utils.tally import Tally
 
 # While completions are scored, maps each (prompt, completion) to the separator that joins them into readable text.
 separators: ContextValue[Mapping[tuple[str, str], str]] = ContextValue({})
 
-Column = str | None  # the name of a column of the prompts, or None for the completions
-
-_TEXTS: dict[str, Column] = {"prompts": "prompt", "completions": None}
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
+@dataclasses.dataclass
+class Progress:
+    """The fields of TRL's `trainer_state` that a curriculum reads. Its steps are batches of completions."""
+
+    global_step: int = 0
+    max_steps: int = 1
+
+
 class Reward:
-    """Scores completions with one reward function, or with a weighted sum given as (weight, function) pairs."""
+    """Scores completions with one reward function, or with the sum of a list of them or of (weight, function) pairs."""
 
     def __init__(self, reward_fn: Any, columns: Sequence[str]) -> None:
-        pairs = reward_fn if isinstance(reward_fn, list | tuple) and reward_fn else [(1.0, reward_fn)]
+        listed = reward_fn if isinstance(reward_fn, list | tuple) and reward_fn else [reward_fn]
+        pairs = [(1.0, each) if callable(each) else each for each in listed]
         for pair in pairs:
             is_pair = isinstance(pair, list | tuple) and len(pair) == 2
             if not (is_pair and isinstance(pair[0], numbers.Real) and math.isfinite(pair[0]) and callable(pair[1])):
                 raise UserError(
-                    "reward_fn must be a function of prompts and completions, or a list of (weight, function) pairs, "
-                    f"not {reprlib.repr(reward_fn)}."
+                    "reward_fn must be a function of prompts and completions, or a list of them or of "
+                    f"(weight, function) pairs, not {reprlib.repr(reward_fn)}."
                 )
-        self._terms = [(weight, _Term(each() if inspect.isclass(each) else each, columns)) for weight, each in pairs]
+        self._weights, self._columns = np.array([weight for weight, _ in pairs], float), columns
+        self._terms = [_Term(each() if inspect.isclass(each) else each, columns) for _, each in pairs]
+        self.progress = Progress()
+        # What the functions passed to `log_metric` and `log_extra` in the last call.
+        self.metrics, self.extras = Tally(), dict[str, list[Any]]()
 
-    def __call__(self, rows: Sequence[Row], completions: Sequence[str]) -> list[float]:
-        return list(np.sum([weight * term(rows, completions) for weight, term in self._terms], axis=0).tolist())
+    def __call__(
+        self, rows: Sequence[Row], completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
+    ) -> list[float | None]:
+        """A function's None adds nothing. Where all give None, so does this."""
+        self.metrics, self.extras = Tally(), {}
+        results = [term.start(self._arguments(rows, completions, tokens)) for term in self._terms]
+        values = [term.finish(result, rows, completions) for term, result in zip(self._terms, results, strict=True)]
+        sums, is_unscored = np.nansum(self._weights[:, None] * values, axis=0), np.ravel(np.isnan(values).all(axis=0))
+        return [None if unscored else total for total, unscored in zip(sums.tolist(), is_unscored, strict=True)]
+
+    def _arguments(self, rows: Sequence[Row], texts: Sequence[str], tokens: Sequence[Sequence[int]]) -> dict[str, Any]:
+        """Makes new lists for each function, because it may change them."""
+        return {
+            "completion_ids": [list(each) for each in tokens],
+            "trainer_state": copy.copy(self.progress),
+            "log_metric": lambda name, value: self.metrics.add(f"reward/{name}", float(value)),
+            "log_extra": lambda column, values: self.extras.update({column: list(values)}),
+            **{column: [row.get(column) for row in rows] for column in self._columns},
+            "prompts": [copy.deepcopy(row["prompt"]) for row in rows],
+            "completions": [as_completion(row["prompt"], text) for row, text in zip(rows, texts, strict=True)],
+        }
 
 
 class _Term:
@@ -47,17 +83,15 @@ class _Term:
         self._function = function
         self._name = f"The reward function {getattr(function, '__name__', type(function).__name__)}"
         self._columns = columns
-        self._by_position, self._by_keyword = _arguments(inspect.signature(function), columns)
+        self._by_position, self._by_keyword = match_arguments(inspect.signature(function), columns)
 
-    def __call__(self, rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:
-        def values(column: Column) -> list[Any]:
-            return list(completions) if column is None else [row.get(column) for row in rows]
-
+    def start(self, arguments: Mapping[str, Any]) -> Any:
+        """Returns a function that gives the result. Async reward functions run side by side until then."""
         try:
             result = self._function(
-                *map(values, self._by_position), **{name: values(column) for name, column in self._by_keyword.items()}
+                *(arguments[name] for name in self._by_position),
+                **{keyword: arguments[name] for keyword, name in self._by_keyword.items()},
             )
-            result = list(result) if isinstance(result, Iterator) else result
         except Exception as error:
             if isinstance(error, TypeError) and re.search("(positional|keyword-only) argument", str(error)):
                 raise UserError(
@@ -65,11 +99,20 @@ class _Term:
                     f"({', '.join(self._columns) or 'there are none'}): {str(error).splitlines()[0]}."
                 ) from None
             raise EnvironmentCrash(f"{self._name} raised {error!r}") from error
-        return self._checked(result, rows, completions)
+        if inspect.iscoroutine(result):
+            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result
+        return lambda: result
 
-    def _checked(self, result: Any, rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:
+    def finish(self, wait: Any, rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:
+        """Returns the rewards, with NaN for each None."""
         try:
-            values = np.asarray(result)
+            result = wait()
+            result = list(result) if isinstance(result, Iterator) else result
+        except Exception as error:
+            raise EnvironmentCrash(f"{self._name} raised {error!r}") from error
+        is_list = isinstance(result, list | tuple) or getattr(result, "dtype", None) == np.dtype(object)
+        try:
+            values = np.asarray([0 if each is None else each for each in result] if is_list else result)
         except (ValueError, TypeError):
             values = np.asarray(None)
         if values.dtype.kind not in "biuf" or values.ndim == 0:
@@ -81,39 +124,14 @@ class _Term:
         for index in np.flatnonzero(~(np.abs(values) <= _LARGEST_FLOAT32)).tolist():
             raise UserError(
                 f"{self._name} returned {'NaN' if np.isnan(values[index]) else values[index]} for the prompt "
-                f"{reprlib.repr(rows[index]['prompt'])} and the completion {completions[index]!r}."
+                f"{reprlib.repr(as_text(rows[index]['prompt']))} and the completion {completions[index]!r}."
             )
-        return values
+        return np.where([each is None for each in result], np.nan, values) if is_list else values
 
 
-def _arguments(signature: inspect.Signature, columns: Sequence[str]) -> tuple[list[Column], dict[str, Column]]:
-    """Returns the columns to pass by position, and those to pass by keyword.
-
-    If the function has a parameter `completions`, all arguments are matched by name. Otherwise its first two
-    parameters get the prompts and the completions, whatever their names.
-    """
-    parameters = signature.parameters
-    known = {_as_keyword(column, signature): column for column in columns} | _TEXTS
-    first_two = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD][:2]
-    if "completions" not in parameters:
-        by_position, passed = list(_TEXTS.values()), {*first_two, *_TEXTS}
-        if "prompts" in first_two[1:] or set(first_two) & known.keys() - _TEXTS.keys():
-            warn(
-                f"A reward function's parameters {' and '.join(first_two)} get the prompts and the completions, in "
-                "that order. To have arguments passed by name, call one parameter `completions`."
-            )
-    else:
-        if first_two[1:] == ["completions"] and first_two[0] not in known and "prompts" not in parameters:
-            known[first_two[0]] = known.pop("prompts")
-        named = list(itertools.takewhile(known.__contains__, first_two))
-        by_position, passed = [known[name] for name in named], set(named)
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return by_position, {
-        name: column for name, column in known.items() if name not in passed and (takes_any or name in parameters)
-    }
-
-
-def _as_keyword(column: str, signature: inspect.Signature) -> str:
-    """Returns the keyword for a column, so that a column `Target Word` can match a parameter `target_word`."""
-    plain = "_".join(column.lower().split())
-    return plain if plain in signature.parameters and column not in signature.parameters else column
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop, because an async client is tied to its first. On a thread, because a notebook runs its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

@@ -27,7 +27,7 @@ class Writing(NamedTuple):
     def blank(self) -> Prefix:
         model, decoding = self.model, self.decoding
         context = np.zeros(2 * model.backbone.width, "f4") if model.frozen else np.zeros(self.prompt_length, "i4")
-        candidates = np.zeros(decoding.top_k, np.int32)
+        candidates = np.zeros(decoding.top_k or 0, np.int32)
         return Prefix(np.zeros(decoding.max_new_tokens, np.int32), candidates, candidates.astype(np.float32), context)
 
     def episode(self, turns: Sequence[Completion], rewards: Sequence[float]) -> tuple[list[TimeStep], list[int]]:
@@ -48,12 +48,15 @@ class Writing(NamedTuple):
         steps[-1] = steps[-1]._replace(last=True)
         return steps, [action for turn in turns[: len(rewards)] for action in turn.actions]
 
+    def steps(self, turn: Completion) -> int:
+        return len(turn.tokens)
+
 
 def writing_task(writing: Writing, settings: TaskSettings, seed: int) -> Task:
     if settings.memory:
         raise UserError("DQNAgent.memory needs an environment with text observations. Set it to None.")
     assert settings.encoder is not None
-    blank, top_k = writing.blank()._asdict(), writing.decoding.top_k
+    blank, top_k = writing.blank()._asdict(), writing.decoding.top_k or 0
     new_network = functools.partial(QNetwork, settings.encoder, settings.head, top_k, _as_prefix)
     return Task(
         None,

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from dopamine_lm.acting.decoding import TokenSampler
+from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.errors import UserError
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.tasks.prompt_batches import PromptBatches
+from dopamine_lm.tasks.turns import Turns
 from dopamine_lm.tasks.writing import Writing
 from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.evaluation import EpisodeResult
@@ -18,12 +19,12 @@ from dopamine_lm.utils.seeding import derive_seed
 
 @dataclasses.dataclass
 class CompletionCollector:
-    """An episode is a completion and a step is a token. The last token gets the reward."""
+    """An episode is a completion. A step is a token, of which the last gets the reward; or with Lora, all of them."""
 
     task: Generation
     prompts: PromptBatches
-    writing: Writing
-    sampler: TokenSampler
+    writing: Writing | Turns
+    sampler: Sampler
     agent: Agent
     seed: int
     batches: int = 0
@@ -31,12 +32,17 @@ class CompletionCollector:
     def step(self) -> None:
         seed, agent = derive_seed(self.seed, "completions", self.batches), self.agent
         rows = self.prompts.draw(self.sampler.batch_size, np.random.default_rng(seed))
-        completions = self.sampler.complete([row["prompt"] for row in rows], seed, keep_prefixes=True)
+        completions = self.sampler.complete([row["prompt"] for row in rows], seed, keeps_prefixes=True)
         rewards = self.task.score(rows, completions)
         self.batches += 1
+        self.task.reward.progress.global_step = self.batches
+        for name, mean in self.task.reward.metrics.pop_means().items():
+            agent.tally.add(f"train_{name}", mean)
         for completion, reward in zip(completions, rewards, strict=True):
+            agent.steps += self.writing.steps(completion)
+            if reward is None:
+                continue
             agent.recorder.add_episode(*self.writing.episode([completion], [reward]))
-            agent.steps += len(completion.tokens)
             EpisodeResult(reward, len(completion.tokens), {}).add_to(agent.episodes, ())
             agent.tally.add("train_kl", completion.kl)
         agent.learn()
@@ -47,5 +53,5 @@ class CompletionCollector:
     def restore(self, state: dict[str, Any]) -> list[str]:
         if state["prompts"] != self.task.digest:
             raise UserError(f"The run was made with other prompts. Restore them {TO_CONTINUE}")
-        self.batches = state["batches"]
+        self.batches = self.task.reward.progress.global_step = state["batches"]
         return []

@@ -4,40 +4,42 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from dopamine_lm.acting.decoding import TokenSampler
+from dopamine_lm.acting.decoding import Sampler
+from dopamine_lm.data.chats import as_text
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.training.evaluation import EpisodeResult, Evaluation, Evaluator
 
 _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 8, 500
 
 
-def on_prompts(task: Generation, sampler: TokenSampler) -> Evaluator:
+def on_prompts(task: Generation, sampler: Sampler) -> Evaluator:
     return lambda seeds, _, check: evaluate_completions(task, sampler, seeds, check)
 
 
 def evaluate_completions(
-    task: Generation, sampler: TokenSampler, seeds: range, before_step: Callable[[], None] = lambda: None
+    task: Generation, sampler: Sampler, seeds: range, before_step: Callable[[], None] = lambda: None
 ) -> Evaluation:
     """Samples and scores a completion for each seed. Consecutive seeds take the prompts in turn."""
     if not seeds:
         return Evaluation([], {}, {})
     rows = [task.evaluation[seed % len(task.evaluation)] for seed in seeds]
     completions = sampler.complete([row["prompt"] for row in rows], seeds[0], before_step=before_step)
-    texts = [completion.text for completion in completions]
-    outcomes = [
-        EpisodeResult(reward, len(completion.tokens), {})
-        for reward, completion in zip(task.score(rows, completions), completions, strict=True)
-    ]
-    log_likelihood = sum(each.log_likelihood for each in completions) / sum(outcome.length for outcome in outcomes)
+    scored = list(zip(task.score(rows, completions), completions, strict=True))
+    outcomes = [EpisodeResult(reward, len(each.tokens), {}) for reward, each in scored if reward is not None]
+    log_likelihood = sum(each.log_likelihood for each in completions) / sum(len(each.tokens) for each in completions)
     metrics = {
         "kl": statistics.fmean(completion.kl for completion in completions),
-        "perplexity": math.exp(-log_likelihood),
+        "perplexity": math.exp(min(-log_likelihood, 700)),
         **{f"distinct_{n}": distinct_share([completion.tokens for completion in completions], n) for n in (1, 2, 3)},
+        **task.reward.metrics.pop_means(),
     }
     samples = [
-        f"{outcome.score:8.3f}  {row['prompt'][-_CHARACTERS_SHOWN:]!r} -> {text[:_CHARACTERS_SHOWN]!r}"
-        for outcome, row, text in zip(outcomes[:_SAMPLES_SHOWN], rows, texts, strict=False)
+        f"{math.nan if reward is None else reward:8.3f}  {as_text(row['prompt'])[-_CHARACTERS_SHOWN:]!r} -> "
+        f"{each.text[:_CHARACTERS_SHOWN]!r}"
+        for (reward, each), row in zip(scored[:_SAMPLES_SHOWN], rows, strict=False)
     ]
+    for column, values in task.reward.extras.items():
+        samples.append(f"{column!r}: {str(values[:_SAMPLES_SHOWN])[:_CHARACTERS_SHOWN]}")
     return Evaluation(outcomes, metrics, {"Eval/Samples": "\n".join(samples)})
 
 

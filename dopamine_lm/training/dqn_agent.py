@@ -27,6 +27,7 @@ from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.samplers import UniformSampler
 from dopamine_lm.tasks.factory import create_task
 from dopamine_lm.tasks.task import TaskSettings
+from dopamine_lm.tasks.turns import Turns
 from dopamine_lm.tasks.writing import Writing
 from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.footprint import require_memory_for_updates
@@ -88,7 +89,7 @@ class DQNAgent:
         self._schedule = UpdateSchedule(min_replay_history, update_period, updates_per_period)
         self._agent: Agent | None = None
 
-        spaces = environment if isinstance(environment, Writing) else EnvSpec.of(environment)
+        spaces = environment if isinstance(environment, Writing | Turns) else EnvSpec.of(environment)
         shaping = TaskSettings(encoder, head, memory, stack_size, image_format)
         self.task = task = create_task(spaces, shaping, self._seed)
         for name, is_used in zip(_NEEDS, (augmentation, novelty_bonus, longest_random_repeat > 1), strict=True):

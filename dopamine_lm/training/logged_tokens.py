@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from dopamine_lm.acting.decoding import TokenSampler
 from dopamine_lm.acting.recorder import Recorder
+from dopamine_lm.acting.top_k_policy import TopKPolicy
 from dopamine_lm.data.episodes import LoggedEpisode
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.lm.language_model import LanguageModel
@@ -18,17 +18,19 @@ _BATCHES_AT_ONCE = 16  # read together, so that prompts of one length can fill t
 
 
 class TokenFiller:
-    def __init__(self, writing: Writing, sampler: TokenSampler) -> None:
-        self.steps_per_action = sampler.decoding.max_new_tokens
-        self._writing, self._sampler, self._closing_tokens = writing, sampler, sampler.endings.closing_tokens()
+    def __init__(self, writing: Writing, policy: TopKPolicy, batch_size: int) -> None:
+        self.steps_per_action, self._batch_size = policy.decoding.max_new_tokens, batch_size
+        self._writing, self._policy, self._closing_tokens = writing, policy, policy.endings.closing_tokens()
 
     def fill(self, recorder: Recorder, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
-        sampler, unread, long_prompts, long_completions = self._sampler, iter(episodes), 0, 0
+        policy, unread, long_prompts, long_completions = self._policy, iter(episodes), 0, 0
         is_candidate: list[bool] = []
-        while group := list(itertools.islice(unread, _BATCHES_AT_ONCE * sampler.batch_size)):
-            prompts = [prompt for episode in group for prompt in prompts_of(episode, sampler.model)]
+        while group := list(itertools.islice(unread, _BATCHES_AT_ONCE * self._batch_size)):
+            prompts = [prompt for episode in group for prompt in prompts_of(episode, policy.model)]
             written = [turn for episode in group for turn in self._turns(episode)]
-            completions = sampler.follow([tokens for tokens, _ in prompts], [tokens for tokens, _ in written], trains)
+            completions = policy.follow(
+                [tokens for tokens, _ in prompts], [tokens for tokens, _ in written], trains, self._batch_size
+            )
             long_prompts += sum(is_cut for _, is_cut in prompts)
             long_completions += sum(is_cut for _, is_cut in written)
             turns = iter(completions)
@@ -38,9 +40,7 @@ class TokenFiller:
                 recorder.add_episode(steps, [max(action, 0) for action in actions])
                 is_candidate += [action >= 0 for action in actions]
         if long_prompts:
-            warn(
-                f"{long_prompts} logged prompts lose their beginning, to fit {sampler.model.max_prompt_tokens} tokens."
-            )
+            warn(f"{long_prompts} logged prompts lose their beginning, to fit {policy.model.max_prompt_tokens} tokens.")
         if long_completions:
             warn(
                 f"{long_completions} logged completions are longer than Decoding.max_new_tokens, "
@@ -54,7 +54,7 @@ class TokenFiller:
 
     def _tokens(self, episode: LoggedEpisode, action: str) -> tuple[list[int], bool]:
         """Ends a completion as sampling would have, and returns whether its text had to be cut."""
-        model, limit = self._sampler.model, self.steps_per_action
+        model, limit = self._policy.model, self.steps_per_action
         tokens = model.tokenizer.plain_tokens(action if episode.is_completion else action.rstrip("\n"))
         model.warn_of_unknown_words("logged completion", action, tokens)
         if not (closed := tokens + self._closing_tokens):
@@ -64,12 +64,12 @@ class TokenFiller:
 
 def prompts_of(episode: LoggedEpisode, model: LanguageModel) -> Iterator[tuple[np.ndarray, bool]]:
     """Tokenizes the context of each action: the prompt, or the dialogue so far with a line for each turn."""
+    if episode.is_completion:
+        yield from map(model.tokenize, episode.prompts())
+        return
     for name, texts in (("observations", episode.observations), ("actions", episode.actions)):
         if not all(isinstance(text, str) for text in texts):
             raise UserError(f"{episode.place}: the field {name} must hold strings, for a language model to read.")
-    if episode.is_completion:
-        yield model.tokenize(episode.observations[0])
-        return
     history = ""
     for observation, action in zip(episode.observations, [*episode.actions, *[""] * _goes_on(episode)], strict=False):
         history += _line(observation) if observation else ""

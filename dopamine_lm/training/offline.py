@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
 from dopamine_lm.acting.decoding import padded_length
 from dopamine_lm.acting.recorder import Recorder
+from dopamine_lm.acting.top_k_policy import TopKPolicy
 from dopamine_lm.config import settings
 from dopamine_lm.data.dataset import Dataset, Subset
 from dopamine_lm.data.episodes import LoggedEpisode
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import Unbound, UserError
 from dopamine_lm.learning.offline_losses import CloningLoss
+from dopamine_lm.learning.turn_losses import SupervisedLoss
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.progress import Display
+from dopamine_lm.tasks.turns import Turns
 from dopamine_lm.tasks.writing import Writing
 from dopamine_lm.training import tuning
 from dopamine_lm.training.agent import Agent
@@ -25,6 +28,7 @@ from dopamine_lm.training.evaluation import Evaluator, on_lanes
 from dopamine_lm.training.held_out import HeldOutEvaluator
 from dopamine_lm.training.logged_steps import StepFiller
 from dopamine_lm.training.logged_tokens import TokenFiller, prompts_of
+from dopamine_lm.training.logged_turns import TurnFiller
 from dopamine_lm.training.starting import TO_CONTINUE
 from dopamine_lm.training.trainer import AgentTraining
 from dopamine_lm.utils.machine_memory import TooLarge
@@ -50,7 +54,7 @@ class OfflineSetup(NamedTuple):
     filler: Filler
     clip_rewards: bool
     evaluator: Evaluator | None  # with None, the run evaluates on held-out episodes
-    beta: float | None = None  # Decoding.beta, where a language model learns
+    beta: float | None = None  # Decoding.beta, where a head tilts a language model
 
 
 def setup_for_steps(
@@ -72,13 +76,19 @@ def setup_for_tokens(
     except Unbound:
         task = None
     decoding, model = tuning.decoding_and_model()
-    episodes = dataset.episodes(dataset.split(holds_out=False)[0])
-    longest = max(padded_length(len(tokens)) for episode in episodes for tokens, _ in prompts_of(episode, model))
-    writing = Writing(model, decoding, longest)
-    dqn, sampler = tuning.agent_and_sampler(writing, batch_size)
+    filler: Filler
+    if tuning.uses_lora():
+        turns, beta = Turns(model, decoding), None
+        dqn, sampler = tuning.agent_and_sampler(turns, batch_size, dataset.has_rewards)
+        filler = TurnFiller(turns, isinstance(dqn.learner.objective.loss, SupervisedLoss))
+    else:
+        episodes = dataset.episodes(dataset.split(holds_out=False)[0])
+        longest = max(padded_length(len(tokens)) for episode in episodes for tokens, _ in prompts_of(episode, model))
+        writing, beta = Writing(model, decoding, longest), decoding.beta
+        dqn, sampler = tuning.agent_and_sampler(writing, batch_size)
+        filler = TokenFiller(writing, cast(TopKPolicy, sampler.policy), batch_size)
     settings.report_ignored("DQNAgent", ["epsilon_eval", "temperature"], "a language model samples by Decoding")
-    filler = TokenFiller(writing, sampler)
-    return OfflineSetup(dqn, filler, clip_rewards, task and on_prompts(task, sampler), decoding.beta)
+    return OfflineSetup(dqn, filler, clip_rewards, task and on_prompts(task, sampler), beta)
 
 
 def build_training(
@@ -87,8 +97,8 @@ def build_training(
     training, held_out = dataset.split(holds_out=setup.evaluator is None)
     if saved and saved.training().get("collector", {}).get("data", dataset.digest) != dataset.digest:
         raise UserError(f"The run was made with another data set. Restore that {TO_CONTINUE}")
-    if not isinstance(setup.dqn.learner.objective.loss, CloningLoss):
-        dataset.require_rewards("every loss but CloningLoss")
+    if not isinstance(setup.dqn.learner.objective.loss, CloningLoss | SupervisedLoss):
+        dataset.require_rewards("every loss but CloningLoss and SupervisedLoss")
     settings.report_ignored("DQNAgent", _ONLY_ONLINE, "this run learns from a data set, and a step is an update")
     settings.report_ignored("DQNAgent", ["replay_capacity"], "replay takes the data set's size")
     if setup.evaluator:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dopamine_lm.acting.decoding import TokenSampler
+from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.acting.players import Players
 from dopamine_lm.acting.policy import Policy
 from dopamine_lm.data.json_files import opener
@@ -61,15 +61,16 @@ def played(lanes: Lanes, seeds: range, policy: Policy | None, scripted: bool, ep
         yield {**record, "terminated": steps[-1].terminal, **offers}
 
 
-def sampled(task: Generation, sampler: TokenSampler, seeds: range, beta: float | None) -> Generator[Record, None, None]:
+def sampled(task: Generation, sampler: Sampler, seeds: range, beta: float | None) -> Generator[Record, None, None]:
     """Samples completions of the training prompts, in turn."""
     at_once = _BATCHES_AT_ONCE * sampler.batch_size
     for start in range(0, len(seeds), at_once):
         own = seeds[start : start + at_once]
         rows = [task.train[seed % len(task.train)] for seed in own]
-        completions = sampler.complete([row["prompt"] for row in rows], own[0], beta)
+        completions = sampler.complete([row["prompt"] for row in rows], own[0], beta=beta)
         for row, completion, reward in zip(rows, completions, task.score(rows, completions), strict=True):
-            yield {"prompt": row["prompt"], "completion": completion.text, "reward": reward}
+            if reward is not None:
+                yield {"prompt": row["prompt"], "completion": completion.text, "reward": reward}
 
 
 def write_dataset(path: Path, records: Iterable[Record]) -> dict[str, Any]:
@@ -81,6 +82,8 @@ def write_dataset(path: Path, records: Iterable[Record]) -> dict[str, Any]:
             rewards = record.get("rewards") or [record["reward"]]
             returns.append(sum(rewards))
             transitions += len(rewards)
+        if not returns:
+            raise UserError("No completion got a reward, so there is nothing to write.")
     return {"episodes": len(returns), "transitions": transitions, "mean_return": statistics.fmean(returns)}
 
 

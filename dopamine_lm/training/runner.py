@@ -110,7 +110,8 @@ class Runner:
                 training = self._offline_training(Dataset(self._dataset), folder, checkpoint, seed, resources)
             elif self._generation:
                 with seeded(seed):
-                    training = build_training(self._generation(), self._num_envs, seed, self._clip_rewards)
+                    steps = self._schedule.num_iterations * self._schedule.training_steps
+                    training = build_training(self._generation(), self._num_envs, seed, self._clip_rewards, steps)
             else:
                 training = self._lane_training(folder, checkpoint is None, seed, resources)
             self._experiment(folder, checkpoint, seed, training).run()
@@ -156,7 +157,7 @@ class Runner:
             require_same_experiment(folder, saved, effective, training)
             experiment.restore(saved)
         elif self._init_from is not None and isinstance(training, AgentTraining):
-            initialize_weights(training.agent, self._init_from, self._init_checkpoint)
+            initialize_weights(training.agent, self._init_from, self._init_checkpoint, effective)
         folder.write_config(settings.as_gin(effective))
         return experiment
 

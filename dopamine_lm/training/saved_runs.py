@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dopamine_lm.acting.decoding import TokenSampler
+from dopamine_lm.acting.decoding import Decoding, Sampler
 from dopamine_lm.acting.policy import Policy
 from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.acting.tuned_model import TunedModel
@@ -19,7 +19,12 @@ from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.envs.factory import for_evaluation, for_video
 from dopamine_lm.envs.lanes import Lanes, logged_info
 from dopamine_lm.envs.spec import EnvSpec
-from dopamine_lm.errors import Unbound, UserError
+from dopamine_lm.errors import Unbound, UserError, warn
+from dopamine_lm.lm.export import export_merged
+from dopamine_lm.lm.families import Use
+from dopamine_lm.lm.recorded import recorded_model
+from dopamine_lm.networks.lora import saved_adapters
+from dopamine_lm.networks.transformer import TransformerEncoder
 from dopamine_lm.tasks.factory import create_task
 from dopamine_lm.tasks.task import TaskSettings
 from dopamine_lm.tasks.transcript import Transcript
@@ -88,8 +93,12 @@ class AgentRun:
 class WritingRun:
     """A run that tunes a language model. Without a sampler, it can only collect, from the untuned model."""
 
-    def __init__(self, sampler: TokenSampler | None) -> None:
+    def __init__(self, sampler: Sampler | None) -> None:
         self._sampler: Any = sampler
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._sampler.model.tokenizer.has_chat_template)
 
     def loaded(self) -> TunedModel:
         return TunedModel(self._sampler)
@@ -142,7 +151,7 @@ def evaluate(
     evaluation.warn_of_copies()
     returns = [outcome.score for outcome in evaluation.outcomes]
     return {
-        "mean_return": sum(returns) / episodes if returns else None,
+        "mean_return": sum(returns) / len(returns) if returns else None,
         "returns": returns,
         "lengths": [outcome.length for outcome in evaluation.outcomes],
         **({"distinct_episodes": evaluation.distinct_episodes} if evaluation.distinct_episodes else {}),
@@ -162,6 +171,13 @@ def collect(
         contextlib.closing(run.records(range(first_seed, first_seed + episodes), scripted, epsilon)) as records,
     ):
         return write_dataset(output, records)
+
+
+def export(weights: Mapping[str, np.ndarray], output: Path) -> None:
+    decoding, model = Decoding(), bound_arguments(TransformerEncoder, "model_name", "revision")
+    if decoding.beta is not None or decoding.stop_strings:
+        warn("An exported model is the adapted one as it is, without Decoding.beta and Decoding.stop_strings.")
+    export_merged(recorded_model("TransformerEncoder", **model, use=Use.ADAPT), saved_adapters(weights), output)
 
 
 def _runner(parameter: str) -> Any:

@@ -1,0 +1,24 @@
+"""`dopamine-lm export`."""
+
+from absl import flags
+
+from dopamine_lm import api
+from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, encodable
+from dopamine_lm.errors import UserError
+from dopamine_lm.training.configuration import Config
+
+SUMMARY = "Write a model that was tuned with LoRA as a Hugging Face folder."
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    define_run_flags(values)
+    define_checkpoint_flag(values)
+    flags.DEFINE_string("output", None, "The folder to make.", flag_values=values)
+
+
+def run(values: flags.FlagValues) -> None:
+    if not values.output:
+        raise UserError("--output is required: it names the folder to make.")
+    config = Config.read((), values.gin_bindings, values.trust_code)
+    api.export(values.base_dir, config, values.checkpoint, values.output)
+    print(encodable(f"Wrote {values.output}."))

@@ -1,0 +1,83 @@
+"""The backbone of the families that run on our own decoder."""
+
+import functools
+
+import tensorflow as tf
+
+from dopamine_lm.errors import UserError
+from dopamine_lm.lm.architectures import Stored, read_architecture
+from dopamine_lm.lm.causal_model import CausalModel, positions_of
+from dopamine_lm.lm.families import Use, length_limit
+from dopamine_lm.lm.model_files import ModelFiles, require_room
+from dopamine_lm.lm.tokenizer import Tokenizer
+from dopamine_lm.lm.weight_files import WeightFiles
+from dopamine_lm.utils.padding import PADDING
+from dopamine_lm.utils.scope import building
+
+
+class CausalBackbone:
+    has_encoder = False
+
+    def __init__(self, files: ModelFiles, max_length: int | None, dtype_policy: str, frozen: bool) -> None:
+        self.files, self.name = files, files.name
+        self.architecture = read_architecture(files.name, files.config)
+        self.config = config = self.architecture.config
+        self.width: int = config.hidden_size
+        self.vocabulary_size: int = config.vocab_size
+        self.num_layers: int = config.num_hidden_layers
+        self.max_length = length_limit(files.name, max_length, getattr(config, "max_position_embeddings", None))
+        self.tokenizer = Tokenizer(files, config, self.max_length)
+        self._compute_dtype = dtype_policy.removeprefix("mixed_")
+        self._matrix_dtype = tf.as_dtype(self._compute_dtype if frozen else "float32")
+        require_room(files.name, self.architecture.num_weights, self._matrix_dtype.size)
+
+    @property
+    def token_embeddings(self) -> tf.Variable:
+        return self.model.weights["embeddings"]
+
+    def hidden_states(self, tokens: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        model, positions = self.model, positions_of(tf.where(tf.cast(mask, tf.bool), tokens, PADDING))
+        return model.final_states(model.run(model.embed(tokens, positions), positions)[0])
+
+    def class_logits(self, tokens: tf.Tensor, types: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        """As in PyTorch, the classifier reads the last token that is not the model's padding token."""
+        counts = tf.cast(mask, tf.bool)
+        if self.config.pad_token_id is not None:
+            counts &= tokens != self.config.pad_token_id
+        last = tf.reduce_max(tf.where(counts, tf.range(tf.shape(tokens)[1]), 0), axis=1)
+        return tf.gather(self.hidden_states(tokens, mask), last, batch_dims=1) @ self.model.weights["score"]
+
+    def top_variables(self, layers: int | None) -> dict[str, tf.Variable]:
+        blocks = range(self.num_layers - (layers or 0), self.num_layers)
+        top = ("final_norm", *(f"{block}/" for block in blocks))
+        weights = self.model.weights.items()
+        return {name: each for name, each in weights if name != "output" and (layers is None or name.startswith(top))}
+
+    @functools.cached_property
+    def model(self) -> CausalModel:
+        stored, wanted = WeightFiles(self.files), dict(self.architecture.tensors)
+        if self.files.use in (Use.ENCODE, Use.CLASSIFY):
+            wanted.pop("output", None)
+        elif "lm_head.weight" in stored.shapes:  # PyTorch prefers it to the embeddings, whatever the config says
+            wanted["output"] = wanted["embeddings"]._replace(name="lm_head.weight")
+        if self.files.use is Use.CLASSIFY:
+            wanted["score"] = Stored("score.weight", (self.config.num_labels, self.width), is_transposed=True)
+        if lacking := [each.name for each in wanted.values() if each.name not in stored.shapes]:
+            raise UserError(
+                f"The checkpoint of {self.name} lacks {len(lacking)} tensors that we use: {', '.join(lacking[:3])}"
+            )
+        with building():
+            weights = {name: self._variable(stored, tensor) for name, tensor in wanted.items()}
+        return CausalModel(self.architecture, weights, self._compute_dtype)
+
+    def _variable(self, stored: WeightFiles, tensor: Stored) -> tf.Variable:
+        if stored.shapes[tensor.name] != tensor.shape:
+            raise UserError(
+                f"The weights of {self.name} cannot be loaded: the tensor {tensor.name} has the shape "
+                f"{stored.shapes[tensor.name]}, and its config.json needs {tensor.shape}."
+            )
+        value = stored.read(tensor.name)
+        if not value.dtype.is_floating:
+            raise UserError(f"The weights of {self.name} cannot be loaded: {tensor.name} is {value.dtype.name}.")
+        value = tf.transpose(value) if tensor.is_transposed else value
+        return tf.Variable(tf.cast(value, self._matrix_dtype if len(tensor.shape) == 2 else tf.float32))

@@ -1,0 +1,167 @@
+"""One decoder for Llama, Mistral, Qwen, Gemma, BLOOM and GPT-2, which an `Architecture` tells apart.
+
+B is the batch size, N the count of new tokens, S the count of keys, W the width and D a head's width. Only the
+products with the large matrices are in the compute dtype. All else is float32, so that nothing overflows.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.lm.architectures import ACTIVATIONS, Architecture, Attention
+from dopamine_lm.utils.padding import PADDING
+
+LORA_SCALE = 2.0  # alpha / rank
+
+Weights = Mapping[str, Any]  # by the names of `Architecture.tensors`. A layer's LoRA adapter is 'NAME.a' and 'NAME.b'.
+
+
+class Cache(NamedTuple):
+    """A window of fixed length that slides by each new token, so that every step has the same shapes."""
+
+    positions: tf.Tensor  # [B, S], and PADDING in an empty slot
+    layers: list[tuple[tf.Tensor, tf.Tensor]]  # each block's keys and values, [B, key heads, S, D]
+
+    def with_room(self, tokens: int | tf.Tensor) -> "Cache":
+        layers = tf.nest.map_structure(lambda each: tf.pad(each, [[0, 0], [0, 0], [tokens, 0], [0, 0]]), self.layers)
+        return Cache(tf.pad(self.positions, [[0, 0], [tokens, 0]], constant_values=PADDING), layers)
+
+    def next_positions(self) -> tf.Tensor:
+        return tf.reduce_max(self.positions, axis=1, keepdims=True) + 1
+
+
+def positions_of(tokens: tf.Tensor) -> tf.Tensor:
+    """Numbers [B, N] tokens from 0. Padding, on either side, takes no position."""
+    is_token = tokens != PADDING
+    return tf.where(is_token, tf.cumsum(tf.cast(is_token, tf.int32), axis=1, exclusive=True), PADDING)
+
+
+class CausalModel:
+    def __init__(self, architecture: Architecture, weights: Weights, dtype: str) -> None:
+        self.architecture, self.weights, self._dtype = architecture, weights, dtype
+        # All blocks share one compiled function. XLA would take many times as long over the whole model.
+        self._compiled_block = tf.function(self._block, jit_compile=True, autograph=False)
+
+    def embed(self, tokens: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+        """Maps [B, N] to [B, N, W]."""
+        states = _rows(self.weights["embeddings"], tokens) * self.architecture.embedding_scale
+        if "positions" in self.weights:
+            states += _rows(self.weights["positions"], positions)
+        return self._norm(self.weights, "embedding_norm", states)
+
+    def run(
+        self,
+        states: tf.Tensor,
+        positions: tf.Tensor,
+        cache: Cache | None = None,
+        blocks: Sequence[int] | None = None,
+        adapters: Weights | None = None,
+        compiled: bool = False,
+    ) -> tuple[tf.Tensor, Cache]:
+        """Passes [B, N, W] through the blocks, by default all. A given cache must have room for N more tokens."""
+        keys = positions if cache is None else _slid(cache.positions, positions, axis=1)
+        geometry = functools.cache(functools.partial(self._geometry, positions, keys))
+        weights, layers = {**self.weights, **(adapters or {})}, []
+        for index, block in enumerate(range(len(self.architecture.attention)) if blocks is None else blocks):
+            own = {
+                name.removeprefix(f"{block}/"): tf.convert_to_tensor(weight)
+                for name, weight in weights.items()
+                if name.startswith(f"{block}/")
+            }
+            inputs = (own, states, *geometry(self.architecture.attention[block]), cache and cache.layers[index])
+            states, layer = (self._compiled_block if compiled else self._block)(*inputs)
+            layers.append(layer)
+        return states, Cache(keys, layers)
+
+    def final_states(self, states: tf.Tensor) -> tf.Tensor:
+        return self._norm(self.weights, "final_norm", states)
+
+    def logits(self, final_states: tf.Tensor) -> tf.Tensor:
+        """Maps [B, W] to [B, vocabulary]."""
+        output = tf.cast(self.weights.get("output", self.weights["embeddings"]), self._dtype)
+        logits = tf.cast(tf.matmul(tf.cast(final_states, self._dtype), output, transpose_b=True), tf.float32)
+        cap = self.architecture.logit_cap
+        return cap * tf.tanh(logits / cap) if cap else logits
+
+    def _geometry(self, queries: tf.Tensor, keys: tf.Tensor, attention: Attention) -> tuple[tf.Tensor, Any]:
+        """Returns what is added to the scores, [B, heads or 1, N, S], and the rotary cosines and sines if any."""
+        distance = queries[:, None, :, None] - keys[:, None, None, :]
+        is_seen = (keys[:, None, None, :] != PADDING) & (distance >= 0) & (distance < (attention.window or 2**30))
+        bias = tf.where(is_seen, 0.0, -1e30)  # finite, because a row of padding sees nothing
+        if slopes := self.architecture.alibi_slopes:
+            bias -= np.array(slopes, np.float32)[:, None, None] * tf.cast(distance, tf.float32)
+        if not attention.frequencies:
+            return bias, None
+        angles = tf.cast(queries, tf.float32)[:, None, :, None] * np.array(attention.frequencies, np.float32)
+        return bias, (tf.cos(angles), tf.sin(angles))
+
+    def _block(self, weights: Weights, states: tf.Tensor, bias: tf.Tensor, rotation: Any, past: Any) -> Any:
+        linear, norm = functools.partial(self._linear, weights), functools.partial(self._norm, weights)
+        attended, layer = self._attention(weights, norm("attention_norm", states), bias, rotation, past)
+        states += norm("attention_output_norm", attended)
+        normed, activate = norm("mlp_norm", states), ACTIVATIONS[self.architecture.activation]
+        hidden = linear("up", normed)
+        hidden = activate(linear("gate", normed)) * hidden if "gate" in weights else activate(hidden)
+        return states + norm("mlp_output_norm", linear("down", hidden)), layer
+
+    def _attention(self, weights: Weights, states: tf.Tensor, bias: tf.Tensor, rotation: Any, past: Any) -> Any:
+        sizes, batch, length = self.architecture, tf.shape(states)[0], tf.shape(states)[1]
+
+        def heads(projected: tf.Tensor) -> tf.Tensor:
+            split = [batch, length, projected.shape[-1] // sizes.head_width, sizes.head_width]
+            return tf.transpose(tf.reshape(projected, split), [0, 2, 1, 3])
+
+        if "qkv" in weights:
+            fused = heads(self._linear(weights, "qkv", states))
+            queries, keys, values = [fused[:, i::3] for i in range(3)] if sizes.interleaves else tf.split(fused, 3, 1)
+        else:
+            queries, keys, values = (heads(self._linear(weights, name, states)) for name in "qkv")
+        queries = _rotated(self._norm(weights, "q_norm", queries), rotation)
+        keys = _rotated(self._norm(weights, "k_norm", keys), rotation)
+        if past is not None:
+            keys, values = _slid(past[0], keys, axis=2), _slid(past[1], values, axis=2)
+        # The query heads that share a key head are read as more rows of it.
+        grouped = [batch, keys.shape[1], sizes.heads // keys.shape[1] * length]
+        scores = tf.matmul(tf.reshape(queries, [*grouped, sizes.head_width]), keys, transpose_b=True)
+        scores = tf.reshape(scores, [batch, sizes.heads, length, -1]) * sizes.attention_scale + bias
+        mixed = tf.matmul(tf.reshape(tf.nn.softmax(scores), [*grouped, -1]), values)
+        mixed = tf.transpose(tf.reshape(mixed, [batch, sizes.heads, length, sizes.head_width]), [0, 2, 1, 3])
+        mixed = tf.reshape(mixed, [batch, length, sizes.heads * sizes.head_width])
+        return self._linear(weights, "o", mixed), (keys, values)
+
+    def _linear(self, weights: Weights, name: str, inputs: tf.Tensor) -> tf.Tensor:
+        rows = tf.reshape(inputs, [-1, inputs.shape[-1]])
+        outputs = tf.cast(tf.cast(rows, self._dtype) @ tf.cast(weights[name], self._dtype), tf.float32)
+        if f"{name}.bias" in weights:
+            outputs += weights[f"{name}.bias"]
+        if f"{name}.a" in weights:
+            outputs += (LORA_SCALE * (rows @ weights[f"{name}.a"])) @ weights[f"{name}.b"]
+        return tf.reshape(outputs, [tf.shape(inputs)[0], tf.shape(inputs)[1], outputs.shape[-1]])
+
+    def _norm(self, weights: Weights, name: str, inputs: tf.Tensor) -> tf.Tensor:
+        """A layer norm where there is a bias, an RMS norm where there is none, or nothing if the family lacks it."""
+        if name not in weights:
+            return inputs
+        if f"{name}.bias" in weights:
+            inputs -= tf.reduce_mean(inputs, axis=-1, keepdims=True)
+        inputs *= tf.math.rsqrt(tf.reduce_mean(tf.square(inputs), axis=-1, keepdims=True) + self.architecture.epsilon)
+        return inputs * (self.architecture.norm_offset + weights[name]) + weights.get(f"{name}.bias", 0.0)
+
+
+def _rows(table: tf.Variable, indices: tf.Tensor) -> tf.Tensor:
+    # After a gather from the variable itself, TensorFlow would copy it at every read.
+    return tf.cast(tf.gather(tf.convert_to_tensor(table), tf.maximum(indices, 0)), tf.float32)
+
+
+def _rotated(heads: tf.Tensor, rotation: Any) -> tf.Tensor:
+    if rotation is None:
+        return heads
+    (cos, sin), (first, second) = rotation, tf.split(heads, 2, axis=-1)
+    return tf.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _slid(window: tf.Tensor, new: tf.Tensor, axis: int) -> tf.Tensor:
+    return tf.concat([window[(*[slice(None)] * axis, slice(tf.shape(new)[axis], None))], new], axis)

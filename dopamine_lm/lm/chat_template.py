@@ -1,0 +1,49 @@
+"""Tokenizes chat messages through a model's own template."""
+
+import datetime
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from dopamine_lm.data.chats import Message
+from dopamine_lm.errors import UserError
+
+_BREAK = "\ufdd0"  # a Unicode noncharacter, which hides a special token's spelling while the template is rendered
+# Some templates write today's date, and a run that continues tomorrow must read the same tokens.
+_DATE = datetime.datetime(2024, 7, 26)
+
+
+def chat_tokens(
+    name: str, tokenizer: Any, special: Sequence[str], messages: list[Message], to_reply: bool
+) -> list[int]:
+    """Only the template writes special tokens. A message that spells one is tokenized as text.
+
+    Args:
+        tokenizer: transformers' own, which renders the template in Jinja's sandbox.
+        to_reply: whether to open the assistant's next message.
+    """
+    if not tokenizer.chat_template:
+        raise UserError(f"{name} has no chat template. Give it plain strings, or use a model that was tuned for chat.")
+    spelling = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '$^'})")
+    hidden = _hidden(messages, spelling)
+    try:
+        text = tokenizer.apply_chat_template(
+            hidden, tokenize=False, add_generation_prompt=to_reply, strftime_now=_DATE.strftime
+        )
+    except Exception as error:  # a template is code, and can raise anything
+        raise UserError(f"The chat template of {name} refused {str(messages)[:200]}: {error}") from None
+    text, options = text.encode(errors="replace").decode(), {"add_special_tokens": False, "verbose": False}
+    if hidden == messages:
+        return list(tokenizer(text, split_special_tokens=False, **options)["input_ids"])
+    tokens = []
+    for index, piece in enumerate(spelling.split(text)):  # texts and special tokens, in turn
+        tokens += tokenizer(piece.replace(_BREAK, ""), split_special_tokens=index % 2 == 0, **options)["input_ids"]
+    return tokens
+
+
+def _hidden(value: Any, spelling: re.Pattern[str]) -> Any:
+    if isinstance(value, dict):
+        return {_hidden(key, spelling): _hidden(item, spelling) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_hidden(item, spelling) for item in value]
+    return spelling.sub(lambda match: _BREAK.join(match[0]), value) if isinstance(value, str) else value

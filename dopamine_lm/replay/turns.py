@@ -1,0 +1,87 @@
+"""Stores whole turns of a language model as their tokens, and caches what its frozen part makes of them."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dopamine_lm.replay.stores import Stack, join_arrays, split_arrays
+from dopamine_lm.utils.padding import PADDING, close_bucket
+
+_CACHE_BYTES = 2**30
+
+
+class Turn(NamedTuple):
+    tokens: np.ndarray  # the prompt's, and then the completion's
+    prompt_length: int
+
+
+class EncodedTurn(NamedTuple):
+    """All of a turn that no update changes. It has L tokens, T of them in its completion, and the model is W wide."""
+
+    tokens: Any  # [L], padded on the right
+    states: Any  # [L, W], the input of the lowest adapted block
+    places: Any  # [T], the places in `tokens` of the completion's, padded on the right
+    prompt_state: Any  # [W], the reference's last hidden state after the prompt
+    log_reference: Any  # the completion's log-probability under the reference
+
+
+def blank_turn(width: int, length: int, written: int) -> EncodedTurn:
+    tokens, places = (np.full(close_bucket(size), PADDING, np.int32) for size in (length, written))
+    states = np.zeros((len(tokens), width), np.float32)
+    return EncodedTurn(tokens, states, places, np.zeros(width, np.float32), np.zeros((), np.float32))
+
+
+class TurnStore:
+    """`encode` must depend on its turn alone. Then the cache can drop any, and checkpoints need only the tokens."""
+
+    blank = Turn(np.zeros(0, np.int32), 0)
+
+    def __init__(self, encode: Callable[[Turn], EncodedTurn], width: int) -> None:
+        self._encode, self._width, self._bytes = encode, width, 0
+        self._cache: collections.OrderedDict[tuple[bytes, int], EncodedTurn] = collections.OrderedDict()
+
+    def batch(self, stacks: Sequence[Stack]) -> EncodedTurn:
+        encoded = {row: self._encoded(turn) for row, (turn,) in enumerate(stacks) if len(turn.tokens)}
+        length = max((len(each.tokens) for each in encoded.values()), default=0)
+        written = max((len(each.places) for each in encoded.values()), default=0)
+        batch = EncodedTurn(*(np.stack([part] * len(stacks)) for part in blank_turn(self._width, length, written)))
+        for row, turn in encoded.items():
+            for column, part in zip(batch, turn, strict=True):
+                column[(row, *map(slice, part.shape))] = part
+        return batch
+
+    def bytes_per_observation(self, observation: Turn) -> int:
+        return 200 + observation.tokens.nbytes  # with its Python objects
+
+    def allocate(self, capacity: int) -> None:
+        self._turns = [self.blank] * (capacity + 1)
+
+    def put(self, slot: int, observation: Turn) -> None:
+        self._turns[slot] = observation
+
+    def get(self, slot: int) -> Turn:
+        return self._turns[slot]
+
+    def take(self, slots: np.ndarray) -> EncodedTurn:
+        batch = self.batch([[self._turns[slot]] for slot in slots.ravel()])
+        return EncodedTurn(*(part.reshape(*slots.shape[:-1], *part.shape[1:]) for part in batch))
+
+    def export(self, slots: np.ndarray) -> dict[str, Any]:
+        tokens, prompt_lengths = zip(*(self._turns[slot] for slot in slots), strict=True)
+        return {**join_arrays(list(tokens)), "prompt_lengths": np.array(prompt_lengths, np.int32)}
+
+    def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
+        for slot, tokens, length in zip(slots, split_arrays(exported), exported["prompt_lengths"], strict=True):
+            self._turns[slot] = Turn(tokens.copy(), int(length))
+
+    def _encoded(self, turn: Turn) -> EncodedTurn:
+        key = (turn.tokens.tobytes(), turn.prompt_length)
+        if key not in self._cache:
+            self._cache[key] = self._encode(turn)
+            self._bytes += self._cache[key].states.nbytes
+        self._cache.move_to_end(key)
+        while self._bytes > _CACHE_BYTES and len(self._cache) > 1:
+            self._bytes -= self._cache.popitem(last=False)[1].states.nbytes
+        return self._cache[key]

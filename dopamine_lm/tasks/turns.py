@@ -1,0 +1,51 @@
+"""Writing with Lora, where a step is a whole turn. Replay keeps the prompt and its completion together, as a state."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dopamine_lm.acting.decoding import Completion, Decoding
+from dopamine_lm.acting.memory import FrameStack
+from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.errors import UserError
+from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.replay.turns import Turn, TurnStore
+from dopamine_lm.tasks.task import Task, TaskSettings
+
+
+class Turns(NamedTuple):
+    """Takes an environment's place when an agent is built."""
+
+    model: LanguageModel
+    decoding: Decoding
+
+    def episode(self, turns: Sequence[Completion], rewards: Sequence[float]) -> tuple[list[TimeStep], list[int]]:
+        """Returns the steps and the one action of an episode of one turn."""
+        (turn,), (reward,) = turns, rewards
+        state: Any = Turn(np.concatenate([turn.prompt, turn.tokens], dtype=np.int32), len(turn.prompt))
+        blank: Any = TurnStore.blank
+        return [TimeStep(state), TimeStep(blank, reward=reward, terminal=True, last=True)], [0]
+
+    def steps(self, turn: Completion) -> int:
+        return 1
+
+
+def turns_task(turns: Turns, settings: TaskSettings, seed: int) -> Task:
+    if settings.memory:
+        raise UserError("DQNAgent.memory needs an environment with text observations. Set it to None.")
+    assert settings.encoder is not None
+    new_network = functools.partial(QNetwork, settings.encoder, settings.head, 1, lambda states: states)
+    network = new_network(seed)
+    return Task(
+        None,
+        1,
+        1,
+        network,
+        new_network,
+        functools.partial(TurnStore, network.encoder.encode, turns.model.backbone.width),
+        functools.partial(FrameStack, (TurnStore.blank,), np.ones(1, bool), None),
+        supports=frozenset(["longest_random_repeat"]),  # which a run that writes reports as having no effect
+    )
