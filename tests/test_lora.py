@@ -1,7 +1,6 @@
 """generation/lora.gin: the model's own logits as Q, learning from files, and export."""
 
 import json
-import types
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.learning.turn_losses import PathConsistencyLoss, SupervisedLoss
 from dopamine_lm.lm.causal_model import positions_of
 from dopamine_lm.networks.distributions import Values
+from dopamine_lm.networks.lora import TurnScores
 from dopamine_lm.replay import turns
 from dopamine_lm.replay.turns import Turn, TurnStore
 
@@ -75,13 +75,17 @@ def tuned(tmp_path_factory, tiny_model):
 
 
 def test_the_losses_on_paper():
-    scores = types.SimpleNamespace(log_policy=tf.constant([-6.0, -1.0]), lengths=tf.constant([3.0, 1.0]))
+    values, advantage = tf.Variable([0.25, 1.5]), tf.Variable([0.25, 0.5])
     batch = dlm.Batch(None, None, None, tf.constant([1.0, 0.0]), None, None, None, tf.constant([1.0, 0.5]))
 
     def online(states, training):
-        return Values(tf.constant([[0.5], [2.0]]), features=scores)
+        scores = TurnScores(None, advantage * 1, tf.constant([-6.0, -1.0]), tf.constant([3.0, 1.0]))
+        return Values((values + advantage)[:, None], state_values=values, features=scores)
 
-    assert float(PathConsistencyLoss()(online, None, batch, None)[0]) == (0.25 + 0.5 * 4) / 2
+    with tf.GradientTape() as tape:
+        loss = PathConsistencyLoss(negative_weight=0.25)(online, None, batch, None)[0]
+    assert float(loss) == (0.5**2 + 0.5 * 2**2) / 2
+    assert np.array(tape.gradient(loss, [values, advantage])).tolist() == [[-0.5, 1], [-0.5, 0.25]]
     assert float(SupervisedLoss()(online, None, batch, None)[0]) == (2 + 0.5 * 1) / 2
 
 
@@ -191,7 +195,7 @@ def test_logged_rewards_lead_to_the_policy_that_the_kl_weight_defines(tiny_model
         "Decoding.max_new_tokens": 1,
         "Lora.kl_weight": 0.5,
         "Dataset.held_out_fraction": 0,
-        "Runner.training_steps": 300,
+        "Runner.training_steps": 600,
     }
     tuned, untuned = adapted_logits(learn_from(tmp_path / "run", tiny_model("llama"), records, changes), [4])
     gains = (tuned - untuned)[0, list(words)]

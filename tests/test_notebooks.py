@@ -20,7 +20,7 @@ def code_cells(path):
 
 
 def test_the_notebooks_install_alike_and_hold_no_output():
-    assert len(NOTEBOOKS) == 6 and len({"".join(code_cells(path)[0]["source"]) for path in NOTEBOOKS}) == 1
+    assert len(NOTEBOOKS) == 7 and len({"".join(code_cells(path)[0]["source"]) for path in NOTEBOOKS}) == 1
     assert not any(cell["outputs"] for path in NOTEBOOKS for cell in code_cells(path))
 
 
@@ -31,7 +31,8 @@ def test_a_notebook_runs_with_each_cell_twice(path, tmp_path, monkeypatch):
     import nbformat
 
     notebook = nbformat.read(path, 4)
-    budget = "ITERATIONS, STEPS = 2, " + ("820" if "atari" in path.name else "560")  # just past the warm-up
+    steps = {"2_atari": 820, "7_chat_model": 16}.get(path.stem, 560)  # just past the warm-up
+    budget = f"ITERATIONS, STEPS = 2, {steps}"
     for cell in notebook.cells:
         cell.source = re.sub(r"ITERATIONS, STEPS = .*", budget, cell.source)
     assert sum(budget in cell.source for cell in notebook.cells) == 1

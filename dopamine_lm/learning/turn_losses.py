@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import PositiveFraction
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.losses import LossOutput, weighted
 from dopamine_lm.networks.lora import TurnHead
@@ -17,18 +18,28 @@ class PathConsistencyLoss:
     """The squared gap in V(s) + kl_weight * (log π - log p) = reward (Nachum et al. 2017).
 
     The policy that maximizes the reward minus kl_weight * KL closes it for every turn, whoever wrote that turn.
+
+    Args:
+        negative_weight: how much the adapters learn from a turn that earned less than its Q-value. At 1, pushing down
+            old failures moves probability to text that was never tried, and training can collapse. The optimum,
+            where every gap is 0, is the same for any weight.
     """
 
     needs_target = False
 
-    def __init__(self) -> None:
-        """It has no settings."""
+    def __init__(self, negative_weight: PositiveFraction = 0.1) -> None:
+        self._negative_weight = negative_weight
 
     def require_head(self, head: Any) -> None:
         _require_lora(self, head)
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
-        q_values = online(batch.observations, training=True).q_values[:, 0]
+        now = online(batch.observations, training=True)
+        advantage = now.features.advantage
+        is_short = batch.rewards < now.q_values[:, 0]
+        # The same value, with a smaller gradient where the reward fell short. V learns from every turn alike.
+        advantage += tf.where(is_short, 1 - self._negative_weight, 0.0) * (tf.stop_gradient(advantage) - advantage)
+        q_values = now.state_values + advantage
         return weighted(tf.square(batch.rewards - q_values), q_values, batch)
 
 

@@ -115,8 +115,9 @@ class Tokenizer:
         settings, loader = self._files.settings("tokenizer_config.json"), transformers.AutoTokenizer
         options: dict[str, Any] = {"config": self._config, "trust_remote_code": False}
         is_list = isinstance(settings.get("extra_special_tokens"), list)
-        if is_list or "backend" in settings or settings.get("tokenizer_class") == "TokenizersBackend":
-            # Saved by transformers 5, whose tokenizer.json says it all, and whose settings our version misreads.
+        is_version_5 = is_list or "backend" in settings or settings.get("tokenizer_class") == "TokenizersBackend"
+        if is_version_5 or (self._files.runs_on_own_decoder and (self._files.folder / "tokenizer.json").exists()):
+            # tokenizer.json says it all. Our version misreads version 5's settings, and its Llama needs sentencepiece.
             loader, options = transformers.PreTrainedTokenizerFast, {"extra_special_tokens": {}} if is_list else {}
         try:
             with quiet_transformers():

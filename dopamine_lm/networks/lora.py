@@ -34,7 +34,7 @@ class TurnScores(NamedTuple):
     lengths: tf.Tensor  # [B], of the completions
 
 
-@configurable("model")
+@configurable("model", "jit_compile")
 class Lora(keras.layers.Layer):
     """Adapts every linear layer of the top blocks.
 
@@ -46,13 +46,14 @@ class Lora(keras.layers.Layer):
     def __init__(
         self,
         model: LanguageModel,
+        jit_compile: bool,
         rank: PositiveCount = 8,
         blocks: PositiveCount | Literal["all"] | None = None,
         kl_weight: Positive = 0.03,
     ) -> None:
         super().__init__(autocast=False)
         self.backbone: Any = model.backbone
-        total, self.kl_weight, self.jit_compile = self.backbone.num_layers, kl_weight, True
+        total, self.kl_weight, self._jit_compile = self.backbone.num_layers, kl_weight, jit_compile
         count = total if isinstance(blocks, str) else blocks or min(total, _DEFAULT_BLOCKS)
         if count > total:
             raise UserError(f"Lora.blocks is {count}, and {self.backbone.name} has {total}.")
@@ -94,15 +95,14 @@ class Lora(keras.layers.Layer):
         self, tokens: tf.Tensor, positions: tf.Tensor, cache: Cache | None = None
     ) -> tuple[tf.Tensor, Cache]:
         model = self.backbone.model
-        return model.run(model.embed(tokens, positions), positions, cache, self._frozen_blocks, None, self.jit_compile)
+        return model.run(model.embed(tokens, positions), positions, cache, self._frozen_blocks, None, self._jit_compile)
 
     def run_adapted(
         self, states: tf.Tensor, positions: tf.Tensor, adapters: Weights, cache: Cache | None = None
     ) -> tuple[tf.Tensor, Cache]:
         """Returns the last hidden states."""
         model = self.backbone.model
-        compiled = self.jit_compile and not states.shape.is_fully_defined()  # an update is compiled as a whole
-        states, cache = model.run(states, positions, cache, self._adapted_blocks, adapters, compiled)
+        states, cache = model.run(states, positions, cache, self._adapted_blocks, adapters, self._jit_compile)
         return model.final_states(states), cache
 
     def encode(self, turn: Turn) -> EncodedTurn:
@@ -116,8 +116,9 @@ class Lora(keras.layers.Layer):
         )
 
     def call(self, turns: EncodedTurn) -> TurnScores:
-        last, _ = self.run_adapted(turns.states, positions_of(turns.tokens), self.adapters)
-        log_policy = self._log_probability(last, turns.tokens, turns.places)
+        model = self.backbone.model  # its blocks are not compiled one by one, because an update is compiled whole
+        states, _ = model.run(turns.states, positions_of(turns.tokens), None, self._adapted_blocks, self.adapters)
+        log_policy = self._log_probability(model.final_states(states), turns.tokens, turns.places)
         lengths = tf.reduce_sum(tf.cast(turns.places != PADDING, tf.float32), axis=1)
         return TurnScores(turns.prompt_state, self.kl_weight * (log_policy - turns.log_reference), log_policy, lengths)
 

@@ -65,12 +65,16 @@ class Reward:
         sums, is_unscored = np.nansum(self._weights[:, None] * values, axis=0), np.ravel(np.isnan(values).all(axis=0))
         return [None if unscored else total for total, unscored in zip(sums.tolist(), is_unscored, strict=True)]
 
+    def _log_metric(self, name: str, value: float) -> None:
+        if math.isfinite(value):  # the mean of no samples is NaN, which JSON cannot hold
+            self.metrics.add(f"reward/{name}", float(value))
+
     def _arguments(self, rows: Sequence[Row], texts: Sequence[str], tokens: Sequence[Sequence[int]]) -> dict[str, Any]:
         """Makes new lists for each function, because it may change them."""
         return {
             "completion_ids": [list(each) for each in tokens],
             "trainer_state": copy.copy(self.progress),
-            "log_metric": lambda name, value: self.metrics.add(f"reward/{name}", float(value)),
+            "log_metric": self._log_metric,
             "log_extra": lambda column, values: self.extras.update({column: list(values)}),
             **{column: [row.get(column) for row in rows] for column in self._columns},
             "prompts": [copy.deepcopy(row["prompt"]) for row in rows],

@@ -92,7 +92,7 @@ def decoding_and_model() -> tuple[Decoding, LanguageModel]:
 
 def _layers(model: LanguageModel) -> dict[str, Any]:
     if uses_lora():
-        return {"encoder": functools.partial(Lora, model), "head": TurnHead}
+        return {"encoder": functools.partial(Lora, model, _agent("jit_compile")), "head": TurnHead}
     head: Any = functools.partial(TokenHead, model=model)
     if _agent("head") is ImplicitHead:
         head = functools.partial(ImplicitHead, make_head=head)
@@ -115,7 +115,6 @@ def _loss_of_turns(has_rewards: bool) -> dict[str, Any]:
 def _sampler(writing: Writing | Turns, network: QNetwork, batch_size: int) -> Sampler:
     if isinstance(writing, Writing):
         return Sampler(TopKPolicy(writing.model, network, writing.decoding, _agent("jit_compile")), batch_size)
-    network.encoder.jit_compile = _agent("jit_compile")
     return Sampler(LoraPolicy(writing.model, network, writing.decoding), batch_size)
 
 
