@@ -113,7 +113,7 @@ def test_sampling_and_learning_see_the_same_model_as_a_whole_pass(tuned):
         assert completion.log_likelihood == pytest.approx(log_p[taken].sum(), abs=1e-4)
         assert completion.kl == pytest.approx((np.exp(log_pi) * (log_pi - log_p)).sum(), abs=1e-4)
         advantage = float(values.q_values[row, 0] - values.state_values[row])
-        assert advantage == pytest.approx(0.03 * (log_pi - log_p)[taken].sum(), abs=1e-5)
+        assert advantage == pytest.approx(0.01 * (log_pi - log_p)[taken].sum(), abs=1e-5)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.5, 3])

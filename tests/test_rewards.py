@@ -165,3 +165,10 @@ def test_a_decoder_scores_a_chat_through_its_template_and_an_encoder_its_words(t
     assert reward(chats, replies)[0] == pytest.approx(float(expected[0, 0]), abs=1e-5)
     bert = dlm.ClassifierReward(tiny_model("bert-classifier"))
     assert bert(chats[:1], replies[:1]) == bert(["north"], [" red"])
+
+
+def test_a_function_that_takes_every_keyword_for_a_column_keeps_working():
+    reward = Reward(
+        lambda prompts, completions, **columns: list(map(len, zip(*columns.values(), strict=True))), ["answer"]
+    )
+    assert [reward([ROW], [COMPLETION], [[7]]) for _ in range(2)] == [[1], [1]]

@@ -45,23 +45,25 @@ def _placed_episodes(records: Iterable[tuple[str, Any]]) -> Iterator[LoggedEpiso
 def _episode(fields: Fields) -> LoggedEpisode:
     if "observations" in fields or "actions" in fields:
         return _from_ours(fields)
-    if "messages" in fields and "completion" not in fields:
-        return _from_chat([], read_messages("messages", fields.one("messages", ANYTHING)), fields)
-    if "prompt" in fields or "completion" in fields:
-        prompt, completion = fields.one("prompt", _TEXT_OR_LIST), fields.one("completion", _TEXT_OR_LIST)
-        if isinstance(prompt, str):
-            return _with_reward([prompt, ""], [fields.one("completion", TEXT)], fields)
-        replies = read_messages(
-            "completion", as_completion(prompt, completion) if TEXT.fits(completion) else completion
-        )
-        return _from_chat(read_messages("prompt", prompt), replies, fields)
+    if "completion" in fields or ("prompt" in fields and "messages" not in fields):
+        return _from_completion(fields)
     for mark, read in lmrl.READERS.items():
         if mark in fields:
             return read(fields)
+    if "messages" in fields:
+        return _from_chat([], read_messages("messages", fields.one("messages", ANYTHING)), fields)
     raise UserError(
         f"the fields {fields} are of no format that we read. An episode has observations, actions, rewards and "
         "terminated; a completion has prompt, completion and reward; a chat has messages"
     )
+
+
+def _from_completion(fields: Fields) -> LoggedEpisode:
+    prompt, completion = fields.one("prompt", _TEXT_OR_LIST), fields.one("completion", _TEXT_OR_LIST)
+    if isinstance(prompt, str):
+        return _with_reward([prompt, ""], [fields.one("completion", TEXT)], fields)
+    replies = as_completion(prompt, completion) if isinstance(completion, str) else completion
+    return _from_chat(read_messages("prompt", prompt), read_messages("completion", replies), fields)
 
 
 def _from_chat(context: list[Message], messages: list[Message], fields: Fields) -> LoggedEpisode:

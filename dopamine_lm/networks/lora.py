@@ -49,7 +49,7 @@ class Lora(keras.layers.Layer):
         jit_compile: bool,
         rank: PositiveCount = 8,
         blocks: PositiveCount | Literal["all"] | None = None,
-        kl_weight: Positive = 0.03,
+        kl_weight: Positive = 0.01,
     ) -> None:
         super().__init__(autocast=False)
         self.backbone: Any = model.backbone

@@ -53,12 +53,8 @@ class ClassifierReward:
             warn(f"ClassifierReward.label has no effect: {model_name} has one output.")
         self._label, self._with_prompt = labels.get(label.lower(), 0), with_prompt
         self._as_pair = with_prompt and (_is_trained_on_pairs(config) if as_pair is None else as_pair)
-        if (
-            with_prompt
-            and as_pair is None
-            and not (self._as_pair or files.runs_on_own_decoder)
-            and config.num_labels == 1
-        ):
+        could_be_cross_encoder = config.num_labels == 1 and not files.runs_on_own_decoder
+        if with_prompt and as_pair is None and not self._as_pair and could_be_cross_encoder:
             warn(
                 f"{model_name} does not say whether it was trained on pairs of texts, so it reads the prompt and the "
                 "completion as one. Set ClassifierReward.as_pair to True or False."

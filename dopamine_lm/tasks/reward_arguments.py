@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dopamine_lm.errors import warn
 
 _TEXTS = ("prompts", "completions")
-_OF_TRL = ("completion_ids", "trainer_state", "log_metric", "log_extra")
+OF_TRL = ("completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 def match_arguments(signature: inspect.Signature, columns: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -17,7 +17,7 @@ def match_arguments(signature: inspect.Signature, columns: Sequence[str]) -> tup
     Any other gets the prompts and the completions first, whatever it calls them.
     """
     parameters, kinds = signature.parameters, {each.kind for each in signature.parameters.values()}
-    known = {_as_keyword(name, signature): name for name in (*_OF_TRL, *columns, *_TEXTS)}
+    known = {_as_keyword(name, signature): name for name in (*OF_TRL, *columns, *_TEXTS)}
     first_two = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD][:2]
     takes_any = inspect.Parameter.VAR_KEYWORD in kinds
     is_for_trl = (takes_any or "completion_ids" in first_two) and inspect.Parameter.VAR_POSITIONAL not in kinds
