@@ -193,13 +193,15 @@ def test_logged_rewards_lead_to_the_policy_that_the_kl_weight_defines(tiny_model
     records = [{"prompt": "go", "completion": f" {word}", "reward": word == "red"} for word in words.values()]
     changes = {
         "Decoding.max_new_tokens": 1,
-        "Lora.kl_weight": 0.5,
+        "Lora.kl_weight": 1,
+        "PathConsistencyLoss.negative_weight": 1,
         "Dataset.held_out_fraction": 0,
-        "Runner.training_steps": 600,
+        "DQNAgent.batch_size": 32,
+        "Runner.training_steps": 500,
     }
     tuned, untuned = adapted_logits(learn_from(tmp_path / "run", tiny_model("llama"), records, changes), [4])
     gains = (tuned - untuned)[0, list(words)]
-    assert gains - gains[0] == pytest.approx([2 * (word == "red") for word in words.values()], abs=0.1)
+    assert gains - gains[0] == pytest.approx([float(word == "red") for word in words.values()], abs=0.1)
 
 
 def test_a_supervised_run_learns_each_reply_and_becomes_the_next_runs_reference(tiny_model, tmp_path):

@@ -78,7 +78,7 @@ def test_a_special_token_is_a_stop_string_like_any_other(edited_model):
 
 
 def test_text_that_the_model_cannot_spell_is_reported(tiny_model):
-    model = LanguageModel(2, 2, tiny_model("gpt2"), None, 0, None, "float32")
+    model = LanguageModel(2, 2, Use.GENERATE, tiny_model("gpt2"), None, 0, None, "float32")
     model.tokenize("go north")
     with pytest.warns(RunWarning, match="lacks some of the prompt 'go {'"):
         model.tokenize("go {")

@@ -12,6 +12,7 @@ from run_contents import assert_same_run
 
 import dopamine_lm as dlm
 from dopamine_lm import api
+from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.learning.offline_losses import CloningLoss, CQLLoss, ImplicitQLoss, MonteCarloLoss
@@ -262,12 +263,12 @@ def test_a_dialogue_is_one_episode_and_a_logged_token_is_always_a_candidate(tiny
     setup = assembly.setup_for_tokens(dataset, Generation, 2, False)
     with pytest.warns(RunWarning, match="1 logged completions are longer than Decoding.max_new_tokens"):
         agent = assembly.build_training(dataset, setup, 1, None).agent
-    batch, sampler = all_transitions(agent), setup.filler._sampler
+    batch, sampler = all_transitions(agent), Sampler(setup.filler._policy, 1)
     prefixes = Prefix(**{name: stack[:, 0] for name, stack in batch.observations.items()})
     taken = [tiny_models.WORDS[int(token)] for token in prefixes.candidates[range(6), batch.actions]]
     assert taken == ["red", "blue", "[END]", "north", "south", "open"]
     assert batch.rewards.tolist() == [0, 0, 2, 0, 0, 3] and batch.discounts.tolist() == [1] * 5 + [0]
-    (sampled,) = sampler.complete(["go\nred blue\nthe door\n"], 0, keep_prefixes=True)
+    (sampled,) = sampler.complete(["go\nred blue\nthe door\n"], 0, keeps_prefixes=True)
     assert prefixes.context[3] == pytest.approx(sampled.prefixes[0].context, abs=1e-5)
 
 
@@ -292,9 +293,9 @@ def test_a_cut_dialogue_bootstraps_and_a_word_outside_the_vocabulary_is_reported
         dataset, setup = token_setup(tiny_model("gpt2"), tmp_path / "data", [cut])
         agent = assembly.build_training(dataset, setup, 1, None).agent
     assert "logged completion '{'" in str(warnings[-1].message)
-    batch, sampler = all_transitions(agent), setup.filler._sampler
+    batch, sampler = all_transitions(agent), Sampler(setup.filler._policy, 1)
     assert batch.rewards.tolist() == [0, 2] and batch.discounts.tolist() == [1, 1]
-    (next_turn,) = sampler.complete(["go\n{\nthe door\n"], 0, keep_prefixes=True)
+    (next_turn,) = sampler.complete(["go\n{\nthe door\n"], 0, keeps_prefixes=True)
     for name, expected in next_turn.prefixes[0]._asdict().items():
         assert batch.next_observations[name][1, 0] == pytest.approx(expected, abs=1e-5)
 

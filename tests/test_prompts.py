@@ -70,7 +70,7 @@ def test_a_text_file_has_a_prompt_a_line(tmp_path):
         ("a.csv", "prompt,a,a\n1,2,3\n", "names a column twice"),
         ("a.csv", 'prompt\n"never closed\nb\n', "is not CSV"),
         ("a.jsonl", '"a"\n\n{"prompt": "b"\n', "line 3, is not JSON"),
-        ("a.jsonl", '{"prompt": 7}', "line 1: 'prompt' should be a string, and is 7"),
+        ("a.jsonl", '{"prompt": 7}', "line 1: 'prompt' should be a string or a list of messages, and is 7"),
         ("a.json", '["a", null]', "item 2 should be a string or an object"),
     ],
 )

@@ -21,8 +21,8 @@ class PathConsistencyLoss:
 
     Args:
         negative_weight: how much the adapters learn from a turn that earned less than its Q-value. At 1, pushing down
-            old failures moves probability to text that was never tried, and training can collapse. The optimum,
-            where every gap is 0, is the same for any weight.
+            old failures moves probability to text that was never tried, and training can collapse. Below 1, gaps that
+            cannot close, as with noisy rewards, leave the policy leaning towards the turns that did well.
     """
 
     needs_target = False
