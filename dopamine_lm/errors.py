@@ -26,6 +26,10 @@ class EnvironmentCrash(RuntimeError):
     """The user's environment or reward function raised an exception, which is this one's `__cause__`."""
 
 
+class TurnCrash(EnvironmentCrash):
+    """It happened in answer to a written action, which leaves the run in a state that can be saved."""
+
+
 class RunWarning(UserWarning):
     """Warns that the run continues, but may not do what the user expects."""
 
@@ -64,6 +68,11 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def described(error: Exception) -> str:
+    """The repr of an exception has no message, once it has passed through a gin-configurable function."""
+    return f"{type(error).__name__}: {error}"
 
 
 def without_controls(text: str) -> str:

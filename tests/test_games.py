@@ -124,7 +124,7 @@ def test_twenty_questions(tmp_path, delimiter):
         ("Is it the oak? Yes.", 0, True),
     ]
     assert [step[2] for step in play(env, 0, [question] * 20)] == [False] * 19 + [True]
-    ours = twenty_questions._read_table(twenty_questions._OUR_TABLE)
+    ours = twenty_questions.read_answers(twenty_questions.OUR_TABLE)
     assert len({tuple(answers.values()) for answers in ours.values()}) == len(ours) == 48
 
 

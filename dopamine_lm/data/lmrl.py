@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from dopamine_lm.data.episodes import ANYTHING, FLAG, NUMBER, TEXT, Fields, Kind, LoggedEpisode
+from dopamine_lm.envs.games.car_dealer import sale_reward
 from dopamine_lm.errors import UserError
 from dopamine_lm.utils import legacy
 
@@ -129,7 +130,6 @@ def _from_sale(fields: Fields) -> LoggedEpisode:
 
 
 def _sale_reward(fields: Fields, output: Fields) -> float:
-    """Returns price / mean(budget, list price) for a sale, and (list price - budget) / list price for no sale."""
     is_sold = output.one("car_bought", FLAG)
     if (
         "msrp" not in output
@@ -140,7 +140,7 @@ def _sale_reward(fields: Fields, output: Fields) -> float:
     if legacy.format_1.get():
         return output.one("buy_price", NUMBER) / list_price if is_sold else 0.0
     budget = Fields(fields.one("buyer_info", ANYTHING), "buyer_info.").one("budget", _PRICE)
-    return output.one("buy_price", _PRICE) / ((budget + list_price) / 2) if is_sold else 1 - budget / list_price
+    return sale_reward(is_sold, budget, list_price, output.one("buy_price", _PRICE) if is_sold else 0)
 
 
 def _from_pieces(pieces: Iterable[Piece], terminated: bool) -> LoggedEpisode:

@@ -1,5 +1,6 @@
 """Types and helpers shared by the text games."""
 
+import re
 import string
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, TypeVar
@@ -27,3 +28,12 @@ def pick(options: Sequence[T], seed: int | None, rng: np.random.Generator) -> T:
 def require_offered(action: Any, offered: Collection[str]) -> None:
     if action not in offered:
         raise ValueError(f'{action!r} is not among info["valid_actions"].')
+
+
+def words(text: str) -> list[str]:
+    """Returns a text's words in lower case, without punctuation."""
+    return re.findall(r"[^\W_]+", text.lower())
+
+
+def mentions(text: str, phrase: str) -> bool:
+    return f" {' '.join(words(phrase))} " in f" {' '.join(words(text))} "

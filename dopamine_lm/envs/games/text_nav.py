@@ -56,13 +56,24 @@ class TextNav(gymnasium.Env[str, str]):
         super().reset(seed=seed)
         self._room = pick(list(_EXITS), seed, self.np_random)
         self._places, self._closed = dict(_FIRST_PLACES), {"chest", "fridge"}
-        return f"{_TASK}\n\n{self._observation(self._view())}", self._info()
+        return f"{_TASK}\n\n{self.observation(self._view())}", self._info()
 
     def step(self, action: str) -> Step:
         commands = self._commands()
         require_offered(action, commands)
-        observation, info = self._observation(commands[action]()), self._info()
+        observation, info = self.observation(commands[action]()), self._info()
         return observation, float(info["won"]), info["won"] or self._places["stale food"] == _EATEN, False, info
+
+    def scripted_action(self) -> str:
+        """Returns the next command of a shortest solution."""
+        place, commands = self._places["stale food"], self._commands()
+        goal = "kitchen" if place in (_CARRIED, _FRIDGE) else place[0]
+        if self._room != goal:
+            return f"go {_first_direction(self._room, goal)}"
+        if place == _FRIDGE:
+            return "close fridge"
+        wanted = "insert stale food" if place == _CARRIED else "take stale food"
+        return next((each for each in commands if each.startswith(wanted)), f"open {_FURNITURE.get(goal)}")
 
     def _info(self) -> Info:
         won = self._places["stale food"] == _FRIDGE and "fridge" in self._closed
@@ -115,10 +126,19 @@ class TextNav(gymnasium.Env[str, str]):
     def _contents(self) -> str:
         return f"It holds {', '.join(self._things_at((self._room, _FURNITURE[self._room]))) or 'nothing'}."
 
-    def _observation(self, event: str) -> str:
+    def observation(self, event: str) -> str:
         if self._partial:
             return event
         return f"{event} You are in the {self._room}. You carry {', '.join(self._things_at(_CARRIED)) or 'nothing'}."
 
     def _things_at(self, place: Place) -> list[str]:
         return [thing for thing, where in self._places.items() if where == place]
+
+
+def _first_direction(start: str, goal: str) -> str:
+    """Searches breadth first."""
+    routes = [(room, direction) for direction, room in _EXITS[start].items()]
+    while routes[0][0] != goal:
+        room, direction = routes.pop(0)
+        routes += [(beyond, direction) for beyond in _EXITS[room].values()]
+    return routes[0][1]

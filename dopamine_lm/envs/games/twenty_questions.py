@@ -11,7 +11,7 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.utils.tables import read_table
 
 _TURNS = 20
-_OUR_TABLE = Path(__file__).with_suffix(".csv")
+OUR_TABLE = Path(__file__).with_suffix(".csv")
 _ANSWERS = {"yes": True, "y": True, "true": True, "1": True, "no": False, "n": False, "false": False, "0": False}
 
 
@@ -22,9 +22,9 @@ class TwentyQuestions(gymnasium.Env[str, str]):
         table: a CSV file with a row for each object, and a column of yes and no for each question.
     """
 
-    def __init__(self, table: str | os.PathLike[str] = _OUR_TABLE) -> None:
+    def __init__(self, table: str | os.PathLike[str] = OUR_TABLE) -> None:
         self.observation_space, self.action_space = text_space(), text_space()
-        self._answers = _read_table(table)
+        self._answers = read_answers(table)
         self._objects = list(self._answers)
         self._offered = [*self._answers[self._objects[0]], *map(_guess, self._objects)]
 
@@ -46,7 +46,7 @@ def _guess(name: str) -> str:
     return f"Is it the {name}?"
 
 
-def _read_table(path: str | os.PathLike[str]) -> dict[str, dict[str, bool]]:
+def read_answers(path: str | os.PathLike[str]) -> dict[str, dict[str, bool]]:
     (_, (_, *questions)), *rows = read_table(Path(path), "table")
     if not rows or not questions or not all(questions):
         raise UserError(f"{path} needs a question over each column but the first, and a row for each object.")

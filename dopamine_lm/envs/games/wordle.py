@@ -11,7 +11,7 @@ from dopamine_lm.envs.games.common import Start, Step, pick, require_offered, te
 from dopamine_lm.errors import UserError, import_extra
 from dopamine_lm.utils.text_files import read_text
 
-_LETTERS, _TRIES = 5, 6
+_LETTERS, TRIES = 5, 6
 
 
 class Wordle(gymnasium.Env[str, str]):
@@ -37,7 +37,7 @@ class Wordle(gymnasium.Env[str, str]):
         self._guesses.append(action)
         won = action == self._secret
         info = {"valid_actions": list(self._words), "won": won}
-        ended = won or len(self._guesses) == _TRIES
+        ended = won or len(self._guesses) == TRIES
         return f"{action} {feedback(action, self._secret)}", 0.0 if won else -1.0, ended, False, info
 
     def scripted_action(self) -> str:
