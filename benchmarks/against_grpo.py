@@ -21,6 +21,7 @@ import matplotlib.pyplot as plt
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/against_grpo.json"
 TASKS, SEEDS, SEARCH_SEED, RATES = ("sums", "json"), (0, 1, 2), 10, (3e-4, 1e-3, 3e-3, 1e-2)
+TIE = 0.02  # in mean reward
 WORKERS = {"ours": "ours_lora.py", "grpo": "trl_grpo.py"}
 # The counts of reward calls at which a run evaluates. It ends at the last.
 SEARCH_CALLS, FINAL_CALLS = (384,), {"ours": (96, 192, 288, 384), "grpo": (192, 384, 768)}
@@ -46,7 +47,9 @@ def run(python: str, side: str, task: str, split: str, rate: float, seed: int, c
 
 
 def best_rate(side: str, task: str) -> float:
-    return max(RATES, key=lambda rate: results()[f"{side} {task} dev {rate} {SEARCH_SEED}"][-1]["reward"])
+    """Of rates that one seed cannot tell apart, the lowest is the least likely to collapse."""
+    rewards = {rate: results()[f"{side} {task} dev {rate} {SEARCH_SEED}"][-1]["reward"] for rate in RATES}
+    return min(rate for rate in RATES if rewards[rate] >= max(rewards.values()) - TIE)
 
 
 def plot() -> None:

@@ -71,14 +71,28 @@ def collect(name: str, episodes: int, source: str) -> str:
     return f"collect --output $DATA/{name}.jsonl.gz --episodes {episodes} {source}"
 
 
-def offline_maze(config: str, game: str, methods: dict[str, int], changes: dict[str, str]) -> dict[str, Experiment]:
+def maze_data(name: str, game: str) -> str:
     bindings = {
         "create_environment.name": f'"dopamine_lm/{game}-v0"',
         "create_environment.wrappers": "[@WithinOnePart]",
     }
     recipe = "--scripted --epsilon 0.85 --gin_bindings 'import benchmarks.maze_parts' " + shlex.join(as_flags(bindings))
+    return collect(name, 1240, recipe)
+
+
+def offline_maze(config: str, game: str, methods: dict[str, int], changes: dict[str, str]) -> dict[str, Experiment]:
     task = Experiment(f"text/{config}.gin", f"dopamine_lm/{game}-v0", 3, 25, changes=changes)
-    return offline(task, [config], collect(config, 1240, recipe), methods=methods)
+    return offline(task, [config], maze_data(config, game), methods=methods)
+
+
+def by_writing(game: str, data: str, episodes: int, changes: dict[str, str], **methods: dict) -> dict[str, Experiment]:
+    """Trains the small decoder on the file that the command `data` writes. Each method has its own further changes."""
+    shared = {"Runner.dataset": json.dumps(data.split()[2]), "Runner.evaluation_episodes": "0", **changes}
+    configs, name = "dialogue/{}.gin dialogue/small_decoder.gin", f"dopamine_lm/{game}-v0"
+    return {
+        method: Experiment(configs.format(method), name, 3, episodes, changes=shared | own, preparation=(data,))
+        for method, own in methods.items()
+    }
 
 
 def as_flags(bindings: dict[str, str]) -> list[str]:
@@ -126,6 +140,32 @@ OFFLINE = {
     ),
 }
 OFFLINE["maze_walls"]["cql"].changes["CQLLoss.cql_weight"] = "4"
+MAZE_ILQL = {"ILQLLoss.expectile": "0.99", "ILQLLoss.cql_weight": "0.5"}  # LMRL-Gym's
+WRITTEN = {
+    "maze": by_writing(
+        "WrittenMaze",
+        maze_data("written_maze", "WrittenMaze"),
+        100,
+        {"Dialogue.max_turns": "0"},
+        cloning={},
+        ilql=MAZE_ILQL,
+    ),
+}
+WRITTEN["maze"]["greedy_cloning"] = replace(
+    WRITTEN["maze"]["cloning"], final_bindings={"Decoding.temperature": "0"}, run_of="cloning"
+)
+GUESS_THE_NUMBER = Experiment(
+    "dialogue/online.gin",
+    "dopamine_lm/TextArena-v0",
+    3,
+    100,
+    changes={
+        "create_environment.kwargs": '{"game": "GuessTheNumber-v0"}',
+        "TransformerEncoder.dtype_policy": '"mixed_bfloat16"',
+        "Decoding.max_new_tokens": "8",
+        "Runner.evaluation_episodes": "0",
+    },
+)
 CLASSIC = {"cartpole": "CartPole-v1", "acrobot": "Acrobot-v1", "mountaincar": "MountainCar-v0"}
 TEXT_GAMES = {
     "twc": text_game("textworld_express", "TextWorldExpress", 3, 100),
@@ -158,6 +198,11 @@ EXPERIMENTS = {
     "doorkey/dqn": Experiment("minigrid/dqn.gin", "MiniGrid-DoorKey-5x5-v0", 3, 100),
     "gotolocal/dqn": GO_TO_LOCAL,
     "gotolocal/no_mission": replace(GO_TO_LOCAL, seeds=1, changes=LONGER | NO_MISSION),
+    **{f"written_{task}/{name}": each for task, methods in WRITTEN.items() for name, each in methods.items()},
+    "guess_the_number/online": GUESS_THE_NUMBER,
+    "guess_the_number/untuned": replace(
+        GUESS_THE_NUMBER, seeds=1, final_bindings={"Decoding.beta": "0"}, run_of="online"
+    ),
     "sentiment/soft_q": SENTIMENT,
     **{f"offline_{task}/{name}": each for task, methods in OFFLINE.items() for name, each in methods.items()},
 }

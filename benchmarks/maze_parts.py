@@ -8,11 +8,12 @@ import gymnasium
 class WithinOnePart(gymnasium.Wrapper):
     """The parts are the two arms above row 5, and the rest. The move that leaves a part is its episode's last."""
 
-    def step(self, action: int) -> tuple:
+    def step(self, action: int | str) -> tuple:
         before = self._part()
         observation, reward, terminated, truncated, info = self.env.step(action)
         return observation, reward, terminated, truncated or self._part() != before, info
 
     def _part(self) -> str:
-        row, column = self.env.unwrapped._position
+        game = self.env.unwrapped
+        row, column = getattr(game, "_maze", game)._position
         return "stem" if row >= 5 else "left" if column < 6 else "right"

@@ -125,12 +125,12 @@ def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> Non
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise UserError(f"{path} exists already. Remove it, or give another --output.")
     manifest, weights = folder.checkpoints.policy(checkpoint)
-    if manifest["settings"].get("DQNAgent.encoder") != "@Lora":
-        writes = manifest["settings"].get("Runner.generation", "None") != "None"
-        cause = "steers a frozen model with a head of ours" if writes else "holds an agent, not a language model"
+    if (head := manifest["settings"].get("DQNAgent.head")) != "@TurnHead":
+        writes = head == "@TokenCritic" or manifest["settings"].get("Runner.generation", "None") != "None"
+        cause = "steers a model with a head of ours" if writes else "holds an agent, not a language model"
         raise UserError(
-            f"{folder.path} {cause}, which no Hugging Face folder can express. "
-            "A run of generation/lora.gin tunes the model's own weights, and can be exported."
+            f"{folder.path} {cause}, which no Hugging Face folder can express. A run of generation/lora.gin, "
+            "dialogue/online.gin or dialogue/cloning.gin tunes the model's own weights, and can be exported."
         )
     with config.in_force(folder.read_config()), folder.opened():
         from dopamine_lm.training import saved_runs

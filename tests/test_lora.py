@@ -59,7 +59,7 @@ def success(model, prompts=PROMPTS, **options):
 
 def adapted_logits(model, tokens):
     """The tuned model's logits after each token and the reference's, with no cache."""
-    lora, tokens = model._sampler.network.encoder, tf.constant([tokens])
+    lora, tokens = getattr(model, "_sampler", model).network.encoder, tf.constant([tokens])
     positions, decoder = positions_of(tokens), lora.backbone.model
     states = [
         decoder.run(decoder.embed(tokens, positions), positions, adapters=each)[0]
@@ -76,17 +76,20 @@ def tuned(tmp_path_factory, tiny_model):
 
 def test_the_losses_on_paper():
     values, advantage = tf.Variable([0.25, 1.5]), tf.Variable([0.25, 0.5])
-    batch = dlm.Batch(None, None, None, tf.constant([1.0, 0.0]), None, None, None, tf.constant([1.0, 0.5]))
+    batch = dlm.Batch(
+        None, None, None, tf.constant([0.5, 0]), tf.constant([0.25, 0]), None, None, tf.constant([1.0, 0.5])
+    )
+    after = Values(None, state_values=tf.constant([2.0, 9.0]))
 
     def online(states, training):
         scores = TurnScores(None, advantage * 1, tf.constant([-6.0, -1.0]), tf.constant([3.0, 1.0]))
         return Values((values + advantage)[:, None], state_values=values, features=scores)
 
     with tf.GradientTape() as tape:
-        loss = PathConsistencyLoss(negative_weight=0.25)(online, None, batch, None)[0]
+        loss = PathConsistencyLoss(negative_weight=0.25)(online, lambda _: after, batch, None)[0]
     assert float(loss) == (0.5**2 + 0.5 * 2**2) / 2
     assert np.array(tape.gradient(loss, [values, advantage])).tolist() == [[-0.5, 1], [-0.5, 0.25]]
-    assert float(SupervisedLoss()(online, None, batch, None)[0]) == (2 + 0.5 * 1) / 2
+    assert float(SupervisedLoss()(online, None, batch, None)[0]) == (6 + 0.5 * 1) / 4
 
 
 def test_tuning_follows_each_chats_reward_and_logs_the_signs_of_gaming(tuned):
@@ -128,7 +131,7 @@ def test_tokens_are_drawn_by_the_models_probabilities(tuned, temperature):
 def test_one_prompt_is_one_row_and_may_run_past_the_runs_limit(tuned, monkeypatch):
     _, model = tuned
     policy, shapes = model._sampler.policy, []
-    begin, *rest = policy._traced(False)
+    begin, *rest = policy._traced(("adapters",))
     monkeypatch.setattr(
         policy, "_traced", lambda _: [lambda *given: shapes.append(len(given[0])) or begin(*given), *rest]
     )
@@ -288,7 +291,7 @@ REPLY = [{"role": "assistant", "content": "red"}]
         ([{"messages": (user("go") + REPLY) * 2, "reward": 1}], "line 1: the reward could belong to any of 2 replies"),
         ([{"prompt": "go", "completion": REPLY}], "completion should be a string"),
         ([{"prompt": "a", "completion": "b", "reward": 1}, {"prompt": "a", "completion": "b"}], "2: .* no reward"),
-        ([{"observations": ["a", "b"], "actions": ["c"], "rewards": [1], "terminated": True}], "offline/ilql.gin"),
+        ([{"observations": ["a", "b"], "actions": ["c"], "rewards": [1], "terminated": True}], "configs in dialogue/"),
     ],
 )
 def test_records_that_cannot_be_learned_from_are_named(tiny_model, tmp_path, records, message):

@@ -143,7 +143,8 @@ def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, a
     online, collector = collecting(create_env, max_steps=9, **arguments)
     for action in logged["actions"]:
         offered = collector._lanes.newest[0].valid_actions
-        collector._take([offered.index(action) if offered else action])
+        actions = [offered.index(action) if offered else action]
+        collector.observe(actions, collector._lanes.step(actions))
     dataset = Dataset(tmp_path / "data")
     setup = assembly.setup_for_steps(dataset, collector._lanes, lambda env: dlm.DQNAgent(env, **arguments), False)
     offline = assembly.build_training(dataset, setup, 1, None).agent

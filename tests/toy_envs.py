@@ -244,3 +244,23 @@ class Offering(Toy):
         self.taken.append(action)
         offer = self.offers[min(len(self.taken), len(self.offers) - 1)]
         return "the door", self.reward, action == "open", False, {"valid_actions": offer}
+
+
+class Password(gymnasium.Env):
+    """Only the first message counts. If it has the word 'red', the fourth turn earns 1."""
+
+    observation_space = action_space = gymnasium.spaces.Text(100)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.said = []
+        return "open", {}
+
+    def step(self, action):
+        assert type(action) is str
+        self.said.append(action)
+        ended = len(self.said) == 4
+        return "door", float(ended and "red" in self.said[0].split()), ended, False, {}
+
+
+gymnasium.register("Password-v0", Password, disable_env_checker=True)

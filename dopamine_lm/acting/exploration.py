@@ -6,6 +6,8 @@ import numpy as np
 
 from dopamine_lm.acting.policy import Options
 
+EPSILON_GREEDY_SETTINGS = ("epsilon_start", "epsilon_train", "epsilon_decay_period", "longest_random_repeat")
+
 
 def linear_epsilon(step: int, warm_up: int, decay_period: int, final: float, start: float = 1.0) -> float:
     """Dopamine's schedule: `start` through the warm-up, then a straight line down to `final`."""

@@ -10,32 +10,44 @@ from dopamine_lm.acting.decoding import Completion, Decoding, Request, padded_pr
 from dopamine_lm.lm.causal_model import Cache, positions_of
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.lm.prefix_cache import CHUNK_LENGTH, joined
 from dopamine_lm.networks.lora import Lora
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.utils.padding import bucket, close_bucket
 
+Names = tuple[str, ...]  # of the sets of adapters that a call needs
+Passed = tuple[dict[str, tf.Tensor], list[Cache]]  # each set's newest states; the frozen blocks' cache, then each set's
+
 
 class LoraPolicy:
-    """The frozen blocks run once for each token. The adapted ones run again as the reference, where that is needed."""
+    """The frozen blocks run once for each token. The top ones run once for each set of adapters that is needed.
 
-    def __init__(self, model: LanguageModel, network: QNetwork, decoding: Decoding) -> None:
-        self.model, self.network, self.decoding = model, network, decoding
-        self.endings = Endings(model.tokenizer, decoding.stop_strings)
+    Args:
+        in_dialogue: whether prompts continue earlier ones. Then only their new ends are read.
+    """
+
+    def __init__(self, model: LanguageModel, network: QNetwork, decoding: Decoding, in_dialogue: bool = False) -> None:
+        self.model, self.network, self.decoding, self._in_dialogue = model, network, decoding, in_dialogue
+        is_transcript = in_dialogue and not model.tokenizer.has_chat_template
+        self.endings = Endings(model.tokenizer, decoding.stop_strings, ends_with_line=is_transcript)
         self._lora: Lora = network.encoder
         self._traced = functools.cache(self._trace)
 
     def write(self, batch: list[Completion], rngs: list[np.random.Generator], request: Request) -> None:
         rows, unfinished = min(request.batch_size, bucket(len(batch), 1)), dict(enumerate(batch))
-        prompts = padded_prompts(batch, rows, close_bucket(max(len(each.prompt) for each in batch)))
         uniforms = np.zeros((request.max_new_tokens, rows))
         uniforms[:, : len(batch)] = np.transpose([rng.random(request.max_new_tokens) for rng in rngs])
-        strength = 1.0 if request.beta is None else request.beta * self._lora.kl_weight
-        begin, step, choose = self._traced(request.measures or strength != 1)
-        logits, caches = begin(prompts, close_bucket(request.max_new_tokens))
+        names, strength = self._plan(request)
+        begin, step, choose = self._traced(names)
+        if self._in_dialogue:
+            states, caches = self._continue(names, [each.prompt for each in batch], rows, request.max_new_tokens)
+        else:
+            prompts = padded_prompts(batch, rows, close_bucket(max(len(each.prompt) for each in batch)))
+            states, caches = begin(prompts, close_bucket(request.max_new_tokens))
         for index, uniform in enumerate(uniforms, start=1):
             request.before_step()
             tokens, kl, log_likelihood = (
-                each.numpy() for each in choose(logits, uniform, strength, request.temperature)
+                each.numpy() for each in choose(states, uniform, strength, request.temperature)
             )
             require_finite_logits(log_likelihood)
             require_finite_logits(kl)
@@ -48,41 +60,63 @@ class LoraPolicy:
                     del unfinished[row]
             if not unfinished or index == len(uniforms):
                 return
-            logits, caches = step(tokens, caches)
+            states, caches = step(tokens, caches)
 
-    def _trace(self, with_reference: bool) -> list[Any]:
+    def _plan(self, request: Request) -> tuple[Names, float]:
+        """Returns the sets of adapters to run, and how strongly the values steer."""
+        if "critic" in self._lora.tops:
+            return ("adapters", "critic"), request.beta or 0.0
+        strength = 1.0 if request.beta is None else request.beta * self._lora.kl_weight
+        return ("adapters", "reference") if request.measures or strength != 1 else ("adapters",), strength
+
+    def _trace(self, names: Names) -> list[Any]:
         """Traces once for all shapes. Only the shared block is compiled for each."""
 
         def traced(function: Any, *specs: Any) -> Any:
             return tf.function(function, autograph=False).get_concrete_function(*specs)
 
-        adapters = [self._lora.adapters, *[self._lora.reference] * with_reference]
         tokens, count, number = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int32), tf.TensorSpec([])
-        begin = traced(functools.partial(self._begin, adapters), tokens, count)
-        logits, caches = tf.nest.map_structure(tf.TensorSpec.from_tensor, begin.structured_outputs)
-        step = traced(functools.partial(self._step, adapters), tf.TensorSpec([None], tf.int32), caches)
-        choose = traced(functools.partial(self._choose), logits, tf.TensorSpec([None], tf.float64), number, number)
+        begin = traced(functools.partial(self._begin, names), tokens, count)
+        states, caches = tf.nest.map_structure(tf.TensorSpec.from_tensor, begin.structured_outputs)
+        step = traced(functools.partial(self._step, names), tf.TensorSpec([None], tf.int32), caches)
+        choose = traced(functools.partial(self._choose), states, tf.TensorSpec([None], tf.float64), number, number)
         return [begin, step, choose]
 
-    def _begin(self, adapters: list[Any], prompts: tf.Tensor, room: tf.Tensor) -> tuple[list[tf.Tensor], list[Cache]]:
-        logits, caches = self._pass(adapters, prompts, positions_of(prompts), [None] * (1 + len(adapters)))
-        return logits, [cache.with_room(room) for cache in caches]
+    def _begin(self, names: Names, prompts: tf.Tensor, room: tf.Tensor) -> Passed:
+        states, caches = self._pass(names, prompts, positions_of(prompts), [None] * (1 + len(names)))
+        return states, [cache.with_room(room) for cache in caches]
 
-    def _step(self, adapters: list[Any], tokens: tf.Tensor, caches: list[Cache]) -> tuple[list[tf.Tensor], list[Cache]]:
-        return self._pass(adapters, tokens[:, None], caches[0].next_positions(), caches)
+    def _continue(self, names: Names, prompts: list[np.ndarray], rows: int, room: int) -> Passed:
+        """Does what `_begin` does, from the chunks of earlier turns. Rows past the prompts' end repeat the first."""
+        below, order = self._lora.frozen.read(prompts), [*range(len(prompts)), *[0] * (rows - len(prompts))]
+        tops = {name: self._lora.tops[name].read(prompts, below) for name in names}
+        states = {
+            name: tf.stack([texts[row][-1].states[0, (len(prompts[row]) - 1) % CHUNK_LENGTH] for row in order])
+            for name, texts in tops.items()
+        }
+        length = close_bucket(max(sum(chunk.states.shape[1] for chunk in chunks) for chunks in below) + room)
+        return states, [joined([texts[row] for row in order], length) for texts in (below, *tops.values())]
 
-    def _pass(self, adapters: list[Any], tokens: tf.Tensor, positions: tf.Tensor, caches: list[Any]) -> Any:
-        """Returns the [B, V] logits under each set of adapters, and the caches: the frozen blocks', then each set's."""
-        lora, model = self._lora, self._lora.backbone.model
-        frozen, below = lora.run_frozen(tokens, positions, caches[0])
-        tops = [lora.run_adapted(frozen, positions, *pair) for pair in zip(adapters, caches[1:], strict=True)]
-        newest = tf.concat([states[:, -1] for states, _ in tops], axis=0)  # so that the output layer is read once
-        return tf.split(model.logits(newest), len(tops)), [below, *(cache for _, cache in tops)]
+    def _step(self, names: Names, tokens: tf.Tensor, caches: list[Cache]) -> Passed:
+        return self._pass(names, tokens[:, None], caches[0].next_positions(), caches)
 
-    def _choose(self, logits: list[tf.Tensor], uniform: tf.Tensor, strength: tf.Tensor, temperature: tf.Tensor) -> Any:
+    def _pass(self, names: Names, tokens: tf.Tensor, positions: tf.Tensor, caches: list[Any]) -> Passed:
+        frozen, below = self._lora.frozen.run(tokens, positions, caches[0])
+        tops = {name: self._lora.tops[name].run(frozen, positions, caches[1 + i]) for i, name in enumerate(names)}
+        return {name: top[0][:, -1] for name, top in tops.items()}, [below, *(top[1] for top in tops.values())]
+
+    def _scores(self, states: dict[str, tf.Tensor], strength: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the [B, V] logits to sample from, and those that the KL is measured against."""
+        logits_of = self._lora.backbone.model.logits
+        if "reference" in states:  # together, so that the output layer is read once
+            tuned, reference = tf.split(logits_of(tf.concat([states["adapters"], states["reference"]], axis=0)), 2)
+            return reference + strength * (tuned - reference), reference
+        logits = logits_of(states["adapters"])
+        return self.network.head.steered(logits, states["critic"], strength) if "critic" in states else logits, logits
+
+    def _choose(self, states: Any, uniform: tf.Tensor, strength: tf.Tensor, temperature: tf.Tensor) -> Any:
         """Returns the tokens, the KL to the reference at this temperature, and the reference's log-probabilities."""
-        tuned, reference = logits[0], logits[-1]
-        scores = reference + strength * (tuned - reference)
+        scores, reference = self._scores(states, strength)
         divisor = tf.where(temperature > 0, tf.maximum(temperature, 1e-6), 1.0)
         log_policy = tf.nn.log_softmax(scores / divisor)
         # In float32, the running sum would not register the rarest tokens.

@@ -35,14 +35,16 @@ class SavedPolicy:
         return q_values[[places[action] for action in valid_actions]]
 
     def act(self, observation: Any, valid_actions: Any = None) -> Any:
-        """Returns the action as `env.step` takes it: the greedy one, unless the run has a `DQNAgent.temperature`."""
+        """Returns the action as `env.step` takes it: the greedy one, unless the run samples by a temperature."""
         step = self._step(observation, valid_actions)
-        if not step.allowed(self._spec).any():
+        if not (self._spec.writes_actions or step.allowed(self._spec).any()):
             raise UserError("valid_actions allows no action.")
         return step.env_action(self._spec, self._players.act({0: step}, self._rngs)[0].action)
 
     def _step(self, observation: Any, valid_actions: Any) -> TimeStep:
         spec = self._spec
+        if spec.writes_actions and valid_actions is not None:
+            raise UserError("This policy writes its actions, and cannot keep to valid_actions. Leave them out.")
         if spec.lists_actions:
             return TimeStep(spec.observation(observation), valid_actions=canonical_actions(valid_actions))
         return TimeStep(spec.observation(observation), spec.action_mask(observation, valid_actions))

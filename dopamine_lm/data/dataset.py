@@ -98,7 +98,7 @@ class Dataset:
         if len(self._actions) > MOST_INFERRED_ACTIONS:
             raise UserError(
                 f"The data set has over {MOST_INFERRED_ACTIONS:,} distinct actions and no valid_actions to choose "
-                "among. Add that field, or learn to write the actions token by token, with offline/ilql.gin."
+                "among. Add that field, or learn to write the actions, with dialogue/ilql.gin."
             )
         return tuple(sorted({action.strip() for action in self._actions if isinstance(action, str)}))
 
@@ -111,7 +111,9 @@ class Dataset:
         if isinstance(first.actions[0], list):
             raise UserError(f"{first.place}: actions[0] is a list. MultiDiscrete actions need create_environment.name.")
         try:
-            shape = None if isinstance(observation, str) else np.array(observation, np.float32).shape
+            shape = (
+                None if isinstance(observation, str) or first.is_completion else np.array(observation, np.float32).shape
+            )
         except (TypeError, ValueError, OverflowError):
             raise UserError(
                 f"{first.place}: observations[0] is neither a string nor an array of numbers. "

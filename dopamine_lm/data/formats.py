@@ -82,10 +82,23 @@ def _from_chat(context: list[Message], messages: list[Message], fields: Fields) 
 
 
 def _with_reward(observations: list[Any], actions: list[str], fields: Fields) -> LoggedEpisode:
-    rewards = [0.0] * len(actions)
-    if "reward" in fields:
-        rewards[-1] = float(fields.one("reward", NUMBER)) or 0.0
-    return LoggedEpisode(observations, actions, rewards, True, has_rewards="reward" in fields, is_completion=True)
+    """A `reward` belongs to the last reply. A chat may also have `rewards`, or a `reward` in the replies' messages."""
+    given = [[0.0] * (len(actions) - 1) + [fields.one("reward", NUMBER)]] if "reward" in fields else []
+    if not isinstance(observations[0], str):
+        replies = [Fields(messages[0], "messages.") for messages in observations[1:]]
+        if any("reward" in reply for reply in replies):
+            given.append([reply.one("reward", NUMBER) if "reward" in reply else 0.0 for reply in replies])
+        if any(
+            message.get("reward") for messages in observations for message in messages if message["role"] != "assistant"
+        ):
+            raise UserError("only an assistant's message can have a reward")
+        given += [fields.each("rewards", NUMBER, len(actions))] if "rewards" in fields else []
+    if len(given) > 1:
+        raise UserError(
+            "the chat has its rewards in more than one place. Keep reward, rewards or those in the messages"
+        )
+    rewards = [float(reward) or 0.0 for reward in (given[0] if given else [0.0] * len(actions))]
+    return LoggedEpisode(observations, actions, rewards, True, has_rewards=bool(given), is_completion=True)
 
 
 def _from_ours(fields: Fields) -> LoggedEpisode:

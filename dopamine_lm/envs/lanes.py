@@ -11,10 +11,10 @@ import gymnasium
 import numpy as np
 
 from dopamine_lm.envs.atari import AtariGame, AtariLanes, StepResult
-from dopamine_lm.envs.spec import EnvSpec, canonical_actions, env_name
+from dopamine_lm.envs.spec import EnvSpec, canonical_actions, env_name, written_version
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.envs.wrappers import mask_method, warn_of_running_statistics
-from dopamine_lm.errors import EnvironmentCrash, UserError, warn
+from dopamine_lm.errors import EnvironmentCrash, TurnCrash, UserError, warn
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -24,7 +24,7 @@ class Episode:
     """An episode's seed and actions, from which it can be replayed, and its return so far."""
 
     seed: int  # negative where the user's own loop resets the environment
-    actions: list[int] = dataclasses.field(default_factory=list)
+    actions: list[Any] = dataclasses.field(default_factory=list)
     score: float = 0.0
 
 
@@ -46,9 +46,16 @@ class GymnasiumLanes:
 class Lanes:
     """Steps the copies and casts what they return. The caller resets a lane after its last step."""
 
-    def __init__(self, create_env: Callable[[], gymnasium.Env], count: int, max_steps_per_episode: int) -> None:
+    def __init__(
+        self,
+        create_env: Callable[[], gymnasium.Env],
+        count: int,
+        max_steps_per_episode: int,
+        writes_actions: bool | None = False,
+    ) -> None:
+        """With `writes_actions` None, the actions are written if they are text and the environment lists none."""
         self.env = create_env()
-        self.spec = EnvSpec.of(self.env)
+        self.spec = EnvSpec.of(self.env, _lists_no_texts(self.env) if writes_actions is None else writes_actions)
         warn_of_running_statistics(self.env)
         self.episodes = [Episode(seed=0) for _ in range(count)]
         self.newest: dict[int, TimeStep] = {}  # by lane
@@ -82,6 +89,12 @@ class Lanes:
             raise EnvironmentCrash(f"{self._place(lane)}: reset raised {error!r}") from error
         if not (isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], dict)):
             raise UserError(f"{self._place(lane)}: reset must return (observation, info), as in Gymnasium.")
+        if self.spec.writes_actions and outcome[1].get("valid_actions") is not None:
+            raise UserError(
+                f'{self._names[lane]} lists its actions in info["valid_actions"], and the configs in dialogue/ write '
+                "any text. Choose from the list with text/drrn.gin, or leave the list out."
+                + written_version(self._names[lane])
+            )
         if not (self.newest or self.spec.lists_actions) and outcome[1].get("valid_actions") is not None:
             warn(
                 f'{self._names[lane]} has Discrete actions, so its info["valid_actions"] is not read. If step takes '
@@ -89,8 +102,8 @@ class Lanes:
             )
         return self._checked(lane, (outcome[0], 0.0, False, False, outcome[1]))
 
-    def step(self, actions: Sequence[int | None]) -> dict[int, TimeStep]:
-        """Takes an action from 0 up for each lane, or None for a lane that is not in use."""
+    def step(self, actions: Sequence[int | str | None]) -> dict[int, TimeStep]:
+        """Takes a written action or one from 0 up for each lane, or None for a lane that is not in use."""
         env_actions: list[Any] = [
             None if action is None else self.newest[lane].env_action(self.spec, action)
             for lane, action in enumerate(actions)
@@ -105,6 +118,8 @@ class Lanes:
             try:
                 outcome = next(outcomes)
             except Exception as error:
+                if self.spec.writes_actions:
+                    raise TurnCrash(f"{self._place(lane)}: step({str(action)[:200]!r}) raised {error!r}") from error
                 raise EnvironmentCrash(f"{self._place(lane)}: step raised {error!r}") from error
             time_steps[lane] = self._checked(lane, outcome)
         return time_steps
@@ -159,7 +174,12 @@ class Lanes:
     def _place(self, lane: int) -> str:
         episode = self.episodes[lane]
         seed = f" with seed {episode.seed}" if episode.seed >= 0 else ""
-        return f"{self._names[lane]}, lane {lane}, step {self.steps} (step {len(episode.actions)} of the episode{seed})"
+        within = f"{'turn' if self.spec.writes_actions else 'step'} {len(episode.actions)} of the episode{seed}"
+        return f"{self._names[lane]}, lane {lane}, step {self.steps} ({within})"
+
+
+def _lists_no_texts(env: gymnasium.Env) -> bool:
+    return isinstance(env.action_space, gymnasium.spaces.Text) and env.reset(seed=0)[1].get("valid_actions") is None
 
 
 def _offered(info: dict[str, Any], last: bool) -> tuple[str, ...]:
@@ -168,7 +188,10 @@ def _offered(info: dict[str, Any], last: bool) -> tuple[str, ...]:
     if offered or last:
         return offered
     if listed is None:
-        raise UserError('the action space is not Discrete, so info["valid_actions"] must list the actions as strings')
+        raise UserError(
+            'the action space is not Discrete, so info["valid_actions"] must list the actions as strings. '
+            "For a model that writes them, use dialogue/online.gin"
+        )
     raise UserError('info["valid_actions"] is empty, and the episode is not over')
 
 

@@ -28,17 +28,28 @@ class EnvSpec:
     """Our actions count from 0. Those of a MultiDiscrete space number its combinations, the last entry fastest."""
 
     layout: Layout
-    num_actions: int  # 0 where each step lists its actions as text
+    num_actions: int  # 0 where the actions are text
     first_action: Any  # the environment's action for our 0: a number, or nested lists for MultiDiscrete
     action_sizes: list[int] | None = None  # of a MultiDiscrete space
     mask_key: str | None = None  # the entry of a Dict observation that is the action mask
+    writes_actions: bool = False  # whether the agent writes any text, in place of choosing from a list
+    longest_action: int = dataclasses.field(default=0, compare=False, repr=False)  # of those, in characters
 
     @classmethod
-    def of(cls, env: Any) -> "EnvSpec":
+    def of(cls, env: Any, writes_actions: bool = False) -> "EnvSpec":
         name = env_name(env)
         if hasattr(env, "possible_agents") and not isinstance(env, gymnasium.Env):
             raise UserError(f"{name} is a multi-agent environment of PettingZoo, {MULTI_AGENT_ADVICE}")
         actions, observations = getattr(env, "action_space", None), getattr(env, "observation_space", None)
+        if writes_actions:
+            if not (
+                isinstance(actions, spaces.Text) and (layout := layout_of(observations, without=None))["kind"] == "text"
+            ):
+                raise UserError(
+                    f"A language model that writes its actions needs text observations and a Text action space, and "
+                    f"{name} has {type(observations).__name__} and {type(actions).__name__}.{written_version(name)}"
+                )
+            return cls(layout, 0, 0, writes_actions=True, longest_action=actions.max_length)
         if isinstance(actions, spaces.Box):
             discrete_version = name.replace("Continuous", "")
             has_one = discrete_version != name and discrete_version in gymnasium.registry
@@ -68,7 +79,7 @@ class EnvSpec:
 
     @property
     def lists_actions(self) -> bool:
-        return self.num_actions == 0
+        return self.num_actions == 0 and not self.writes_actions
 
     def require_same(self, other: "EnvSpec", name: str, other_name: str) -> None:
         if self != other:
@@ -131,6 +142,11 @@ def canonical_actions(raw: Any) -> tuple[str, ...]:
 def env_name(env: Any) -> str:
     core = getattr(env, "unwrapped", env)
     return str(getattr(getattr(core, "spec", None), "id", None) or getattr(core, "rom", type(core).__name__))
+
+
+def written_version(name: str) -> str:
+    written = name.replace("dopamine_lm/", "dopamine_lm/Written")
+    return f" Did you mean {written!r}?" if written != name and written in gymnasium.registry else ""
 
 
 def _mask_key(space: Any) -> str | None:

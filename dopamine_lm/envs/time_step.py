@@ -25,8 +25,10 @@ class TimeStep(NamedTuple):
         count = spec.num_actions if self.valid_actions is None else len(self.valid_actions)
         return np.ones(count, bool) if self.action_mask is None else self.action_mask
 
-    def env_action(self, spec: EnvSpec, action: int) -> Any:
-        """Returns our action, which counts from 0, as `env.step` takes it."""
+    def env_action(self, spec: EnvSpec, action: Any) -> Any:
+        """Returns our action, which is written or counts from 0, as `env.step` takes it."""
+        if spec.writes_actions:
+            return str(action)
         return spec.env_action(action) if self.valid_actions is None else self.valid_actions[action]
 
     def fingerprint(self) -> str:

@@ -14,6 +14,8 @@ from dopamine_lm.learning.augmentation import RandomShift
 from dopamine_lm.learning.objective import Objective, Sample
 from dopamine_lm.learning.optimizers import require_honoured
 from dopamine_lm.learning.part_state import variables_of
+from dopamine_lm.learning.turn_losses import require_turn_loss
+from dopamine_lm.networks.lora import Lora
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork, is_built_in
 from dopamine_lm.replay.buffer import Replay
@@ -52,6 +54,8 @@ class Learner:
         jit_compile: bool,
         batches_per_update: int = 1,
     ) -> None:
+        if isinstance(online.encoder, Lora):
+            require_turn_loss(objective.loss)
         if hasattr(objective.loss, "require_head"):  # ours refuse, before any training, a head that they cannot train
             objective.loss.require_head(online.head)
         require_honoured(optimizer)
@@ -71,7 +75,8 @@ class Learner:
         # A loop saves a small network the cost of a call. It makes convolutions ten times slower on a CPU.
         is_small = sum(math.prod(variable.shape) for variable in self._trainable) < _LOOP_BELOW_PARAMETERS
         is_dense = all(len(variable.shape) <= 2 for variable in self._trainable)
-        has_one_shape = online.combiner is None  # each count of updates would be compiled for each shape
+        # Each count of updates would be compiled for each shape.
+        has_one_shape = online.combiner is None and not isinstance(online.encoder, Lora)
         loops = is_small and is_dense and has_one_shape and batches_per_update == 1
         self.updates_per_call = _UPDATES_PER_LOOP if loops else 1
         self._metric_names: list[str] = []

@@ -29,6 +29,14 @@ class Cache(NamedTuple):
         layers = tf.nest.map_structure(lambda each: tf.pad(each, [[0, 0], [0, 0], [tokens, 0], [0, 0]]), self.layers)
         return Cache(tf.pad(self.positions, [[0, 0], [tokens, 0]], constant_values=PADDING), layers)
 
+    @classmethod
+    def concatenated(cls, parts: Sequence["Cache"]) -> "Cache":
+        layers = tf.nest.map_structure(lambda *each: tf.concat(each, axis=2), *(part.layers for part in parts))
+        return cls(tf.concat([part.positions for part in parts], axis=1), layers)
+
+    def newest(self, count: tf.Tensor) -> "Cache":
+        return Cache(self.positions[:, -count:], tf.nest.map_structure(lambda each: each[:, :, -count:], self.layers))
+
     def next_positions(self) -> tf.Tensor:
         return tf.reduce_max(self.positions, axis=1, keepdims=True) + 1
 
@@ -42,6 +50,8 @@ def positions_of(tokens: tf.Tensor) -> tf.Tensor:
 class CausalModel:
     def __init__(self, architecture: Architecture, weights: Weights, dtype: str) -> None:
         self.architecture, self.weights, self._dtype = architecture, weights, dtype
+        self.key_heads = weights["0/k"].shape[1] // architecture.head_width if "0/k" in weights else architecture.heads
+        self.cache_bytes_per_token = 2 * 4 * len(architecture.attention) * self.key_heads * architecture.head_width
         # All blocks share one compiled function. XLA would take many times as long over the whole model.
         self._compiled_block = tf.function(self._block, jit_compile=True, autograph=False)
 

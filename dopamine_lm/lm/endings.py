@@ -7,8 +7,9 @@ from dopamine_lm.lm.tokenizer import Tokenizer
 
 
 class Endings:
-    def __init__(self, tokenizer: Tokenizer, stop_strings: Sequence[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stop_strings
+    def __init__(self, tokenizer: Tokenizer, stop_strings: Sequence[str], ends_with_line: bool = False) -> None:
+        has_line_break = ends_with_line and "\n" in tokenizer.detokenize(tokenizer.plain_tokens("a\na"))
+        self._tokenizer, self._stops = tokenizer, [*["\n"] * has_line_break, *stop_strings]
         # A completion's text leaves special tokens out, so these would never show in it.
         self._special_stops = [stop for stop in stop_strings if any(each in stop for each in tokenizer.special_tokens)]
         for stop in stop_strings:

@@ -82,6 +82,12 @@ class LanguageModel:
                 "become the unknown token. GPT-2's tokens can spell any text."
             )
 
+    def warn_once(self, message: str) -> None:
+        """For what would recur at every turn."""
+        if message not in self._warned_of:
+            self._warned_of.add(message)
+            warn(message)
+
     def separator(self, prompt: np.ndarray, completion: list[int]) -> str:
         """Returns the space that decoding puts between a prompt and its completion, or nothing if a word runs on."""
         decode, end, start = self.tokenizer.detokenize, prompt[-4:].tolist(), completion[:4]

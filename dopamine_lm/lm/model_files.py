@@ -14,6 +14,7 @@ from dopamine_lm.errors import UserError, did_you_mean
 from dopamine_lm.lm import hub
 from dopamine_lm.lm.architectures import read_architecture
 from dopamine_lm.lm.families import FAMILIES, Family, Use, families_for, has_tensorflow_class
+from dopamine_lm.lm.random_decoder import PREFIX, random_decoder
 from dopamine_lm.utils.machine_memory import require_memory
 
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -59,7 +60,7 @@ _CHAT_FILES = (GENERATION_CONFIG, "chat_template.jinja")  # in the digest only f
 
 @dataclasses.dataclass(frozen=True)
 class ModelFiles:
-    name: str  # a Hub name or an absolute path
+    name: str  # a Hub name, an absolute path, or 'random:WIDTHxBLOCKS'
     revision: str  # a Hub commit, or a digest of the folder's files
     folder: Path
     config: dict[str, Any]
@@ -99,7 +100,10 @@ class ModelFiles:
 
 def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
     folder = Path(name).expanduser()
-    if folder.is_dir():
+    if name.startswith(PREFIX):
+        folder = random_decoder(name)
+        config, revision = _vetted_config(name, folder, use), name.lower()
+    elif folder.is_dir():
         name, config = str(folder.resolve()), _vetted_config(name, folder, use)
         digest = _digest(folder, _FILES if has_tensorflow_class(config["model_type"], use) else _FILES + _CHAT_FILES)
         if revision not in (None, digest):

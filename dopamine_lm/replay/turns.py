@@ -1,9 +1,9 @@
 """Stores whole turns of a language model as their tokens, and caches what its frozen part makes of them."""
 
-import collections
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cachetools
 import numpy as np
 
 from dopamine_lm.replay.stores import Stack, join_arrays, split_arrays
@@ -39,8 +39,9 @@ class TurnStore:
     blank = Turn(np.zeros(0, np.int32), 0)
 
     def __init__(self, encode: Callable[[Turn], EncodedTurn], width: int) -> None:
-        self._encode, self._width, self._bytes = encode, width, 0
-        self._cache: collections.OrderedDict[tuple[bytes, int], EncodedTurn] = collections.OrderedDict()
+        cache = cachetools.LRUCache[Any, EncodedTurn](_CACHE_BYTES, getsizeof=lambda encoded: encoded.states.nbytes)
+        self._encoded = cachetools.cached(cache, key=lambda turn: (turn.tokens.tobytes(), turn.prompt_length))(encode)
+        self._width = width
 
     def batch(self, stacks: Sequence[Stack]) -> EncodedTurn:
         encoded = {row: self._encoded(turn) for row, (turn,) in enumerate(stacks) if len(turn.tokens)}
@@ -75,13 +76,3 @@ class TurnStore:
     def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
         for slot, tokens, length in zip(slots, split_arrays(exported), exported["prompt_lengths"], strict=True):
             self._turns[slot] = Turn(tokens.copy(), int(length))
-
-    def _encoded(self, turn: Turn) -> EncodedTurn:
-        key = (turn.tokens.tobytes(), turn.prompt_length)
-        if key not in self._cache:
-            self._cache[key] = self._encode(turn)
-            self._bytes += self._cache[key].states.nbytes
-        self._cache.move_to_end(key)
-        while self._bytes > _CACHE_BYTES and len(self._cache) > 1:
-            self._bytes -= self._cache.popitem(last=False)[1].states.nbytes
-        return self._cache[key]

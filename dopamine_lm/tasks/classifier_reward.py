@@ -65,6 +65,10 @@ class ClassifierReward:
         self._has_warned = False
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[float]:
+        return [scores[self._label] for scores in self.of_each_label(prompts, completions)]
+
+    def of_each_label(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[list[float]]:
+        """Returns for each completion the scores of all the model's labels, in the model's order."""
         inputs, scores = [self._tokenize(*texts) for texts in zip(prompts, completions, strict=True)], []
         for start in range(0, len(inputs), _CLASSIFIED_AT_ONCE):
             batch = inputs[start : start + _CLASSIFIED_AT_ONCE]
@@ -96,9 +100,9 @@ class ClassifierReward:
         tokens, types = tf.unstack(tf.maximum(inputs, 0), axis=1)
         logits = self._backbone.class_logits(tokens, types, mask)
         if config.problem_type == "multi_label_classification":
-            return tf.sigmoid(logits[:, self._label])
+            return tf.sigmoid(logits)
         is_regression = config.problem_type == "regression" or logits.shape[1] == 1
-        return (logits if is_regression else tf.nn.softmax(logits))[:, self._label]
+        return logits if is_regression else tf.nn.softmax(logits)
 
 
 def _is_trained_on_pairs(config: Any) -> bool:

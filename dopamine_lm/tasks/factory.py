@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
 from dopamine_lm.tasks.control import control_task
+from dopamine_lm.tasks.dialogue import dialogue_task
 from dopamine_lm.tasks.task import Task, TaskSettings
 from dopamine_lm.tasks.text_game import text_game_task
 from dopamine_lm.tasks.turns import Turns, turns_task
@@ -23,6 +24,8 @@ def create_task(spaces: EnvSpec | Writing | Turns, settings: TaskSettings, seed:
 
 
 def _played(spec: EnvSpec, settings: TaskSettings, seed: int) -> Task:
+    if spec.writes_actions:
+        return dialogue_task(spec, settings, seed)
     is_text = spec.layout["kind"] == "text"
     if is_text and settings.stack_size > 1:
         raise UserError(

@@ -19,7 +19,7 @@ import numpy as np
 from dopamine_lm.context import ContextValue
 from dopamine_lm.data.chats import as_completion, as_text
 from dopamine_lm.data.prompts import Row
-from dopamine_lm.errors import EnvironmentCrash, UserError
+from dopamine_lm.errors import EnvironmentCrash, UserError, described
 from dopamine_lm.tasks.reward_arguments import OF_TRL, match_arguments
 from dopamine_lm.utils.tally import Tally
 
@@ -101,7 +101,7 @@ class _Term:
                     f"{self._name} must take prompts, completions, and any of the prompts' other columns "
                     f"({', '.join(self._columns) or 'there are none'}): {str(error).splitlines()[0]}."
                 ) from None
-            raise EnvironmentCrash(f"{self._name} raised {error!r}") from error
+            raise EnvironmentCrash(f"{self._name} raised {described(error)}") from error
         if inspect.iscoroutine(result):
             return asyncio.run_coroutine_threadsafe(result, _event_loop()).result
         return lambda: result
@@ -130,7 +130,7 @@ class _Term:
             result = wait()
             result = list(result) if isinstance(result, Iterator) else result
         except Exception as error:
-            raise EnvironmentCrash(f"{self._name} raised {error!r}") from error
+            raise EnvironmentCrash(f"{self._name} raised {described(error)}") from error
         is_list = isinstance(result, list | tuple) or getattr(result, "dtype", None) == np.dtype(object)
         try:
             values = np.asarray([0 if each is None else each for each in result] if is_list else result)

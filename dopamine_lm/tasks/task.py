@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dopamine_lm.acting.memory import Memory
+from dopamine_lm.acting.policy import Policy
+from dopamine_lm.acting.recorder import Recorder
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.replay.stores import Stack, Store
 from dopamine_lm.replay.text_states import offer_width
@@ -22,6 +24,7 @@ class TaskSettings(NamedTuple):
     memory: Any
     stack_size: int
     image_format: str | None
+    jit_compile: bool
 
 
 @dataclasses.dataclass
@@ -36,6 +39,9 @@ class Task:
     supports: frozenset[str] = frozenset()  # which of DQNAgent's optional parts make sense here
     caches: Sequence[TextCache] = ()
     repeat_penalty: float = 0.0
+    activations: int = 0  # the numbers that a transition needs in an update, where its weights do not show them
+    new_policy: Callable[..., Any] = Policy
+    new_recorder: Callable[..., Any] = Recorder
 
     @functools.cached_property
     def _store(self) -> Store:

@@ -1,4 +1,4 @@
-"""An episode in plain text, with the best actions and their Q-values at each step."""
+"""An episode in plain text, with what was written at each step, or the best actions and their Q-values."""
 
 import textwrap
 
@@ -42,6 +42,8 @@ class Transcript:
         return [f"  | {part}" for line in lines for part in textwrap.wrap(_printable(line.expandtabs()), 110) or [""]]
 
     def _actions(self, step: TimeStep, decision: Decision) -> list[str]:
+        if self._spec.writes_actions:
+            return [f"  > {_printable(self._shortened(str(decision.action)))}"]
         ranked = [action for action in np.argsort(-decision.scores, kind="stable").tolist() if decision.allowed[action]]
         lines = []
         for action in dict.fromkeys([*ranked[:_TOP_ACTIONS], decision.action]):

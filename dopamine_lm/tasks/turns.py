@@ -11,7 +11,9 @@ from dopamine_lm.acting.memory import FrameStack
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.networks.lora import Lora, TurnHead
 from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.networks.token_critic import TokenCritic
 from dopamine_lm.replay.turns import Turn, TurnStore
 from dopamine_lm.tasks.task import Task, TaskSettings
 
@@ -34,10 +36,14 @@ class Turns(NamedTuple):
 
 
 def turns_task(turns: Turns, settings: TaskSettings, seed: int) -> Task:
-    if settings.memory:
-        raise UserError("DQNAgent.memory needs an environment with text observations. Set it to None.")
-    assert settings.encoder is not None
-    new_network = functools.partial(QNetwork, settings.encoder, settings.head, 1, lambda states: states)
+    if settings.memory or settings.stack_size > 1:
+        raise UserError("A language model reads its own context. Set DQNAgent.memory to None, and stack_size to 1.")
+    if settings.head not in (TurnHead, TokenCritic):
+        raise UserError("With Lora, DQNAgent.head must be @TurnHead or @TokenCritic. Begin with a config in dialogue/.")
+    model, has_critic = turns.model, settings.head is TokenCritic
+    encoder = functools.partial(Lora, model, settings.jit_compile, has_critic)
+    head: Any = functools.partial(TokenCritic, model=model) if has_critic else TurnHead
+    new_network = functools.partial(QNetwork, encoder, head, 1, lambda states: states)
     network = new_network(seed)
     return Task(
         None,
@@ -45,7 +51,8 @@ def turns_task(turns: Turns, settings: TaskSettings, seed: int) -> Task:
         1,
         network,
         new_network,
-        functools.partial(TurnStore, network.encoder.encode, turns.model.backbone.width),
+        functools.partial(TurnStore, network.encoder.encode, model.backbone.width),
         functools.partial(FrameStack, (TurnStore.blank,), np.ones(1, bool), None),
         supports=frozenset(["longest_random_repeat"]),  # which a run that writes reports as having no effect
+        activations=2 * turns.decoding.max_new_tokens * model.backbone.vocabulary_size,  # logits, and their gradient
     )

@@ -42,14 +42,14 @@ class Agent:
         self.recorder.begin(lane, first)
         self._count_truncated(lane)
 
-    def act(self) -> list[int]:
+    def act(self) -> list[Any]:
         """Returns an action for each lane."""
         try:
             return self.policy.act(self.recorder.memories, self.exploration, self._rng, self.steps, self._noise_seed)[0]
         except UserError as error:
             raise UserError(f"Training stopped at step {self.steps}: {error}") from None
 
-    def observe(self, lane: int, action: int, step: TimeStep) -> None:
+    def observe(self, lane: int, action: Any, step: TimeStep) -> None:
         self.steps += 1
         self.recorder.add(lane, action, step)
         self._count_truncated(lane)

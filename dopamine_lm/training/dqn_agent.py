@@ -7,9 +7,8 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
-from dopamine_lm.acting.exploration import EpsilonGreedy, linear_epsilon
+from dopamine_lm.acting.exploration import EPSILON_GREEDY_SETTINGS, EpsilonGreedy, linear_epsilon
 from dopamine_lm.acting.novelty import ActionNovelty
-from dopamine_lm.acting.policy import Policy
 from dopamine_lm.acting.recorder import Recorder
 from dopamine_lm.config.parts import configurable, instance
 from dopamine_lm.config.settings import report_ignored
@@ -23,6 +22,7 @@ from dopamine_lm.learning.objective import Objective, Sample
 from dopamine_lm.learning.optimizers import Adam
 from dopamine_lm.learning.updater import Updater, UpdateSchedule
 from dopamine_lm.networks.heads import QHead
+from dopamine_lm.networks.lora import Lora
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.samplers import UniformSampler
 from dopamine_lm.tasks.factory import create_task
@@ -34,10 +34,9 @@ from dopamine_lm.training.footprint import require_memory_for_updates
 from dopamine_lm.utils.scope import building
 from dopamine_lm.utils.seeding import derive_seed, run_seed, seeded
 
-EPSILON_GREEDY_SETTINGS = ("epsilon_start", "epsilon_train", "epsilon_decay_period", "longest_random_repeat")
 _NEEDS = {
     "augmentation": "observations that are images of uint8. Set it to None",
-    "novelty_bonus": "actions as text. Set it to 0",
+    "novelty_bonus": "a list of actions as text. Set it to 0",
     "longest_random_repeat": "Discrete actions. Set it to 1",
 }
 
@@ -89,14 +88,14 @@ class DQNAgent:
         self._schedule = UpdateSchedule(min_replay_history, update_period, updates_per_period)
         self._agent: Agent | None = None
 
-        spaces = environment if isinstance(environment, Writing | Turns) else EnvSpec.of(environment)
-        shaping = TaskSettings(encoder, head, memory, stack_size, image_format)
+        spaces = environment if isinstance(environment, Writing | Turns) else EnvSpec.of(environment, encoder is Lora)
+        shaping = TaskSettings(encoder, head, memory, stack_size, image_format, jit_compile)
         self.task = task = create_task(spaces, shaping, self._seed)
         for name, is_used in zip(_NEEDS, (augmentation, novelty_bonus, longest_random_repeat > 1), strict=True):
             if is_used and name not in task.supports:
                 raise UserError(f"DQNAgent.{name} needs {_NEEDS[name]}.")
         require_memory_for_updates(task, batch_size, batches_per_update)
-        self.policy = Policy(task, temperature, jit_compile)
+        self.policy = task.new_policy(task, temperature, jit_compile)
 
         def epsilon(step: int) -> float:
             return linear_epsilon(step, min_replay_history, epsilon_decay_period, epsilon_train, epsilon_start)
@@ -144,7 +143,8 @@ class DQNAgent:
         """Returns an agent that learns from the steps that it takes."""
         replay = self._replay(self._capacity, self._sampler, self.learner)
         novelty = ActionNovelty(self._novelty_bonus) if self._novelty_bonus else None
-        return self._assemble(Recorder(replay, self.task.new_memory, clip_rewards, novelty), self._schedule)
+        recorder = self.task.new_recorder(replay, self.task.new_memory, clip_rewards, novelty)
+        return self._assemble(recorder, self._schedule)
 
     def offline(self, observations: int, clip_rewards: bool) -> Agent:
         """Returns an agent whose replay has room for a data set. Each of its steps is one update."""
@@ -153,7 +153,7 @@ class DQNAgent:
     def recorder_for(self, observations: int, clip_rewards: bool, sampler: Any = None) -> Recorder:
         capacity = max(observations, 2 * (self.task.stack_size + self.learner.window_length))
         replay = self._replay(capacity, sampler or UniformSampler(), self.learner)
-        return Recorder(replay, self.task.new_memory, clip_rewards)
+        return self.task.new_recorder(replay, self.task.new_memory, clip_rewards, None)
 
     def _assemble(self, recorder: Recorder, schedule: UpdateSchedule) -> Agent:
         rng, rates = np.random.default_rng(derive_seed(self._seed, "agent")), self._parts["rate_schedule"]

@@ -69,7 +69,8 @@ def on_lanes(policy: Policy, lanes: Lanes | None, epsilon: float) -> Evaluator:
         if lanes is None:
             return Evaluation([], {}, {})
         # Short, because TensorBoard's file gets one in each iteration.
-        transcript = Transcript(lanes.spec, max_steps=50, max_characters=1000) if policy.task.caches else None
+        has_text = policy.task.caches or lanes.spec.writes_actions
+        transcript = Transcript(lanes.spec, max_steps=50, max_characters=1000) if has_text else None
         outcomes = play_episodes(policy, lanes, seeds, epsilon, min_steps, check, [transcript] if transcript else [])
         return Evaluation(outcomes, {}, {} if transcript is None else {"Eval/Transcript": str(transcript)})
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.config.settings import Settings
-from dopamine_lm.errors import warn
+from dopamine_lm.errors import TurnCrash, warn
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.metrics import Entry, History, Metrics, MetricsLog
@@ -88,6 +88,10 @@ class Experiment:
                         self.advance(self.signals.check)
                 except StopRequested:
                     self.save_progress()
+                    raise
+                except TurnCrash:
+                    self.save_progress()
+                    self._display.say(f"Saved at step {self._saved_at}. The same command continues from there.")
                     raise
         except StopRequested:
             self._display.say(

@@ -14,7 +14,7 @@ def require_memory_for_updates(task: Task, batch_size: int, batches: int) -> Non
     shapes = [variable.shape for variable in task.network.trainable_variables]
     weights = sum(map(math.prod, shapes))
     state_bytes = sum(array.nbytes for array in tf.nest.flatten(task.example_states()))
-    activations = sum(shape[-1] for shape in shapes if len(shape) > 1)
+    activations = task.activations + sum(shape[-1] for shape in shapes if len(shape) > 1)
     needed = BYTES_PER_WEIGHT * weights + batch_size * (batches * 2 * state_bytes + 4 * activations)
     claim = f"An update of {weights:,} weights on {batch_size * batches:,} transitions needs at least"
     require_memory(needed, claim, "Lower DQNAgent.batch_size, or the network's sizes.")

@@ -9,7 +9,7 @@ from dopamine_lm.acting.exploration import best_allowed
 from dopamine_lm.learning.objective import Sample
 from dopamine_lm.networks.distributions import Values, require_finite
 from dopamine_lm.networks.implicit import policy_terms
-from dopamine_lm.networks.lora import TurnHead
+from dopamine_lm.networks.lora import Lora
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.evaluation import Evaluation, StopCheck
@@ -45,7 +45,7 @@ class HeldOutEvaluator:
             return Evaluation([], {}, {})
         possible = int(self._is_possible.sum())
         metrics: dict[str, float | None] = {"loss": loss / possible if possible else None}
-        if not isinstance(self._agent.task.network.head, TurnHead):  # a logged turn is its state's only action
+        if not isinstance(self._agent.task.network.encoder, Lora):  # a logged turn is its state's only action
             metrics["agreement"] = agreements / total
         return Evaluation([], metrics | ({} if self._beta is None else {"outside_top_k": 1 - possible / total}), {})
 

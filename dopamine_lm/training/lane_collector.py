@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from dopamine_lm.envs.lanes import Episode, Lanes
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.evaluation import EpisodeResult
 from dopamine_lm.utils.seeding import derive_seed
 
-_PROBE_STEPS = 32
+_PROBE_STEPS, _PROBE_TURNS = 32, 4  # a turn may be a paid call of a partner
 
 
 class LaneCollector:
@@ -27,10 +28,10 @@ class LaneCollector:
         """Takes one step in every lane, while the agent learns from the steps before."""
         actions = self._agent.act()
         with self._agent.learning():
-            self._take(actions)
+            self.observe(actions, self._lanes.step(actions))
 
-    def _take(self, actions: list[int]) -> None:
-        for lane, step in self._lanes.step(actions).items():
+    def observe(self, actions: list[Any], steps: dict[int, TimeStep]) -> None:
+        for lane, step in steps.items():
             self._agent.observe(lane, actions[lane], step)
             if step.last:
                 EpisodeResult.of(self._lanes.episodes[lane], step).add_to(self._agent.episodes, self._info_keys)
@@ -74,8 +75,8 @@ class LaneCollector:
                     self._lanes.reset(lane, episode.seed)
                 if 0 < steps_left <= len(episode.actions):
                     action = actions[lane] = episode.actions[-steps_left]
-                    step = self._lanes.newest[lane]
-                    if step.last or action not in np.flatnonzero(step.allowed(self._lanes.spec)):
+                    step, spec = self._lanes.newest[lane], self._lanes.spec
+                    if step.last or not (spec.writes_actions or action in np.flatnonzero(step.allowed(spec))):
                         return False
             if steps_left:
                 self._lanes.step(actions)
@@ -83,13 +84,14 @@ class LaneCollector:
 
     def _probe(self) -> list[str]:
         """Plays fixed seeds and actions, to detect unseeded randomness that a short open episode would not show."""
-        trace = []
+        trace, writes = [], self._lanes.spec.writes_actions
         step = self._lanes.reset(0, seed=0)
-        for index in range(1, _PROBE_STEPS):
+        for index in range(1, _PROBE_TURNS if writes else _PROBE_STEPS):
             trace.append(step.fingerprint())
             if step.last:
                 step = self._lanes.reset(0, seed=index)
                 continue
             allowed = np.flatnonzero(step.allowed(self._lanes.spec))
-            step = self._lanes.step([int(allowed[index % len(allowed)]), *[None] * (len(self._lanes) - 1)])[0]
+            action = "Hello?" if writes else int(allowed[index % len(allowed)])
+            step = self._lanes.step([action, *[None] * (len(self._lanes) - 1)])[0]
         return trace

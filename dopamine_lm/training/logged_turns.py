@@ -10,6 +10,7 @@ from dopamine_lm.data.chats import Prompt
 from dopamine_lm.data.episodes import LoggedEpisode
 from dopamine_lm.errors import UserError, located, warn
 from dopamine_lm.lm.endings import Endings
+from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.tasks.turns import Turns
 
 
@@ -41,22 +42,29 @@ class TurnFiller:
 
     def _require_readable(self, episode: LoggedEpisode) -> None:
         if not episode.is_completion:
-            raise UserError("Lora learns from prompt and completion, or from messages. Episodes need offline/ilql.gin")
+            raise UserError("this is an episode, not a completion or a chat. The configs in dialogue/ learn from those")
         if len(episode.actions) > 1 and not self._is_supervised:
             raise UserError(
-                f"the reward could belong to any of {len(episode.actions)} replies. Give the messages before the "
-                "rewarded reply as the prompt, and that reply as the completion"
+                f"the reward could belong to any of {len(episode.actions)} replies. The configs in dialogue/ find out "
+                "which. Or give the messages before the rewarded reply as the prompt, and that reply as the completion"
             )
 
     def _turn(self, prompt: Prompt, text: str) -> tuple[Completion, bool]:
         """Returns the turn, and whether its text had to be cut."""
         model, turn = self._model, Completion(*self._model.tokenize(prompt))
-        tokens = model.tokenizer.reply_tokens(prompt, text)
-        model.warn_of_unknown_words("logged completion", text, tokens)
-        is_closed = bool(tokens) and tokens[-1] in model.tokenizer.end_tokens
         room = model.backbone.max_length - len(turn.prompt)
         limit = room if self._is_supervised else self._turns.decoding.max_new_tokens
-        turn.tokens = (tokens if is_closed else tokens + self._closing_tokens)[:limit]
-        if not turn.tokens:
-            raise UserError("a completion is empty, and the model has no end token to stand for it")
-        return turn, len(tokens) - is_closed > limit
+        turn.tokens, is_cut = closed_tokens(model, prompt, text, self._closing_tokens, limit)
+        return turn, is_cut
+
+
+def closed_tokens(
+    model: LanguageModel, prompt: Prompt, text: str, closing: list[int], limit: int
+) -> tuple[list[int], bool]:
+    """Returns a logged reply's tokens, ended as sampling would end them, and whether its text had to be cut."""
+    tokens = model.tokenizer.reply_tokens(prompt, text)
+    model.warn_of_unknown_words("logged completion", text, tokens)
+    is_closed = bool(tokens) and tokens[-1] in model.tokenizer.end_tokens
+    if not (tokens or closing):
+        raise UserError("a completion is empty, and the model has no end token to stand for it")
+    return (tokens if is_closed else tokens + closing)[:limit], len(tokens) - is_closed > limit

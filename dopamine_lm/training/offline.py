@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 import numpy as np
 
 from dopamine_lm.acting.decoding import padded_length
+from dopamine_lm.acting.exploration import EPSILON_GREEDY_SETTINGS
 from dopamine_lm.acting.recorder import Recorder
 from dopamine_lm.acting.top_k_policy import TopKPolicy
 from dopamine_lm.config import settings
@@ -18,14 +19,16 @@ from dopamine_lm.learning.offline_losses import CloningLoss
 from dopamine_lm.learning.turn_losses import SupervisedLoss
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.progress import Display
+from dopamine_lm.tasks.language import decoding_and_model
 from dopamine_lm.tasks.turns import Turns
 from dopamine_lm.tasks.writing import Writing
 from dopamine_lm.training import tuning
 from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.completion_evaluation import on_prompts
-from dopamine_lm.training.dqn_agent import EPSILON_GREEDY_SETTINGS, DQNAgent
+from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.evaluation import Evaluator, on_lanes
 from dopamine_lm.training.held_out import HeldOutEvaluator
+from dopamine_lm.training.logged_dialogues import DialogueFiller
 from dopamine_lm.training.logged_steps import StepFiller
 from dopamine_lm.training.logged_tokens import TokenFiller, prompts_of
 from dopamine_lm.training.logged_turns import TurnFiller
@@ -64,7 +67,9 @@ def setup_for_steps(
     if not isinstance(dqn, DQNAgent):
         raise UserError(f"Runner.dataset needs a DQNAgent, and create_agent_fn returned {dqn!r}.")
     evaluator = None if lanes is None else on_lanes(dqn.policy, lanes, dqn.epsilon_eval)
-    return OfflineSetup(dqn, StepFiller(dqn.task.spec, dataset), clip_rewards, evaluator)
+    spec = dqn.task.spec
+    filler: Filler = DialogueFiller(dqn.policy.writer) if spec.writes_actions else StepFiller(spec, dataset)
+    return OfflineSetup(dqn, filler, clip_rewards, evaluator)
 
 
 def setup_for_tokens(
@@ -75,7 +80,7 @@ def setup_for_tokens(
         task.try_reward()
     except Unbound:
         task = None
-    decoding, model = tuning.decoding_and_model()
+    decoding, model = decoding_and_model(tuning.uses_lora())
     filler: Filler
     if tuning.uses_lora():
         turns, beta = Turns(model, decoding), None

@@ -65,7 +65,7 @@ class DrivenAgent:
     ) -> None:
         self.eval_mode = False
         self._env, self._agent, self._collector, self._experiment = env, collector.agent, collector, experiment
-        self._lane = Lanes(lambda: env, 1, sys.maxsize)
+        self._lane = Lanes(lambda: env, 1, sys.maxsize, collector.agent.task.spec.writes_actions)
         self._evaluation_rng = np.random.default_rng(derive_seed(seed, "evaluation"))
         self._players = players
         self._evaluating = False

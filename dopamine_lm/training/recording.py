@@ -11,6 +11,7 @@ import numpy as np
 from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.acting.players import Players
 from dopamine_lm.acting.policy import Policy
+from dopamine_lm.config.values import checked
 from dopamine_lm.data.json_files import opener
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.spec import EnvSpec, env_name
@@ -27,20 +28,25 @@ _BATCHES_AT_ONCE = 16
 def played(lanes: Lanes, seeds: range, policy: Policy | None, scripted: bool, epsilon: float) -> Iterator[Record]:
     """Plays on the first lane, by the environment's `scripted_action`, or the policy, or else at random."""
     spec, players = lanes.spec, policy and Players(policy, epsilon=epsilon)
-    script = getattr(lanes.env.unwrapped, "scripted_action", None) if scripted else None
-    if scripted and script is None:
+    if scripted and not hasattr(lanes.env.unwrapped, "scripted_action"):
         raise UserError(f"{env_name(lanes.env)} has no method scripted_action, so it has no scripted policy.")
+    if spec.writes_actions and epsilon and not scripted:
+        raise UserError(
+            "Where actions are written, --epsilon needs --scripted. A model varies by Decoding.temperature."
+        )
 
-    def choose(step: TimeStep, rng: np.random.Generator) -> int:
-        if players and not script:
+    def choose(step: TimeStep, rng: np.random.Generator) -> Any:
+        if players and not scripted:
             return players.act({0: step}, {0: rng})[0].action
+        is_random = not scripted or rng.random() < epsilon
+        if spec.writes_actions:
+            return checked(
+                "A written action", str, _ask(lanes.env, "random_action" if is_random else "scripted_action")
+            )
         allowed = np.flatnonzero(step.allowed(spec))
-        if script is None or rng.random() < epsilon:
+        if is_random:
             return int(rng.choice(allowed))
-        try:
-            action, offered = _plain(script()), _offered(step, spec)
-        except Exception as error:
-            raise EnvironmentCrash(f"{env_name(lanes.env)}: scripted_action raised {error!r}") from error
+        action, offered = _ask(lanes.env, "scripted_action"), _offered(step, spec)
         if action not in offered:
             raise UserError(f"{env_name(lanes.env)}: scripted_action returned {action!r}, which is not allowed.")
         return int(allowed[offered.index(action)])
@@ -85,6 +91,17 @@ def write_dataset(path: Path, records: Iterable[Record]) -> dict[str, Any]:
         if not returns:
             raise UserError("No completion got a reward, so there is nothing to write.")
     return {"episodes": len(returns), "transitions": transitions, "mean_return": statistics.fmean(returns)}
+
+
+def _ask(env: Any, method: str) -> Any:
+    if not hasattr(env.unwrapped, method):
+        raise UserError(f"{env_name(env)} has no method {method}, which this way to collect needs.")
+    try:
+        return _plain(getattr(env.unwrapped, method)())
+    except UserError:
+        raise
+    except Exception as error:
+        raise EnvironmentCrash(f"{env_name(env)}: {method} raised {error!r}") from error
 
 
 def _offered(step: TimeStep, spec: EnvSpec) -> list[Any]:

@@ -16,12 +16,14 @@ from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.envs.factory import create_environment, for_evaluation
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import Unbound, UserError, warn
+from dopamine_lm.learning.turn_losses import SupervisedLoss
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.training import (
     offline,
     registry,  # noqa: F401
 )
+from dopamine_lm.training.dialogue_collector import DialogueCollector
 from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.evaluation import on_lanes
 from dopamine_lm.training.experiment import Experiment, Schedule
@@ -30,7 +32,7 @@ from dopamine_lm.training.lane_collector import LaneCollector
 from dopamine_lm.training.own_loop import DrivenAgent, ExternalCollector, ExternalEnv
 from dopamine_lm.training.starting import initialize_weights, require_same_experiment
 from dopamine_lm.training.trainer import AgentTraining, Training
-from dopamine_lm.training.tuning import build_training
+from dopamine_lm.training.tuning import build_training, uses_lora
 from dopamine_lm.utils.backend import require_eager_tensorflow
 from dopamine_lm.utils.seeding import seeded
 
@@ -179,7 +181,10 @@ class Runner:
         if not isinstance(built, DQNAgent):
             return self._foreign_training(built, lanes, evaluation_lanes, seed)
         agent = built.online(self._clip_rewards)
-        collector = LaneCollector(lanes, agent, seed, self._schedule.log_info_keys)
+        if isinstance(built.learner.objective.loss, SupervisedLoss):
+            raise UserError("SupervisedLoss needs a Runner.dataset. Without one, the model would copy its own samples.")
+        new_collector: Any = DialogueCollector if lanes.spec.writes_actions else LaneCollector
+        collector = new_collector(lanes, agent, seed, self._schedule.log_info_keys)
         if is_new:
             collector.start()
         return AgentTraining(agent, collector, on_lanes(built.policy, evaluation_lanes, built.epsilon_eval))
@@ -199,7 +204,7 @@ class Runner:
             return offline.build_training(dataset, setup, self._schedule.training_steps, saved)
 
     def _new_lanes(self, count: int, resources: contextlib.ExitStack) -> Lanes:
-        lanes = Lanes(self._create_environment_fn, count, self._max_steps_per_episode)
+        lanes = Lanes(self._create_environment_fn, count, self._max_steps_per_episode, uses_lora())
         resources.callback(lanes.close)
         return lanes
 

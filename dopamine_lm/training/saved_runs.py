@@ -34,7 +34,7 @@ from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.evaluation import Evaluation, Watcher, play_episodes
 from dopamine_lm.training.recording import Record, played, sampled, write_dataset
 from dopamine_lm.training.runner import Runner
-from dopamine_lm.training.tuning import untrained_sampler
+from dopamine_lm.training.tuning import untrained_sampler, uses_lora
 from dopamine_lm.training.video import Video
 from dopamine_lm.utils.seeding import derive_seed, seeded
 
@@ -79,11 +79,14 @@ class AgentRun:
 
     def records(self, seeds: range, scripted: bool, epsilon: float | None) -> Generator[Record, None, None]:
         with contextlib.ExitStack() as resources:
-            lanes = self._lanes(_runner("create_environment_fn"), 1, resources)
-            yield from played(lanes, seeds, self._policy, scripted, epsilon or 0.0)
+            lanes, policy = self._lanes(_runner("create_environment_fn"), 1, resources), self._policy
+            if uses_lora() and not (policy or scripted):
+                policy = _untrained_policy(lanes.spec)
+            yield from played(lanes, seeds, policy, scripted, epsilon or 0.0)
 
     def _lanes(self, create_env: Callable[[], Any], count: int, resources: contextlib.ExitStack) -> Lanes:
-        lanes = Lanes(create_env, count, _runner("max_steps_per_episode"))
+        writes_actions = uses_lora() or (False if self._policy else None)
+        lanes = Lanes(create_env, count, _runner("max_steps_per_episode"), writes_actions)
         resources.callback(lanes.close)
         if self._policy:
             lanes.spec.require_same(self._policy.task.spec, "The environment", "the policy's")
@@ -129,10 +132,9 @@ def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> A
         sampler = untrained_sampler(_runner("num_envs"))
         sampler.network.load(weights)
         return WritingRun(sampler)
-    settings = TaskSettings(**bound_arguments(DQNAgent, *TaskSettings._fields))
-    task = create_task(EnvSpec(**manifest["environment"]), settings)
-    task.network.load(weights)
-    return AgentRun(Policy(task, **bound_arguments(DQNAgent, "temperature", "jit_compile")))
+    policy = _untrained_policy(EnvSpec(**manifest["environment"]))
+    policy.network.load(weights)
+    return AgentRun(policy)
 
 
 def evaluate(
@@ -178,6 +180,11 @@ def export(weights: Mapping[str, np.ndarray], output: Path) -> None:
     if decoding.beta is not None or decoding.stop_strings:
         warn("An exported model is the adapted one as it is, without Decoding.beta and Decoding.stop_strings.")
     export_merged(recorded_model("TransformerEncoder", **model, use=Use.ADAPT), saved_adapters(weights), output)
+
+
+def _untrained_policy(spec: EnvSpec) -> Policy:
+    task = create_task(spec, TaskSettings(**bound_arguments(DQNAgent, *TaskSettings._fields)))
+    return task.new_policy(task, **bound_arguments(DQNAgent, "temperature", "jit_compile"))
 
 
 def _runner(parameter: str) -> Any:

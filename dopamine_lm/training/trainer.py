@@ -66,7 +66,8 @@ class AgentTraining:
     foreign_agent: str | None = None
 
     def __init__(self, agent: Agent, collector: Collector, evaluator: Evaluator, has_epsilon: bool = True) -> None:
-        self.spec, self._has_epsilon = agent.task.spec, has_epsilon and isinstance(agent.exploration, EpsilonGreedy)
+        self.spec, is_epsilon_greedy = agent.task.spec, isinstance(agent.exploration, EpsilonGreedy)
+        self._has_epsilon = has_epsilon and is_epsilon_greedy and not self.spec.writes_actions
         self.agent, self._collector, self._evaluator = agent, collector, evaluator
 
     @property

@@ -1,37 +1,32 @@
 """Builds the parts of a generation run from the configuration, to train or to load."""
 
 import functools
-import inspect
 import math
 from typing import Any
 
-from dopamine_lm.acting.decoding import Decoding, Sampler
+from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.acting.lora_policy import LoraPolicy
 from dopamine_lm.acting.top_k_policy import TopKPolicy
 from dopamine_lm.config import parts, settings
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.learning.losses import QLearningLoss
 from dopamine_lm.learning.turn_losses import PathConsistencyLoss, SupervisedLoss
-from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.networks.implicit import ImplicitHead
 from dopamine_lm.networks.lora import Lora, TurnHead
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.token_values import PrefixEncoder, TokenHead
-from dopamine_lm.networks.transformer import TransformerEncoder
 from dopamine_lm.tasks.factory import create_task
 from dopamine_lm.tasks.generation import Generation
+from dopamine_lm.tasks.language import SAMPLING_IGNORES, decoding_and_model
 from dopamine_lm.tasks.prompt_batches import PromptBatches
 from dopamine_lm.tasks.task import TaskSettings
 from dopamine_lm.tasks.turns import Turns
 from dopamine_lm.tasks.writing import Writing
 from dopamine_lm.training.completion_collector import CompletionCollector
 from dopamine_lm.training.completion_evaluation import on_prompts
-from dopamine_lm.training.dqn_agent import EPSILON_GREEDY_SETTINGS, DQNAgent
+from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.trainer import AgentTraining
-from dopamine_lm.utils.machine_memory import require_memory
-
-_ONLY_WITH_LANES = (*EPSILON_GREEDY_SETTINGS, "epsilon_eval", "temperature", "exploration", "image_format")
 
 
 def uses_lora() -> bool:
@@ -41,7 +36,7 @@ def uses_lora() -> bool:
 def build_training(task: Generation, batch_size: int, seed: int, clip_rewards: bool, steps: int = 1) -> AgentTraining:
     """`steps` is the length of the whole run."""
     task.try_reward()  # before the wait for a model
-    decoding, model = decoding_and_model()
+    decoding, model = decoding_and_model(uses_lora())
     if decoding.temperature == 0:
         warn("Decoding.temperature is 0, so training writes one completion for each prompt, and never explores.")
     prompts = PromptBatches(task.train, model)
@@ -50,7 +45,7 @@ def build_training(task: Generation, batch_size: int, seed: int, clip_rewards: b
     if isinstance(dqn.learner.objective.loss, SupervisedLoss):
         raise UserError("SupervisedLoss needs a Runner.dataset. Without one, the model would copy its own samples.")
     dqn.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
-    settings.report_ignored("DQNAgent", _ONLY_WITH_LANES, "generation explores by sampling")
+    settings.report_ignored("DQNAgent", SAMPLING_IGNORES, "generation explores by sampling")
     task.reward.progress.max_steps = math.ceil(steps / batch_size / (1 if uses_lora() else decoding.max_new_tokens))
     agent = dqn.online(clip_rewards)
     collector = CompletionCollector(task, prompts, writing, sampler, agent, seed)
@@ -61,55 +56,34 @@ def agent_and_sampler(writing: Writing | Turns, batch_size: int, has_rewards: bo
     if isinstance(writing, Writing):
         dqn = DQNAgent(writing, **_layers(writing.model), stack_size=1)
     else:
-        tokens = _agent("batch_size") * writing.decoding.max_new_tokens
-        claim, advice = f"The logits of {tokens:,} tokens in an update need", "Lower DQNAgent.batch_size."
-        require_memory(8 * tokens * writing.model.backbone.vocabulary_size, claim, advice)
-        dqn = DQNAgent(writing, **_layers(writing.model), **_loss_of_turns(has_rewards), stack_size=1)
-        dqn.learner.updates_per_call = 1  # turns of other lengths are compiled anew
-        settings.report_ignored("DQNAgent", ["gamma", "update_horizon"], "with Lora, an episode is one step")
+        # Where no loss is bound, the data decides.
+        by_data: dict[str, Any] = {"loss": PathConsistencyLoss if has_rewards else SupervisedLoss}
+        loss = by_data if _agent("loss") is QLearningLoss else {}
+        dqn = DQNAgent(writing, **_layers(writing.model), **loss, stack_size=1)
+        unused = ["gamma", "update_horizon", "target_update_period", "target_update_rate"]
+        settings.report_ignored("DQNAgent", unused, "with Lora, an episode is one step")
     return dqn, _sampler(writing, dqn.task.network, batch_size)
 
 
 def untrained_sampler(batch_size: int) -> Sampler:
-    decoding, model = decoding_and_model()
+    decoding, model = decoding_and_model(uses_lora())
     writing = Turns(model, decoding) if uses_lora() else Writing(model, decoding, 1)  # only replay reads the length
-    task = create_task(writing, TaskSettings(**_layers(model), memory=None, stack_size=1, image_format=None))
+    shaping = TaskSettings(
+        **_layers(model), memory=None, stack_size=1, image_format=None, jit_compile=_agent("jit_compile")
+    )
+    task = create_task(writing, shaping)
     return _sampler(writing, task.network, batch_size)
-
-
-def decoding_and_model() -> tuple[Decoding, LanguageModel]:
-    names = ("model_name", "revision", "trainable_layers", "max_length", "dtype_policy")
-    decoding, arguments = Decoding(), parts.bound_arguments(TransformerEncoder, *names)
-    if uses_lora() and arguments["trainable_layers"]:
-        raise UserError("With Lora, only the adapters learn. Set Lora.blocks, not TransformerEncoder.trainable_layers.")
-    if not uses_lora() and None in (decoding.top_k, decoding.beta):
-        raise UserError("Decoding.top_k and Decoding.beta can be None only with generation/lora.gin.")
-    for name, value in arguments.items():
-        parts.record("TransformerEncoder", name, value)
-    use = Use.ADAPT if uses_lora() else Use.GENERATE
-    return decoding, LanguageModel(decoding.max_new_tokens, decoding.top_k, use, **arguments)
 
 
 def _layers(model: LanguageModel) -> dict[str, Any]:
     if uses_lora():
-        return {"encoder": functools.partial(Lora, model, _agent("jit_compile")), "head": TurnHead}
+        return {"encoder": Lora, "head": TurnHead}
     head: Any = functools.partial(TokenHead, model=model)
     if _agent("head") is ImplicitHead:
         head = functools.partial(ImplicitHead, make_head=head)
         if parts.bound_arguments(ImplicitHead, "beta")["beta"]:
             settings.report_ignored("ImplicitHead", ["beta"], "on tokens, Decoding.beta weighs the values")
     return {"encoder": functools.partial(PrefixEncoder, model), "head": head}
-
-
-def _loss_of_turns(has_rewards: bool) -> dict[str, Any]:
-    """Chooses a loss where none is bound. Our other losses need a choice of actions, and would learn nothing."""
-    loss = _agent("loss")
-    if loss is QLearningLoss:
-        return {"loss": PathConsistencyLoss if has_rewards else SupervisedLoss}
-    kind: Any = loss if inspect.isclass(loss) or inspect.isfunction(loss) else type(loss)
-    if kind.__module__.startswith("dopamine_lm.") and not issubclass(kind, PathConsistencyLoss | SupervisedLoss):
-        raise UserError(f"{kind.__name__} cannot train Lora. Use @PathConsistencyLoss or @SupervisedLoss.")
-    return {}
 
 
 def _sampler(writing: Writing | Turns, network: QNetwork, batch_size: int) -> Sampler:

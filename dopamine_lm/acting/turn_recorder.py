@@ -1,0 +1,60 @@
+"""Writes conversations to replay, where a state is a prompt together with the reply that it got."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dopamine_lm.acting.conversation import Conversation
+from dopamine_lm.acting.dialogue_policy import Reply
+from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.replay.turns import Turn, TurnStore
+
+
+@dataclasses.dataclass
+class TurnRecorder:
+    """Takes the place of `Recorder`. A step reaches replay once the next reply is written, or its episode ends."""
+
+    replay: Replay
+    new_memory: Callable[[], Conversation]
+    clip_rewards: bool = False
+    memories: list[Conversation] = dataclasses.field(default_factory=list)
+    waiting: list[Any] = dataclasses.field(default_factory=list)  # each lane's newest reward, and if it was terminal
+
+    def begin(self, lane: int, first: TimeStep) -> None:
+        self.memories[lane : lane + 1], self.waiting[lane : lane + 1] = [self.new_memory()], [None]
+        self.memories[lane].see(first)
+
+    def add(self, lane: int, action: Reply, step: TimeStep) -> None:
+        memory = self.memories[lane]
+        self._store(lane, _turn(memory, action.tokens), last=False)
+        self.waiting[lane] = [step.clipped_reward if self.clip_rewards else step.reward, step.terminal]
+        if step.last and step.terminal:
+            self._store(lane, TurnStore.blank, last=True)
+            return
+        memory.took(action)
+        memory.see(step)
+        if step.last:  # only the value before this turn's first token is read, so any token will do
+            self._store(lane, _turn(memory, [0]), last=True)
+
+    def state(self) -> dict[str, Any]:
+        memories = [memory.state() for memory in self.memories]
+        return {"replay": self.replay.state(), "memories": memories, "waiting": self.waiting}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.memories, self.waiting = [self.new_memory() for _ in state["memories"]], state["waiting"]
+        for memory, saved in zip(self.memories, state["memories"], strict=True):
+            memory.restore(saved)
+
+    def _store(self, lane: int, turn: Turn, last: bool) -> None:
+        if self.waiting[lane] is None:
+            self.replay.begin_episode(lane, turn, None)
+        else:
+            reward, terminal = self.waiting[lane]
+            self.replay.add(lane, 0, reward, turn, None, terminal, last)
+
+
+def _turn(memory: Conversation, written: list[int]) -> Turn:
+    return Turn(np.concatenate([memory.tokens, written], dtype=np.int32), len(memory.tokens))

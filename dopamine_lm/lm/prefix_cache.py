@@ -1,0 +1,89 @@
+"""Runs a stretch of a decoder's blocks, and reuses what they made of a beginning that they have read before.
+
+A text is always read alone, in the same chunks. So a chunk that was dropped comes back with the same bits, and a
+checkpoint needs nothing of this cache.
+"""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cachetools
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.lm.causal_model import Cache, CausalModel, Weights, positions_of
+from dopamine_lm.utils.padding import PADDING, bucket, close_bucket
+
+CHUNK_LENGTH = 64
+_MOST_CHUNKS, _MOST_BYTES = 512, 2**30  # the bytes are those of all the model's blocks together
+
+
+class Chunk(NamedTuple):
+    states: tf.Tensor  # [1, N, W], padded on the right in a text's last chunk
+    cache: Cache  # of these N tokens alone
+
+
+class CachedBlocks:
+    """Without adapters, these are the lowest blocks, which read tokens. With them, they are the top ones."""
+
+    def __init__(self, model: CausalModel, blocks: range, adapters: Weights | None, jit_compile: bool) -> None:
+        self._model, self._blocks, self._adapters, self._jit_compile = model, blocks, adapters, jit_compile
+        most_chunks = min(_MOST_CHUNKS, _MOST_BYTES // (CHUNK_LENGTH * model.cache_bytes_per_token))
+        self._chunks = cachetools.LRUCache[bytes, Chunk](max(1, most_chunks))
+        self._traced = functools.cache(self._trace)
+
+    def run(self, inputs: tf.Tensor, positions: tf.Tensor, cache: Cache | None = None) -> tuple[tf.Tensor, Cache]:
+        """Passes a batch through the blocks. The top ones return the model's last hidden states."""
+        model, is_top = self._model, self._adapters is not None
+        states = inputs if is_top else model.embed(inputs, positions)
+        states, cache = model.run(states, positions, cache, self._blocks, self._adapters, self._jit_compile)
+        return model.final_states(states) if is_top else states, cache
+
+    def read(self, texts: Sequence[np.ndarray], below: Sequence[list[Chunk]] = ()) -> list[list[Chunk]]:
+        """Returns the chunks of each text's tokens. The top blocks need those of the blocks `below`."""
+        version = hashlib.sha256()  # an update of the adapters outdates all that they read before
+        for variable in (self._adapters or {}).values():
+            version.update(variable.numpy())
+        return [self._read(text, below[row] if below else None, version.copy()) for row, text in enumerate(texts)]
+
+    def _read(self, text: np.ndarray, below: list[Chunk] | None, digest: Any) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        for start in range(0, len(text), CHUNK_LENGTH):
+            own = np.asarray(text[start : start + CHUNK_LENGTH], np.int32)
+            digest.update(own.tobytes())
+            if (chunk := self._chunks.get(digest.digest())) is None:
+                tokens = np.pad(own, (0, close_bucket(len(own)) - len(own)), constant_values=PADDING)[None]
+                past = joined([chunks], bucket(start + tokens.size, 1)) if chunks else None
+                chunk = self._traced(past is not None)(below[len(chunks)].states if below else tokens, tokens, past)
+            if len(own) == CHUNK_LENGTH:
+                self._chunks[digest.digest()] = chunk
+            chunks.append(chunk)
+        return chunks
+
+    def _trace(self, has_past: bool) -> Any:
+        """Traces once for all shapes. Only the shared block is compiled for each."""
+
+        def read_chunk(inputs: tf.Tensor, tokens: tf.Tensor, past: Cache | None) -> Chunk:
+            start = 0 if past is None else past.next_positions()
+            states, cache = self.run(inputs, tf.where(tokens == PADDING, PADDING, start + positions_of(tokens)), past)
+            return Chunk(states, cache.newest(tf.shape(tokens)[1]))
+
+        tokens, width = tf.TensorSpec([1, None], tf.int32), self._model.architecture.config.hidden_size
+        inputs = tokens if self._adapters is None else tf.TensorSpec([1, None, width])
+        layer = tf.TensorSpec([1, self._model.key_heads, None, self._model.architecture.head_width])
+        past = Cache(tokens, [(layer, layer)] * len(self._blocks)) if has_past else None
+        return tf.function(read_chunk, autograph=False).get_concrete_function(inputs, tokens, past)
+
+
+def joined(texts: Sequence[list[Chunk]], length: int) -> Cache:
+    """Returns one cache with a row for each text, and `length` slots."""
+    rows = [Cache.concatenated([chunk.cache for chunk in chunks]) for chunks in texts]
+    rows = [row.with_room(length - row.positions.shape[1]) for row in rows]
+    return tf.nest.map_structure(lambda *each: tf.concat(each, axis=0), *rows)
+
+
+def states_of(chunks: list[Chunk], length: int) -> np.ndarray:
+    """Returns the [length, W] states of a text's tokens."""
+    return np.concatenate([chunk.states.numpy()[0] for chunk in chunks])[:length]

@@ -1,0 +1,55 @@
+"""Puts logged episodes and chats in the replay of an agent that writes, as it would have read them itself."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from dopamine_lm.acting.dialogue_policy import Reply
+from dopamine_lm.acting.lora_policy import LoraPolicy
+from dopamine_lm.data.chats import Prompt
+from dopamine_lm.data.episodes import LoggedEpisode
+from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.errors import UserError, located, warn
+from dopamine_lm.training.logged_turns import closed_tokens
+
+
+class DialogueFiller:
+    steps_per_action = 1
+
+    def __init__(self, writer: LoraPolicy) -> None:
+        self._model, self._limit = writer.model, writer.decoding.max_new_tokens
+        self._closing_tokens, self._long_replies = writer.endings.closing_tokens(), 0
+
+    def fill(self, recorder: Any, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
+        self._long_replies = 0
+        for episode in episodes:
+            with located(episode.place):
+                first, *later = _observations(episode)
+                recorder.begin(0, TimeStep(first))
+                for turn, (action, reward, seen) in enumerate(
+                    zip(episode.actions, episode.rewards, later, strict=True)
+                ):
+                    last = turn == len(later) - 1
+                    step = TimeStep(seen, reward=reward, terminal=last and episode.terminated, last=last)
+                    recorder.add(0, self._reply(recorder.memories[0].prompt, action.strip()), step)
+        if self._long_replies:
+            warn(f"{self._long_replies} logged replies lose their end. Raise Decoding.max_new_tokens to keep it.")
+        return np.ones(len(recorder.replay), bool)
+
+    def _reply(self, prompt: Prompt, text: str) -> Reply:
+        if isinstance(prompt, str):  # in a plain transcript, a reply is one line
+            prompt, text = "", text.replace("\n", " ")
+        tokens, is_cut = closed_tokens(self._model, prompt, text, self._closing_tokens, self._limit)
+        self._long_replies += is_cut
+        return Reply.of(text, tokens)
+
+
+def _observations(episode: LoggedEpisode) -> list[Any]:
+    first, *later = episode.observations
+    if episode.is_completion and not isinstance(first, str):  # each later one begins with the reply before it
+        return [first, *(messages[1:] for messages in later)]
+    for name, texts in (("observations", episode.observations), ("actions", episode.actions)):
+        if not all(isinstance(text, str) for text in texts):
+            raise UserError(f"the field {name} must hold strings, for a language model to read")
+    return episode.observations

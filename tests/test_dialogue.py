@@ -1,0 +1,374 @@
+"""Agents that write their actions: the configs in dialogue/."""
+
+import json
+
+import gin
+import gymnasium
+import numpy as np
+import pytest
+import tensorflow as tf
+import tiny_models
+from helpers import CHECKOUT, all_transitions, bindings, flags, python, rows, slow, train
+from run_contents import assert_same_run
+from test_decoder import opened, user, whole_logits
+from test_lora import adapted_logits
+
+import dopamine_lm as dlm
+from dopamine_lm.acting.conversation import Conversation
+from dopamine_lm.cli import main
+from dopamine_lm.data.formats import read_episodes
+from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
+from dopamine_lm.learning.turn_losses import ILQLLoss, TokenReturnLoss
+from dopamine_lm.lm import prefix_cache
+from dopamine_lm.lm.families import Use
+from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.networks.distributions import Values
+from dopamine_lm.networks.lora import TurnScores
+from dopamine_lm.training.dialogue_collector import DialogueCollector
+
+ONLINE, BYTES = ["dialogue/online.gin"], "random:16x2"
+PASSWORD = {
+    "create_environment.name": "Password-v0",
+    "Decoding.max_new_tokens": 1,
+    "Runner.num_iterations": 1,
+    "Runner.training_steps": 1536,
+    "Runner.evaluation_episodes": 64,
+    "DQNAgent.update_horizon": 1,
+    "Adam.learning_rate": 2e-3,
+}
+QUESTIONS = {
+    "create_environment.name": "dopamine_lm/WrittenTwentyQuestions-v0",
+    "TransformerEncoder.model_name": BYTES,
+    "TransformerEncoder.max_length": 128,
+    "Lora.blocks": 1,
+    "Decoding.max_new_tokens": 4,
+    "Runner.num_envs": 2,
+    "Runner.num_iterations": 2,
+    "Runner.training_steps": 16,
+    "Runner.evaluation_episodes": 0,
+    "Runner.max_steps_per_episode": 11,
+    "DQNAgent.batch_size": 2,
+}
+BASELINES = ("cloning", "filtered_cloning", "monte_carlo", "ilql")
+GAMES = (
+    *("WrittenMaze", "WrittenMazeWallsOnly", "WrittenTextNav", "WrittenTextNavPartial", "WrittenWordle"),
+    *("WrittenChess", "WrittenChessEndgame", "WrittenTwentyQuestions", "GuessMyCity", "CarDealer"),
+)
+calls_until_failure = []
+
+
+@gin.configurable
+def flaky_partner(messages):
+    if calls_until_failure and not calls_until_failure.pop():
+        raise ConnectionError("the line is down")
+    return "Yes." if len(messages[-1]["content"]) % 2 else "No."
+
+
+def written(path, records):
+    path.write_text("\n".join(map(json.dumps, records)))
+    return str(path)
+
+
+def evaluated(folder, capsys, *options):
+    capsys.readouterr()
+    assert main(["evaluate", f"--base_dir={folder}", *options]) == 0
+    return capsys.readouterr()
+
+
+def conversation(model, max_length, max_turns, *texts):
+    model = LanguageModel(2, None, Use.ADAPT, model, None, 0, max_length, "float32")
+    memory = Conversation(model, max_turns)
+    for index, text in enumerate(texts):
+        memory.took(text) if index % 2 else memory.see(TimeStep(text))
+    return model.tokenizer.detokenize(memory.tokens.tolist(), with_special=True)
+
+
+@pytest.fixture(scope="module")
+def password_run(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("password")
+    train(folder, PASSWORD | {"TransformerEncoder.model_name": tiny_model("llama")}, ONLINE)
+    return folder
+
+
+def test_the_first_message_gets_the_credit_for_a_reward_three_turns_later(password_run, tmp_path, capsys):
+    """Each target reaches one turn ahead, so only bootstrapping can carry the reward back."""
+    (row,) = rows(password_run)
+    assert row["eval_return"] > 0.6 and row["train_kl"] > 0 and "epsilon" not in row
+    untuned = evaluated(password_run, capsys, "--gin_bindings=Decoding.beta = 0", "--transcript")
+    assert json.loads(untuned.out.splitlines()[-1])["mean_return"] < 0.35
+    assert "Step 4\n  | door\n  > " in untuned.out + untuned.err
+
+    policy = dlm.load_policy(password_run)
+    assert [(policy.reset(), policy.act("open"))[1] for _ in range(20)].count("red") > 10
+    with pytest.raises(UserError, match="no list of Q-values"):
+        policy.q_values("door")
+    assert main(["collect", f"--base_dir={password_run}", "--episodes=5", f"--output={tmp_path / 'data'}"]) == 0
+    episode = next(each for each in read_episodes(tmp_path / "data") if each.actions[0] == "red")
+    assert episode.rewards == [0, 0, 0, 1] and episode.valid_actions is None
+
+    assert main(["export", f"--base_dir={password_run}", f"--output={tmp_path / 'model'}"]) == 0
+    exported = opened(tmp_path / "model")
+    prompt = exported.tokenizer.tokenize(user("open"))[0].tolist()
+    assert exported.tokenizer.detokenize([whole_logits(exported, prompt, [4])[0].argmax()]) == "red"
+
+
+@pytest.mark.full
+def test_without_bootstrapping_the_first_message_gets_no_credit(tiny_model, tmp_path):
+    train(tmp_path, PASSWORD | {"TransformerEncoder.model_name": tiny_model("llama"), "DQNAgent.gamma": 0}, ONLINE)
+    assert rows(tmp_path)[-1]["eval_return"] < 0.35
+
+
+def test_old_turns_are_dropped_and_the_first_message_stays(tiny_model):
+    texts = ["task", "a", "one", "b", "two ", "c", "three\n", "d", "four"]
+    assert conversation(BYTES, 99, None, *texts) == "task\na\none\nb\ntwo\nc\nthree\nd\nfour\n"
+    assert conversation(BYTES, 30, None, *texts) == "task\nc\nthree\nd\nfour\n"
+    assert conversation(BYTES, 99, 1, *texts) == "task\nd\nfour\n"
+    assert conversation(BYTES, 99, 0, *texts) == "four\n"
+    with pytest.warns(RunWarning, match="misses their middle"):
+        assert conversation(BYTES, 12, None, "task", "a", "x" * 10**5 + "end") == "task\nxend\n"
+    chat = conversation(tiny_model("llama"), 18, None, "open", "red", "north", "blue", "south")
+    assert chat == "[START] go open [END] [START] the blue [END] [START] go south [END] [START] the"
+
+
+def test_a_turn_reads_only_its_new_end_and_gives_what_a_whole_pass_does(monkeypatch):
+    changes = {"TransformerEncoder.max_length": 512, "Decoding.temperature": 0}
+    dlm.load_gin_configs(ONLINE, bindings(QUESTIONS | changes))
+    dqn = dlm.DQNAgent(dlm.create_environment())
+    lora, rng, memories = dqn.task.network.encoder, np.random.default_rng(0), [dqn.task.new_memory() for _ in "abc"]
+    traced, tokens_read = lora.frozen._traced, []
+    monkeypatch.setattr(
+        lora.frozen, "_traced", lambda past: lambda *x: tokens_read.append(x[1].size) or traced(past)(*x)
+    )
+    for _ in range(3):
+        for variable in lora.adapters.values():  # as an update would, which outdates the adapted blocks' cache
+            variable.assign(rng.normal(0, 0.3, variable.shape))
+        for lane, memory in enumerate(memories):
+            memory.see(TimeStep("".join(rng.choice(list("abc"), 63 + 20 * lane))))
+        tokens_read.clear()
+        for memory, reply in zip(memories, dqn.policy.act(memories, None, rng)[0], strict=True):
+            logits = adapted_logits(dqn.policy.writer, [*memory.tokens, *reply.tokens])
+            log_pi, log_p = (tf.nn.log_softmax(each[len(memory.tokens) - 1 : -1]).numpy() for each in logits)
+            assert reply.tokens == log_pi.argmax(axis=1).tolist()
+            assert reply.kl == pytest.approx((np.exp(log_pi) * (log_pi - log_p)).sum(), rel=1e-3)
+            memory.took(reply)
+    assert sum(tokens_read) < 0.6 * sum(len(memory.tokens) for memory in memories)
+
+
+@pytest.mark.parametrize(("limit", "discounts"), [(9, [0.99, 0.99, 0.99, 0]), (3, [0.99] * 3)])
+def test_values_bootstrap_across_turns_and_a_time_limit(tiny_model, limit, discounts):
+    dlm.load_gin_configs(ONLINE, bindings(PASSWORD | {"TransformerEncoder.model_name": tiny_model("llama")}))
+    lanes = Lanes(dlm.create_environment, 1, limit, writes_actions=True)
+    agent = dlm.DQNAgent(lanes.env, min_replay_history=99).online()
+    collector = DialogueCollector(lanes, agent, 0, ())
+    collector.start()
+    for _ in discounts:
+        collector.step()
+    batch = all_transitions(agent)
+    assert batch.discounts == pytest.approx(discounts)
+    before, after = batch.observations, batch.next_observations
+    assert (after.tokens[:2] == before.tokens[1:3]).all() and after.places[2, 0] > before.places[2, 0]
+    assert after.prompt_state[2].any()
+
+
+def test_a_partner_that_raises_is_named_and_the_run_saves_and_continues_exactly(tmp_path, monkeypatch):
+    settings = bindings(QUESTIONS | {"create_environment.name": "dopamine_lm/CarDealer-v0"})
+    settings.append("create_environment.kwargs = {'partner': @flaky_partner}")
+    dlm.train(tmp_path / "whole", ONLINE, settings)
+    calls_until_failure[:] = [False, *[True] * 21]
+    with pytest.raises(EnvironmentCrash, match=r"lane \d.*turn \d+ of the episode with seed.*partner raised.*is down"):
+        dlm.train(tmp_path / "cut", ONLINE, settings)
+    saved = json.loads(max((tmp_path / "cut").glob("checkpoints/*/manifest.json")).read_text())
+    assert saved["steps"] == 20
+    monkeypatch.setattr(prefix_cache, "_MOST_CHUNKS", 1)
+    dlm.train(tmp_path / "cut", ONLINE, settings)
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_the_offline_losses_on_paper():
+    """One turn of two tokens, 1 and then 0, in a vocabulary of two. Its third place is padding."""
+    scores = TurnScores(None, None, tf.constant([-3.0]), tf.constant([2.0]), tf.constant([[1, 0, -1]]))
+
+    def values(first_twin, second_twin, state_values):
+        twins = [tf.constant([[[each, each] for each in twin]], tf.float32) for twin in (first_twin, second_twin)]
+        return Values(
+            tf.zeros([1, 1]), twins=twins, state_values=tf.constant([state_values], tf.float32), features=scores
+        )
+
+    outputs = {"now": values([1, 2, 99], [3, 2, 99], [1, 4, 99]), "next": values([0] * 3, [0] * 3, [10, 99, 99])}
+    batch = dlm.Batch("now", None, None, tf.constant([1.0]), tf.constant([0.5]), "next", None, tf.ones(1))
+    inputs = (lambda name, training=False: outputs[name], lambda _: values([3, 5, 0], [7, 1, 0], [0] * 3), batch, None)
+    penalty, cloning = 4 * 0.1 * np.log(2), 3
+    # The Q targets are the next token's V, 4, and 1 + 0.5 * 10. The V targets are 3 and 1.
+    q_errors, v_errors = (3**2 + 1**2 + 4**2 + 4**2) / 2, 0.75 * 2**2 + 0.25 * 3**2
+    assert float(ILQLLoss(0.75, 0.1)(*inputs)[0]) == pytest.approx((q_errors + v_errors + penalty + cloning) / 2)
+    assert float(TokenReturnLoss(0.1)(*inputs)[0]) == pytest.approx(((0 + 4 + 1 + 1) / 2 + penalty + cloning) / 2)
+
+
+@pytest.mark.parametrize(
+    ("method", "lowest", "highest"),
+    [slow("cloning", 0.1, 0.45), slow("filtered_cloning", 0.9, 1), slow("monte_carlo", 0.9, 1), ("ilql", 0.9, 1)],
+)
+def test_each_baseline_learns_from_chat_logs(tiny_model, tmp_path, capsys, method, lowest, highest):
+    """The best third of the logs opens with 'red'. Cloning copies that share, and the others find the reason."""
+
+    def chat(first, later):
+        messages = [*user("open"), {"role": "assistant", "content": first}]
+        messages += [*user("door"), {"role": "assistant", "content": later}] * 3
+        return {"messages": messages, "reward": first == "red"}
+
+    records = [chat(first, later) for first in ("red", "blue", "north") for later in ("red", "south")]
+    settings = {
+        "TransformerEncoder.model_name": tiny_model("llama"),
+        "Runner.dataset": written(tmp_path / "chats.jsonl", records),
+        "create_environment.name": "Password-v0",
+        "Decoding.max_new_tokens": 2,
+        "Runner.num_iterations": 1,
+        "Runner.training_steps": 800,
+        "Runner.evaluation_episodes": 64,
+        "Adam.learning_rate": 5e-3,
+    }
+    train(tmp_path / "run", settings, [f"dialogue/{method}.gin"])
+    assert lowest <= rows(tmp_path / "run")[-1]["eval_return"] <= highest
+    if method == "ilql":
+        clone = evaluated(tmp_path / "run", capsys, "--gin_bindings=Decoding.beta = 0")
+        assert 0.1 < json.loads(clone.out)["mean_return"] < 0.55
+        assert main(["export", f"--base_dir={tmp_path / 'run'}", f"--output={tmp_path / 'model'}"]) == 1
+        assert "dialogue/online.gin" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("fields", "marks", "expected"),
+    [
+        ({"reward": 2}, [{}, {}], [0, 2]),
+        ({"rewards": [1, 2]}, [{}, {}], [1, 2]),
+        ({}, [{"Reward": 3}, {}], [3, 0]),
+        ({"reward": 1}, [{"reward": 3}, {}], "more than one place"),
+        ({"rewards": [1]}, [{}, {}], "should have 2 items"),
+    ],
+)
+def test_a_chat_has_its_rewards_in_one_of_three_places(tmp_path, fields, marks, expected):
+    messages = [each for mark in marks for each in (*user("go"), {"role": "assistant", "content": "red", **mark})]
+    episodes = read_episodes(written(tmp_path / "chat.jsonl", [{"messages": messages, **fields}]))
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            next(episodes)
+    else:
+        assert next(episodes).rewards == expected
+
+
+@pytest.mark.full
+def test_lmrl_gyms_files_train_without_an_environment_and_resume_exactly(tmp_path):
+    steps = [
+        {"state": "Walls: up.\n", "action": "move left\n", "reward": -1, "done": False},
+        {"state": "Walls: down.\n", "action": "move up\n", "reward": 0, "done": True},
+    ]
+    files = ["dialogue/ilql.gin", "dialogue/small_decoder.gin"]
+    settings = {"Runner.dataset": written(tmp_path / "maze.jsonl", [steps] * 10), "Runner.training_steps": 100}
+    for name, iterations in (("whole", 2), ("cut", 1), ("cut", 2)):
+        train(tmp_path / name, settings | {"Runner.num_iterations": iterations}, files)
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    policy = dlm.load_policy(tmp_path / "cut")
+    assert [policy.act(step["state"]) for step in steps] == ["move left", "move up"]
+    assert rows(tmp_path / "cut")[-1]["eval_loss"] < 0.5
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("game", GAMES)
+def test_each_game_trains_with_each_baseline_after_one_collect(tmp_path, game):
+    task, data = (
+        {"create_environment.name": f"dopamine_lm/{game}-v0", "Runner.max_steps_per_episode": 4},
+        tmp_path / "data",
+    )
+    assert main(["collect", *flags(task), "--scripted", "--epsilon=0.3", "--episodes=4", f"--output={data}"]) == 0
+    brief = {
+        "Runner.dataset": str(data),
+        "TransformerEncoder.model_name": "random:16x1",
+        "Lora.rank": 4,
+        "DQNAgent.jit_compile": False,
+        "DQNAgent.batch_size": 2,
+        "Runner.num_iterations": 1,
+        "Runner.training_steps": 2,
+        "Runner.evaluation_episodes": 1,
+    }
+    for method in BASELINES:
+        train(tmp_path / method, task | brief, [f"dialogue/{method}.gin", "dialogue/small_decoder.gin"])
+        (row,) = rows(tmp_path / method)
+        assert row["loss"] > 0 and row["eval_episodes"] == 1 and row["eval_length"] >= 1
+
+
+@pytest.mark.full
+def test_a_sweep_trains_agents_that_write(tmp_path):
+    settings = ["--gin_files=dialogue/online.gin", *flags(QUESTIONS | {"Runner.num_iterations": 1})]
+    assert main(["sweep", f"--base_dir={tmp_path / 'sweep'}", *settings, "--seeds=0,1"]) == 0
+    losses = {rows(path.parent)[-1]["loss"] for path in tmp_path.rglob("metrics.jsonl")}
+    assert len(losses) == 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"])
+def test_a_hub_model_is_a_partner(tmp_path, model):
+    settings = ["create_environment.kwargs = {'partner': @ModelPartner()}", f"ModelPartner.model_name = {model!r}"]
+    settings += bindings(QUESTIONS | {"ModelPartner.max_new_tokens": 6, "Runner.training_steps": 2})
+    dlm.train(tmp_path, ONLINE, settings)
+    assert "ModelPartner.revision = '" in (tmp_path / "config.gin").read_text()
+    dlm.load_gin_configs((), settings)
+    env = dlm.create_environment()
+    answers = [(env.reset(seed=0), env.step("Is it an animal?")[0])[1] for _ in range(2)]
+    assert answers[0] == answers[1] and answers[0].lower().startswith(("yes", "no"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"create_environment.name": "dopamine_lm/Maze-v0"}, "Text action space.*dopamine_lm/WrittenMaze-v0"),
+        ({"create_environment.name": "dopamine_lm/TextNav-v0"}, "lists its actions.*dopamine_lm/WrittenTextNav-v0"),
+        ({"create_environment.kwargs": {"partner": "gpt2"}}, "@ModelPartner"),
+        ({"TransformerEncoder.model_name": "random:20x2"}, "like 'random:64x2'"),
+        ({"DQNAgent.loss": "@QLearningLoss"}, "cannot train Lora"),
+        ({"DQNAgent.loss": "@ILQLLoss"}, "Use dialogue/ilql.gin"),
+        ({"DQNAgent.loss": "@SupervisedLoss"}, "needs a Runner.dataset"),
+        ({"DQNAgent.memory": "@TextMemory"}, "reads its own context"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        train(tmp_path, QUESTIONS | changes, ONLINE)
+
+
+def test_the_random_decoder_has_the_weights_that_stored_runs_rely_on():
+    model = LanguageModel(2, None, Use.ADAPT, BYTES, None, 0, None, "float32")
+    assert model.tokenizer.plain_tokens("a é") == [64, 220, 127, 102]
+    assert whole_logits(model.backbone, [64], [65])[0, :3] == pytest.approx([-1.8828, -2.6992, 1.3112], abs=1e-3)
+
+
+def test_a_reply_fits_the_action_spaces_length():
+    dlm.load_gin_configs(ONLINE, bindings(QUESTIONS | {"Decoding.max_new_tokens": 16}))
+    env = dlm.create_environment()
+    env.action_space = gymnasium.spaces.Text(3)
+    dqn = dlm.DQNAgent(env)
+    memory = dqn.task.new_memory()
+    memory.see(TimeStep("go"))
+    with pytest.warns(RunWarning, match="cut to 3 characters"):
+        replies, _ = dqn.policy.act([memory] * 2, None, np.random.default_rng(0))
+    assert max(map(len, replies)) == 3
+
+
+@pytest.mark.full
+def test_the_daily_dialog_example_reads_the_data_sets_own_layout(edited_model, tmp_path):
+    for split in ("train", "validation"):
+        (tmp_path / split).mkdir()
+        dialogues = (
+            "\ufeffGo north ? __eou__ Open the red door . __eou__ Yes . __eou__\r\n\r\nHi . __eou__ Hi . __eou__\r\n"
+        )
+        (tmp_path / split / f"dialogues_{split}.txt").write_bytes(dialogues.encode())
+        (tmp_path / split / f"dialogues_act_{split}.txt").write_text("2 3 4 \n1 \n")
+    classifier = edited_model("llama-classifier", id2label={index: f"LABEL_{index}" for index in range(4)})
+    tiny_models.edit_weights(classifier, lambda weights: weights | {"score.weight": np.eye(4, 16, dtype=np.float32)})
+    brief = {"Runner.num_iterations": 1, "Runner.training_steps": 32, "Runner.evaluation_episodes": 2}
+    brief["TransformerEncoder.model_name"] = "distilbert/distilgpt2"
+    result = python(CHECKOUT / "examples/daily_dialog.py", tmp_path / "run", tmp_path, classifier, *bindings(brief))
+    assert result.returncode == 0 and "dialogue 2 lacks an intent" in result.stderr, result.stderr
+    assert result.stdout.startswith("Go north ? <EOU>\n  written: ") and "  real: Yes ." in result.stdout
+    assert 0 < rows(tmp_path / "run")[-1]["train_return"] < 1
