@@ -48,6 +48,20 @@ SCENARIOS = {
         },
         8,
     ),
+    "dialogue": (
+        "dialogue/online.gin",
+        {
+            "create_environment.name": "dopamine_lm/WrittenMaze-v0",
+            "TransformerEncoder.model_name": "random:16x2",
+            "Lora.blocks": 1,
+            "Dialogue.max_turns": 1,
+            "Decoding.max_new_tokens": 4,
+            "DQNAgent.batch_size": 2,
+            "Runner.max_steps_per_episode": 5,
+            "DQNAgent.epsilon_decay_period": None,
+        },
+        8,
+    ),
 }
 
 

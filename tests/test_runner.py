@@ -18,8 +18,8 @@ pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
 NO_UPDATES = {**SHORT, "DQNAgent.min_replay_history": 999}
 QUICK_CONFIGS = ("classic/dqn.gin", "text/maze.gin")  # test_family.py has the agents learn
-# Generation and offline configs have tests of their own.
-ON_LANES = [name for name in shipped_configs() if not name.startswith(("generation/", "offline/"))]
+# Generation, dialogue and offline configs have tests of their own.
+ON_LANES = [name for name in shipped_configs() if not name.startswith(("generation/", "dialogue/", "offline/"))]
 
 
 @pytest.mark.parametrize("config", [name if name in QUICK_CONFIGS else slow(name) for name in ON_LANES])
