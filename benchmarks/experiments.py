@@ -158,11 +158,12 @@ GUESS_THE_NUMBER = Experiment(
     "dialogue/online.gin",
     "dopamine_lm/TextArena-v0",
     3,
-    100,
+    64,
     changes={
         "create_environment.kwargs": '{"game": "GuessTheNumber-v0"}',
         "TransformerEncoder.dtype_policy": '"mixed_bfloat16"',
         "Decoding.max_new_tokens": "8",
+        "Runner.training_steps": "64",
         "Runner.evaluation_episodes": "0",
     },
 )

@@ -203,6 +203,8 @@ def test_the_offline_losses_on_paper():
     # The Q targets are the next token's V, 4, and 1 + 0.5 * 10. The V targets are 3 and 1.
     q_errors, v_errors = (3**2 + 1**2 + 4**2 + 4**2) / 2, 0.75 * 2**2 + 0.25 * 3**2
     assert float(ILQLLoss(0.75, 0.1)(*inputs)[0]) == pytest.approx((q_errors + v_errors + penalty + cloning) / 2)
+    q_errors = (4**2 + 2**2 + 4**2 + 4**2) / 2  # with λ = 0.5, the first target is the mean of 4 and 6
+    assert float(ILQLLoss(0.75, 0.1, 0.5)(*inputs)[0]) == pytest.approx((q_errors + v_errors + penalty + cloning) / 2)
     assert float(TokenReturnLoss(0.1)(*inputs)[0]) == pytest.approx(((0 + 4 + 1 + 1) / 2 + penalty + cloning) / 2)
 
 

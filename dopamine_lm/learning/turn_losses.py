@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
@@ -91,10 +92,12 @@ class ILQLLoss:
 
     Args:
         expectile: 0.5 values the data's own policy, and near 1 the best token that the data has.
+        trace_decay: λ of a λ-return within the turn. At 0, a value needs a backup for each token that it crosses.
     """
 
     expectile: Fraction = 0.7
     cql_weight: NonNegative = 0.01
+    trace_decay: Fraction = 0.0
 
     def require_head(self, head: Any) -> None:
         _require_head(self, head, TokenCritic, "dialogue/ilql.gin")
@@ -105,7 +108,10 @@ class ILQLLoss:
         next_values = tf.gather(online(batch.next_observations).state_values, 0, axis=1)
         after_turn = batch.rewards + batch.discounts * next_values
         is_last = tf.pad(tokens[:, 1:], [[0, 0], [0, 1]], constant_values=PADDING) == PADDING
-        targets = tf.stop_gradient(tf.where(is_last, after_turn[:, None], tf.roll(values, -1, axis=1)))
+        terms = tf.where(is_last, after_turn[:, None], (1 - self.trace_decay) * tf.roll(values, -1, axis=1))
+        places = np.arange(tokens.shape[1])
+        decays = np.tril(self.trace_decay ** np.abs(places[:, None] - places)).astype(np.float32)
+        targets = tf.stop_gradient(tf.where(tokens != PADDING, terms, 0.0) @ decays)
         lagging = tf.stop_gradient(_taken(tf.minimum(*target(batch.observations).twins), tokens))
         errors = _twin_errors(now, targets, self.cql_weight) + expectile_loss(lagging - values, self.expectile)
         return _with_clone(errors, now, batch)

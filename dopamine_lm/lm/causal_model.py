@@ -70,19 +70,25 @@ class CausalModel:
         blocks: Sequence[int] | None = None,
         adapters: Weights | None = None,
         compiled: bool = False,
+        places: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, Cache]:
-        """Passes [B, N, W] through the blocks, by default all. A given cache must have room for N more tokens."""
+        """Passes [B, N, W] through the blocks, by default all. A given cache must have room for N more tokens.
+
+        With [B, T] `places`, only those states are returned, which spares the last block most of its work.
+        """
+        blocks = range(len(self.architecture.attention)) if blocks is None else blocks
         keys = positions if cache is None else _slid(cache.positions, positions, axis=1)
         geometry = functools.cache(functools.partial(self._geometry, positions, keys))
         weights, layers = {**self.weights, **(adapters or {})}, []
-        for index, block in enumerate(range(len(self.architecture.attention)) if blocks is None else blocks):
+        for index, block in enumerate(blocks):
             own = {
                 name.removeprefix(f"{block}/"): tf.convert_to_tensor(weight)
                 for name, weight in weights.items()
                 if name.startswith(f"{block}/")
             }
             inputs = (own, states, *geometry(self.architecture.attention[block]), cache and cache.layers[index])
-            states, layer = (self._compiled_block if compiled else self._block)(*inputs)
+            wanted = places if block == blocks[-1] else None
+            states, layer = (self._compiled_block if compiled else self._block)(*inputs, wanted)
             layers.append(layer)
         return states, Cache(keys, layers)
 
@@ -108,16 +114,20 @@ class CausalModel:
         angles = tf.cast(queries, tf.float32)[:, None, :, None] * np.array(attention.frequencies, np.float32)
         return bias, (tf.cos(angles), tf.sin(angles))
 
-    def _block(self, weights: Weights, states: tf.Tensor, bias: tf.Tensor, rotation: Any, past: Any) -> Any:
+    def _block(
+        self, weights: Weights, states: tf.Tensor, bias: tf.Tensor, rotation: Any, past: Any, places: Any
+    ) -> Any:
         linear, norm = functools.partial(self._linear, weights), functools.partial(self._norm, weights)
-        attended, layer = self._attention(weights, norm("attention_norm", states), bias, rotation, past)
-        states += norm("attention_output_norm", attended)
+        attended, layer = self._attention(weights, norm("attention_norm", states), bias, rotation, past, places)
+        states = _at(states, places, axis=1) + norm("attention_output_norm", attended)
         normed, activate = norm("mlp_norm", states), ACTIVATIONS[self.architecture.activation]
         hidden = linear("up", normed)
         hidden = activate(linear("gate", normed)) * hidden if "gate" in weights else activate(hidden)
         return states + norm("mlp_output_norm", linear("down", hidden)), layer
 
-    def _attention(self, weights: Weights, states: tf.Tensor, bias: tf.Tensor, rotation: Any, past: Any) -> Any:
+    def _attention(
+        self, weights: Weights, states: tf.Tensor, bias: tf.Tensor, rotation: Any, past: Any, places: Any
+    ) -> Any:
         sizes, batch, length = self.architecture, tf.shape(states)[0], tf.shape(states)[1]
 
         def heads(projected: tf.Tensor) -> tf.Tensor:
@@ -133,6 +143,8 @@ class CausalModel:
         keys = _rotated(self._norm(weights, "k_norm", keys), rotation)
         if past is not None:
             keys, values = _slid(past[0], keys, axis=2), _slid(past[1], values, axis=2)
+        queries, bias = _at(queries, places, axis=2), _at(bias, places, axis=2)
+        length = tf.shape(queries)[2]
         # The query heads that share a key head are read as more rows of it.
         grouped = [batch, keys.shape[1], sizes.heads // keys.shape[1] * length]
         scores = tf.matmul(tf.reshape(queries, [*grouped, sizes.head_width]), keys, transpose_b=True)
@@ -164,6 +176,10 @@ class CausalModel:
 def _rows(table: tf.Variable, indices: tf.Tensor) -> tf.Tensor:
     # After a gather from the variable itself, TensorFlow would copy it at every read.
     return tf.cast(tf.gather(tf.convert_to_tensor(table), tf.maximum(indices, 0)), tf.float32)
+
+
+def _at(tensor: tf.Tensor, places: tf.Tensor | None, axis: int) -> tf.Tensor:
+    return tensor if places is None else tf.gather(tensor, places, axis=axis, batch_dims=1)
 
 
 def _rotated(heads: tf.Tensor, rotation: Any) -> tf.Tensor:

@@ -16,6 +16,9 @@ from dopamine_lm.lm.architectures import read_architecture
 
 PREFIX = "random:"
 _HEAD_WIDTH, _WIDEST, _DEEPEST, _END = 16, 1024, 24, "<|end|>"
+# What adds to the hidden state starts small, so that the adapters soon outweigh it. The output layer never learns, and
+# must be large enough to make a token near certain.
+_SCALES = {"embeddings": 0.5, "o": 0.1, "down": 0.1, "output": 2.0}
 
 
 @functools.cache
@@ -52,8 +55,7 @@ def random_decoder(name: str) -> Path:
 def _weights(name: str, config: dict) -> dict[str, np.ndarray]:
     rng, weights = np.random.RandomState(0), {}  # NumPy promises never to change this generator
     for ours, tensor in sorted(read_architecture(name, config).tensors.items()):
-        # The output layer never learns, so it must be large enough for the adapters to make a token near certain.
-        scale = 1.0 if ours == "embeddings" else (2.0 if ours == "output" else 0.5) / np.sqrt(tensor.shape[-1])
+        scale = _SCALES.get(ours.rpartition("/")[2], 1.0) / np.sqrt(tensor.shape[-1])
         value = np.ones(tensor.shape) if ours.endswith("norm") else scale * rng.standard_normal(tensor.shape)
         weights[tensor.name if ours == "output" else f"model.{tensor.name}"] = value.astype(np.float32)
     return weights

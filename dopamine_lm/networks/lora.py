@@ -123,8 +123,9 @@ class Lora(keras.layers.Layer):
 
     def _states_before_tokens(self, turns: EncodedTurn, name: str) -> tf.Tensor:
         model = self.backbone.model  # its blocks are not compiled one by one, because an update is compiled whole
-        states, _ = model.run(turns.states, positions_of(turns.tokens), None, self._adapted_blocks, self._set(name))
-        return model.final_states(tf.gather(states, tf.maximum(turns.places - 1, 0), batch_dims=1))
+        positions, before = positions_of(turns.tokens), tf.maximum(turns.places - 1, 0)
+        states, _ = model.run(turns.states, positions, None, self._adapted_blocks, self._set(name), places=before)
+        return model.final_states(states)
 
     def _log_probability(self, before: tf.Tensor, written: tf.Tensor) -> tf.Tensor:
         """Sums over the [B, T] written tokens. Each is predicted by the hidden state `before` it."""

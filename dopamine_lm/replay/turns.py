@@ -7,7 +7,7 @@ import cachetools
 import numpy as np
 
 from dopamine_lm.replay.stores import Stack, join_arrays, split_arrays
-from dopamine_lm.utils.padding import PADDING, close_bucket
+from dopamine_lm.utils.padding import PADDING, bucket, close_bucket
 
 _CACHE_BYTES = 2**30
 
@@ -28,7 +28,8 @@ class EncodedTurn(NamedTuple):
 
 
 def blank_turn(width: int, length: int, written: int) -> EncodedTurn:
-    tokens, places = (np.full(close_bucket(size), PADDING, np.int32) for size in (length, written))
+    places_size = min(close_bucket(written), bucket(written, 4))  # each place costs a row of logits
+    tokens, places = (np.full(size, PADDING, np.int32) for size in (close_bucket(length), places_size))
     states = np.zeros((len(tokens), width), np.float32)
     return EncodedTurn(tokens, states, places, np.zeros(width, np.float32), np.zeros((), np.float32))
 
