@@ -140,7 +140,7 @@ OFFLINE = {
     ),
 }
 OFFLINE["maze_walls"]["cql"].changes["CQLLoss.cql_weight"] = "4"
-MAZE_ILQL = {"ILQLLoss.expectile": "0.99", "ILQLLoss.cql_weight": "0.5"}  # LMRL-Gym's
+MAZE_ILQL = {"ILQLLoss.expectile": "0.9"}
 WRITTEN = {
     "maze": by_writing(
         "WrittenMaze",

@@ -342,7 +342,7 @@ def test_settings_that_cannot_work_are_refused(tmp_path, changes, message):
 def test_the_random_decoder_has_the_weights_that_stored_runs_rely_on():
     model = LanguageModel(2, None, Use.ADAPT, BYTES, None, 0, None, "float32")
     assert model.tokenizer.plain_tokens("a é") == [64, 220, 127, 102]
-    assert whole_logits(model.backbone, [64], [65])[0, :3] == pytest.approx([-1.8828, -2.6992, 1.3112], abs=1e-3)
+    assert whole_logits(model.backbone, [64], [65])[0, :3] == pytest.approx([-1.2185, -1.7125, -0.6304], abs=1e-3)
 
 
 def test_a_reply_fits_the_action_spaces_length():

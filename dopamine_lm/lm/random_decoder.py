@@ -1,4 +1,4 @@
-"""A small Llama with random weights and a token for each byte, for tasks that need no pretraining and no download."""
+"""A small Qwen3 with random weights and a token for each byte, for tasks that need no pretraining and no download."""
 
 import atexit
 import functools
@@ -19,6 +19,7 @@ _HEAD_WIDTH, _WIDEST, _DEEPEST, _END = 16, 1024, 24, "<|end|>"
 # What adds to the hidden state starts small, so that the adapters soon outweigh it. The output layer never learns, and
 # must be large enough to make a token near certain.
 _SCALES = {"embeddings": 0.5, "o": 0.1, "down": 0.1, "output": 2.0}
+_QUERY_GAIN = 1.5  # attention scores then reach 6 either way, enough to pick out one token
 
 
 @functools.cache
@@ -32,12 +33,14 @@ def random_decoder(name: str) -> Path:
             f"and up to {_DEEPEST} blocks."
         )
     config = {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
+        "model_type": "qwen3",  # it norms queries and keys, without which attention saturates and stops learning
+        "architectures": ["Qwen3ForCausalLM"],
         "hidden_size": width,
         "intermediate_size": 2 * width,
         "num_hidden_layers": blocks,
         "num_attention_heads": width // _HEAD_WIDTH,
+        "num_key_value_heads": width // _HEAD_WIDTH,
+        "head_dim": _HEAD_WIDTH,
         "max_position_embeddings": 4096,
         "vocab_size": 257,
         "bos_token_id": None,
@@ -56,7 +59,8 @@ def _weights(name: str, config: dict) -> dict[str, np.ndarray]:
     rng, weights = np.random.RandomState(0), {}  # NumPy promises never to change this generator
     for ours, tensor in sorted(read_architecture(name, config).tensors.items()):
         scale = _SCALES.get(ours.rpartition("/")[2], 1.0) / np.sqrt(tensor.shape[-1])
-        value = np.ones(tensor.shape) if ours.endswith("norm") else scale * rng.standard_normal(tensor.shape)
+        gain = _QUERY_GAIN if ours.endswith("q_norm") else 1.0
+        value = np.full(tensor.shape, gain) if ours.endswith("norm") else scale * rng.standard_normal(tensor.shape)
         weights[tensor.name if ours == "output" else f"model.{tensor.name}"] = value.astype(np.float32)
     return weights
 
