@@ -261,7 +261,7 @@ def test_a_chat_has_its_rewards_in_one_of_three_places(tmp_path, fields, marks, 
 
 
 @pytest.mark.full
-def test_lmrl_gyms_files_train_without_an_environment_and_resume_exactly(tmp_path):
+def test_lmrl_gyms_files_train_without_an_environment_and_resume_exactly(tmp_path, capsys):
     steps = [
         {"state": "Walls: up.\n", "action": "move left\n", "reward": -1, "done": False},
         {"state": "Walls: down.\n", "action": "move up\n", "reward": 0, "done": True},
@@ -273,7 +273,8 @@ def test_lmrl_gyms_files_train_without_an_environment_and_resume_exactly(tmp_pat
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
     policy = dlm.load_policy(tmp_path / "cut")
     assert [policy.act(step["state"]) for step in steps] == ["move left", "move up"]
-    assert rows(tmp_path / "cut")[-1]["eval_loss"] < 0.5
+    loss = json.loads(evaluated(tmp_path / "cut", capsys).out)["loss"]
+    assert loss == pytest.approx(rows(tmp_path / "cut")[-1]["eval_loss"]) and loss < 0.5
 
 
 @pytest.mark.full
@@ -331,6 +332,7 @@ def test_a_hub_model_is_a_partner(tmp_path, model):
         ({"DQNAgent.loss": "@QLearningLoss"}, "cannot train Lora"),
         ({"DQNAgent.loss": "@ILQLLoss"}, "Use dialogue/ilql.gin"),
         ({"DQNAgent.loss": "@SupervisedLoss"}, "needs a Runner.dataset"),
+        ({"DQNAgent.loss": "@ILQLLoss", "DQNAgent.head": "@TokenCritic"}, "ILQLLoss needs a Runner.dataset"),
         ({"DQNAgent.memory": "@TextMemory"}, "reads its own context"),
     ],
 )

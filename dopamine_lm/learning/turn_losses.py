@@ -126,6 +126,12 @@ def require_turn_loss(loss: Any) -> None:
         )
 
 
+def refuse_cloning(loss: Any) -> None:
+    """Call for a run that learns from its own play."""
+    if isinstance(loss, SupervisedLoss | TokenReturnLoss | ILQLLoss):
+        raise UserError(f"{type(loss).__name__} needs a Runner.dataset. Without one, the model would copy itself.")
+
+
 def _twin_errors(now: Values, targets: tf.Tensor, cql_weight: float) -> tf.Tensor:
     """Returns [B, T]: each twin's squared error and CQL's penalty, summed."""
     errors = []

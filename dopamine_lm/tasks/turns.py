@@ -8,6 +8,7 @@ import numpy as np
 
 from dopamine_lm.acting.decoding import Completion, Decoding
 from dopamine_lm.acting.memory import FrameStack
+from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.language_model import LanguageModel
@@ -41,6 +42,8 @@ def turns_task(turns: Turns, settings: TaskSettings, seed: int) -> Task:
     if settings.head not in (TurnHead, TokenCritic):
         raise UserError("With Lora, DQNAgent.head must be @TurnHead or @TokenCritic. Begin with a config in dialogue/.")
     model, has_critic = turns.model, settings.head is TokenCritic
+    if has_critic:
+        report_ignored("Lora", ["kl_weight"], "with a TokenCritic, Decoding.beta weighs the values")
     encoder = functools.partial(Lora, model, settings.jit_compile, has_critic)
     head: Any = functools.partial(TokenCritic, model=model) if has_critic else TurnHead
     new_network = functools.partial(QNetwork, encoder, head, 1, lambda states: states)

@@ -16,7 +16,7 @@ from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.envs.factory import create_environment, for_evaluation
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import Unbound, UserError, warn
-from dopamine_lm.learning.turn_losses import SupervisedLoss
+from dopamine_lm.learning.turn_losses import refuse_cloning
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.training import (
@@ -181,8 +181,7 @@ class Runner:
         if not isinstance(built, DQNAgent):
             return self._foreign_training(built, lanes, evaluation_lanes, seed)
         agent = built.online(self._clip_rewards)
-        if isinstance(built.learner.objective.loss, SupervisedLoss):
-            raise UserError("SupervisedLoss needs a Runner.dataset. Without one, the model would copy its own samples.")
+        refuse_cloning(built.learner.objective.loss)
         new_collector: Any = DialogueCollector if lanes.spec.writes_actions else LaneCollector
         collector = new_collector(lanes, agent, seed, self._schedule.log_info_keys)
         if is_new:

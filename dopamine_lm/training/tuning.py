@@ -8,9 +8,9 @@ from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.acting.lora_policy import LoraPolicy
 from dopamine_lm.acting.top_k_policy import TopKPolicy
 from dopamine_lm.config import parts, settings
-from dopamine_lm.errors import UserError, warn
+from dopamine_lm.errors import warn
 from dopamine_lm.learning.losses import QLearningLoss
-from dopamine_lm.learning.turn_losses import PathConsistencyLoss, SupervisedLoss
+from dopamine_lm.learning.turn_losses import PathConsistencyLoss, SupervisedLoss, refuse_cloning
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.networks.implicit import ImplicitHead
 from dopamine_lm.networks.lora import Lora, TurnHead
@@ -42,8 +42,7 @@ def build_training(task: Generation, batch_size: int, seed: int, clip_rewards: b
     prompts = PromptBatches(task.train, model)
     writing = Turns(model, decoding) if uses_lora() else Writing(model, decoding, prompts.longest)
     dqn, sampler = agent_and_sampler(writing, batch_size)
-    if isinstance(dqn.learner.objective.loss, SupervisedLoss):
-        raise UserError("SupervisedLoss needs a Runner.dataset. Without one, the model would copy its own samples.")
+    refuse_cloning(dqn.learner.objective.loss)
     dqn.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
     settings.report_ignored("DQNAgent", SAMPLING_IGNORES, "generation explores by sampling")
     task.reward.progress.max_steps = math.ceil(steps / batch_size / (1 if uses_lora() else decoding.max_new_tokens))
