@@ -82,6 +82,9 @@ class Policy:
                 episode whose generator is None only keeps the batch's shape, and gets action 0.
         """
         options = self.options(memories, step, noise_seed)
+        if self.network.core:
+            for memory, hidden in zip(memories, options["features"], strict=True):
+                memory.hidden = hidden  # type: ignore[attr-defined]
         if isinstance(rng, np.random.Generator):
             return _chosen(exploration, options, rng), options
         lanes = (options.of_lane(lane, len(memory.allowed)) for lane, memory in enumerate(memories))

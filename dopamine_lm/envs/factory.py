@@ -10,6 +10,7 @@ from dopamine_lm.config import user_code
 from dopamine_lm.config.parts import configurable, record
 from dopamine_lm.context import ContextValue
 from dopamine_lm.envs import atari
+from dopamine_lm.envs.minatar import FreshStickyAction
 from dopamine_lm.envs.spec import MULTI_AGENT_ADVICE
 from dopamine_lm.errors import Unbound, UserError, did_you_mean, import_extra, warn
 from dopamine_lm.utils import legacy
@@ -50,6 +51,8 @@ def create_environment(
         record("create_environment", "kwargs", kwargs)
     arguments = {**(kwargs or {}), **((eval_kwargs or {}) if for_evaluation.get() else {})}
     env = _make_atari(env_id, rom, arguments) if rom else _make_registered(env_id, arguments)
+    if env_id.startswith("MinAtar/"):
+        env = FreshStickyAction(env)
     for wrapper in wrappers:
         env = wrapper(env)
     registered = None if rom else atari.gym_era_kwargs(env_id)

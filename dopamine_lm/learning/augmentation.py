@@ -1,9 +1,12 @@
 """Image augmentation, applied to a batch before the loss is computed."""
 
+from typing import Any
+
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Count, Fraction
+from dopamine_lm.learning.objective import Sample
 from dopamine_lm.networks.noise import fold_in
 
 
@@ -32,3 +35,21 @@ class RandomShift:
         noise = tf.random.stateless_normal([size, *[1] * (states.shape.rank - 1)], fold_in(seed, 1), alg="philox")
         brighter = tf.cast(states, tf.float32) * (1 + self._brightness * tf.clip_by_value(noise, -2, 2))
         return tf.cast(tf.clip_by_value(brighter + 0.5, 0, 255), tf.uint8)
+
+
+def augmented(sample: Sample, augmentation: RandomShift, seed: tf.Tensor) -> Sample:
+    """Augments every uint8 entry of the sample's states, each state on its own."""
+
+    def each_image(states: Any, stream: int, batch_axes: int = 1) -> Any:
+        def augment(entry: tf.Tensor) -> tf.Tensor:
+            images = tf.reshape(entry, [-1, *entry.shape[batch_axes:]])
+            return tf.reshape(augmentation.augment(images, fold_in(seed, stream)), entry.shape)
+
+        return tf.nest.map_structure(lambda entry: augment(entry) if entry.dtype == tf.uint8 else entry, states)
+
+    batch, window = sample
+    before, after = each_image(batch.observations, 254), each_image(batch.next_observations, 255)
+    return Sample(
+        batch._replace(observations=before, next_observations=after),
+        window._replace(observations=each_image(window.observations, 253, batch_axes=2)) if window else (),
+    )

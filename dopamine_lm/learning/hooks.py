@@ -6,7 +6,10 @@ from dopamine_lm.learning.learner import Learner
 
 
 class Hook(Protocol):
-    """Its variables are saved in checkpoints, and so is its `state()` if it also has `restore(state)`."""
+    """Its variables are saved in checkpoints, and so is its `state()` if it also has `restore(state)`.
+
+    It may have `begin_training(learner, replay)`, which runs once the agent is built and before a checkpoint is loaded.
+    """
 
     def after_updates(self, learner: Learner, previous_step: int, step: int) -> None:
         """Runs once the updates that were due between these two agent steps are complete."""

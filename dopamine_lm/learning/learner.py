@@ -10,13 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.errors import UserError, warn
-from dopamine_lm.learning.augmentation import RandomShift
+from dopamine_lm.learning.augmentation import RandomShift, augmented
 from dopamine_lm.learning.objective import Objective, Sample
 from dopamine_lm.learning.optimizers import require_honoured
 from dopamine_lm.learning.part_state import variables_of
 from dopamine_lm.learning.turn_losses import require_turn_loss
 from dopamine_lm.networks.lora import Lora
-from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork, is_built_in
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.utils import legacy
@@ -52,6 +51,7 @@ class Learner:
         example: Callable[["Learner"], Sample],
         seed: int,
         jit_compile: bool,
+        batch_size: int,
         batches_per_update: int = 1,
     ) -> None:
         if isinstance(online.encoder, Lora):
@@ -62,19 +62,20 @@ class Learner:
         self.online, self.target, self.objective, self.optimizer = online, target, objective, optimizer
         self.horizon, self.gamma, self.window_length = horizon, gamma, max(horizon, objective.window_length or 1)
         self.updates, self.batches_per_update = 0, batches_per_update
-        self._augmentation, self._seed = augmentation, seed
+        self._augmentation, self.seed = augmentation, seed
+        self.batch_size, self.jit_compile = batch_size, jit_compile
         with building():
             if not isinstance(optimizer.learning_rate, keras.Variable):
                 raise UserError("Give the optimizer a number as its rate, and use DQNAgent.learning_rate_schedule.")
             self._base_rate = float(optimizer.learning_rate)
-            self._trainable = online.trainable_variables + self._loss_variables(example)
+            self.trainable = online.trainable_variables + self._loss_variables(example)
             self._scaler = None
             if online.computes_in_float16:  # small gradients vanish in float16
                 self._scaler = keras.optimizers.LossScaleOptimizer(optimizer, _FIRST_LOSS_SCALE)
-            (self._scaler or optimizer).build(self._trainable)
+            (self._scaler or optimizer).build(self.trainable)
         # A loop saves a small network the cost of a call. It makes convolutions ten times slower on a CPU.
-        is_small = sum(math.prod(variable.shape) for variable in self._trainable) < _LOOP_BELOW_PARAMETERS
-        is_dense = all(len(variable.shape) <= 2 for variable in self._trainable)
+        is_small = sum(math.prod(variable.shape) for variable in self.trainable) < _LOOP_BELOW_PARAMETERS
+        is_dense = all(len(variable.shape) <= 2 for variable in self.trainable)
         # Each count of updates would be compiled for each shape.
         has_one_shape = online.combiner is None and not isinstance(online.encoder, Lora)
         loops = is_small and is_dense and has_one_shape and batches_per_update == 1
@@ -97,7 +98,7 @@ class Learner:
 
     def start_updates(self, samples: Sample, step: int, rate_factor: float) -> Callable[[], UpdateResult]:
         """Begins U updates in the background, one after another. The returned function waits for them."""
-        counters = np.array([self._seed, self.updates * self.batches_per_update, step], np.int64)
+        counters = np.array([self.seed, self.updates * self.batches_per_update, step], np.int64)
         wait = self._update_each.start(counters, np.array(self._base_rate * rate_factor, np.float32), samples)
         self.updates += len(samples.batch.actions) // self.batches_per_update
         return lambda: self._result(*wait())
@@ -125,10 +126,10 @@ class Learner:
 
     def _loss_variables(self, example: Callable[["Learner"], Sample]) -> list[Any]:
         loss = self.objective.loss
-        if not (is_built_in(loss) or inspect.isfunction(loss)):
+        if getattr(loss, "has_variables", not (is_built_in(loss) or inspect.isfunction(loss))):
             # A layer makes its weights at its first call. Tracing makes that call, and changes no variable.
             inputs = tf.nest.map_structure(tf.constant, (example(self), np.zeros(2, np.int64), np.int64(0)))
-            with seeded(self._seed):
+            with seeded(self.seed):
                 first_call = tf.function(lambda *each: self.objective(self.online, self.target, *each), autograph=False)
                 first_call.get_concrete_function(*inputs)
         trainable = [each for each in variables_of(loss) if each.trainable and tf.as_dtype(each.dtype).is_floating]
@@ -145,23 +146,13 @@ class Learner:
             raise NotFinite(f"the loss is {loss} and the gradient norm {norm}")
         return errors, metrics
 
-    def _augmented(self, states: Any, seed: tf.Tensor) -> Any:
-        def augment(entry: tf.Tensor) -> tf.Tensor:
-            return self._augmentation.augment(entry, seed) if self._augmentation and entry.dtype == tf.uint8 else entry
-
-        return tf.nest.map_structure(augment, states)
-
     def _gradients(self, counters: tf.Tensor, sample: Sample) -> Gradients:
-        seed, step, batch = counters[:2], counters[2], sample.batch
-        if self._augmentation:
-            batch = batch._replace(
-                observations=self._augmented(batch.observations, fold_in(seed, 254)),
-                next_observations=self._augmented(batch.next_observations, fold_in(seed, 255)),
-            )
-        sources = [v.value if isinstance(v, keras.Variable) else v for v in self._trainable]
+        seed, step = counters[:2], counters[2]
+        sample = augmented(sample, self._augmentation, seed) if self._augmentation else sample
+        sources = [v.value if isinstance(v, keras.Variable) else v for v in self.trainable]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            loss, errors, metrics = self.objective(self.online, self.target, sample._replace(batch=batch), seed, step)
+            loss, errors, metrics = self.objective(self.online, self.target, sample, seed, step)
         gradients = tape.gradient(loss, sources, self._loss_scale(), unconnected_gradients="zero")
         metrics = {name: tf.cast(value, tf.float32) for name, value in {**metrics, "loss": loss}.items()}
         self._metric_names = [*metrics, "gradient_norm"]
@@ -179,7 +170,7 @@ class Learner:
             sums = [total + gradient for total, gradient in zip(sums, own[0], strict=True)]
             return index + 1, sums, errors.write(index, own[1]), scalars.write(index, own[2])
 
-        zeros = [tf.zeros(variable.shape, variable.dtype) for variable in self._trainable]
+        zeros = [tf.zeros(variable.shape, variable.dtype) for variable in self.trainable]
         start = (0, zeros, tf.TensorArray(tf.float32, count), tf.TensorArray(tf.float32, count))
         _, sums, errors, scalars = tf.while_loop(lambda index, *_: index < count, add, start, parallel_iterations=1)
         return [total / count for total in sums], errors.stack(), tf.reduce_mean(scalars.stack(), axis=0)
@@ -194,7 +185,7 @@ class Learner:
         return errors, tf.concat([[tf.cast(is_finite, tf.float32)], scalars, [tf.cast(norm, tf.float32)]], axis=0)
 
     def _step(self, gradients: list[tf.Tensor]) -> None:
-        (self._scaler or self.optimizer).apply(gradients, self._trainable)
+        (self._scaler or self.optimizer).apply(gradients, self.trainable)
 
     def _update_in_a_loop(self, first_counters: tf.Tensor, rate: tf.Tensor, samples: Sample) -> list[tf.Tensor]:
         self.optimizer.learning_rate = tf.cast(rate, self.optimizer.learning_rate.dtype)

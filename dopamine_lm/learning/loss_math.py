@@ -61,6 +61,17 @@ def quantile_huber(quantiles: tf.Tensor, fractions: tf.Tensor, targets: tf.Tenso
     return tf.reduce_sum(tf.reduce_mean(weights * huber(errors, delta), axis=2), axis=1) / delta
 
 
+def gaussian_histogram(targets: tf.Tensor, centres: tf.Tensor, sigma: tf.Tensor) -> tf.Tensor:
+    """Returns each bin's share of a Gaussian around the target (Farebrother et al. 2024, equation 3.3).
+
+    `targets` is [B], `centres` is [K] and evenly spaced, and the result is [B, K]. A target is clipped to the bins.
+    """
+    half = (centres[1] - centres[0]) / 2
+    edges = tf.concat([centres - half, centres[-1:] + half], axis=0)
+    below = tf.math.erf((edges - tf.clip_by_value(targets, edges[0], edges[-1])[:, None]) / (2**0.5 * sigma))
+    return (below[:, 1:] - below[:, :-1]) / (below[:, -1:] - below[:, :1])
+
+
 def project(returns: tf.Tensor, probabilities: tf.Tensor, atoms: tf.Tensor) -> tf.Tensor:
     """Shares each return's probability between its two nearest atoms (Bellemare et al. 2017, equation 7).
 

@@ -10,6 +10,7 @@ from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Fraction, Positive
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.loss_math import (
+    gaussian_histogram,
     greedy_actions,
     huber,
     project,
@@ -18,7 +19,7 @@ from dopamine_lm.learning.loss_math import (
     soft_policy,
     soft_value,
 )
-from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
+from dopamine_lm.networks.distributions import Categorical, HLGauss, ImplicitQuantiles, Quantiles, Values
 from dopamine_lm.networks.implicit import ImplicitHead
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
@@ -31,8 +32,10 @@ class Loss(Protocol):
     """A loss owns its forward passes. Its own layers and variables are trained and saved with the network's.
 
     These are optional: a parameter `step`, which gets the agent's step count as an int64 tensor; an attribute
-    `window_length` with a parameter `window`, which gets that many steps as a `Window`; and an attribute
-    `needs_target = False`, which saves the target network and makes `target` None.
+    `window_length` with a parameter `window`, which gets that many steps as a `Window`; an attribute
+    `needs_target = False`, which saves the target network and makes `target` None; `begin_training`, as a hook has
+    it; and `label_replay(learner, replay)`, which runs before each round of updates and returns a target for each
+    slot of replay. A batch's rewards are then those targets, and its discounts 0.
     """
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
@@ -50,10 +53,11 @@ class QLearningLoss:
     Args:
         double: the online network chooses that action (van Hasselt et al. 2016).
         huber_delta: where the loss turns from quadratic to linear. None keeps it quadratic.
+        scale: multiplies each transition's loss. At 2, a quadratic loss is the squared error itself.
     """
 
-    def __init__(self, double: bool = False, huber_delta: Positive | None = 1.0) -> None:
-        self._double = double
+    def __init__(self, double: bool = False, huber_delta: Positive | None = 1.0, scale: Positive = 1.0) -> None:
+        self._double, self._scale = double, scale
         self.huber_delta = huber_delta
 
     def require_head(self, head: Any) -> None:
@@ -67,13 +71,12 @@ class QLearningLoss:
         after = target(batch.next_observations, fold_in(seed, 1))
         chooser = online(batch.next_observations, fold_in(seed, 2)) if self._double else after
         next_actions = greedy_actions(chooser.q_values, batch.next_action_mask)
-        if now.logits is None:
+        if now.logits is None or now.sigma is not None:
             targets = batch.rewards[:, None] + batch.discounts[:, None] * select(_returns(after), next_actions)
-            return _regression(now, targets, batch, self.huber_delta)
+            return self._scale * regression(now, targets, batch, self.huber_delta)
         returns = batch.rewards[:, None] + batch.discounts[:, None] * now.atoms
         targets = project(returns, tf.nn.softmax(select(after.logits, next_actions)), now.atoms)
-        log_probabilities = tf.nn.log_softmax(select(now.logits, batch.actions))
-        return -tf.reduce_sum(tf.stop_gradient(targets) * log_probabilities, axis=-1)
+        return self._scale * _cross_entropy(now, targets, batch)
 
 
 @configurable()
@@ -96,7 +99,7 @@ class MunchausenLoss:
         if isinstance(distribution := _distribution(self, head), Categorical):
             raise UserError(
                 f"MunchausenLoss regresses on values or quantiles, and cannot train {_binding(distribution)}. "
-                "Set that to None, @Quantiles or @ImplicitQuantiles."
+                "Set that to None, @HLGauss, @Quantiles or @ImplicitQuantiles."
             )
         _require_huber_for_quantiles(self, head)
 
@@ -108,7 +111,7 @@ class MunchausenLoss:
         next_policy, next_log_policy = soft_policy(after.q_values, batch.next_action_mask, self.temperature)
         next_values = tf.reduce_sum(next_policy[..., None] * (_returns(after) - next_log_policy[..., None]), axis=1)
         targets = rewards[:, None] + batch.discounts[:, None] * next_values
-        return _output(now, _regression(now, targets, batch, self.huber_delta), batch)
+        return _output(now, regression(now, targets, batch, self.huber_delta), batch)
 
 
 @configurable()
@@ -122,7 +125,7 @@ class SoftQLoss:
         self._beta, self.huber_delta = beta, huber_delta
 
     def require_head(self, head: Any) -> None:
-        require_plain_values(self, head)
+        require_mean_values(self, head)
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
@@ -130,7 +133,7 @@ class SoftQLoss:
         log_prior = tf.zeros_like(after.q_values) if after.log_prior is None else after.log_prior
         next_values = soft_value(after.q_values, log_prior, batch.next_action_mask, self._beta)
         targets = (batch.rewards + batch.discounts * next_values)[:, None]
-        return _output(now, _regression(now, targets, batch, self.huber_delta), batch)
+        return _output(now, regression(now, targets, batch, self.huber_delta), batch)
 
 
 def require_plain_values(loss: Any, head: Any) -> None:
@@ -138,6 +141,14 @@ def require_plain_values(loss: Any, head: Any) -> None:
         raise UserError(
             f"{type(loss).__name__} works on plain values, and cannot train {_binding(distribution)}. Set that to None."
         )
+
+
+def require_mean_values(loss: Any, head: Any) -> None:
+    """Allows plain values, and HL-Gauss, which also has one number as its target."""
+    if isinstance(_distribution(loss, head), HLGauss):
+        _require_huber_for_quantiles(loss, head)
+    else:
+        require_plain_values(loss, head)
 
 
 def weighted(errors: tf.Tensor, taken: tf.Tensor, batch: Batch) -> LossOutput:
@@ -156,8 +167,8 @@ def _binding(distribution: Any) -> str:
 
 def _require_huber_for_quantiles(loss: Any, head: Any) -> None:
     distribution = _distribution(loss, head)
-    if isinstance(distribution, Categorical):
-        report_ignored(type(loss).__name__, ["huber_delta"], "@Categorical learns by cross-entropy")
+    if isinstance(distribution, Categorical | HLGauss):
+        report_ignored(type(loss).__name__, ["huber_delta"], f"@{type(distribution).__name__} learns by cross-entropy")
     if loss.huber_delta is None and isinstance(distribution, Quantiles | ImplicitQuantiles):
         raise UserError(
             f"With {type(loss).__name__}.huber_delta = None, {_binding(distribution)} would learn expectiles and not "
@@ -170,12 +181,20 @@ def _returns(values: Values) -> tf.Tensor:
     return values.q_values[..., None] if values.quantiles is None else values.quantiles
 
 
-def _regression(now: Values, targets: tf.Tensor, batch: Batch, delta: float | None) -> tf.Tensor:
+def regression(now: Values, targets: tf.Tensor, batch: Batch, delta: float | None) -> tf.Tensor:
+    """Returns the errors [B] of the taken actions' values against equally likely targets, [B, K]."""
     taken, targets = select(_returns(now), batch.actions), tf.stop_gradient(targets)
+    if now.sigma is not None:
+        return _cross_entropy(now, gaussian_histogram(targets[:, 0], now.atoms, now.sigma), batch)
     if now.quantiles is None:
         return huber(targets - taken, delta)[:, 0]
     assert delta is not None
     return quantile_huber(taken, now.fractions, targets, delta)
+
+
+def _cross_entropy(now: Values, probabilities: tf.Tensor, batch: Batch) -> tf.Tensor:
+    log_probabilities = tf.nn.log_softmax(select(now.logits, batch.actions))
+    return -tf.reduce_sum(tf.stop_gradient(probabilities) * log_probabilities, axis=-1)
 
 
 def _output(now: Values, errors: tf.Tensor, batch: Batch) -> LossOutput:

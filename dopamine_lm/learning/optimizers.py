@@ -31,6 +31,40 @@ def Adam(
 
 
 @configurable()
+def AdamW(
+    learning_rate: NonNegative = 1e-3,
+    beta_1: Decay = 0.9,
+    beta_2: Decay = 0.999,
+    epsilon: Positive = 1e-8,
+    weight_decay: NonNegative = 0.01,
+    global_clipnorm: Positive | None = None,
+) -> keras.optimizers.Optimizer:
+    """Loshchilov and Hutter 2019, as PyTorch and Optax compute it. Biases and norms do not decay."""
+    return _AdamW(**locals())
+
+
+class _AdamW(keras.optimizers.Adam):
+    """Keras adds ε before Adam's bias correction, which makes it 30 times larger at first. This adds it after."""
+
+    def __init__(self, epsilon: float, weight_decay: float, **arguments: Any) -> None:
+        super().__init__(epsilon=epsilon, **arguments)
+        self._epsilon, self._kernel_decay = epsilon, weight_decay
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        if self._kernel_decay and len(variable.shape) > 1:
+            self.assign_sub(variable, variable * self._kernel_decay * learning_rate)
+        step = keras.ops.cast(self.iterations + 1, variable.dtype)
+        self.epsilon = self._epsilon * keras.ops.sqrt(1 - keras.ops.power(self.beta_2, step))
+        super().update_step(gradient, variable, learning_rate)
+        self.epsilon = self._epsilon
+
+
+@configurable()
+def SGD(learning_rate: NonNegative = 1e-2, momentum: Fraction = 0.0) -> keras.optimizers.Optimizer:
+    return keras.optimizers.SGD(learning_rate, float(momentum))
+
+
+@configurable()
 def RMSprop(
     learning_rate: NonNegative = 1e-3,
     rho: Decay = 0.9,

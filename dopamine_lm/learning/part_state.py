@@ -54,6 +54,10 @@ def _holders(value: Any, depth: int) -> Iterator[Any]:
     else:
         is_code = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
         is_ours = type(value).__module__.startswith("dopamine_lm.")  # such as the learner, which is saved anyway
-        children = () if is_code or is_ours else getattr(value, "__dict__", {}).values()
+        children = (
+            ()
+            if is_code or (is_ours and not getattr(value, "has_variables", False))
+            else getattr(value, "__dict__", {}).values()
+        )
     for child in children:
         yield from _holders(child, depth - 1)

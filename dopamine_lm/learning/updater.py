@@ -27,11 +27,15 @@ class Updater:
     learner: Learner
     replay: Replay
     schedule: UpdateSchedule
-    batch_size: int
     rate_schedule: Any
     hooks: Sequence[Hook]
     rng: np.random.Generator
     learned_up_to: int = 0  # the step count at the last call of `updating`
+
+    def __post_init__(self) -> None:
+        for part in (self.learner.objective.loss, *self.hooks):
+            if hasattr(part, "begin_training"):
+                part.begin_training(self.learner, self.replay)
 
     @contextlib.contextmanager
     def updating(self, step: int, metrics: Tally) -> Iterator[None]:
@@ -42,22 +46,28 @@ class Updater:
         (warm_up, period, updates), at_once = self.schedule, self.learner.updates_per_call
         since, self.learned_up_to = max(self.learned_up_to, warm_up), step
         due = (step // period - since // period) * updates if len(self.replay) else 0
+        label = getattr(self.learner.objective.loss, "label_replay", None)
+        returns = label(self.learner, self.replay) if label and due > 0 else None
         under_way: list[Callable[[], None]] = []
         for done in range(0, due, at_once):
             if len(under_way) == 2:  # one runs and one waits, which leaves the cores no gap
                 under_way.pop(0)()
-            under_way.append(self._start(min(due - done, at_once), step, metrics))
+            under_way.append(self._start(min(due - done, at_once), step, metrics, returns))
         yield
         for finish in under_way:
             finish()
         for hook in self.hooks if step > since else ():
             hook.after_updates(self.learner, since, step)
 
-    def _start(self, count: int, step: int, metrics: Tally) -> Callable[[], None]:
+    def _start(self, count: int, step: int, metrics: Tally, returns: np.ndarray | None) -> Callable[[], None]:
         learner, replay = self.learner, self.replay
-        slots, weights = replay.sample(count * learner.batches_per_update, self.batch_size, self.rng)
+        slots, weights = replay.sample(count * learner.batches_per_update, learner.batch_size, self.rng)
         rate_factor = self.rate_schedule.factor(step) if self.rate_schedule else 1.0
-        wait = learner.start_updates(learner.read(replay, slots, weights), step, rate_factor)
+        sample = learner.read(replay, slots, weights)
+        if returns is not None:
+            labelled = sample.batch._replace(rewards=returns[slots], discounts=np.zeros_like(sample.batch.discounts))
+            sample = sample._replace(batch=labelled)
+        wait = learner.start_updates(sample, step, rate_factor)
 
         def finish() -> None:
             try:

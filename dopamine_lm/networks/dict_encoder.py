@@ -11,6 +11,7 @@ from dopamine_lm.config.parts import configurable, record
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError, did_you_mean
 from dopamine_lm.networks.q_network import encoded, make_layer
+from dopamine_lm.networks.units import relu
 
 
 @configurable("defaults")
@@ -38,7 +39,7 @@ class DictEncoder(keras.layers.Layer):
             raise UserError("DictEncoder.encoders hides every entry of the observations.")
         record("DictEncoder", "encoders", chosen)
         self.entries = {name: make_layer("DictEncoder.encoders", each) for name, each in chosen.items() if each}
-        self.hidden = [keras.layers.Dense(size, "relu") for size in hidden_sizes]
+        self.hidden = [keras.layers.Dense(size) for size in hidden_sizes]
         self.texts = tuple(name for name, layer in self.entries.items() if hasattr(layer, "prepare"))
         self.conditioned = tuple(
             name
@@ -67,6 +68,10 @@ class DictEncoder(keras.layers.Layer):
                 extras = {"condition": condition} if name in self.conditioned else {}
                 features[name] = encoded(layer, observations[name], training, **extras)
         joined = tf.concat(list(features.values()), axis=1)
-        for layer in self.hidden:
-            joined = layer(joined)
+        for index, layer in enumerate(self.hidden):
+            joined = relu(layer(joined), layer, readers=self.hidden[index + 1 : index + 2])
         return joined
+
+    @property
+    def output_layer(self) -> keras.layers.Layer | None:
+        return self.hidden[-1] if self.hidden else None

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
-from dopamine_lm.config.values import PositiveCount
+from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
 
 
@@ -24,7 +24,8 @@ class Values(NamedTuple):
     twins: Any = None  # two of [B, A]; this and the next two come from an ImplicitHead
     state_values: tf.Tensor | None = None  # [B]
     behaviour_logits: tf.Tensor | None = None  # [B, A]
-    features: Any = None  # [B, F], the encoder's output, for auxiliary losses
+    features: Any = None  # [B, F], the head's input, for auxiliary losses
+    sigma: tf.Tensor | None = None  # from HLGauss: the deviation by which a target is spread over the atoms
 
 
 def require_finite(q_values: np.ndarray) -> None:
@@ -52,6 +53,29 @@ class Categorical:
     def values(self, logits: tf.Tensor) -> Values:
         atoms = tf.constant(self._atoms)
         return Values(tf.reduce_sum(tf.nn.softmax(logits) * atoms, axis=-1), logits, atoms)
+
+
+@configurable()
+class HLGauss:
+    """Learns the mean return by classification (Farebrother et al. 2024), over equal bins from `vmin` to `vmax`.
+
+    Args:
+        smoothing: a target is spread as a Gaussian whose standard deviation is this many bins.
+    """
+
+    def __init__(
+        self, num_bins: PositiveCount = 51, vmin: float | None = None, vmax: float = 10.0, smoothing: Positive = 0.75
+    ) -> None:
+        vmin = -vmax if vmin is None else vmin
+        if num_bins < 2 or vmin >= vmax:
+            raise UserError(f"HLGauss needs 2 or more bins and vmin below vmax, not {num_bins} from {vmin} to {vmax}.")
+        self.width, bin_width = num_bins, (vmax - vmin) / num_bins
+        self._centres = (vmin + bin_width * (np.arange(num_bins) + 0.5)).astype(np.float32)
+        self._sigma = smoothing * bin_width
+
+    def values(self, logits: tf.Tensor) -> Values:
+        centres, sigma = tf.constant(self._centres), tf.constant(self._sigma)
+        return Values(tf.reduce_sum(tf.nn.softmax(logits) * centres, axis=-1), logits, centres, sigma=sigma)
 
 
 @configurable()

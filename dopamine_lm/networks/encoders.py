@@ -11,6 +11,7 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.convolution import convolve, in_slices
+from dopamine_lm.networks.units import relu
 from dopamine_lm.networks.weights import SpectralNorm, kernel_initializer
 
 
@@ -35,6 +36,13 @@ def as_images(observations: tf.Tensor) -> tf.Tensor:
 
 def flattened(features: tf.Tensor) -> tf.Tensor:
     return tf.reshape(features, [-1, features.shape[1:].num_elements()])
+
+
+def renormalized(latents: tf.Tensor) -> tf.Tensor:
+    """Scales each of a batch's latents to span [0, 1], as SPR does."""
+    axes = list(range(1, latents.shape.rank))
+    low, high = tf.reduce_min(latents, axes, keepdims=True), tf.reduce_max(latents, axes, keepdims=True)
+    return (latents - low) / (high - low + 1e-5)
 
 
 def require_images(encoder: keras.layers.Layer, shape: tuple[int, ...], smallest: int = 1) -> None:
@@ -81,9 +89,13 @@ class MLP(keras.layers.Layer):
             low, high = self.bounds.repeat(features.shape[1] // len(self.bounds), axis=0).T  # once for each in a stack
             features = 2 * (features - low) / (high - low) - 1
         for index, layer in enumerate(self.hidden):
-            features = layer(features, training=training)
-            features = tf.nn.relu(self.norms[index](features) if self.norms else features)
+            norm, reader = self.norms[index : index + 1], self.hidden[index + 1 : index + 2]
+            features = relu(layer(features, training=training), layer, norm, reader)
         return features
+
+    @property
+    def output_layer(self) -> keras.layers.Layer | None:
+        return self.hidden[-1] if self.hidden else None
 
 
 @configurable()
@@ -95,6 +107,7 @@ class NatureCNN(keras.layers.Layer):
         convolutions: (filters, size, stride) for each.
         layer_norm: over the channels, before each ReLU.
         initial_variance: of the kernels, times their inputs. None is Glorot's.
+        renormalize: scales each image's features to span [0, 1].
     """
 
     def __init__(
@@ -103,8 +116,10 @@ class NatureCNN(keras.layers.Layer):
         convolutions: Sequence[Sequence[PositiveCount]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
         layer_norm: bool = False,
         initial_variance: Positive | None = None,
+        renormalize: bool = False,
     ) -> None:
         super().__init__()
+        self.renormalize = renormalize
         if {len(numbers) for numbers in convolutions} != {3}:
             raise UserError(f"NatureCNN.convolutions must hold triples (filters, size, stride), not {convolutions}.")
         self.convolutions = [
@@ -129,6 +144,11 @@ class NatureCNN(keras.layers.Layer):
     def _features(self, observations: tf.Tensor) -> tf.Tensor:
         features = as_images(observations)
         for index, convolution in enumerate(self.convolutions):
-            features = convolve(convolution, features)
-            features = tf.nn.relu(self.norms[index](features) if self.norms else features)
-        return flattened(features)
+            norm, reader = self.norms[index : index + 1], self.convolutions[index + 1 : index + 2]
+            features = relu(convolve(convolution, features), convolution, norm, reader)
+        self.map_shape = tuple(features.shape[1:])
+        return flattened(renormalized(features) if self.renormalize else features)
+
+    @property
+    def output_layer(self) -> keras.layers.Layer:
+        return self.convolutions[-1]

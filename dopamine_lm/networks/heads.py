@@ -11,9 +11,10 @@ from dopamine_lm.config.parts import configurable, instance
 from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
+from dopamine_lm.networks.distributions import Categorical, HLGauss, ImplicitQuantiles, Quantiles, Values
 from dopamine_lm.networks.noise import NoisyDense, draw_noise, fold_in
 from dopamine_lm.networks.pooling import masked_mean
+from dopamine_lm.networks.units import relu
 from dopamine_lm.networks.weights import kernel_initializer
 
 
@@ -26,9 +27,10 @@ class QHead(keras.layers.Layer):
         dueling: a state value plus centred advantages (Wang et al. 2016).
         noisy: explore through noise on the weights.
         initial_noise: the initial scale of the noise, sigma zero in Fortunato et al. 2018.
-        distribution: None for plain Q-values, or @Categorical, @Quantiles or @ImplicitQuantiles.
+        distribution: None for plain Q-values, or @Categorical, @HLGauss, @Quantiles or @ImplicitQuantiles.
         layer_norm: applies layer normalization before each hidden layer's ReLU.
         initial_variance: kernels that are not noisy start with this variance divided by their fan-in. None uses Glorot.
+        shared_sizes: ReLU layers that come first, and that both dueling streams read.
     """
 
     def __init__(
@@ -38,12 +40,13 @@ class QHead(keras.layers.Layer):
         dueling: bool = False,
         noisy: bool = False,
         initial_noise: Positive = 0.5,
-        distribution: Callable[[], Any] | Categorical | Quantiles | ImplicitQuantiles | None = None,
+        distribution: Callable[[], Any] | Categorical | HLGauss | Quantiles | ImplicitQuantiles | None = None,
         layer_norm: bool = False,
         initial_variance: Positive | None = None,
+        shared_sizes: Sequence[PositiveCount] = (),
     ) -> None:
         super().__init__()
-        if layer_norm and not hidden_sizes:
+        if layer_norm and not (hidden_sizes or shared_sizes):
             raise UserError("QHead.layer_norm has nothing to normalize, because QHead.hidden_sizes is empty.")
         if not noisy:
             report_ignored("QHead", ["initial_noise"], "QHead.noisy is False")
@@ -51,16 +54,28 @@ class QHead(keras.layers.Layer):
         self.distribution = instance(distribution, "QHead.distribution", "width") if distribution else None
         self.width = self.distribution.width if self.distribution else 1
 
-        def stream(name: str, outputs: int) -> list[keras.layers.Layer]:
-            sizes = {f"{name}_{index}": size for index, size in enumerate((*hidden_sizes, outputs))}
+        self.has_hidden_layer = bool(hidden_sizes or shared_sizes)
+
+        def stream(name: str, *widths: int) -> list[keras.layers.Layer]:
+            sizes = {f"{name}_{index}": size for index, size in enumerate(widths)}
             if noisy:
                 return [NoisyDense(size, initial_noise, name) for name, size in sizes.items()]
             return [self._dense(size, name) for name, size in sizes.items()]
 
-        self.action_stream = stream("action", num_actions * self.width)
-        self.state_stream = stream("state", self.width) if dueling else []
-        hidden = [*self.action_stream[:-1], *self.state_stream[:-1]] if layer_norm else []
+        self.shared = stream("shared", *shared_sizes)
+        self.action_stream = stream("action", *hidden_sizes, num_actions * self.width)
+        self.state_stream = stream("state", *hidden_sizes, self.width) if dueling else []
+        hidden = [*self.shared, *self.action_stream[:-1], *self.state_stream[:-1]] if layer_norm else []
         self.norms = {layer.name: keras.layers.LayerNormalization(name=f"{layer.name}_norm") for layer in hidden}
+
+    @property
+    def input_layers(self) -> list[keras.layers.Layer]:
+        """The linear layers that read the features."""
+        return self.shared[:1] or self._stream_starts
+
+    @property
+    def _stream_starts(self) -> list[keras.layers.Layer]:
+        return [*self.action_stream[:1], *self.state_stream[:1]]
 
     def build(self, shape: tuple[int, ...]) -> None:
         if isinstance(self.distribution, ImplicitQuantiles):
@@ -99,7 +114,10 @@ class QHead(keras.layers.Layer):
         return tf.transpose(tf.reshape(outputs, [*fractions.shape, outputs.shape[1]]), [0, 2, 1])
 
     def _outputs(self, features: tf.Tensor, pairs: Any, offered: Any, noises: dict[str, tf.Tensor]) -> tf.Tensor:
-        inputs = features if pairs is None else tf.reshape(pairs, [-1, pairs.shape[-1]])
+        features = self._through(self.shared, features, noises, self._stream_starts)
+        inputs = features
+        if pairs is not None:
+            inputs = self._through(self.shared, tf.reshape(pairs, [-1, pairs.shape[-1]]), noises, self._stream_starts)
         count = self.num_actions if pairs is None else pairs.shape[1]
         outputs = tf.reshape(self._through(self.action_stream, inputs, noises), [-1, count, self.width])
         if self.state_stream:
@@ -108,18 +126,20 @@ class QHead(keras.layers.Layer):
             outputs += state_values[:, None] - centre[:, None]
         return outputs
 
-    def _through(self, stream: list[Any], features: tf.Tensor, noises: dict[str, tf.Tensor]) -> tf.Tensor:
+    def _through(
+        self, stream: list[Any], features: tf.Tensor, noises: dict[str, tf.Tensor], read_by: Sequence[Any] = ()
+    ) -> tf.Tensor:
         for index, layer in enumerate(stream):
-            features = tf.nn.relu(features) if index else features
             features = layer(features, noises[layer.name]) if noises else layer(features)
-            features = self.norms[layer.name](features) if layer.name in self.norms else features
+            if readers := stream[index + 1 : index + 2] or read_by:
+                features = relu(features, layer, [self.norms[layer.name]] if self.norms else [], readers)
         return features
 
     def _noises(self, feature_count: int, seed: tf.Tensor | None) -> dict[str, tf.Tensor]:
         if not self.noisy or seed is None:
             return {}
         sizes: dict[str, int] = {}
-        for stream in (self.action_stream, self.state_stream):
+        for stream in ([*self.shared, *self.action_stream], [*self.shared, *self.state_stream]):
             widths = itertools.pairwise([feature_count, *(layer.units for layer in stream)])
             sizes |= {layer.name: sum(ends) for layer, ends in zip(stream, widths, strict=True)}
         return dict(zip(sizes, draw_noise(list(sizes.values()), seed), strict=True))

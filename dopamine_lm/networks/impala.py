@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
-from dopamine_lm.networks.encoders import as_float, as_images, flattened, require_images
+from dopamine_lm.networks.encoders import as_float, as_images, flattened, renormalized, require_images
+from dopamine_lm.networks.units import relu
 from dopamine_lm.networks.weights import SpectralNorm
 
 
@@ -20,6 +21,7 @@ class ImpalaCNN(keras.layers.Layer):
         layer_norm: normalizes over the channels after each stage's first convolution.
         spectral_norm: applies spectral normalization to the residual blocks' convolutions.
         pooled_size: if set, a final adaptive max-pool reduces the image to this height and width.
+        renormalize: scales each image's features to span [0, 1].
     """
 
     def __init__(
@@ -28,10 +30,11 @@ class ImpalaCNN(keras.layers.Layer):
         layer_norm: bool = False,
         spectral_norm: bool = False,
         pooled_size: PositiveCount | None = None,
+        renormalize: bool = False,
     ) -> None:
         super().__init__()
         self.stages = [_Stage(count, layer_norm, spectral_norm) for count in channels]
-        self.pooled_size = pooled_size
+        self.pooled_size, self.renormalize = pooled_size, renormalize
 
     def build(self, shape: tuple[int, ...]) -> None:
         require_images(self, shape)
@@ -42,7 +45,8 @@ class ImpalaCNN(keras.layers.Layer):
             features = stage(features, training=training)
         if self.pooled_size:
             features = adaptive_max_pool(features, self.pooled_size)
-        return flattened(tf.nn.relu(features))
+        features, self.map_shape = tf.nn.relu(features), tuple(features.shape[1:])
+        return flattened(renormalized(features) if self.renormalize else features)
 
 
 def adaptive_max_pool(images: tf.Tensor, side: int) -> tf.Tensor:
@@ -64,5 +68,6 @@ class _Stage(keras.layers.Layer):
     def call(self, features: tf.Tensor, training: bool = False) -> tf.Tensor:
         features = tf.nn.max_pool2d(self.norm(self.entry(features)), 3, 2, "SAME")
         for first, second in (self.residual[:2], self.residual[2:]):
-            features += second(tf.nn.relu(first(tf.nn.relu(features), training=training)), training=training)
+            inner = relu(first(tf.nn.relu(features), training=training), first, readers=[second])
+            features += second(inner, training=training)
         return features

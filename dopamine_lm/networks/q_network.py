@@ -57,6 +57,7 @@ class QNetwork:
     Args:
         preprocess: maps a batch of states, as replay holds them, to the encoder's input. With None the states are
             `TextStates`, and a Combiner stands between the encoder and the head.
+        core: makes a recurrent layer that stands between them, and reads all the steps of a state.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class QNetwork:
         num_actions: int,
         preprocess: Callable[[Any], Any] | None,
         seed: int,
+        core: Callable[[], Any] | None = None,
     ) -> None:
         self._num_actions, self._preprocess, self._seed = num_actions, preprocess, seed
         expose_signatures(keras.layers.Layer)  # Keras 3 fails on a layer under @gin.configurable otherwise
@@ -75,6 +77,7 @@ class QNetwork:
             with seeded(derive_seed(seed, "head")):
                 self.head = make_layer("DQNAgent.head", head, num_actions if preprocess else 1)
                 self.combiner = None if preprocess else Combiner()
+                self.core = core() if core else None
         parameters = inspect.signature(self.head.call).parameters
         self._head_takes_seed = list(parameters)[1:2] not in ([], ["training"])
         if self.combiner and not ({"pairs", "offered"} <= parameters.keys() or "kwargs" in parameters):
@@ -92,7 +95,13 @@ class QNetwork:
     def __call__(self, states: Any, seed: tf.Tensor | None = None, training: bool = False) -> Values:
         """Evaluates a batch of states. Without a seed, no noise is added and no fraction is drawn."""
         actions, width = {}, self._num_actions
-        if self._preprocess:
+        if self._preprocess and self.core:
+            steps = tf.nest.map_structure(
+                lambda each: tf.reshape(each, [-1, 1, *each.shape[2:]]), states["observation"]
+            )
+            features = encoded(self.encoder, self._preprocess(steps), training)
+            features = self.core(features, states["hidden"], states["previous_action"])
+        elif self._preprocess:
             features = encoded(self.encoder, self._preprocess(states), training)
         else:
             assert self.combiner is not None
@@ -121,7 +130,7 @@ class QNetwork:
         """All the variables that change in training, by names that are the same in every process."""
         encoder = {f"encoder/{index}": variable for index, variable in enumerate(self.encoder.variables)}
         backbone = {f"backbone/{name}": v for name, v in getattr(self.encoder, "backbone_variables", {}).items()}
-        layers = {"combiner": self.combiner} if self.combiner else {}
+        layers = {role: layer for role, layer in (("combiner", self.combiner), ("core", self.core)) if layer}
         layers |= self.head.parts if is_built_in(self.head) and hasattr(self.head, "parts") else {"head": self.head}
         # Keras numbers unnamed layers through the whole process, so a user's layers are known by their order.
         named = {

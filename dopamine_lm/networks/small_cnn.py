@@ -9,6 +9,7 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.encoders import as_float, as_images, flattened, require_images
+from dopamine_lm.networks.units import relu
 
 
 @configurable()
@@ -18,6 +19,7 @@ class SmallCNN(keras.layers.Layer):
     Args:
         convolutions: (filters, size) for each.
         categories: for a grid of symbols, how many values each channel has. The channels are made one-hot.
+        layer_norm: before each ReLU.
     """
 
     def __init__(
@@ -25,6 +27,7 @@ class SmallCNN(keras.layers.Layer):
         convolutions: Sequence[Sequence[PositiveCount]] = ((16, 3),),
         hidden_sizes: Sequence[PositiveCount] = (128,),
         categories: Sequence[PositiveCount] = (),
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         if {len(numbers) for numbers in convolutions} != {2}:
@@ -33,23 +36,28 @@ class SmallCNN(keras.layers.Layer):
         # Dense layers on patches, because XLA's own convolutions are slow inside the learner's loop on a CPU.
         self.convolutions = [keras.layers.Dense(filters) for filters, _ in convolutions]
         self.modulations = [keras.layers.Dense(2 * filters, kernel_initializer="zeros") for filters, _ in convolutions]
-        self.hidden = [keras.layers.Dense(size, "relu") for size in hidden_sizes]
+        self.hidden = [keras.layers.Dense(size) for size in hidden_sizes]
+        self.norms = [keras.layers.LayerNormalization() for _ in (*convolutions, *hidden_sizes) if layer_norm]
 
     def call(self, observations: tf.Tensor, condition: tf.Tensor | None = None) -> tf.Tensor:
         """`condition`, [batch, features], scales and shifts each channel (FiLM, Perez et al. 2018)."""
         require_images(self, observations.shape, sum(self.sizes) - len(self.sizes) + 1)
         features = self._one_hot(as_images(observations)) if self.categories else as_float(as_images(observations))
-        for size, convolution, modulation in zip(self.sizes, self.convolutions, self.modulations, strict=True):
-            features = convolution(_patches(features, size))
-            if condition is not None:
+        layers = [*self.convolutions, *self.hidden]
+        for index, layer in enumerate(layers):
+            is_convolution = index < len(self.sizes)
+            features = layer(_patches(features, self.sizes[index]) if is_convolution else flattened(features))
+            if is_convolution and condition is not None:
                 # Without the division, Adam's steps on a wide embedding would swamp the image's features.
-                scale, shift = tf.split(modulation(condition)[:, None, None] / condition.shape[1] ** 0.5, 2, axis=-1)
+                modulation = self.modulations[index](condition)[:, None, None] / condition.shape[1] ** 0.5
+                scale, shift = tf.split(modulation, 2, axis=-1)
                 features = features * (1 + scale) + shift
-            features = tf.nn.relu(features)
-        features = flattened(features)
-        for layer in self.hidden:
-            features = layer(features)
-        return features
+            features = relu(features, layer, self.norms[index : index + 1], layers[index + 1 : index + 2])
+        return flattened(features)
+
+    @property
+    def output_layer(self) -> keras.layers.Layer:
+        return (self.hidden or self.convolutions)[-1]
 
     def _one_hot(self, grids: tf.Tensor) -> tf.Tensor:
         stack_size = grids.shape[-1] // len(self.categories)

@@ -30,7 +30,7 @@ class Replay:
         self, store: Store, sampler: Sampler, *, capacity: int, num_actions: int, stack_size: int, window_length: int
     ) -> None:
         self.capacity, self.window_length = capacity, window_length
-        self._store, self._sampler, self._stack_size, self._num_actions = store, sampler, stack_size, num_actions
+        self._store, self.sampler, self._stack_size, self._num_actions = store, sampler, stack_size, num_actions
         self._require_memory(store.blank)
         store.allocate(capacity)
         sampler.allocate(capacity)
@@ -86,7 +86,7 @@ class Replay:
 
     def sample(self, batches: int, batch_size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Returns the slots of windows and their importance weights, both [batches, batch_size]."""
-        return self._sampler.sample(self.live_rows("windows"), (batches, batch_size), rng)
+        return self.sampler.sample(self.live_rows("windows"), (batches, batch_size), rng)
 
     def transitions(self, slots: np.ndarray, horizon: int, gamma: float) -> Batch:
         """Returns the first `horizon` steps of each window as one transition, without weights."""
@@ -111,8 +111,18 @@ class Replay:
         rewards, terminals = self._rewards.take(steps) * valid, self._terminals.take(steps) & valid
         return Window(self._states(seen), self._masks(seen), self._actions.take(steps), rewards, terminals, valid)
 
+    def following(self, slots: np.ndarray) -> np.ndarray:
+        """Returns, for each of these windows, the index of the one that begins a step later in its episode, or -1."""
+        steps = self._first_steps.take(slots)
+        after = dict(zip(self._previous.take(steps).tolist(), range(len(steps)), strict=True))
+        return np.array([after.get(step, -1) for step in steps.tolist()])
+
+    def blank_states(self) -> Any:
+        """Returns a batch of one state that holds nothing."""
+        return self._states(np.array([self.capacity]))
+
     def update_priorities(self, slots: np.ndarray, errors: np.ndarray) -> None:
-        self._sampler.update(slots, errors)
+        self.sampler.update(slots, errors)
 
     def open_episodes(self) -> list[tuple[tuple[Any, ...], np.ndarray]]:
         """Returns each lane's newest stack of observations, as they were added, and its action mask."""
@@ -144,7 +154,7 @@ class Replay:
             "first_window": self._first_window,
             "window_count": self._window_count,
             "lanes": [dataclasses.asdict(episode) for episode in self._lanes],
-            "sampler": self._sampler.state(),
+            "sampler": self.sampler.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -152,7 +162,7 @@ class Replay:
         self._step_count = state["step_count"]
         self._first_window, self._window_count = state["first_window"], state["window_count"]
         self._lanes = [_OpenEpisode(**episode) for episode in state["lanes"]]
-        self._sampler.restore(state["sampler"])
+        self.sampler.restore(state["sampler"])
 
         numbers = np.arange(self._first_window, self._window_count)
         firsts = self._first_steps[numbers % self.capacity]

@@ -9,6 +9,7 @@ import numpy as np
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Fraction
+from dopamine_lm.errors import UserError
 from dopamine_lm.replay.sum_tree import SumTree
 
 _SMALLEST_ERROR = 1e-10  # keeps every transition reachable, and its weight finite
@@ -46,6 +47,43 @@ class UniformSampler:
 
     def restore(self, state: dict[str, Any]) -> None:
         """There is no state."""
+
+
+@configurable()
+class RolloutSampler:
+    """Deals out the transitions that came since the last updates, in shuffled epochs, and never an older one."""
+
+    def __init__(self) -> None:
+        self._rollout, self._undealt = range(0), np.zeros(0, np.int64)
+
+    def allocate(self, capacity: int) -> None:
+        self._capacity = capacity
+
+    def rollout(self, live: range) -> np.ndarray:
+        """Returns the slots of the newest rollout, oldest first."""
+        if live.stop > self._rollout.stop:
+            self._rollout, self._undealt = range(self._rollout.stop, live.stop), self._undealt[:0]
+        if self._rollout.start < live.start:
+            raise UserError(
+                f"DQNAgent.replay_capacity, {self._capacity:,}, cannot hold a rollout of {len(self._rollout):,} steps. "
+                "Make it more than twice DQNAgent.update_period plus min_replay_history."
+            )
+        return np.arange(self._rollout.start, self._rollout.stop) % self._capacity
+
+    def sample(self, live: range, shape: tuple[int, int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        slots, count = self.rollout(live), shape[0] * shape[1]
+        epochs = [rng.permutation(slots) for _ in range(len(self._undealt), count, len(slots))]
+        dealt, self._undealt = np.split(np.concatenate([self._undealt, *epochs]), [count])
+        return dealt.reshape(shape), np.ones(shape, np.float32)
+
+    def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        """Errors do not matter to it."""
+
+    def state(self) -> dict[str, Any]:
+        return {"rollout": [self._rollout.start, self._rollout.stop], "undealt": self._undealt}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._rollout, self._undealt = range(*state["rollout"]), state["undealt"]
 
 
 @configurable()

@@ -44,7 +44,7 @@ def array_store(blank: np.ndarray) -> Store:
 def index_states(states: Any, index: int) -> Any:
     """Indexes the first axis of every array in a structure."""
     if isinstance(states, dict):
-        return {name: array[index] for name, array in states.items()}
+        return {name: index_states(entry, index) for name, entry in states.items()}
     return states[index] if isinstance(states, np.ndarray) else states._make(array[index] for array in states)
 
 

@@ -39,6 +39,10 @@ _TAGS = {
     "mean_q": "Train/MeanQ",
     "epsilon": "Train/Epsilon",
     "gradient_norm": "Train/GradientNorm",
+    "weight_norm": "Train/WeightNorm",
+    "dormant_units": "Train/DormantUnits",
+    "eval_predicted_value": "Eval/PredictedValue",
+    "eval_discounted_return": "Eval/DiscountedReturn",
 }
 
 

@@ -26,11 +26,11 @@ from dopamine_lm.utils import legacy
 Entries = Mapping[str, TextEntry | ArrayEntry]
 
 
-def control_task(spec: EnvSpec, settings: TaskSettings, seed: int) -> Task:
+def control_task(spec: EnvSpec, settings: TaskSettings, seed: int, core: Callable[[], Any] | None = None) -> Task:
     reader, encoder = _reader_and_encoder(spec, settings)
     if settings.encoder is None and not legacy.format_1.get():
         parts.record("DQNAgent", "encoder", encoder)
-    new_network = functools.partial(QNetwork, encoder, settings.head, spec.num_actions, reader.preprocess)
+    new_network = functools.partial(QNetwork, encoder, settings.head, spec.num_actions, reader.preprocess, core=core)
     network = new_network(seed)
     reader.fit_to(network.encoder)
 

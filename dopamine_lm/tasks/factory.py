@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
+from dopamine_lm.networks.recurrent import RecurrentMemory
 from dopamine_lm.tasks.control import control_task
 from dopamine_lm.tasks.dialogue import dialogue_task
+from dopamine_lm.tasks.recurrent import recurrent_task
 from dopamine_lm.tasks.task import Task, TaskSettings
 from dopamine_lm.tasks.text_game import text_game_task
 from dopamine_lm.tasks.turns import Turns, turns_task
@@ -26,6 +28,9 @@ def create_task(spaces: EnvSpec | Writing | Turns, settings: TaskSettings, seed:
 def _played(spec: EnvSpec, settings: TaskSettings, seed: int) -> Task:
     if spec.writes_actions:
         return dialogue_task(spec, settings, seed)
+    memory = settings.memory() if callable(settings.memory) else settings.memory
+    if isinstance(memory, RecurrentMemory):
+        return recurrent_task(spec, settings, seed, memory)
     is_text = spec.layout["kind"] == "text"
     if is_text and settings.stack_size > 1:
         raise UserError(
@@ -33,5 +38,7 @@ def _played(spec: EnvSpec, settings: TaskSettings, seed: int) -> Task:
             "Set it to 1, and DQNAgent.memory to @TextMemory."
         )
     if settings.memory and not is_text:
-        raise UserError("DQNAgent.memory needs text observations. Set it to None, and use DQNAgent.stack_size.")
+        raise UserError(
+            "DQNAgent.memory needs text observations, unless it is @RecurrentMemory. Or use DQNAgent.stack_size."
+        )
     return (text_game_task if settings.memory or spec.lists_actions else control_task)(spec, settings, seed)

@@ -64,5 +64,6 @@ class Task:
 
     def truncated_texts(self, stack: Stack) -> int:
         """Counts the texts of the newest observation that were too long for their encoder."""
-        newest = stack[-1].values() if isinstance(stack[-1], Mapping) else stack[-1:]
-        return sum(getattr(each, "truncated", 0) for each in newest)
+        if isinstance(stack[-1], Mapping):
+            return sum(self.truncated_texts([each]) for each in stack[-1].values())
+        return getattr(stack[-1], "truncated", 0)

@@ -132,6 +132,7 @@ class DQNAgent:
                 example=self._example,
                 seed=derive_seed(self._seed, "learning"),
                 jit_compile=jit_compile,
+                batch_size=batch_size,
                 batches_per_update=batches_per_update,
             )
 
@@ -157,7 +158,7 @@ class DQNAgent:
 
     def _assemble(self, recorder: Recorder, schedule: UpdateSchedule) -> Agent:
         rng, rates = np.random.default_rng(derive_seed(self._seed, "agent")), self._parts["rate_schedule"]
-        updater = Updater(self.learner, recorder.replay, schedule, self.batch_size, rates, self._hooks, rng)
+        updater = Updater(self.learner, recorder.replay, schedule, rates, self._hooks, rng)
         self._agent = Agent(self.task, self.policy, recorder, updater, self._parts, derive_seed(self._seed, "acting"))
         return self._agent
 

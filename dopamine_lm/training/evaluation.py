@@ -12,6 +12,8 @@ from dopamine_lm.envs.lanes import Episode, Lanes, logged_info
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import warn
 from dopamine_lm.tasks.transcript import Transcript
+from dopamine_lm.training.dqn_agent import DQNAgent
+from dopamine_lm.training.value_check import ValueCheck
 from dopamine_lm.utils.tally import Tally
 
 
@@ -64,15 +66,20 @@ StopCheck = Callable[[], None]  # raises if the run has been asked to stop
 Evaluator = Callable[[range, int | None, StopCheck], Evaluation]  # takes seeds, and Runner.evaluation_steps
 
 
-def on_lanes(policy: Policy, lanes: Lanes | None, epsilon: float) -> Evaluator:
+def on_lanes(dqn: DQNAgent, lanes: Lanes | None, clip_rewards: bool) -> Evaluator:
+    policy, epsilon = dqn.policy, dqn.epsilon_eval
+
     def evaluate(seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
         if lanes is None:
             return Evaluation([], {}, {})
         # Short, because TensorBoard's file gets one in each iteration.
         has_text = policy.task.caches or lanes.spec.writes_actions
         transcript = Transcript(lanes.spec, max_steps=50, max_characters=1000) if has_text else None
-        outcomes = play_episodes(policy, lanes, seeds, epsilon, min_steps, check, [transcript] if transcript else [])
-        return Evaluation(outcomes, {}, {} if transcript is None else {"Eval/Transcript": str(transcript)})
+        values = None if lanes.spec.writes_actions else ValueCheck(dqn.learner.gamma, clip_rewards)
+        watchers = [transcript] if transcript else []
+        outcomes = play_episodes(policy, lanes, seeds, epsilon, min_steps, check, watchers, values)
+        metrics = values.metrics() if values else {}
+        return Evaluation(outcomes, metrics, {} if transcript is None else {"Eval/Transcript": str(transcript)})
 
     return evaluate
 
@@ -85,11 +92,12 @@ def play_episodes(
     min_steps: int | None = None,
     before_step: StopCheck = lambda: None,
     watchers: Sequence[Watcher] = (),
+    values: ValueCheck | None = None,
 ) -> list[EpisodeResult]:
     """Plays one episode for each seed. Each lane gets a fixed share, so short episodes are not over-sampled.
 
     With `min_steps`, a lane begins no more episodes once it has played its share of those steps.
-    The `watchers` see the first episode.
+    The `watchers` see the first episode, and `values` all of them.
     """
     rounds = 0
     unplayed = [iter(seeds[lane :: len(lanes)]) for lane in range(len(lanes))]
@@ -119,6 +127,8 @@ def play_episodes(
             fingerprints[lane].append(step.fingerprint())
             for watcher in watchers if episode.seed == seeds[0] else ():
                 watcher.add(seen[lane], decisions[lane], step)
+            if values:
+                values.add(lane, decisions[lane], step)
             if step.last:
                 outcomes[episode.seed] = EpisodeResult.of(episode, step, fingerprints[lane])
                 begin_next_episode(lane)

@@ -66,7 +66,7 @@ def setup_for_steps(
     dqn = build(dataset.spaces() if lanes is None else lanes.env)
     if not isinstance(dqn, DQNAgent):
         raise UserError(f"Runner.dataset needs a DQNAgent, and create_agent_fn returned {dqn!r}.")
-    evaluator = None if lanes is None else on_lanes(dqn.policy, lanes, dqn.epsilon_eval)
+    evaluator = None if lanes is None else on_lanes(dqn, lanes, clip_rewards)
     spec = dqn.task.spec
     filler: Filler = DialogueFiller(dqn.policy.writer) if spec.writes_actions else StepFiller(spec, dataset)
     return OfflineSetup(dqn, filler, clip_rewards, evaluator)

@@ -131,7 +131,7 @@ class Runner:
                 if not isinstance(dqn, DQNAgent):
                     raise UserError(f"Runner.open_agent needs a DQNAgent, and create_agent_fn returned {dqn!r}.")
                 collector = ExternalCollector(dqn.online(self._clip_rewards))
-                training = AgentTraining(collector.agent, collector, on_lanes(dqn.policy, None, dqn.epsilon_eval))
+                training = AgentTraining(collector.agent, collector, on_lanes(dqn, None, self._clip_rewards))
                 experiment = self._experiment(folder, checkpoint, seed, training)
             driven = DrivenAgent(env, collector, experiment, Players(dqn.policy, 1, dqn.epsilon_eval), seed)
             with driven.open():
@@ -186,7 +186,7 @@ class Runner:
         collector = new_collector(lanes, agent, seed, self._schedule.log_info_keys)
         if is_new:
             collector.start()
-        return AgentTraining(agent, collector, on_lanes(built.policy, evaluation_lanes, built.epsilon_eval))
+        return AgentTraining(agent, collector, on_lanes(built, evaluation_lanes, self._clip_rewards))
 
     def _offline_training(
         self, dataset: Dataset, folder: RunFolder, saved: Checkpoint | None, seed: int, resources: contextlib.ExitStack

@@ -8,6 +8,7 @@ import numpy as np
 
 from dopamine_lm.acting.exploration import EpsilonGreedy
 from dopamine_lm.errors import UserError
+from dopamine_lm.learning.dormancy import dormant_share
 from dopamine_lm.replay.chunks import live_chunks
 from dopamine_lm.runs.checkpoint import Checkpoint, Chunks
 from dopamine_lm.runs.metrics import Metrics
@@ -97,12 +98,15 @@ class AgentTraining:
         return self._evaluator(seeds, min_steps, check)
 
     def pop_metrics(self) -> Metrics:
-        agent = self.agent
+        agent, trainable = self.agent, self.agent.task.network.trainable_variables
         metrics: Metrics = {
             "updates": agent.learner.updates,
             **({"epsilon": agent.exploration.epsilon(agent.steps)} if self._has_epsilon else {}),
             **dict.fromkeys(("loss", "mean_q", "gradient_norm")),
+            "weight_norm": math.sqrt(sum(np.square(each.numpy(), dtype=float).sum() for each in trainable)),
         }
+        if self.spec and not self.spec.writes_actions:
+            metrics["dormant_units"] = dormant_share(agent.learner, agent.replay)
         if agent.task.caches:
             metrics["truncated_texts"] = int(agent.tally.pop_total("truncated_texts"))
             counts = zip(*(cache.pop_counts() for cache in agent.task.caches), strict=True)

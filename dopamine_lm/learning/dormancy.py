@@ -1,0 +1,85 @@
+"""Finds dormant units, and recycles them as ReDo does (Sokar et al. 2023)."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import NonNegative, PositiveCount
+from dopamine_lm.errors import UserError
+from dopamine_lm.learning.learner import Learner
+from dopamine_lm.learning.reinitialization import Reinitializer
+from dopamine_lm.networks.q_network import QNetwork, is_built_in
+from dopamine_lm.networks.units import Units, watching
+from dopamine_lm.replay.buffer import Replay
+
+_STATES, _AT_ONCE = 256, 32
+_LOGGED_THRESHOLD = 0.025  # the paper's, where it counts
+
+
+@configurable()
+class ReDo:
+    """Gives each dormant unit new incoming weights, and sets its outgoing weights to 0.
+
+    Args:
+        period: agent steps between two searches.
+        threshold: τ. A unit is dormant if its mean activation is at most this share of its layer's.
+    """
+
+    def __init__(self, period: PositiveCount = 4_000, threshold: NonNegative = 0.1) -> None:
+        self._period, self._threshold = period, threshold
+
+    def begin_training(self, learner: Learner, replay: Replay) -> None:
+        self._replay, self._weights = replay, Reinitializer(learner)
+        if not any(units.readers for units in _units(learner.online, [replay.blank_states()])):
+            raise UserError("ReDo finds no ReLU layer of ours in this network. Set QHead.hidden_sizes, for one.")
+
+    def after_updates(self, learner: Learner, previous_step: int, step: int) -> None:
+        if step // self._period == previous_step // self._period or not len(self._replay):
+            return
+        rng = np.random.default_rng([learner.seed, step])
+        layers = [units for units in _units_in_replay(learner.online, self._replay, rng) if units.readers]
+        for units in layers:
+            for variable in _variables(units.incoming):
+                self._weights.replace(variable, self._weights.draw(variable, rng), dormant(units, self._threshold))
+        for units in layers:  # afterwards, because one layer's outgoing weights are the next one's incoming weights
+            for kernel in (variable for variable in _variables(units.readers) if len(variable.shape) > 1):
+                # A kernel reads the units once for each place in a patch or in a flattened map.
+                rows = np.resize(dormant(units, self._threshold), kernel.shape[-2])
+                self._weights.replace(kernel, 0.0, rows[:, None])
+
+
+def dormant(units: Units, threshold: float) -> np.ndarray:
+    """Returns [N] bool (Sokar et al. 2023, definition 3.1)."""
+    activity = np.mean(units.activity, axis=0)
+    return activity <= threshold * activity.mean()
+
+
+def dormant_share(learner: Learner, replay: Replay) -> float | None:
+    """Returns the share of all hidden units that is dormant, or None if the network has no ReLU layer of ours."""
+    rng = np.random.default_rng([learner.seed, learner.updates])
+    layers = _units_in_replay(learner.online, replay, rng) if len(replay) else []
+    return float(np.concatenate([dormant(units, _LOGGED_THRESHOLD) for units in layers]).mean()) if layers else None
+
+
+def _units_in_replay(network: QNetwork, replay: Replay, rng: np.random.Generator) -> list[Units]:
+    live = replay.live_rows("windows")
+    slots = rng.integers(live.start, live.stop, (_STATES // _AT_ONCE, _AT_ONCE)) % replay.capacity
+    return _units(network, (replay.transitions(part, 1, 1.0).observations for part in slots))
+
+
+def _units(network: QNetwork, batches: Any) -> list[Units]:
+    with watching() as watched:
+        for states in batches:
+            network(tf.nest.map_structure(tf.constant, states))
+            if not watched:
+                break
+    feeds_head = is_built_in(network.encoder) and not (network.core or network.combiner)
+    last = getattr(network.encoder, "output_layer", None) if feeds_head else None
+    head = getattr(network.head, "input_layers", ())
+    return [units._replace(readers=head) if units.incoming[0] is last else units for units in watched.values()]
+
+
+def _variables(layers: Any) -> list[Any]:
+    return [variable for layer in layers for variable in layer.trainable_variables]

@@ -1,0 +1,79 @@
+"""PQN's loss (Gallici et al. 2025): Peng's Q(λ) on the newest rollout, with no target network."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import Fraction, Positive
+from dopamine_lm.errors import UserError
+from dopamine_lm.learning.learner import Learner
+from dopamine_lm.learning.loss_math import greedy_actions, select
+from dopamine_lm.learning.losses import LossOutput, regression, require_mean_values, weighted
+from dopamine_lm.networks.noise import fold_in
+from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.replay.samplers import RolloutSampler
+from dopamine_lm.replay.windows import Batch
+from dopamine_lm.utils.compiled import Compiled
+
+
+@configurable()
+class QLambdaLoss:
+    """Regresses on λ-returns, which the online network makes once for each rollout, before it trains on it.
+
+    Args:
+        trace_decay: λ. At 0 the return is one step's, and at 1 it runs to the rollout's end.
+    """
+
+    needs_target = False
+
+    def __init__(self, trace_decay: Fraction = 0.65, huber_delta: Positive | None = None) -> None:
+        self._trace_decay, self.huber_delta = trace_decay, huber_delta
+
+    def require_head(self, head: Any) -> None:
+        require_mean_values(self, head)
+
+    def begin_training(self, learner: Learner, replay: Replay) -> None:
+        if not isinstance(replay.sampler, RolloutSampler) or learner.horizon != 1:
+            raise UserError("QLambdaLoss needs DQNAgent.sampler = @RolloutSampler and DQNAgent.update_horizon = 1.")
+        self._best_values = Compiled(functools.partial(_best_values, learner.online), learner.jit_compile)
+        self._returns = np.zeros(replay.capacity, np.float32)
+
+    def label_replay(self, learner: Learner, replay: Replay) -> np.ndarray:
+        slots, steps = replay.sampler.rollout(replay.live_rows("windows")), []  # type: ignore[attr-defined]
+        for part in np.resize(slots, (-(-len(slots) // learner.batch_size), learner.batch_size)):
+            batch = replay.transitions(part, 1, learner.gamma)
+            next_values = self._best_values(batch.next_observations, batch.next_action_mask)[0]
+            steps.append([batch.rewards, batch.discounts, next_values])
+        rewards, discounts, next_values = np.concatenate(steps, axis=1)[:, : len(slots)]
+        following = replay.following(slots)
+        self._returns[slots] = lambda_returns(rewards, discounts, next_values, following, self._trace_decay)
+        return self._returns
+
+    def __call__(self, online: QNetwork, target: None, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        now = online(batch.observations, fold_in(seed, 0), training=True)
+        errors = regression(now, batch.rewards[:, None], batch, self.huber_delta)
+        return weighted(errors, select(now.q_values, batch.actions), batch)
+
+
+def lambda_returns(
+    rewards: np.ndarray, discounts: np.ndarray, next_values: np.ndarray, following: np.ndarray, trace_decay: float
+) -> list[float]:
+    """G = r + gamma ((1 - λ) V' + λ G') (Peng and Williams 1996), for N steps that are oldest first. All are [N].
+
+    `following` is the index of the episode's next step, or -1 where there is none, and then G = r + gamma V'.
+    """
+    returns = (rewards + discounts * next_values).tolist()
+    steps = zip(following.tolist(), (trace_decay * discounts).tolist(), next_values.tolist(), strict=True)
+    for index, (after, share, next_value) in reversed(list(enumerate(steps))):
+        if after >= 0:
+            returns[index] += share * (returns[after] - next_value)
+    return returns
+
+
+def _best_values(network: QNetwork, states: Any, allowed: tf.Tensor) -> list[tf.Tensor]:
+    q_values = network(states).q_values
+    return [select(q_values, greedy_actions(q_values, allowed))]

@@ -1,0 +1,80 @@
+"""BBF's two hooks (Schwarzer et al. 2023): resets by shrink and perturb, and schedules for n and gamma."""
+
+import numpy as np
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import Decay, Fraction, PositiveCount
+from dopamine_lm.errors import UserError
+from dopamine_lm.learning.learner import Learner
+from dopamine_lm.learning.part_state import variables_of
+from dopamine_lm.learning.reinitialization import Reinitializer
+from dopamine_lm.replay.buffer import Replay
+
+
+@configurable()
+class ShrinkAndPerturb:
+    """Makes the head anew, and moves the other weights part of the way to new ones (Ash and Adams 2020).
+
+    The target network changes likewise, and a loss's attribute `head` counts as a head.
+
+    Args:
+        period: agent steps between resets.
+        shrink: the share that the other weights keep of their value.
+        last_step: no reset comes later, so that the agent recovers before the run ends.
+    """
+
+    def __init__(
+        self, period: PositiveCount = 20_000, shrink: Fraction = 0.5, last_step: PositiveCount | None = None
+    ) -> None:
+        self._period, self._shrink, self._last_step = period, shrink, last_step
+
+    def begin_training(self, learner: Learner, replay: Replay) -> None:
+        self._weights = Reinitializer(learner)
+
+    def after_updates(self, learner: Learner, previous_step: int, step: int) -> None:
+        due_at = step - step % self._period
+        if not previous_step < due_at <= (self._last_step or step):
+            return
+        rng, online, target = np.random.default_rng([learner.seed, step]), learner.online, learner.target
+        heads = set(map(id, variables_of([online.head, getattr(learner.objective.loss, "head", None)])))
+        copies = {id(each): target.variables[name] for name, each in online.variables.items()} if target else {}
+        for variable in learner.trainable:
+            new, kept = self._weights.draw(variable, rng), 0.0 if id(variable) in heads else self._shrink
+            if id(variable) in heads:
+                self._weights.replace(variable, new)
+            for each in (variable, *([copies[id(variable)]] if id(variable) in copies else [])):
+                each.assign(kept * np.array(each.numpy()) + (1 - kept) * new)
+        learner.optimizer.variables[0].assign(0)  # its count of steps
+
+
+@configurable()
+class AnnealReturns:
+    """Moves n and 1 - gamma exponentially, from DQNAgent's `update_horizon` and `gamma` to their final values.
+
+    Args:
+        updates: how long that takes. It counts the optimizer's steps, so it begins again after a ShrinkAndPerturb.
+    """
+
+    def __init__(
+        self,
+        final_horizon: PositiveCount | None = None,
+        final_gamma: Decay | None = None,
+        updates: PositiveCount = 10_000,
+    ) -> None:
+        self._final_horizon, self._final_gamma, self._updates = final_horizon, final_gamma, updates
+
+    def begin_training(self, learner: Learner, replay: Replay) -> None:
+        self._horizon, self._gamma = learner.horizon, learner.gamma
+        if self._final_horizon is None and self._final_gamma is None:
+            raise UserError("AnnealReturns has nothing to do. Set its final_horizon, its final_gamma or both.")
+        if (self._final_horizon or 1) > self._horizon:
+            raise UserError(f"AnnealReturns.final_horizon cannot be above DQNAgent.update_horizon, {self._horizon}.")
+        if self._final_gamma is not None and self._gamma == 1:
+            raise UserError("AnnealReturns scales 1 - gamma, so DQNAgent.gamma must be below 1.")
+
+    def after_updates(self, learner: Learner, previous_step: int, step: int) -> None:
+        progress = min(1.0, int(learner.optimizer.iterations.numpy()) / self._updates)
+        if self._final_horizon is not None:
+            learner.horizon = round(self._horizon * (self._final_horizon / self._horizon) ** progress)
+        if self._final_gamma is not None:
+            learner.gamma = 1 - (1 - self._gamma) ** (1 - progress) * (1 - self._final_gamma) ** progress

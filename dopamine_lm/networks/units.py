@@ -1,0 +1,39 @@
+"""The ReLU that our layers call, which lets a watcher see each hidden unit and the weights on both sides of it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from dopamine_lm.context import ContextValue
+
+
+class Units(NamedTuple):
+    """One layer's N hidden units."""
+
+    incoming: Sequence[Any]  # the linear layer and its norm, whose variables have N on their last axis
+    readers: Sequence[Any]  # the linear layers that read them, or none if the caller does not know those
+    activity: list[tf.Tensor]  # the mean activations, [N], of each call
+
+
+_watched: ContextValue[dict[int, Units] | None] = ContextValue(None)
+
+
+def relu(outputs: tf.Tensor, layer: Any, norms: Sequence[Any] = (), readers: Sequence[Any] = ()) -> tf.Tensor:
+    """Normalizes the outputs of a linear `layer`, [..., N], and applies a ReLU."""
+    for norm in norms:
+        outputs = norm(outputs)
+    activations = tf.nn.relu(outputs)
+    if (watched := _watched.get()) is not None:
+        units = watched.setdefault(id(layer), Units([layer, *norms], readers, []))
+        units.activity.append(tf.reduce_mean(activations, axis=list(range(activations.shape.rank - 1))))
+    return activations
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[dict[int, Units]]:
+    """Yields a dict that the block's forward passes fill, in the order of the layers."""
+    watched: dict[int, Units] = {}
+    with _watched.set_to(watched):
+        yield watched
