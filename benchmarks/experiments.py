@@ -183,7 +183,27 @@ TEXT_GAMES = {
 LONGER = {"Runner.num_iterations": "20"}
 GO_TO_LOCAL = Experiment("minigrid/dqn.gin", "BabyAI-GoToLocalS6N2-v0", 3, 500, changes=LONGER)
 NO_MISSION = {"DictEncoder.encoders": '{"mission": None}', "DictEncoder.film": "False"}
+MINATAR = ("Breakout", "Asterix", "Freeway", "Seaquest", "SpaceInvaders")
+AS_GYMNAX = {"create_environment.kwargs": '{"sticky_action_prob": 0.0}', "Runner.max_steps_per_episode": "1000"}
+UNEVALUATED = {"Runner.evaluation_episodes": "0"}
+REPEAT_PREVIOUS = Experiment(
+    "classic/recurrent.gin", "popgym:popgym-RepeatPreviousEasy-v0", 3, 100, changes={"DQNAgent.gamma": "0.5"}
+)
 EXPERIMENTS = {
+    **{
+        f"minatar_{game.lower()}/{agent}": Experiment(
+            f"minatar/{agent}.gin", f"MinAtar/{game}-v1", 3 if game == "Breakout" else 1, 128, changes=UNEVALUATED
+        )
+        for game in MINATAR
+        for agent in ("dqn", "pqn")
+    },
+    "minatar_breakout_as_gymnax/pqn": Experiment(
+        "minatar/pqn.gin", "MinAtar/Breakout-v1", 3, 128, changes=UNEVALUATED | AS_GYMNAX
+    ),
+    "repeat_previous/recurrent": REPEAT_PREVIOUS,
+    "repeat_previous/no_memory": replace(
+        REPEAT_PREVIOUS, seeds=1, changes=REPEAT_PREVIOUS.changes | {"DQNAgent.memory": "None"}
+    ),
     "maze/dqn": Experiment("text/maze.gin", "dopamine_lm/Maze-v0", 3, 25),
     **{
         f"{task}/{agent}": Experiment(f"classic/{agent}.gin", name, 5, 100)

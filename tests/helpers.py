@@ -32,8 +32,10 @@ CARTPOLE = {**SHORT, "create_environment.name": "CartPole-v1", "MLP.hidden_sizes
 
 
 def bindings(settings):
-    """Turns a dict into gin bindings. A string that starts with @ is a reference."""
-    return [f"{name} = {value if str(value).startswith('@') else repr(value)}" for name, value in settings.items()]
+    """Turns a dict into gin bindings. A string that starts with @ or [@ holds references."""
+    return [
+        f"{name} = {value if str(value).startswith(('@', '[@')) else repr(value)}" for name, value in settings.items()
+    ]
 
 
 def flags(settings):

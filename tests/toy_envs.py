@@ -264,3 +264,19 @@ class Password(gymnasium.Env):
 
 
 gymnasium.register("Password-v0", Password, disable_env_checker=True)
+
+
+class Recall(Toy):
+    """Shows a cue, then `delay` blanks, and pays 1 if the last action names the cue."""
+
+    def __init__(self, delay=3):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        self.cue, self.steps = seed % 2, 0
+        return [2.0 * self.cue - 1], {}
+
+    def step(self, action):
+        self.steps += 1
+        done = self.steps > self.delay
+        return [0.0], float(done and action == self.cue), done, False, {}

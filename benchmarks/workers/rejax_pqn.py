@@ -23,7 +23,9 @@ class Convolutional(DiscreteQNetwork):
     @nn.compact
     def __call__(self, boards):
         start = nn.initializers.he_normal()
-        features = nn.relu(nn.LayerNorm()(nn.Conv(16, (3, 3), padding="VALID", kernel_init=start)(boards)))
+        # A dense layer on patches, as ours is: XLA's convolutions are ten times slower inside a loop on a CPU.
+        patches = jax.numpy.concatenate([boards[:, y : y + 8, x : x + 8] for y in range(3) for x in range(3)], axis=-1)
+        features = nn.relu(nn.LayerNorm()(nn.Dense(16, kernel_init=start)(patches)))
         features = nn.relu(nn.LayerNorm()(nn.Dense(128, kernel_init=start)(features.reshape(len(boards), -1))))
         return nn.Dense(self.action_dim)(features)
 
@@ -53,7 +55,7 @@ def train(steps: int, own_network: bool, key: jax.Array) -> jax.Array:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=4_096_000)
+    parser.add_argument("--steps", type=int, default=1_024_000)
     parser.add_argument("--own_network", action="store_true")
     options = parser.parse_args()
     began = time.perf_counter()

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from dopamine_lm.compat import vocabulary
+from dopamine_lm.compat import tf_names, vocabulary
 from dopamine_lm.config import state
 from dopamine_lm.config.statements import Binding, Import, Macro, Reference, Statement, map_leaves
 from dopamine_lm.errors import UserError, did_you_mean, located
@@ -14,14 +14,21 @@ def is_dopamine_import(statement: Statement) -> bool:
     return isinstance(statement, Import) and f"{statement.module}.".startswith(("dopamine.", "gin.tf."))
 
 
+def without_dopamines_imports(given: Sequence[Statement]) -> list[Statement]:
+    """Dopamine's JAX files also import flax, which they do not use."""
+    unused = ["flax"] if any(map(is_dopamine_import, given)) else []
+    return [each for each in given if not (is_dopamine_import(each) or getattr(each, "module", None) in unused)]
+
+
 def require_known_module(statement: Import) -> None:
     module = statement.module.removeprefix("dopamine.").removeprefix("tf.")
     if module not in vocabulary.MODULES and not module.startswith("gin.tf"):
         known = [f"dopamine.{name}" for name in vocabulary.MODULES]
-        advice = "" if module.startswith(("jax.", "labs.")) else did_you_mean(statement.module, known)
+        is_other_agent = module.startswith(("jax.agents.", "labs.", "continuous_domains."))
+        advice = "" if is_other_agent else did_you_mean(statement.module, known)
         raise UserError(
             f"In {statement.origin.label}: we cannot honour {statement.module}. "
-            f"Only the gin files of Dopamine's TensorFlow agents are translated.{advice}"
+            f"Only the gin files of Dopamine's DQN family are translated.{advice}"
         )
 
 
@@ -42,8 +49,8 @@ def is_dopamines_alone(statement: Statement) -> bool:
     value, part = statement.value, statement.part
     if (isinstance(value, Reference) and dopamine_name(value.name)) or _constant_name(value):
         return True
-    if part in vocabulary.SHARED_PARTS:
-        return statement.parameter in vocabulary.PARTS[part].keys() - vocabulary.SHARED_PARAMETERS
+    if part in tf_names.SHARED_PARTS:
+        return statement.parameter in vocabulary.PARTS[part].keys() - tf_names.SHARED_PARAMETERS
     return bool(statement.parameter and dopamine_name(part))
 
 
@@ -67,5 +74,5 @@ def without_macros(bindings: Sequence[Binding]) -> list[Binding]:
 
 
 def _constant_name(value: Any) -> str | None:
-    *qualifiers, name = value.name.split(".") if isinstance(value, Macro) else [""]
-    return name if name in vocabulary.CONSTANTS and qualifiers[-1:] == ["gym_lib"] else None
+    name = ".".join(value.name.split(".")[-2:]) if isinstance(value, Macro) else None
+    return name if name in vocabulary.CONSTANTS else None

@@ -4,22 +4,38 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from dopamine_lm.compat import vocabulary
+from dopamine_lm.compat import jax_names, rules, tf_names, vocabulary
 from dopamine_lm.compat.recognition import (
     dopamine_name,
     is_dopamine_import,
     is_dopamines_alone,
     require_known_module,
+    without_dopamines_imports,
     without_macros,
 )
-from dopamine_lm.compat.vocabulary import Fixed, Ignored, OneOf, ours
+from dopamine_lm.compat.rules import Derived, Fixed, Ignored, OneOf, Refused, ours
 from dopamine_lm.config import state
 from dopamine_lm.config.statements import Binding, Import, Origin, Reference, Statement
 from dopamine_lm.errors import UserError, did_you_mean, warn
 
 _DEFAULTS = Origin("Dopamine's defaults", implied=True)
-_AGENTS = ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent")
-_ATARI_PARTS = {"create_atari_environment", "AtariPreprocessing"}
+_AGENTS = ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", *jax_names.AGENTS)
+_ATARI_KWARGS = {
+    "sticky_actions": ["create_atari_environment"],
+    "terminal_on_life_loss": ["AtariPreprocessing"],
+    "max_noops": list(jax_names.RUNNERS),
+}
+# Where a config names no agent, the first of these parts that it binds decides.
+_TELLING_PARTS = {
+    "ImplicitQuantileAgent": "implicit_quantile",
+    "RainbowAgent": "rainbow",
+    "Atari100kRainbowAgent": jax_names.ATARI_100K,
+    "JaxFullRainbowAgent": "full_rainbow",
+    "JaxImplicitQuantileAgent": "jax_implicit_quantile",
+    "JaxQuantileAgent": "jax_quantile",
+    "JaxRainbowAgent": "jax_rainbow",
+    "JaxDQNAgent": "jax_dqn",
+}
 
 
 def in_our_names(given: Sequence[Statement], stored: Sequence[Statement]) -> list[Statement]:
@@ -35,7 +51,7 @@ def in_our_names(given: Sequence[Statement], stored: Sequence[Statement]) -> lis
     is_whole = not stored and (not has_our_config or any(s.module.startswith("dopamine.") for s in imports))
     dopamine_files = {statement.origin.file for statement in given if is_dopamines_alone(statement)} - {None}
     translation = _Translation(bindings, [s for s in stored if isinstance(s, Binding)], is_whole, dopamine_files)
-    return [*(statement for statement in imports if not is_dopamine_import(statement)), *translation.result()]
+    return [*without_dopamines_imports(imports), *translation.result()]
 
 
 class _Translation:
@@ -44,15 +60,19 @@ class _Translation:
         self._bindings = [self._unqualified(binding) for binding in bindings]
         self._agent = self._agent_name() if is_whole else None
         environment = self._last(["Runner", "TrainRunner"], "create_environment_fn")
-        self._is_gym = isinstance(environment, Reference) and environment.name.endswith("create_gym_environment")
-        self._has_optimizer = any(b.parameter == "optimizer" and not self._why_idle(b) for b in self._bindings)
+        self._environment = _referred_to(environment) or "create_atari_environment"
+        self._in_force = self._bindings
+        self._idle = {id(binding): self._why_idle(binding) for binding in self._bindings}
+        self._in_force = [binding for binding in self._bindings if self._idle[id(binding)] is None]
+        self._has_optimizer = any(binding.parameter == "optimizer" for binding in self._in_force)
 
     def result(self) -> list[Binding]:
         translated = list(self._implied())
         for binding in self._bindings:
-            if reason := self._why_idle(binding) or self._why_optimizer_is_idle(binding):
+            reason = self._why_optimizer_is_idle(binding) or self._idle.get(id(binding))
+            if reason:
                 _warn_ignored(binding, reason)
-            else:
+            elif reason is None:
                 translated += self._translated(binding)
         # Gin files often keep one scope for each of several agents.
         in_force = {binding.name: binding for binding in translated}.values()
@@ -63,30 +83,38 @@ class _Translation:
         return [binding for binding in translated if binding.scope not in idle_scopes]
 
     def _implied(self) -> Iterable[Binding]:
-        uses_tf1 = any(_referred_to(binding.value) in vocabulary.OPTIMIZERS for binding in self._bindings)
+        uses_tf1 = any(_referred_to(binding.value) in tf_names.OPTIMIZERS for binding in self._bindings)
         defaults: dict[str, Any] = {}
-        if self._is_whole or (uses_tf1 and not self._stored):
-            defaults |= vocabulary.TF1_OPTIMIZER_DEFAULTS
-        if self._agent:
-            defaults |= vocabulary.AGENT_DEFAULTS[self._agent]
+        if self._agent in tf_names.AGENT_PARTS or (uses_tf1 and not self._stored):
+            defaults |= tf_names.TF1_OPTIMIZER_DEFAULTS
+        if self._agent in jax_names.AGENT_PARTS:
+            defaults |= jax_names.defaults(self._agent, self._lookup)
+        elif self._agent:
+            defaults |= tf_names.AGENT_DEFAULTS[self._agent]
             if not self._has_optimizer:
-                defaults |= vocabulary.DQN_OPTIMIZER if self._agent == "dqn" else vocabulary.RAINBOW_OPTIMIZER
-            if self._is_gym:  # Dopamine removes Gymnasium's time limit, which leaves Runner.max_steps_per_episode
-                defaults["create_environment.kwargs"] = {"max_episode_steps": -1}
+                defaults |= tf_names.DQN_OPTIMIZER if self._agent == "dqn" else tf_names.RAINBOW_OPTIMIZER
+        if self._agent and self._environment == "create_gym_environment":
+            # Dopamine removes Gymnasium's time limit, which leaves Runner.max_steps_per_episode.
+            defaults["create_environment.kwargs"] = {"max_episode_steps": -1}
+        elif self._agent == jax_names.ATARI_100K:
+            defaults["create_environment.kwargs"] = self._atari_kwargs("")
         return _as_bindings(defaults, "", _DEFAULTS)
 
     def _why_idle(self, binding: Binding) -> str | None:
-        """Returns the reason why Dopamine would ignore a binding, or None."""
+        """Returns the reason why Dopamine would ignore a binding, or None. An empty reason needs no warning."""
         part, parameter = binding.part, binding.parameter
         if not self._agent or parameter not in vocabulary.PARTS.get(part, ()):
             return None
-        if part in (_ATARI_PARTS if self._is_gym else ["create_gym_environment"]):
+        read = vocabulary.ENVIRONMENTS.get(self._environment, ())
+        if part not in read and any(part in parts for parts in vocabulary.ENVIRONMENTS.values()):
             return "Runner.create_environment_fn makes another kind of environment"
         if part == "DQNAgent" and binding.origin.file not in self._dopamine_files:
             return None  # outside Dopamine's files, DQNAgent is our name for every kind of agent
         is_agents = any(part in parts for parts in vocabulary.AGENT_PARTS.values())
         if is_agents and part not in vocabulary.AGENT_PARTS[self._agent]:
             return f"Dopamine's {self._agent!r} agent does not read it"
+        if self._agent in jax_names.AGENT_PARTS:
+            return jax_names.why_idle(self._agent, part, parameter, self._lookup)
         if self._agent == "implicit_quantile" and part == "RainbowAgent":
             if parameter == "network":
                 return "Dopamine's 'implicit_quantile' agent does not read it"
@@ -95,7 +123,7 @@ class _Translation:
         return None
 
     def _why_optimizer_is_idle(self, binding: Binding) -> str | None:
-        is_idle = self._is_whole and binding.part in vocabulary.OPTIMIZERS and not self._has_optimizer
+        is_idle = self._is_whole and binding.part in tf_names.OPTIMIZERS and not self._has_optimizer
         return "the agent's `optimizer` is not bound, so it has Dopamine's default one" if is_idle else None
 
     def _translated(self, binding: Binding) -> list[Binding]:
@@ -114,11 +142,16 @@ class _Translation:
                 return {rule: binding.value}
             case OneOf(options):
                 return options[_one_of(binding, options)]
+            case Derived(function):
+                try:
+                    return function(binding.value, self._lookup)
+                except (Refused, TypeError) as error:
+                    _refuse(binding, str(error))
             case Fixed(value) if binding.value != value:
                 _refuse(binding, f"It is always {value!r} here.")
             case Ignored(reason, harmless) if binding.value not in harmless:
                 _warn_ignored(binding, reason)
-            case vocabulary.BY_CONTEXT:
+            case rules.BY_CONTEXT:
                 return self._meaning_by_context(binding)
         return {}
 
@@ -126,21 +159,17 @@ class _Translation:
         scope, value = binding.scope, binding.value
         match binding.parameter:
             case "optimizer":
-                return {"DQNAgent.optimizer": _renamed(binding, vocabulary.OPTIMIZERS)}
+                return {"DQNAgent.optimizer": _renamed(binding, tf_names.OPTIMIZERS)}
             case "create_environment_fn":
                 factories = dict.fromkeys(vocabulary.ENVIRONMENTS, "create_environment")
                 return {"Runner.create_environment_fn": _renamed(binding, factories)}
             case "epsilon_fn":
                 is_constant = _one_of(binding, vocabulary.EPSILON_FUNCTIONS) == "identity_epsilon"
-                in_force = [b for b in (*self._stored, *self._bindings) if b.part in _AGENTS and not self._why_idle(b)]
-                finals = [0.01, *(b.value for b in in_force if b.parameter == "epsilon_train")]
-                return {"DQNAgent.epsilon_start": finals[-1] if is_constant else 1.0}
-            case "sticky_actions" | "terminal_on_life_loss":
-                kwargs = dict(self._last(["create_environment"], "kwargs", scope) or {})
-                for name in ("sticky_actions", "terminal_on_life_loss"):
-                    if (setting := self._last(_ATARI_PARTS, name, scope)) is not None:
-                        kwargs[name] = setting
-                return {"create_environment.kwargs": kwargs}
+                unbound = 0.1 if self._agent == "jax_quantile" else 0.01
+                final = self._lookup(*(f"{agent}.epsilon_train" for agent in _AGENTS), default=unbound)
+                return {"DQNAgent.epsilon_start": final if is_constant else 1.0}
+            case name if name in _ATARI_KWARGS:
+                return {"create_environment.kwargs": self._atari_kwargs(scope)}
             case "environment_name" | "version":
                 return {"create_environment.name": self._gym_id(binding)}
             case "tf_device" if not _is_where_tensorflow_computes(value):
@@ -150,6 +179,14 @@ class _Translation:
             case "agent_name" if not self._is_whole:
                 _refuse(binding, "This run has a config of ours, which chooses the agent: see `dopamine-lm configs`.")
         return {}
+
+    def _atari_kwargs(self, scope: str) -> dict[str, Any]:
+        kwargs = {"noop_max": 30} if self._agent == jax_names.ATARI_100K else {}
+        kwargs |= self._last(["create_environment"], "kwargs", scope) or {}
+        for name, parts in _ATARI_KWARGS.items():
+            if (setting := self._last(parts, name, scope)) is not None:
+                kwargs[name.replace("max_noops", "noop_max")] = setting
+        return kwargs
 
     def _gym_id(self, binding: Binding) -> str:
         name, version = (self._last([binding.part], key, binding.scope) for key in ("environment_name", "version"))
@@ -164,11 +201,12 @@ class _Translation:
     def _agent_name(self) -> str:
         chosen = [binding for binding in self._bindings if binding.name == "create_agent.agent_name"]
         if chosen:
-            return _one_of(chosen[-1], vocabulary.AGENT_PARTS)
+            return _one_of(chosen[-1], [name for name in vocabulary.AGENT_PARTS if name != jax_names.ATARI_100K])
         bound = {binding.part for binding in self._bindings}
-        if "ImplicitQuantileAgent" in bound:
-            return "implicit_quantile"
-        return "rainbow" if "RainbowAgent" in bound else "dqn"
+        return next((agent for part, agent in _TELLING_PARTS.items() if part in bound), "dqn")
+
+    def _lookup(self, *names: str, default: Any = None) -> Any:
+        return next((b.value for b in reversed([*self._stored, *self._in_force]) if b.name in names), default)
 
     def _last(self, parts: Iterable[str], parameter: str, scope: str = "") -> Any:
         """Returns a parameter's last bound value in `scope`, or else its last unscoped one, or else None."""
@@ -184,7 +222,7 @@ class _Translation:
             return dataclasses.replace(binding, part=selectors[0]) if len(selectors) == 1 else binding
         if part not in vocabulary.PARTS:
             _refuse(binding, f"We have no counterpart of {part}.{did_you_mean(part, vocabulary.PARTS)}")
-        if part not in vocabulary.SHARED_PARTS and binding.parameter not in vocabulary.PARTS[part]:
+        if part not in tf_names.SHARED_PARTS and binding.parameter not in vocabulary.PARTS[part]:
             known = vocabulary.PARTS[part]
             _refuse(binding, (did_you_mean(binding.parameter, known) or f" It has: {', '.join(known)}.").strip())
         return dataclasses.replace(binding, part=part)

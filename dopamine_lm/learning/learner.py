@@ -128,10 +128,9 @@ class Learner:
         loss = self.objective.loss
         if getattr(loss, "has_variables", not (is_built_in(loss) or inspect.isfunction(loss))):
             # A layer makes its weights at its first call. Tracing makes that call, and changes no variable.
-            inputs = tf.nest.map_structure(tf.constant, (example(self), np.zeros(2, np.int64), np.int64(0)))
+            inputs = (example(self), np.zeros(2, np.int64), np.array(0, np.int64))
             with seeded(self.seed):
-                first_call = tf.function(lambda *each: self.objective(self.online, self.target, *each), autograph=False)
-                first_call.get_concrete_function(*inputs)
+                Compiled(lambda *each: [self.objective(self.online, self.target, *each)[0]], False).trace(*inputs)
         trainable = [each for each in variables_of(loss) if each.trainable and tf.as_dtype(each.dtype).is_floating]
         if trainable and legacy.format_1.get():
             warn(f"This run began without training the variables of {type(loss).__name__}, and goes on as it was.")

@@ -134,7 +134,7 @@ class QNetwork:
         layers |= self.head.parts if is_built_in(self.head) and hasattr(self.head, "parts") else {"head": self.head}
         # Keras numbers unnamed layers through the whole process, so a user's layers are known by their order.
         named = {
-            _path(role, variable) if is_built_in(layer) else f"{role}/{index}": variable
+            _path(role, variable) if is_built_in(layer) and role != "core" else f"{role}/{index}": variable
             for role, layer in layers.items()
             for index, variable in enumerate(layer.variables)
         }

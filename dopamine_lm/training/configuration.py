@@ -5,7 +5,7 @@ import dataclasses
 import importlib
 from collections.abc import Iterator, Sequence
 
-from dopamine_lm.compat.recognition import is_dopamine_import
+from dopamine_lm.compat.recognition import without_dopamines_imports
 from dopamine_lm.compat.translation import in_our_names
 from dopamine_lm.config import state, statements, user_code
 from dopamine_lm.config.binding import replace_config, run_imports
@@ -36,7 +36,7 @@ class Config:
         """Makes a run's stored statements, and then the given ones, gin's whole configuration."""
         require_eager_tensorflow()
         importlib.import_module("dopamine_lm.training.runner")  # registers every gin name
-        run_imports([statement for statement in self.given if not is_dopamine_import(statement)], stored)
+        run_imports(without_dopamines_imports(self.given), stored)
         replace_config(in_our_names(self.given, stored), stored)
 
     @contextlib.contextmanager

@@ -29,6 +29,10 @@ class Compiled:
         function, tensors = self._prepare(inputs)
         return _awaited(lambda: function(tensors))
 
+    def trace(self, *inputs: Any) -> None:
+        """Builds the graph for these shapes, and runs nothing."""
+        self._prepare(inputs)
+
     def start(self, *inputs: Any) -> Callable[[], list[np.ndarray]]:
         """Starts the call on a TensorFlow thread, free of the GIL. Returns a function that waits for the outputs."""
         function, tensors = self._prepare(inputs)
