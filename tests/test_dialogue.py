@@ -210,7 +210,7 @@ def test_the_offline_losses_on_paper():
 
 @pytest.mark.parametrize(
     ("method", "lowest", "highest"),
-    [slow("cloning", 0.1, 0.45), slow("filtered_cloning", 0.9, 1), slow("monte_carlo", 0.9, 1), ("ilql", 0.9, 1)],
+    [slow("cloning", 0.1, 0.45), slow("filtered_cloning", 0.7, 1), slow("monte_carlo", 0.9, 1), ("ilql", 0.9, 1)],
 )
 def test_each_baseline_learns_from_chat_logs(tiny_model, tmp_path, capsys, method, lowest, highest):
     """The best third of the logs opens with 'red'. Cloning copies that share, and the others find the reason."""

@@ -4,8 +4,10 @@ import shlex
 import tomllib
 
 import pytest
-from helpers import CHECKOUT, TESTS, cli, flags
+from helpers import CHECKOUT, TESTS, cli, flags, train
+from run_contents import assert_same_run
 from test_dopamine_gin import IMPORTS
+from toy_envs import Fork
 
 import dopamine_lm as dlm
 from dopamine_lm.config import parts, settings, state
@@ -40,16 +42,39 @@ def test_python_examples_run(code, tmp_path, monkeypatch):
     assert last["loss" if "loss" in last else "train_return"] > 0
 
 
+def saved_with_the_modules(text, folder):
+    for (code,), *_ in examples("python"):
+        if module_name(code):
+            (folder / module_name(code)).write_text(code)
+    (folder / "example.gin").write_text(text)
+    return folder / "example.gin"
+
+
 @pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 @pytest.mark.parametrize("text", examples("gin"))
 def test_gin_examples_run(text, tmp_path):
-    (tmp_path / "example.gin").write_text(text)
-    for (code,), *_ in examples("python"):
-        if module_name(code):
-            (tmp_path / module_name(code)).write_text(code)
     short = ["Runner.num_iterations = 1", "Runner.training_steps = 192", "Runner.evaluation_episodes = 0"]
-    dlm.train(tmp_path / "run", tmp_path / "example.gin", [*short, "DQNAgent.min_replay_history = 160"])
+    dlm.train(tmp_path / "run", saved_with_the_modules(text, tmp_path), [*short, "DQNAgent.min_replay_history = 160"])
     assert dlm.load_metrics(tmp_path / "run").gradient_norm.item() > 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("module", ["rnd", "bootstrapped", "clip_weights"])
+def test_the_parts_of_a_user_learn_and_continue_exactly(module, tmp_path):
+    (text,) = [text for (text,), *_ in examples("gin") if text.startswith(f"import {module}")]
+    settings = {
+        "create_environment.name": "toy/Fork-v0",
+        "Runner.training_steps": 1600,
+        "Runner.evaluation_episodes": 0,
+    }
+    settings |= {"DQNAgent.min_replay_history": 128, "DQNAgent.update_horizon": 1, "DQNAgent.gamma": 0.9}
+    for name, iterations in (("whole", 2), ("cut", 1), ("cut", 2)):
+        train(
+            tmp_path / name, settings | {"Runner.num_iterations": iterations}, [saved_with_the_modules(text, tmp_path)]
+        )
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    policy = dlm.load_policy(tmp_path / "cut", trust_code=True)
+    assert [policy.act(Fork().view(cue)) for cue in (0, 1)] == [0, 1]
 
 
 @pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")

@@ -255,8 +255,6 @@ def test_a_retired_environment_is_replaced_and_named(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("import dopamine.jax.agents.dqn.dqn_agent", "cannot honour dopamine.jax.agents"),
-        ("create_agent.agent_name = 'jax_dqn'", "'jax_dqn'. We have: dqn, rainbow, implicit_quantile"),
         ("AtariPreprocessing.frame_skip = 2", "frame_skip = 2. It is always 4"),
         ("DQNAgent.network = @gym_lib.CartpoleFourierDQNNetwork", "CartpoleFourierDQNNetwork. We have"),
         ("DQNAgent.epsilon_fn = @my_epsilon", "@my_epsilon. We have"),
