@@ -28,7 +28,11 @@ if __name__ == "__main__":
 
     gin_file, kind, output = sys.argv[1:]
     gin.parse_config_file(gin_file, skip_unknown=["create_agent"])
+    gin.parse_config(["ReplayBuffer.batch_size = 4", "ReplayBuffer.max_capacity = 8"])
+    gin.parse_config("PrioritizedSamplingDistribution.max_capacity = 8")
     agent, rng = {"dqn": JaxDQNAgent, "rainbow": JaxRainbowAgent}[kind](ACTIONS, seed=0), np.random.default_rng(0)
+    if kind == "rainbow":  # in 4.1.2, the base class's constructor overwrites the bound scheme with "uniform"
+        agent._replay_scheme = "prioritized"
     agent.target_network_params = jax.tree.map(
         lambda array: array + rng.normal(0, 0.02, array.shape).astype(np.float32), agent.online_params
     )

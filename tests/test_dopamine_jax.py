@@ -98,9 +98,9 @@ def test_what_a_file_leaves_unbound_is_dopamines_default(tmp_path, text, expecte
     assert {name: bound(name) for name in expected} == expected
 
 
-def test_atari_100k_starts_its_evaluation_with_no_ops(tmp_path):
+def test_atari_100k_starts_with_no_ops(tmp_path):
     dlm.load_gin_configs(saved(tmp_path, ATARI_100K), PONG)
-    assert gin.query_parameter("create_environment.eval_kwargs") == {"noop_max": 30}
+    assert gin.query_parameter("create_environment.kwargs") == {"noop_max": 30}
 
 
 CLASSIC = """
