@@ -187,7 +187,11 @@ MINATAR = ("Breakout", "Asterix", "Freeway", "Seaquest", "SpaceInvaders")
 AS_GYMNAX = {"create_environment.kwargs": '{"sticky_action_prob": 0.0}', "Runner.max_steps_per_episode": "1000"}
 UNEVALUATED = {"Runner.evaluation_episodes": "0"}
 REPEAT_PREVIOUS = Experiment(
-    "classic/recurrent.gin", "popgym:popgym-RepeatPreviousEasy-v0", 3, 100, changes={"DQNAgent.gamma": "0.5"}
+    "classic/recurrent.gin",
+    "popgym:popgym-RepeatPreviousEasy-v0",
+    3,
+    100,
+    changes={"DQNAgent.gamma": "0.5", "Runner.num_iterations": "4"},
 )
 EXPERIMENTS = {
     **{

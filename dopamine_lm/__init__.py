@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dopamine_lm.networks.q_network import Encoder, TextEncoder
     from dopamine_lm.replay.windows import Batch
     from dopamine_lm.results.sources import load_metrics
+    from dopamine_lm.serving.client import PolicyClient
     from dopamine_lm.tasks.classifier_reward import ClassifierReward
     from dopamine_lm.training.dqn_agent import DQNAgent
     from dopamine_lm.training.runner import Runner, create_runner
@@ -22,6 +23,7 @@ __all__ = [
     "DQNAgent",
     "Encoder",
     "Loss",
+    "PolicyClient",
     "Runner",
     "TextEncoder",
     "create_environment",
@@ -40,6 +42,7 @@ _HOMES = {
     "DQNAgent": "training.dqn_agent",
     "Encoder": "networks.q_network",
     "Loss": "learning.losses",
+    "PolicyClient": "serving.client",
     "Runner": "training.runner",
     "TextEncoder": "networks.q_network",
     "create_environment": "envs.factory",

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 from dopamine_lm.config.settings import report_idle_bindings
-from dopamine_lm.config.statements import Bindings, Files
+from dopamine_lm.config.statements import Bindings, Files, Statement
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.training.configuration import Config
@@ -16,6 +16,7 @@ from dopamine_lm.training.configuration import Config
 if TYPE_CHECKING:
     from dopamine_lm.acting.saved_policy import SavedPolicy
     from dopamine_lm.acting.tuned_model import TunedModel
+    from dopamine_lm.serving.listener import Listener
     from dopamine_lm.training.saved_runs import AgentRun, WritingRun
 
 Path = str | os.PathLike[str]
@@ -40,10 +41,8 @@ def train(
         seed: by default the run's own, or 0 for a new run.
         trust_code: whether that config.gin may import modules.
     """
-    folder = RunFolder(base_dir)
     config = Config.read(gin_files, gin_bindings, trust_code).seeded(seed)
-    stored = folder.read_config() if folder.holds_run() and not gin_files and folder.checkpoints.any_saved() else []
-    with config.in_force(stored):
+    with config.in_force(_stored_config(base_dir, bool(gin_files))):
         from dopamine_lm.training.runner import create_runner
 
         create_runner(base_dir).run_experiment()
@@ -125,17 +124,42 @@ def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> Non
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise UserError(f"{path} exists already. Remove it, or give another --output.")
     manifest, weights = folder.checkpoints.policy(checkpoint)
-    if (head := manifest["settings"].get("DQNAgent.head")) != "@TurnHead":
-        writes = head == "@TokenCritic" or manifest["settings"].get("Runner.generation", "None") != "None"
-        cause = "steers a model with a head of ours" if writes else "holds an agent, not a language model"
-        raise UserError(
-            f"{folder.path} {cause}, which no Hugging Face folder can express. A run of generation/lora.gin, "
-            "dialogue/online.gin or dialogue/cloning.gin tunes the model's own weights, and can be exported."
-        )
-    with config.in_force(folder.read_config()), folder.opened():
-        from dopamine_lm.training import saved_runs
+    head = manifest["settings"].get("DQNAgent.head")
+    if head == "@TurnHead":
+        with config.in_force(folder.read_config()), folder.opened():
+            from dopamine_lm.training import saved_runs
 
-        saved_runs.export(weights, path)
+            saved_runs.export(weights, path)
+    elif head == "@TokenCritic" or manifest["settings"].get("Runner.generation", "None") != "None":
+        raise UserError(
+            f"{folder.path} steers a model with a head of ours, which no Hugging Face folder can express. A run of "
+            "generation/lora.gin, dialogue/online.gin or dialogue/cloning.gin tunes the model's own weights, and can "
+            "be exported."
+        )
+    else:
+        with _opened(base_dir, checkpoint, config) as run:
+            from dopamine_lm.serving.saved_model import export_saved_model
+
+            export_saved_model(cast("AgentRun", run).policy, path)
+        if manifest["settings"].get("create_environment.wrappers", "()") not in ("()", "[]"):
+            warn("The model reads observations as create_environment.wrappers give them. It holds no wrapper.")
+
+
+def serve(base_dir: Path, config: Config, has_files: bool, listener: "Listener") -> None:
+    with config.in_force(_stored_config(base_dir, has_files)):
+        from dopamine_lm.serving import server
+
+        server.train_on_clients(base_dir, listener)
+
+
+def serve_stored(base_dir: Path, config: Config, checkpoint: str, listener: "Listener") -> None:
+    with _opened(base_dir, checkpoint, config) as run:
+        from dopamine_lm.serving import server
+        from dopamine_lm.training.saved_runs import AgentRun
+
+        if not isinstance(run, AgentRun):
+            raise UserError(f"{base_dir} tunes a model on prompts, and has no episodes. Use generate or export.")
+        server.serve_policy(run.policy, listener)
 
 
 def evaluate(
@@ -175,6 +199,11 @@ def collect(
         if not any(each.origin.file for each in config.given):  # a file's bindings for training are no mistake here
             report_idle_bindings()
         return summary
+
+
+def _stored_config(base_dir: Path, has_files: bool) -> list[Statement]:
+    folder = RunFolder(base_dir)
+    return folder.read_config() if folder.holds_run() and not has_files and folder.checkpoints.any_saved() else []
 
 
 @contextlib.contextmanager

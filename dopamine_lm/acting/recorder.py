@@ -34,6 +34,10 @@ class Recorder:
         memory.see(step)
         self.replay.add(lane, action, reward, memory.stack[-1], step.action_mask, step.terminal, step.last)
 
+    def cut(self, lane: int) -> None:
+        """Ends an episode whose last action will get no answer."""
+        self.replay.cut(lane)
+
     def add_episode(self, steps: Sequence[TimeStep], actions: Sequence[int]) -> None:
         self.begin(0, steps[0])
         for action, step in zip(actions, steps[1:], strict=True):

@@ -36,8 +36,13 @@ class TurnRecorder:
             return
         memory.took(action)
         memory.see(step)
-        if step.last:  # only the value before this turn's first token is read, so any token will do
-            self._store(lane, _turn(memory, [0]), last=True)
+        if step.last:
+            self.cut(lane)
+
+    def cut(self, lane: int) -> None:
+        """Only the value before the next turn's first token is read, so any token will do for that turn."""
+        if self.waiting[lane] is not None:
+            self._store(lane, _turn(self.memories[lane], [0]), last=True)
 
     def state(self) -> dict[str, Any]:
         memories = [memory.state() for memory in self.memories]

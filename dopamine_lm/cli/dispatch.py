@@ -8,13 +8,13 @@ from typing import Any
 
 from absl import flags
 
-from dopamine_lm.cli import collect, configs, evaluate, export, generate, plot, sweep, train
+from dopamine_lm.cli import collect, configs, evaluate, export, generate, plot, serve, sweep, train
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError, did_you_mean, for_terminal
 
 # Each module has SUMMARY, define_flags and run. It imports TensorFlow or pandas only inside `run`.
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (train, evaluate, generate, export, collect, sweep, plot, configs)
+    for module in (train, evaluate, generate, export, serve, collect, sweep, plot, configs)
 }
 
 

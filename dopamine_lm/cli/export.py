@@ -7,7 +7,7 @@ from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, enc
 from dopamine_lm.errors import UserError
 from dopamine_lm.training.configuration import Config
 
-SUMMARY = "Write a model that was tuned with LoRA as a Hugging Face folder."
+SUMMARY = "Write a run's policy as a SavedModel, or its tuned model as a Hugging Face folder."
 
 
 def define_flags(values: flags.FlagValues) -> None:

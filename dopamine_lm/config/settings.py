@@ -34,6 +34,9 @@ SAFE_TO_CHANGE = frozenset(
         "create_environment.eval_kwargs",
         "Generation.eval_prompts",
         "create_runner.schedule",
+        "Server.max_episodes",
+        "Server.episode_timeout",
+        "Server.max_body_bytes",
     }
 )
 

@@ -1,22 +1,19 @@
 """Lanes are the parallel copies of an environment. This module steps them, and checks and casts what they return."""
 
-import contextlib
 import dataclasses
-import reprlib
+import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
-import numpy as np
 
 from dopamine_lm.envs.atari import AtariGame, AtariLanes, StepResult
-from dopamine_lm.envs.spec import EnvSpec, canonical_actions, env_name, written_version
+from dopamine_lm.envs.outcomes import checked_step
+from dopamine_lm.envs.spec import EnvSpec, env_name, written_version
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.envs.wrappers import mask_method, warn_of_running_statistics
 from dopamine_lm.errors import EnvironmentCrash, TurnCrash, UserError, warn
-
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclasses.dataclass
@@ -138,29 +135,12 @@ class Lanes:
             warn(failures[0][0])
 
     def _checked(self, lane: int, outcome: StepResult) -> TimeStep:
-        episode = self.episodes[lane]
+        episode, own_mask = self.episodes[lane], self._mask_methods[lane] and functools.partial(self._own_mask, lane)
         try:
-            if not (isinstance(outcome, tuple) and len(outcome) == 5 and isinstance(outcome[4], dict)):
-                raise UserError("step must return (observation, reward, terminated, truncated, info)")
-            observation, reward, terminated, truncated, info = outcome
-            reward = _reward(reward)
-            terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
-            last = terminated or truncated or len(episode.actions) >= self._max_steps
-            terminal = terminated or _flag('info["life_lost"]', info.get("life_lost"))
-            checked, mask, offered = self.spec.observation(observation), None, None
-            if self.spec.lists_actions:
-                offered = () if terminated else _offered(info, last)
-                terminal = terminal or not offered
-            elif info.get("action_mask") is not None or self.spec.mask_key or self._mask_methods[lane]:
-                mask = self.spec.action_mask(observation, info.get("action_mask"), self._own_mask(lane, terminated))
-                if mask is not None and not mask.any():
-                    if not last:
-                        raise UserError("the action mask allows nothing, and the episode is not over")
-                    terminal = True
-            step = TimeStep(checked, mask, offered, reward, terminal, last, info, observation)
+            step = checked_step(self.spec, outcome, len(episode.actions) >= self._max_steps, own_mask)
         except UserError as error:
             raise UserError(f"{self._place(lane)}: {error}.") from None
-        episode.score += reward
+        episode.score += step.reward
         self.newest[lane] = step
         return step
 
@@ -180,46 +160,3 @@ class Lanes:
 
 def _lists_no_texts(env: gymnasium.Env) -> bool:
     return isinstance(env.action_space, gymnasium.spaces.Text) and env.reset(seed=0)[1].get("valid_actions") is None
-
-
-def _offered(info: dict[str, Any], last: bool) -> tuple[str, ...]:
-    listed = info.get("valid_actions")
-    offered = () if listed is None else canonical_actions(listed)
-    if offered or last:
-        return offered
-    if listed is None:
-        raise UserError(
-            'the action space is not Discrete, so info["valid_actions"] must list the actions as strings. '
-            "For a model that writes them, use dialogue/online.gin"
-        )
-    raise UserError('info["valid_actions"] is empty, and the episode is not over')
-
-
-def _flag(name: str, raw: Any) -> bool:
-    if type(raw) is bool or raw is None:
-        return bool(raw)
-    with contextlib.suppress(TypeError, ValueError):
-        if isinstance(value := np.asarray(raw).item(), int | float) and value == value:
-            return bool(value)
-    raise UserError(f"{name} should be True or False, and is {reprlib.repr(raw)}")
-
-
-def _reward(raw: Any) -> float:
-    try:
-        reward = raw if type(raw) is float else float(np.asarray(raw).item())
-    except (TypeError, ValueError, OverflowError):
-        raise UserError(f"the reward should be one number that a float can hold, and is {reprlib.repr(raw)}") from None
-    if not abs(reward) <= _LARGEST_FLOAT32:
-        raise UserError(f"the reward is {'NaN' if reward != reward else reward}")
-    return reward
-
-
-def logged_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
-    """Picks the numbers that `Runner.log_info_keys` asks for out of an episode's last info."""
-    try:
-        return {key: float(info[key]) for key in keys if key in info}
-    except (TypeError, ValueError, OverflowError):
-        found = {key: info.get(key) for key in keys}
-        raise UserError(
-            f"Runner.log_info_keys needs numbers or booleans, and the episode ended with {found}."
-        ) from None

@@ -111,8 +111,10 @@ def _array_layout(space: spaces.Box | spaces.MultiBinary, nested: bool) -> Layou
 def _one_hot(layout: Layout, raw: Any) -> np.ndarray:
     array, offset = np.zeros(shape_of(layout), np.float32), 0
     for value, size, start in zip(np.ravel(raw), layout["sizes"], layout["starts"], strict=True):
-        if not start <= value < start + size:
-            raise UserError(f"the observation {value} is outside its space, {start} to {start + size - 1}")
+        if not start <= value < start + size or value % 1:
+            raise UserError(
+                f"the observation {value} is outside its space, the whole numbers {start} to {start + size - 1}"
+            )
         array[offset + int(value) - start] = 1
         offset += size
     return array

@@ -59,9 +59,24 @@ class Replay:
         """Starts a lane's episode. One that is still open there counts as cut."""
         if lane == len(self._lanes):
             self._add_lane(observation)
+        self.cut(lane)
+        self._lanes[lane].newest = self._add_step(self.capacity, 0, 0.0, observation, action_mask, False)
+
+    def cut(self, lane: int) -> None:
+        """Makes all of a lane's steps available. Their returns bootstrap from its newest observation."""
+        self._complete(self._lanes[lane], len(self._lanes[lane].waiting))
+
+    def renew(self, lane: int, oldest: int) -> None:
+        """Copies a slow lane's frame stack to new rows, if it needs one that came more than `oldest` rows ago."""
         episode = self._lanes[lane]
-        self._complete(episode, len(episode.waiting))
-        episode.newest = self._add_step(self.capacity, 0, 0.0, observation, action_mask, False)
+        first = self._previous[episode.waiting[0]] if episode.waiting else episode.newest
+        needed, stack = (each[each != self.capacity] for each in self._stacks(np.array([first, episode.newest])))
+        if (self._step_count - 1 - needed[0]) % self.capacity > oldest:
+            self.cut(lane)
+            episode.newest = self.capacity
+            for slot in stack.tolist():
+                observation, mask = self._store.get(slot), ~self._forbidden[slot]
+                episode.newest = self._add_step(episode.newest, 0, 0.0, observation, mask, False)
 
     def add(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from dopamine_lm.acting.memory import FrameStack
 from dopamine_lm.config import parts
@@ -50,6 +51,7 @@ def control_task(spec: EnvSpec, settings: TaskSettings, seed: int, core: Callabl
         functools.partial(FrameStack, blank_stack, all_allowed, reader.encode),
         supports=frozenset(["longest_random_repeat", *["augmentation"] * has_pixels]),
         caches=[leaf.cache for leaf in leaves if isinstance(leaf, TextEntry)],
+        encode_tensors=reader.encode_tensors if len(blanks) == len(leaves) else None,
     )
 
 
@@ -68,6 +70,10 @@ class _EachEntry:
     def encode(self, observation: dict[str, Any]) -> dict[str, Any]:
         return {name: entry.encode(observation[name]) for name, entry in self.entries.items()}
 
+    def encode_tensors(self, observation: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        entries: Mapping[str, Any] = self.entries
+        return {name: entry.encode_tensors(observation[name]) for name, entry in entries.items()}
+
     def new_store(self) -> Store:
         return DictStore({name: entry.new_store() for name, entry in self.entries.items()})
 
@@ -84,6 +90,9 @@ class _OneVector:
 
     def encode(self, observation: dict[str, np.ndarray]) -> np.ndarray:
         return np.concatenate([array.ravel() for array in observation.values()], dtype=np.float32)
+
+    def encode_tensors(self, observation: dict[str, tf.Tensor]) -> tf.Tensor:
+        return tf.concat([tf.cast(tf.reshape(array, [-1]), tf.float32) for array in observation.values()], axis=0)
 
 
 def _reader_and_encoder(spec: EnvSpec, settings: TaskSettings) -> tuple[Any, Callable[[], Any]]:

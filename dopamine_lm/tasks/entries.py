@@ -89,6 +89,11 @@ class ArrayEntry:
             raise UserError(f"SmallCNN.categories is {self._categories}, and the image's channels reach {largest}.")
         return array
 
+    def encode_tensors(self, array: tf.Tensor) -> tf.Tensor:
+        if not self._channels_first:
+            return array
+        return tf.reshape(tf.experimental.numpy.moveaxis(array, 0, -1), [*array.shape[1:3], -1])
+
     def new_store(self) -> Store:
         return array_store(self._channels_last(self._blank))
 

@@ -40,6 +40,7 @@ class Task:
     caches: Sequence[TextCache] = ()
     repeat_penalty: float = 0.0
     activations: int = 0  # the numbers that a transition needs in an update, where its weights do not show them
+    encode_tensors: Callable[[Any], Any] | None = None  # what a memory does to arrays, for an exported graph
     new_policy: Callable[..., Any] = Policy
     new_recorder: Callable[..., Any] = Recorder
 

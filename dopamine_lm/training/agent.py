@@ -33,8 +33,8 @@ class Agent:
         self.tally = Tally()  # the learner's metrics since the last iteration
         self.episodes = Tally()  # the returns and lengths of the episodes that ended since then
         self.task, self.policy, self.recorder, self.exploration = task, policy, recorder, parts["exploration"]
-        self.learner, self.replay = updater.learner, recorder.replay
-        self._updater, self._parts, self._rng, self._noise_seed = updater, parts, updater.rng, noise_seed
+        self.learner, self.replay, self.rng = updater.learner, recorder.replay, updater.rng
+        self._updater, self._parts, self._noise_seed = updater, parts, noise_seed
 
     def begin(self, lane: int, first: TimeStep) -> None:
         if hasattr(self.exploration, "begin_episode"):
@@ -45,13 +45,13 @@ class Agent:
     def act(self) -> list[Any]:
         """Returns an action for each lane."""
         try:
-            return self.policy.act(self.recorder.memories, self.exploration, self._rng, self.steps, self._noise_seed)[0]
+            return self.policy.act(self.recorder.memories, self.exploration, self.rng, self.steps, self._noise_seed)[0]
         except UserError as error:
             raise UserError(f"Training stopped at step {self.steps}: {error}") from None
 
     def observe(self, lane: int, action: Any, step: TimeStep) -> None:
-        self.steps += 1
         self.recorder.add(lane, action, step)
+        self.steps += 1
         self._count_truncated(lane)
 
     def learning(self) -> contextlib.AbstractContextManager[None]:
@@ -67,7 +67,7 @@ class Agent:
         return {
             "steps": self.steps,
             "learned_up_to": self._updater.learned_up_to,
-            "rng": self._rng.bit_generator.state,
+            "rng": self.rng.bit_generator.state,
             "tally": self.tally.state(),
             "learner": self.learner.state(),
             "parts": {role: state_of(part) for role, part in self._parts.items()},
@@ -76,7 +76,7 @@ class Agent:
 
     def restore(self, state: dict[str, Any], replay_chunks: Chunks) -> None:
         self.steps, self._updater.learned_up_to = state["steps"], state["learned_up_to"]
-        self._rng.bit_generator.state = state["rng"]
+        self.rng.bit_generator.state = state["rng"]
         self.tally = Tally(state["tally"])
         self.learner.restore(state["learner"])
         if "parts" in state:

@@ -8,7 +8,8 @@ import numpy as np
 
 from dopamine_lm.acting.players import Decision, Players
 from dopamine_lm.acting.policy import Policy
-from dopamine_lm.envs.lanes import Episode, Lanes, logged_info
+from dopamine_lm.envs.lanes import Episode, Lanes
+from dopamine_lm.envs.outcomes import logged_info
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import warn
 from dopamine_lm.tasks.transcript import Transcript

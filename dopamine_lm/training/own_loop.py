@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from dopamine_lm.acting.players import Players
+from dopamine_lm.envs.external import ExternalEnv
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
@@ -17,20 +17,6 @@ from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.evaluation import EpisodeResult
 from dopamine_lm.training.experiment import Experiment
 from dopamine_lm.utils.seeding import derive_seed
-
-
-class ExternalEnv(gymnasium.Env[Any, Any]):
-    """Returns what the user has just handed over, so that a lane checks it as it does any environment."""
-
-    def __init__(self, observation_space: gymnasium.Space, action_space: gymnasium.Space) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
-        self.outcome: Any = None
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        return self.outcome
-
-    def step(self, action: int) -> Any:
-        return self.outcome
 
 
 @dataclasses.dataclass

@@ -13,6 +13,7 @@ from dopamine_lm.acting.players import Players
 from dopamine_lm.config import parts, settings, state
 from dopamine_lm.config.values import Copies, Count, PositiveCount
 from dopamine_lm.data.dataset import Dataset
+from dopamine_lm.envs.external import ExternalEnv
 from dopamine_lm.envs.factory import create_environment, for_evaluation
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import Unbound, UserError, warn
@@ -29,7 +30,7 @@ from dopamine_lm.training.evaluation import on_lanes
 from dopamine_lm.training.experiment import Experiment, Schedule
 from dopamine_lm.training.foreign_agent import ForeignTraining
 from dopamine_lm.training.lane_collector import LaneCollector
-from dopamine_lm.training.own_loop import DrivenAgent, ExternalCollector, ExternalEnv
+from dopamine_lm.training.own_loop import DrivenAgent, ExternalCollector
 from dopamine_lm.training.starting import initialize_weights, require_same_experiment
 from dopamine_lm.training.trainer import AgentTraining, Training
 from dopamine_lm.training.tuning import build_training, uses_lora
@@ -136,6 +137,18 @@ class Runner:
             driven = DrivenAgent(env, collector, experiment, Players(dqn.policy, 1, dqn.epsilon_eval), seed)
             with driven.open():
                 yield driven
+
+    def run_served(self, new_training: Callable[..., Training], declared_env: Callable[[], Any]) -> None:
+        """Internal. Trains on what clients send. The environment, if there is one, gives only its spaces."""
+        with contextlib.ExitStack() as resources, self._claimed(resources) as (folder, checkpoint, seed):
+            if self._generation or self._dataset is not None:
+                raise UserError("A server learns from its clients, and takes no Runner.generation or Runner.dataset.")
+            ignored = ("num_envs", "max_steps_per_episode", "evaluation_episodes", "evaluation_steps")
+            settings.report_ignored("Runner", ignored, "clients play the episodes")
+            with seeded(seed):
+                dqn = DQNAgent(declared_env() or resources.enter_context(self._create_environment_fn()))
+            training = new_training(dqn, self._clip_rewards, self._schedule.log_info_keys, resources)
+            self._experiment(folder, checkpoint, seed, training).run()
 
     @contextlib.contextmanager
     def _claimed(self, resources: contextlib.ExitStack) -> Iterator[tuple[RunFolder, Checkpoint | None, int]]:

@@ -17,7 +17,8 @@ from dopamine_lm.acting.tuned_model import TunedModel
 from dopamine_lm.config.parts import bound_arguments
 from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.envs.factory import for_evaluation, for_video
-from dopamine_lm.envs.lanes import Lanes, logged_info
+from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.envs.outcomes import logged_info
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import Unbound, UserError, warn
 from dopamine_lm.lm.export import export_merged
@@ -45,13 +46,13 @@ class AgentRun:
     """A run on an environment or on logged steps. Without a policy, it can only collect."""
 
     def __init__(self, policy: Policy | None) -> None:
-        self._policy: Any = policy
+        self.policy: Any = policy
 
     def loaded(self) -> SavedPolicy:
-        return SavedPolicy(self._policy)
+        return SavedPolicy(self.policy)
 
     def evaluate(self, seeds: range, transcribe: bool, video_file: Path | None) -> Evaluation:
-        is_filmed, spec = iter([video_file is not None]), self._policy.task.spec  # the first lane alone is filmed
+        is_filmed, spec = iter([video_file is not None]), self.policy.task.spec  # the first lane alone is filmed
         create, info_keys = _runner("create_environment_fn"), _runner("log_info_keys")
 
         def create_env() -> Any:
@@ -65,7 +66,7 @@ class AgentRun:
             video = resources.enter_context(Video(video_file, lanes.env, spec).recording()) if video_file else None
             watchers: list[Watcher] = [watcher for watcher in (transcript, video) if watcher]
             look = video.look if video else lambda: None
-            outcomes = play_episodes(self._policy, lanes, seeds, epsilon, None, look, watchers)
+            outcomes = play_episodes(self.policy, lanes, seeds, epsilon, None, look, watchers)
         infos, means = [logged_info(outcome.last_info, info_keys) for outcome in outcomes], {}
         for key in info_keys:
             values = [info[key] for info in infos if key in info]
@@ -74,22 +75,22 @@ class AgentRun:
 
     def offline_setup(self, dataset: Dataset) -> offline.OfflineSetup:
         setup = offline.setup_for_steps(dataset, None, DQNAgent, _runner("clip_rewards"))
-        setup.dqn.task.network.load(self._policy.network.weights())
+        setup.dqn.task.network.load(self.policy.network.weights())
         return setup
 
     def records(self, seeds: range, scripted: bool, epsilon: float | None) -> Generator[Record, None, None]:
         with contextlib.ExitStack() as resources:
-            lanes, policy = self._lanes(_runner("create_environment_fn"), 1, resources), self._policy
+            lanes, policy = self._lanes(_runner("create_environment_fn"), 1, resources), self.policy
             if uses_lora() and not (policy or scripted):
                 policy = _untrained_policy(lanes.spec)
             yield from played(lanes, seeds, policy, scripted, epsilon or 0.0)
 
     def _lanes(self, create_env: Callable[[], Any], count: int, resources: contextlib.ExitStack) -> Lanes:
-        writes_actions = uses_lora() or (False if self._policy else None)
+        writes_actions = uses_lora() or (False if self.policy else None)
         lanes = Lanes(create_env, count, _runner("max_steps_per_episode"), writes_actions)
         resources.callback(lanes.close)
-        if self._policy:
-            lanes.spec.require_same(self._policy.task.spec, "The environment", "the policy's")
+        if self.policy:
+            lanes.spec.require_same(self.policy.task.spec, "The environment", "the policy's")
         return lanes
 
 

@@ -50,6 +50,10 @@ def require_same_experiment(
 ) -> None:
     then, now = (name or "our DQNAgent" for name in (checkpoint.manifest.get("foreign_agent"), training.foreign_agent))
     differences = [f"the agent: was {then}, now {now}"] if then != now else []
+    was_served, is_served = ("Server.max_episodes" in each for each in (checkpoint.manifest["settings"], effective))
+    if was_served != is_served:
+        command = "serve" if was_served else "train"
+        raise UserError(f"The run in {folder.path} was made by `dopamine-lm {command}`. Use that {TO_CONTINUE}")
     differences = differences or settings.unsafe_differences(checkpoint.manifest["settings"], effective)
     if differences:
         listed = "\n  ".join([f"The run in {folder.path} was made with other settings:", *differences])

@@ -1,7 +1,7 @@
 """The interface through which an Experiment trains an agent, and its implementation for our own Agent."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -66,7 +66,15 @@ class Collector(Protocol):
 class AgentTraining:
     foreign_agent: str | None = None
 
-    def __init__(self, agent: Agent, collector: Collector, evaluator: Evaluator, has_epsilon: bool = True) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        collector: Collector,
+        evaluator: Evaluator,
+        has_epsilon: bool = True,
+        more_metrics: Callable[[], Metrics] = dict,
+    ) -> None:
+        self._more_metrics = more_metrics
         self.spec, is_epsilon_greedy = agent.task.spec, isinstance(agent.exploration, EpsilonGreedy)
         self._has_epsilon = has_epsilon and is_epsilon_greedy and not self.spec.writes_actions
         self.agent, self._collector, self._evaluator = agent, collector, evaluator
@@ -111,7 +119,7 @@ class AgentTraining:
             metrics["truncated_texts"] = int(agent.tally.pop_total("truncated_texts"))
             counts = zip(*(cache.pop_counts() for cache in agent.task.caches), strict=True)
             metrics["cache_hits"], metrics["cache_misses"] = map(sum, counts)
-        return metrics | agent.tally.pop_means()
+        return metrics | agent.tally.pop_means() | self._more_metrics()
 
     def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
         agent = self.agent

@@ -1,0 +1,39 @@
+"""`dopamine-lm serve`."""
+
+import os
+
+from absl import flags
+
+from dopamine_lm import api
+from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags
+from dopamine_lm.errors import UserError, import_extra
+from dopamine_lm.serving.listener import TOKEN_VARIABLE, listening
+from dopamine_lm.training.configuration import Config
+
+SUMMARY = "Answer programs that ask for actions over HTTP, and learn from their rewards."
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    define_run_flags(values)
+    define_checkpoint_flag(values)
+    flags.DEFINE_multi_string("gin_files", [], "With none, a run continues with its config.gin.", flag_values=values)
+    flags.DEFINE_integer("seed", None, "By default the run's own, or 0 for a new run.", 0, flag_values=values)
+    flags.DEFINE_string("host", "127.0.0.1", f"Any but loopback needs ${TOKEN_VARIABLE}.", flag_values=values)
+    flags.DEFINE_integer("port", None, "0 takes a free one, and prints it.", 0, 65535, flag_values=values)
+    flags.DEFINE_bool("no_train", False, "Serve a stored run's --checkpoint, and write nothing.", flag_values=values)
+
+
+def run(values: flags.FlagValues) -> None:
+    if values.port is None:
+        raise UserError("--port is required: it names the port to listen on.")
+    for flag in ("gin_files", "seed") if values.no_train else ("checkpoint",):
+        if values[flag].present:
+            raise UserError(f"--{flag} has no effect {'with' if values.no_train else 'without'} --no_train.")
+    for package in ("starlette", "uvicorn"):
+        import_extra(package, "serve")
+    config = Config.read(values.gin_files, values.gin_bindings, values.trust_code).seeded(values.seed)
+    with listening(values.host, values.port, os.environ.get(TOKEN_VARIABLE)) as listener:
+        if values.no_train:
+            api.serve_stored(values.base_dir, config, values.checkpoint, listener)
+        else:
+            api.serve(values.base_dir, config, bool(values.gin_files), listener)

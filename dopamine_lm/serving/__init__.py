@@ -1,0 +1,1 @@
+"""A policy for other programs: the HTTP server, its client, and the SavedModel."""

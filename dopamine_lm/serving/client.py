@@ -1,0 +1,151 @@
+"""A client of `dopamine-lm serve`, with the methods of RLlib's PolicyClient. It imports no TensorFlow."""
+
+import contextlib
+import dataclasses
+import http.client
+import json
+import numbers
+import os
+import threading
+import time
+import urllib.parse
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dopamine_lm.envs.outcomes import checked_reward
+from dopamine_lm.errors import UserError
+from dopamine_lm.serving.listener import TOKEN_VARIABLE
+
+_SECONDS_BETWEEN_TRIES = 0.2
+
+
+@dataclasses.dataclass
+class _Progress:
+    step: int = 0
+    reward: float = 0.0  # since the last action. It travels with the next observation.
+    info: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+class PolicyClient:
+    """A refused request raises ValueError. Threads may share a client, but not an episode.
+
+    Args:
+        token: by default the variable DOPAMINE_LM_TOKEN.
+        timeout: the seconds for which a request is sent again, before it raises ConnectionError.
+    """
+
+    class EpisodeGone(UserError):
+        """The episode has expired, or the server was restarted. Start a new one."""
+
+    def __init__(self, address: str, token: str | None = None, timeout: float = 120.0) -> None:
+        self._url, self._timeout = urllib.parse.urlsplit(address), timeout
+        if self._url.scheme not in ("http", "https") or not self._url.hostname:
+            raise UserError(f"The address must be a URL such as http://127.0.0.1:9900, not {address!r}.")
+        self._headers = {"Content-Type": "application/json"}
+        if token := token or os.environ.get(TOKEN_VARIABLE):
+            self._headers["Authorization"] = f"Bearer {token}"
+        self._episodes: dict[str, _Progress] = {}
+        self._local = threading.local()
+
+    def start_episode(self, episode_id: str | None = None, training_enabled: bool = True) -> str:
+        """Without `training_enabled`, the episode is an evaluation, and is not learned from."""
+        episode = uuid.uuid4().hex if episode_id is None else episode_id
+        self._post("start_episode", {"episode": episode, "training_enabled": training_enabled})
+        self._episodes.setdefault(episode, _Progress())
+        return episode
+
+    def get_action(self, episode_id: str, observation: Any, action_mask: Any = None, valid_actions: Any = None) -> Any:
+        action = self._step("get_action", episode_id, observation, action_mask, valid_actions)["action"]
+        return np.array(action) if isinstance(action, list) else action
+
+    def log_action(
+        self, episode_id: str, observation: Any, action: Any, action_mask: Any = None, valid_actions: Any = None
+    ) -> None:
+        """Records a choice that the client made itself."""
+        self._step("log_action", episode_id, observation, action_mask, valid_actions, action=action)
+
+    def log_returns(self, episode_id: str, reward: Any, info: Mapping[str, Any] | None = None) -> None:
+        """Adds to the last action's reward. The numbers in the episode's last `info` are for Runner.log_info_keys."""
+        progress, reward = self._progress(episode_id), checked_reward(reward)
+        if reward and not progress.step:
+            raise UserError("A reward belongs to the action before it, and the episode has taken none.")
+        progress.reward += reward
+        numeric = {str(k): float(v) for k, v in (info or {}).items() if isinstance(v, numbers.Real | np.bool_)}
+        progress.info = {key: value for key, value in numeric.items() if np.isfinite(value)}
+
+    def end_episode(
+        self,
+        episode_id: str,
+        observation: Any = None,
+        truncated: bool = False,
+        action_mask: Any = None,
+        valid_actions: Any = None,
+    ) -> None:
+        """With `truncated`, the episode was cut, as by a time limit, and is valued from its last observation."""
+        ending = {"truncated": bool(truncated), "info": self._progress(episode_id).info}
+        self._step("end_episode", episode_id, observation, action_mask, valid_actions, **ending)
+        del self._episodes[episode_id]
+
+    def _progress(self, episode: str) -> _Progress:
+        if episode not in self._episodes:
+            raise self.EpisodeGone(
+                f"The episode {episode!r} is unknown: it has ended, or this client did not start it."
+            )
+        return self._episodes[episode]
+
+    def _step(self, route: str, episode: str, observation: Any, mask: Any, valid_actions: Any, **more: Any) -> Any:
+        progress = self._progress(episode)
+        body = {"episode": episode, "step": progress.step, "observation": observation, "reward": progress.reward}
+        offer = {"action_mask": mask, "valid_actions": valid_actions}
+        answer = self._post(route, body | {name: each for name, each in offer.items() if each is not None} | more)
+        progress.step, progress.reward = progress.step + 1, 0.0
+        return answer
+
+    def _post(self, route: str, body: dict[str, Any]) -> Any:
+        status, content = self._exchange(route, json.dumps(body, default=_plain, separators=(",", ":")).encode())
+        if status == 200:
+            return json.loads(content)
+        message = content.decode(errors="replace")
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            message = json.loads(content)["error"]
+        if status == 410:
+            self._episodes.pop(body["episode"], None)
+            raise self.EpisodeGone(message)
+        raise UserError(f"{status}: {message}")
+
+    def _exchange(self, route: str, body: bytes) -> tuple[int, bytes]:
+        """Sends the same bytes until they are answered. The server applies them once."""
+        if not hasattr(self._local, "connection"):
+            kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+            self._local.connection = kind(self._url.netloc, timeout=self._timeout)
+        connection, deadline, pause = self._local.connection, time.monotonic() + self._timeout, 0.0
+        while True:
+            try:
+                # A server that refuses a large body may close the connection before it has all been sent.
+                with contextlib.suppress(BrokenPipeError):
+                    connection.request("POST", f"{self._url.path.rstrip('/')}/{route}", body, self._headers)
+                response = connection.getresponse()
+                status, content = response.status, response.read()
+                if status != 503:
+                    return status, content
+                fault = "it is stopping, or has too many connections"
+            except (OSError, http.client.HTTPException) as error:
+                fault = repr(error)
+            connection.close()
+            if time.monotonic() > deadline:
+                raise ConnectionError(f"{self._url.geturl()} has not answered for {self._timeout:g} s: {fault}")
+            time.sleep(pause)
+            pause = _SECONDS_BETWEEN_TRIES
+
+
+def _plain(value: Any) -> Any:
+    """Returns an array, tensor or number of any dtype as JSON's lists and numbers."""
+    if isinstance(value, set | frozenset):
+        return list(value)
+    array = np.asarray(value)
+    return (
+        array if array.dtype.kind in "biuU" or (array.ndim and array.dtype == object) else array.astype(float)
+    ).tolist()

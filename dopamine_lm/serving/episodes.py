@@ -1,0 +1,183 @@
+"""Keeps the clients' open episodes, and applies each request exactly once."""
+
+import dataclasses
+import reprlib
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import cachetools
+import numpy as np
+
+from dopamine_lm.envs.external import Server
+from dopamine_lm.envs.outcomes import checked_step, logged_info
+from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.errors import UserError
+from dopamine_lm.serving.actors import Actor
+from dopamine_lm.serving.listener import Refusal
+from dopamine_lm.serving.protocol import Call, EndEpisode, GetAction, LogAction, StartEpisode
+from dopamine_lm.training.evaluation import EpisodeResult
+
+_REMEMBERED_ENDINGS = 10_000
+
+
+@dataclasses.dataclass(slots=True)
+class OpenEpisode:
+    actor: Actor
+    heard_at: float
+    lane: int | None = None  # from its first observation on
+    steps: int = 0  # the actions taken
+    score: float = 0.0
+    newest: Any = None  # the last TimeStep
+    action: Any = None  # the answer to that
+    digest: int | None = None  # of the last request that took effect
+    answer: dict[str, Any] | None = None
+
+
+class Episodes:
+    """`learner` plays the episodes that are trained on, and `player` the others."""
+
+    def __init__(self, spec: EnvSpec, learner: Actor, player: Actor, limits: Server, info_keys: Sequence[str]) -> None:
+        self._spec, self._learner, self._player = spec, learner, player
+        self._limits, self._info_keys = limits, info_keys
+        self.expired = 0
+        self._open: dict[str, OpenEpisode] = {}  # the longest silent comes first
+        self._ended = cachetools.LRUCache[str, int | None](_REMEMBERED_ENDINGS)  # the digest of the last request
+        self._asking: dict[str, Call] = {}  # by episode, the requests that wait for the batch's actions
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def answer(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            if call.request.episode in self._asking:
+                self._act()
+            try:
+                call.answer = self._apply(call)
+            except Refusal as refusal:
+                call.answer = refusal
+            except UserError as error:
+                call.answer = Refusal(422, f"{str(error).removesuffix('.')}.")
+        self._act()
+        silent_since = time.monotonic() - self._limits.episode_timeout
+        while self._open and self._open[name := next(iter(self._open))].heard_at < silent_since:
+            self._cut(name)
+            self.expired += 1
+
+    def _apply(self, call: Call) -> dict[str, Any] | None:
+        request, name = call.request, call.request.episode
+        if isinstance(request, StartEpisode):
+            return self._start(request)
+        if name not in self._open:
+            if self._ended.get(name) == call.digest:
+                return {}
+            why = "has ended, expired, was lost when the server stopped, or was never started"
+            raise Refusal(410, f"The episode {name!r} is unknown: it {why}. Start a new one.")
+        episode = self._open[name] = self._open.pop(name)
+        episode.heard_at = time.monotonic()
+        if call.digest == episode.digest:
+            return episode.answer
+        if request.step != episode.steps:
+            raise Refusal(409, f"The episode {name!r} is at step {episode.steps}, and this is step {request.step}.")
+        step = self._checked(request, episode)
+        chosen = self._legal(request.action, step) if isinstance(request, LogAction) else None
+        try:  # the agent's own encoder may still refuse the observation, before replay gets it
+            self._observe(episode, step)
+            if chosen is not None:
+                chosen = episode.actor.logged(episode.lane, chosen)
+        except UserError as error:
+            raise self._failed(name, error) from None
+        episode.digest, episode.action = call.digest, chosen
+        if step.last:
+            self._ended[name] = self._open.pop(name).digest
+            return {}
+        self._asking[name] = call
+        return None
+
+    def _start(self, request: StartEpisode) -> dict[str, Any]:
+        name, actor = request.episode, self._learner if request.training_enabled else self._player
+        if name in self._ended or (name in self._open and self._open[name].actor is not actor):
+            raise Refusal(409, f"The episode {name!r} has been started before. Give each episode a new id.")
+        if name not in self._open:
+            if len(self._open) >= self._limits.max_episodes:
+                raise Refusal(429, f"{len(self._open)} episodes are open, which is the limit, Server.max_episodes.")
+            self._open[name] = OpenEpisode(actor, time.monotonic())
+        return {}
+
+    def _checked(self, request: GetAction, episode: OpenEpisode) -> TimeStep:
+        spec, observation = self._spec, request.observation
+        info: dict[str, Any] = {"action_mask": request.action_mask, "valid_actions": request.valid_actions}
+        if request.valid_actions is not None and not spec.lists_actions:
+            raise UserError("valid_actions is for a policy that chooses among texts, and this one does not")
+        if request.action_mask is not None and not spec.num_actions:
+            raise UserError("action_mask is for numbered actions, and this policy's are texts")
+        if request.reward and not episode.steps:
+            raise UserError("a reward belongs to the action before it, and the episode has taken none")
+        if not isinstance(request, EndEpisode):
+            return checked_step(spec, (observation, request.reward, False, False, info))
+        if request.truncated and (observation is None or (spec.lists_actions and request.valid_actions is None)):
+            raise UserError("a truncated episode needs its last observation and valid_actions, to value what was cut")
+        if observation is None and not episode.steps:
+            return TimeStep("", last=True)
+        observation = episode.newest.raw_observation if observation is None else observation  # it is never valued
+        step = checked_step(spec, (observation, request.reward, not request.truncated, request.truncated, info))
+        return step._replace(info=logged_info(request.info, self._info_keys))
+
+    def _legal(self, action: Any, step: TimeStep) -> Any:
+        spec, shown = self._spec, reprlib.repr(action)
+        if spec.writes_actions:
+            if not isinstance(action, str) or len(action) > spec.longest_action:
+                raise UserError(f"the action {shown} is not a text of {spec.longest_action} characters at most")
+            return action
+        if step.valid_actions is not None:
+            if action not in step.valid_actions:
+                raise UserError(f"the action {shown} is not among valid_actions")
+            return step.valid_actions.index(action)
+        if not step.allowed(spec)[index := spec.action_index(action)]:
+            raise UserError(f"the action {shown} is one that the mask forbids")
+        return index
+
+    def _observe(self, episode: OpenEpisode, step: TimeStep) -> None:
+        episode.newest, episode.score = step, episode.score + step.reward
+        if episode.lane is not None:
+            episode.actor.observe(episode.lane, episode.action, step)
+            if step.last:
+                episode.actor.end(episode.lane, EpisodeResult(episode.score, episode.steps, step.info))
+        elif not step.last:
+            episode.lane = episode.actor.begin(step)
+
+    def _act(self) -> None:
+        for actor in dict.fromkeys([self._learner, self._player]):
+            if names := [name for name in self._asking if self._open[name].actor is actor]:
+                self._act_in(actor, names)
+                self._asking = {name: call for name, call in self._asking.items() if name not in names}
+
+    def _act_in(self, actor: Actor, names: list[str]) -> None:
+        episodes = [self._open[name] for name in names]
+        # A recurrent state moves on through logged actions too. A language model need not write for them.
+        lanes: list[Any] = [each.lane for each in episodes if each.action is None or not self._spec.writes_actions]
+        try:
+            actions = dict(zip(lanes, actor.act(lanes), strict=True)) if lanes else {}
+        except UserError as error:
+            if actor is not self._player:  # replay has what caused it, so the run stops as `train` would
+                raise
+            for name in names if len(names) > 1 else ():  # one client's overflow must not fail the others
+                self._act_in(actor, [name])
+            if len(names) == 1:
+                self._asking[names[0]].answer = self._failed(names[0], error)
+            return
+        for name, episode in zip(names, episodes, strict=True):
+            episode.action = actions[episode.lane] if episode.action is None else episode.action
+            action = episode.newest.env_action(self._spec, episode.action)
+            episode.answer = {"action": action.tolist() if isinstance(action, np.ndarray) else action}
+            episode.steps, self._asking[name].answer = episode.steps + 1, episode.answer
+
+    def _failed(self, name: str, error: UserError) -> Refusal:
+        self._cut(name)
+        return Refusal(422, f"{str(error).removesuffix('.')}. The episode has been cut.")
+
+    def _cut(self, name: str) -> None:
+        episode, self._ended[name] = self._open.pop(name), None
+        if episode.lane is not None:
+            episode.actor.cut(episode.lane)

@@ -1,0 +1,114 @@
+"""Speaks HTTP on a thread of its own, and hands the requests to the agent's thread in batches."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from dopamine_lm.envs.external import Server
+from dopamine_lm.serving.listener import Listener, Refusal
+from dopamine_lm.serving.protocol import ROUTES, Call, parsed
+
+_SECONDS_BETWEEN_CHECKS = 0.1  # for a signal, while no request comes
+_SPARE_CONNECTIONS = 256
+
+
+class HttpFront:
+    def __init__(self, listener: Listener, limits: Server, status: Callable[[], dict[str, Any]]) -> None:
+        self._listener, self._limits, self._status = listener, limits, status
+        self._calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
+        self._unanswered: set[asyncio.Future[Any]] = set()
+        self._loop, self._is_stopping = asyncio.new_event_loop(), False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        config = uvicorn.Config(
+            Starlette(routes=[Route("/{route:path}", self._respond, methods=["GET", "POST"])]),
+            log_config=None,
+            log_level="error",
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            limit_concurrency=self._limits.max_episodes + _SPARE_CONNECTIONS,  # which bounds the bodies in memory
+            timeout_graceful_shutdown=2,
+        )
+        server = uvicorn.Server(config)
+        thread = threading.Thread(target=self._loop.run_until_complete, args=[server.serve([self._listener.socket])])
+        thread.start()
+        try:
+            yield
+        finally:
+            self._loop.call_soon_threadsafe(self._refuse_the_rest)
+            server.should_exit = True
+            thread.join()
+            self._loop.close()
+
+    def receive(self) -> list[Call]:
+        """Returns all the requests that wait, or none after a short time."""
+        try:
+            first = self._calls.get(timeout=_SECONDS_BETWEEN_CHECKS)
+        except queue.Empty:
+            return []
+        return [first, *(self._calls.get() for _ in range(self._calls.qsize()))]
+
+    def send(self, calls: list[Call]) -> None:
+        if calls:
+            self._loop.call_soon_threadsafe(_release, [call.answered for call in calls])
+
+    def _refuse_the_rest(self) -> None:
+        self._is_stopping = True
+        _release(list(self._unanswered))
+
+    async def _respond(self, request: Request) -> JSONResponse:
+        try:
+            return JSONResponse(await self._answer(request))
+        except Refusal as refusal:
+            return JSONResponse({"error": str(refusal)}, refusal.status)
+
+    async def _answer(self, request: Request) -> dict[str, Any]:
+        headers, route = dict(request.headers.items()), request.path_params["route"]
+        self._listener.require_allowed(headers)
+        if (request.method, route) == ("GET", ""):
+            return self._status()
+        if request.method != "POST" or route not in ROUTES:
+            raise Refusal(404, f"The routes are GET /, and POST /{', /'.join(ROUTES)}.")
+        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise Refusal(415, "Send the header 'Content-Type: application/json'.")
+        call = parsed(route, await self._body(request, int(headers.get("content-length", 0))))
+        if not self._is_stopping:
+            call.answered = self._loop.create_future()
+            self._unanswered.add(call.answered)
+            self._calls.put(call)
+            await call.answered
+            self._unanswered.remove(call.answered)
+        if isinstance(call.answer, dict):
+            return call.answer
+        raise call.answer or Refusal(503, "The server is stopping, and has not taken this request.")
+
+    async def _body(self, request: Request, announced: int) -> bytes:
+        body, limit = bytearray(), self._limits.max_body_bytes
+        if announced <= limit:
+            try:
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > limit:
+                        break
+            except ClientDisconnect:
+                raise Refusal(400, "The body is incomplete.") from None
+        if max(announced, len(body)) > limit:
+            raise Refusal(413, f"The body is larger than Server.max_body_bytes, {limit:,}.")
+        return bytes(body)
+
+
+def _release(futures: list[asyncio.Future[Any]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
