@@ -18,6 +18,7 @@ from toy_envs import Fork
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
+from dopamine_lm.runs.folder import RunFolder
 
 SETTINGS = {
     "Server.observation_space": {"type": "Box", "shape": (3,)},
@@ -159,11 +160,11 @@ def test_a_stop_keeps_every_acknowledged_step_and_a_kill_those_of_the_last_check
         for _ in range(120):
             client.get_action(episode, [0, 0, 0])
     saved = run_contents(tmp_path)
-    checkpoint = dlm.api.RunFolder(tmp_path).resume()
+    checkpoint = RunFolder(tmp_path).resume()
     chunks = {name: read() for name, read in checkpoint.replay_chunks().items()}
     rewards = np.concatenate([chunks[name]["rewards"] for name in chunks if name.startswith("steps")])
     assert sorted(rewards[rewards > 0]) == sorted(sent)
-    assert saved["agent"]["steps"] == (len(sent) + 118) // 50 * 50 or saved["agent"]["steps"] == len(sent) + 119
+    assert saved["agent"]["steps"] in ((len(sent) + 118) // 50 * 50, len(sent) + 119)
     assert saved["agent"]["replay"]["window_count"] == saved["agent"]["steps"] - 1  # one waits for its second reward
     with serving(tmp_path, port), pytest.raises(client.EpisodeGone, match="server stopped"):
         client.get_action(episode, [0, 0, 0])
@@ -174,7 +175,8 @@ def test_a_run_ends_with_its_metrics_and_is_then_served_as_stored(tmp_path, caps
     with serving(tmp_path, *new_run({"Runner.num_iterations": 1})) as (process, url):
         client = dlm.PolicyClient(url, timeout=10)
         for seed in range(500):
-            play(client, seed, training_enabled=False) if seed == 499 else None
+            if seed == 499:
+                play(client, seed, training_enabled=False)
             play(client, seed)
         assert process.wait() == 0
     (row,) = rows(tmp_path)

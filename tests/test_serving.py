@@ -136,7 +136,7 @@ def test_fast_clients_do_not_overwrite_a_slow_one():
             horizons = after[:, -1] - before[:, -1]
             for stacks in (before, after):
                 expected = stacks[:, -1:] - [2, 1, 0]
-                assert (stacks == np.where(expected // 10_000 * 10_000 + 3 < stacks[:, -1:], expected, stacks)).all()
+                assert (stacks == np.where(expected > stacks[:, -1:] // 10_000 * 10_000, expected, 0)).all()
             assert (batch.discounts == 0.5**horizons).all()
             assert (batch.rewards == before[:, -1] + 1 + (horizons == 2) * 0.5 * after[:, -1]).all()
             assert len(served.agent.replay) > min(sum(steps), 400) * 0.6 - 6

@@ -99,6 +99,8 @@ def _signature(layout: Layout, name: str) -> Any:
 def _converted(layout: Layout, raw: Any) -> Any:
     """Does in the graph what `envs.observations.converted` does."""
     if layout["kind"] == "array":
+        if raw.dtype.is_floating:  # a ReLU may turn NaN into 0
+            raw = tf.debugging.check_numerics(raw, "The observation is not finite")
         return tf.reshape(raw, layout["shape"] or [1])
     if layout["kind"] == "one_hot":
         digits = tf.reshape(raw, [len(layout["sizes"])]) - layout["starts"]
