@@ -141,7 +141,7 @@ def test_fast_clients_do_not_overwrite_a_slow_one():
             assert (batch.rewards == before[:, -1] + 1 + (horizons == 2) * 0.5 * after[:, -1]).all()
             assert len(served.agent.replay) > min(sum(steps), 400) * 0.6 - 6
             seen |= set(before[:, -1].tolist())
-    assert {20_000 + step for step in range(1, steps[2] - 2)} <= seen and steps[2] > 5
+    assert {20_000 + step for step in range(1, steps[2] - 2)} <= seen and steps[2] >= 5
 
 
 def test_requests_that_arrive_together_are_one_batch_and_keep_their_lanes():

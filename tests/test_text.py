@@ -240,3 +240,24 @@ def test_an_encoder_of_the_wrong_kind_is_refused():
         text_agent(MLP)
     with pytest.raises(UserError, match="are arrays, which ScratchTransformer cannot read"):
         text_agent(ScratchTransformer, Bandit)
+
+
+def test_a_text_has_the_same_bits_in_any_batch():
+    """So a cold cache and a warm one give the same run."""
+    encoder = TransformerEncoder(MINILM)
+    texts = [f"{'take the apple ' * (number % 5)}go to room {number}" for number in range(40)] + ["door " * 90]
+    together = encoder.prepare_all(texts)
+    for text, (embedding, _) in zip(texts, together, strict=True):
+        assert encoder.prepare(text)[0].tobytes() == embedding.tobytes()
+    unpadded = encoder._embed_batch(encoder.backbone.tokenizer.tokenize(texts[1])[0][None])[0]
+    assert together[1][0] == pytest.approx(unpadded.numpy(), abs=1e-5)
+
+
+def test_the_new_texts_of_a_step_are_one_batch(tiny_model, monkeypatch):
+    agent, collector = collecting(NovelText, lanes=4, encoder=lambda: TransformerEncoder(tiny_model("bert")))
+    cache, sizes = agent.task.caches[0], []
+    encode_all = cache._encode_all
+    monkeypatch.setattr(cache, "_encode_all", lambda texts: sizes.append(len(texts)) or encode_all(texts))
+    cache.pop_counts()
+    collector.step()
+    assert sizes == [4] and cache.pop_counts() == (0, 4)

@@ -1,12 +1,14 @@
 """Writes with the adapted model itself, over its whole vocabulary. B is the batch size and V the vocabulary's."""
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.acting.decoding import Completion, Decoding, Request, padded_prompts, require_finite_logits
+from dopamine_lm.acting.token_loop import Writer, token_loop
 from dopamine_lm.lm.causal_model import Cache, positions_of
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.language_model import LanguageModel
@@ -34,33 +36,26 @@ class LoraPolicy:
         self._traced = functools.cache(self._trace)
 
     def write(self, batch: list[Completion], rngs: list[np.random.Generator], request: Request) -> None:
-        rows, unfinished = min(request.batch_size, bucket(len(batch), 1)), dict(enumerate(batch))
+        rows = min(request.batch_size, bucket(len(batch), 1))
         uniforms = np.zeros((request.max_new_tokens, rows))
         uniforms[:, : len(batch)] = np.transpose([rng.random(request.max_new_tokens) for rng in rngs])
         names, strength = self._plan(request)
-        begin, step, choose = self._traced(names)
+        begin, choose, loop = self._traced(names)
+        request.before_step()
         if self._in_dialogue:
             states, caches = self._continue(names, [each.prompt for each in batch], rows, request.max_new_tokens)
         else:
             prompts = padded_prompts(batch, rows, close_bucket(max(len(each.prompt) for each in batch)))
             states, caches = begin(prompts, close_bucket(request.max_new_tokens))
-        for index, uniform in enumerate(uniforms, start=1):
-            request.before_step()
-            tokens, kl, log_likelihood = (
-                each.numpy() for each in choose(states, uniform, strength, request.temperature)
-            )
-            require_finite_logits(log_likelihood)
-            require_finite_logits(kl)
-            for row, completion in list(unfinished.items()):
-                completion.kl += float(kl[row])
-                completion.log_likelihood += float(log_likelihood[row])
-                completion.tokens.append(int(tokens[row]))
-                completion.text, has_ended = self.endings.read(completion.tokens)
-                if has_ended:
-                    del unfinished[row]
-            if not unfinished or index == len(uniforms):
-                return
-            states, caches = step(tokens, caches)
+        first, writer = (
+            choose(states, uniforms[0], strength, request.temperature),
+            Writer(batch, rows, self.endings, request),
+        )
+        rest = writer.take_all(functools.partial(loop, uniforms, strength, request.temperature), (first[0], caches))
+        for completion, (_, kl, log_likelihood) in itertools.chain(writer.take([each.numpy() for each in first]), rest):
+            require_finite_logits(kl + log_likelihood)
+            completion.kl += float(kl)
+            completion.log_likelihood += float(log_likelihood)
 
     def _plan(self, request: Request) -> tuple[Names, float]:
         """Returns the sets of adapters to run, and how strongly the values steer."""
@@ -78,9 +73,14 @@ class LoraPolicy:
         tokens, count, number = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int32), tf.TensorSpec([])
         begin = traced(functools.partial(self._begin, names), tokens, count)
         states, caches = tf.nest.map_structure(tf.TensorSpec.from_tensor, begin.structured_outputs)
-        step = traced(functools.partial(self._step, names), tf.TensorSpec([None], tf.int32), caches)
         choose = traced(functools.partial(self._choose), states, tf.TensorSpec([None], tf.float64), number, number)
-        return [begin, step, choose]
+        noise = (tf.TensorSpec([None, None], tf.float64), number, number)
+        progress = (
+            tf.TensorSpec([2], tf.int32),
+            tf.TensorSpec([None], tf.bool),
+            (tf.TensorSpec([None], tf.int32), caches),
+        )
+        return [begin, choose, traced(functools.partial(self._loop, names), *noise, *progress)]
 
     def _begin(self, names: Names, prompts: tf.Tensor, room: tf.Tensor) -> Passed:
         states, caches = self._pass(names, prompts, positions_of(prompts), [None] * (1 + len(names)))
@@ -97,8 +97,14 @@ class LoraPolicy:
         length = close_bucket(max(sum(chunk.states.shape[1] for chunk in chunks) for chunks in below) + room)
         return states, [joined([texts[row] for row in order], length) for texts in (below, *tops.values())]
 
-    def _step(self, names: Names, tokens: tf.Tensor, caches: list[Cache]) -> Passed:
-        return self._pass(names, tokens[:, None], caches[0].next_positions(), caches)
+    def _loop(self, names: Names, uniforms: tf.Tensor, strength: Any, temperature: Any, *progress: Any) -> Any:
+        def step(index: tf.Tensor, state: tuple[tf.Tensor, list[Cache]]) -> tuple[list[tf.Tensor], Any]:
+            tokens, caches = state
+            states, new = self._pass(names, tokens[:, None], caches[0].next_positions(), caches)
+            records = self._choose(states, uniforms[index], strength, temperature)
+            return records, (records[0], [cache.written(own) for cache, own in zip(caches, new, strict=True)])
+
+        return token_loop(step, [tf.int32, tf.float32, tf.float32], self.endings, *progress)
 
     def _pass(self, names: Names, tokens: tf.Tensor, positions: tf.Tensor, caches: list[Any]) -> Passed:
         frozen, below = self._lora.frozen.run(tokens, positions, caches[0])

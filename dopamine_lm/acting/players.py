@@ -35,6 +35,7 @@ class Players:
 
     def act(self, steps: Mapping[int, TimeStep], rngs: Mapping[int, np.random.Generator]) -> dict[int, Decision]:
         """Answers the newest step of each lane in play, with that lane's generator."""
+        self._policy.task.encode_texts(steps.values())
         seen = {lane: self._after(lane, step) for lane, step in steps.items()}
         lanes, spare = range(len(self._memories)), next(iter(seen.values()))
         memories = [seen.get(lane, spare) for lane in lanes]

@@ -1,12 +1,13 @@
 """The one path from states to actions. Training, evaluation, saved policies and `collect` all take it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from dopamine_lm.acting.memory import Memory
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.distributions import require_finite
 from dopamine_lm.networks.q_network import QNetwork
@@ -22,6 +23,8 @@ class PolicyTask(Protocol):
     caches: Sequence[Any]
 
     def new_memory(self) -> Memory: ...
+
+    def encode_texts(self, steps: Collection[TimeStep]) -> None: ...
 
     def batch(self, stacks: Sequence[Stack]) -> Any:
         """Returns the network's input."""

@@ -1,8 +1,7 @@
 """Writes with a frozen model: each token from its top k, tilted by beta times the token's Q-value."""
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +16,13 @@ from dopamine_lm.acting.decoding import (
     padded_prompts,
     require_finite_logits,
 )
+from dopamine_lm.acting.token_loop import Writer, token_loop, tokens_per_call
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.language_model import LanguageModel, Prefix
 from dopamine_lm.networks.distributions import require_finite
-from dopamine_lm.networks.implicit import ImplicitHead, policy_terms
+from dopamine_lm.networks.implicit import policy_terms
 from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.utils.compiled import Compiled
 from dopamine_lm.utils.padding import PADDING
 
 
@@ -36,9 +35,8 @@ class TopKPolicy:
         compiled = functools.partial(tf.function, jit_compile=jit_compile, autograph=False)
         # New partials for each shape, because TensorFlow warns when it traces one function's code often.
         self._compiled_for = functools.cache(
-            lambda *shape: [compiled(functools.partial(function)) for function in (self._begin, self._step)]
+            lambda *shape: [compiled(functools.partial(function)) for function in (self._begin, self._loop)]
         )
-        self._policy_terms = Compiled(lambda prefixes: list(policy_terms(network.head(prefixes))), jit_compile)
 
     def write(self, batch: list[Completion], rngs: list[np.random.Generator], request: Request) -> None:
         limit, rows = self.decoding.max_new_tokens, request.batch_size
@@ -50,25 +48,16 @@ class TopKPolicy:
         noise = np.zeros((rows, limit, self.decoding.top_k or 0))
         if request.temperature:
             noise[: len(batch)] = [rng.gumbel(size=noise.shape[1:]) for rng in rngs]
-        written, unfinished = self._blank_rows(rows), dict(enumerate(batch))
-        steps = itertools.islice(self._prefixes(batch, written, request.temperature), request.max_new_tokens)
-        for index, (prefixes, log_probabilities) in enumerate(steps):
-            request.before_step()
-            log_policy = self._log_policy(prefixes, request.beta or 0.0)
-            actions = np.argmax(log_policy + noise[:, index], axis=1)
-            written[:, index] = prefixes.candidates[np.arange(rows), actions]
-            for row, completion in list(unfinished.items()):
-                completion.actions.append(int(actions[row]))
-                completion.kl += float(np.exp(log_policy[row]) @ (log_policy[row] - prefixes.log_prior[row]))
-                completion.log_likelihood += float(log_probabilities[row, actions[row]])
-                if request.keeps_prefixes:
-                    completion.prefixes.append(Prefix(*(part[row] for part in prefixes)))
-                completion.tokens.append(int(written[row, index]))
-                completion.text, has_ended = self.endings.read(completion.tokens)
-                if has_ended:
-                    del unfinished[row]
-            if not unfinished:
-                return
+        loop, state = self._start(batch, self._blank_rows(rows), noise, request.temperature, request.beta or 0.0, False)
+        for completion, record in Writer(batch, rows, self.endings, request).take_all(loop, state):
+            _, action, kl, log_likelihood, *prefix = record
+            require_finite_logits(log_likelihood)
+            require_finite(kl)
+            completion.actions.append(int(action))
+            completion.kl += float(kl)
+            completion.log_likelihood += float(log_likelihood)
+            if request.keeps_prefixes:
+                completion.prefixes.append(Prefix(*prefix))
 
     def follow(
         self, prompts: Sequence[np.ndarray], logged: Sequence[list[int]], force_candidate: bool, batch_size: int
@@ -84,51 +73,68 @@ class TopKPolicy:
             written = self._blank_rows(batch_size)
             for row, completion in zip(written, own, strict=False):
                 row[: len(completion.tokens)] = completion.tokens
-            longest = max(len(each.tokens) for each in own)
-            steps = itertools.islice(self._prefixes(own, written, self.decoding.temperature, force_candidate), longest)
-            for index, (prefixes, _) in enumerate(steps):
-                for row, completion in enumerate(own):
-                    if index < len(completion.tokens):
-                        places = np.flatnonzero(prefixes.candidates[row] == written[row, index])
-                        completion.actions.append(int(places[0]) if len(places) else -1)
-                        completion.prefixes.append(Prefix(*(part[row] for part in prefixes)))
+            longest, index = max(len(each.tokens) for each in own), 0
+            no_noise = np.zeros((*written.shape, self.decoding.top_k or 0))
+            loop, state = self._start(own, written, no_noise, self.decoding.temperature, 0.0, force_candidate)
+            while index < longest:
+                span = tf.constant([index, min(index + tokens_per_call(self.endings), longest)])
+                count, records, state = loop(span, tf.zeros(batch_size, tf.bool), state)
+                for _, _, _, log_likelihoods, *prefixes in zip(
+                    *(each.numpy()[: int(count)] for each in records), strict=True
+                ):
+                    require_finite_logits(log_likelihoods)
+                    for row, completion in enumerate(own):
+                        if index < len(completion.tokens):
+                            completion.prefixes.append(Prefix(*(part[row] for part in prefixes)))
+                            places = np.flatnonzero(completion.prefixes[-1].candidates == written[row, index])
+                            completion.actions.append(int(places[0]) if len(places) else -1)
+                    index += 1
         return completions
 
     def _blank_rows(self, rows: int) -> np.ndarray:
         return np.full((rows, self.decoding.max_new_tokens), PADDING, np.int32)
 
-    def _prefixes(
-        self, batch: list[Completion], written: np.ndarray, temperature: float, force_candidate: bool = False
-    ) -> Iterator[tuple[Prefix, np.ndarray]]:
-        """Yields the states before each column of `written`, and the candidates' log-probabilities among all tokens.
-
-        The caller fills each column before it goes on. With `force_candidate`, a filled column is always a candidate.
-        """
+    def _start(self, batch: list[Completion], logged: np.ndarray, noise: np.ndarray, *settings: Any) -> tuple[Any, Any]:
+        """Returns the `token_loop` and its first state. `settings` are the temperature, beta and `force_candidate`."""
         length = padded_length(len(batch[0].prompt))
-        (begin, step), columns = self._compiled_for(len(written), length), np.arange(written.shape[1])
-        prompts = padded_prompts(batch, len(written), length)
-        (tokens, caches), total = begin(prompts), 0.0
-        for index in columns.tolist():
-            outputs, caches = step(tokens, tf.constant(np.where(force_candidate, written[:, index], PADDING)), caches)
-            states, candidates, log_probabilities = (output.numpy() for output in outputs)
-            require_finite_logits(log_probabilities)
-            total = total + states
-            log_prior = _log_softmax(log_probabilities / (temperature or 1.0))
-            so_far, context = np.where(columns < index, written, PADDING), np.hstack([states, total / (index + 1)])
-            yield Prefix(so_far, candidates, log_prior, context), log_probabilities
-            tokens = tf.constant(np.maximum(written[:, index], 0))
+        begin, loop = self._compiled_for(len(logged), length)
+        inputs = (tf.constant(logged), tf.constant(noise), tf.constant(settings, tf.float64))
+        return functools.partial(loop, *inputs), begin(padded_prompts(batch, len(logged), length))
 
-    def _log_policy(self, prefixes: Prefix, beta: float) -> np.ndarray:
-        if beta == 0 and not isinstance(self.network.head, ImplicitHead):
-            return np.asarray(prefixes.log_prior)
-        clone, q_values = self._policy_terms(prefixes)
-        scores = prefixes.log_prior + clone + beta * q_values.astype(np.float64)
-        require_finite(scores)
-        return _log_softmax(scores)
+    def _begin(self, prompts: tf.Tensor) -> tuple[Any, ...]:
+        limit, rows = self.decoding.max_new_tokens, prompts.shape[0]
+        begun = [decoder.begin(prompts, limit) for decoder in self._decoders]
+        total = tf.zeros([rows, self.model.backbone.width])
+        return begun[0][0], tf.fill([rows, limit], PADDING), total, [cache for _, cache in begun]
 
-    def _begin(self, prompts: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
-        begun = [decoder.begin(prompts, self.decoding.max_new_tokens) for decoder in self._decoders]
-        return begun[0][0], [cache for _, cache in begun]
+    def _loop(self, logged: tf.Tensor, noise: tf.Tensor, settings: tf.Tensor, *progress: Any) -> Any:
+        """A token is sampled, unless it is `logged`, [B, T]."""
+        temperature, beta, force_candidate = tf.unstack(settings)
+
+        def step(index: tf.Tensor, state: tuple[Any, ...]) -> tuple[list[tf.Tensor], Any]:
+            tokens, written, total, caches = state
+            given = tf.gather(logged, index, axis=1)
+            forced = tf.where(force_candidate > 0, given, PADDING)
+            (states, candidates, log_probabilities), caches = self._step(tokens, forced, caches)
+            total += states
+            log_prior = tf.nn.log_softmax(
+                log_probabilities / tf.cast(tf.where(temperature > 0, temperature, 1), tf.float32)
+            )
+            prefix = Prefix(
+                written, candidates, log_prior, tf.concat([states, total / tf.cast(index + 1, tf.float32)], 1)
+            )
+            clone, q_values = (tf.cast(each, tf.float64) for each in policy_terms(self.network.head(prefix)))
+            prior = tf.nn.log_softmax(tf.cast(log_prior, tf.float64))
+            log_policy = tf.nn.log_softmax(tf.cast(log_prior, tf.float64) + clone + beta * q_values)
+            actions = tf.argmax(log_policy + tf.gather(noise, index, axis=1), axis=1, output_type=tf.int32)
+            tokens = tf.where(given != PADDING, given, tf.gather(candidates, actions, batch_dims=1))
+            kl = tf.reduce_sum(tf.exp(log_policy) * (log_policy - prior), axis=1)
+            written = tf.where(tf.range(written.shape[1]) == index, tokens[:, None], written)
+            records = [tokens, actions, kl, tf.gather(log_probabilities, actions, batch_dims=1), *prefix]
+            return records, (tokens, written, total, caches)
+
+        dtypes = [tf.int32, tf.int32, tf.float64, tf.float32, tf.int32, tf.int32, tf.float32, tf.float32]
+        return token_loop(step, dtypes, self.endings, *progress)
 
     def _step(self, tokens: tf.Tensor, logged: tf.Tensor, caches: list[Any]) -> tuple[list[tf.Tensor], list[Any]]:
         stepped = [decoder.step(tokens, cache) for decoder, cache in zip(self._decoders, caches, strict=True)]
@@ -141,8 +147,3 @@ class TopKPolicy:
         scores = tf.where(is_replaced, tf.gather(logits, tf.maximum(logged, 0)[:, None], batch_dims=1), top.values)
         log_probabilities = scores - tf.reduce_logsumexp(logits, axis=1, keepdims=True)
         return [stepped[-1][0], candidates, log_probabilities], [cache for _, cache in stepped]
-
-
-def _log_softmax(scores: np.ndarray) -> np.ndarray:
-    shifted = scores - scores.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))

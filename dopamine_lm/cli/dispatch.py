@@ -28,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"Error: {_own_message(error)}", file=sys.stderr)
             return 1
         except EnvironmentCrash as error:
-            traceback.print_exception(error.__cause__)
+            if error.__cause__:
+                traceback.print_exception(error.__cause__)
             print(f"Error: {_own_message(error)}", file=sys.stderr)
             return 1
         except KeyboardInterrupt:

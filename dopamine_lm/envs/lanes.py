@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from dopamine_lm.envs.atari import AtariGame, AtariLanes, StepResult
 from dopamine_lm.envs.outcomes import checked_step
@@ -57,6 +58,7 @@ class Lanes:
         self.episodes = [Episode(seed=0) for _ in range(count)]
         self.newest: dict[int, TimeStep] = {}  # by lane
         self.steps = 0  # summed over lanes
+        self.first_lane = 0  # in a worker, the run's number for lane 0
         self._max_steps = max_steps_per_episode
         self._simulators: AtariLanes | GymnasiumLanes
         self._closables: Sequence[AtariLanes | gymnasium.Env]
@@ -99,6 +101,9 @@ class Lanes:
             )
         return self._checked(lane, (outcome[0], 0.0, False, False, outcome[1]))
 
+    def reset_each(self, seeds: Mapping[int, int]) -> dict[int, TimeStep]:
+        return {lane: self.reset(lane, seed) for lane, seed in seeds.items()}
+
     def step(self, actions: Sequence[int | str | None]) -> dict[int, TimeStep]:
         """Takes a written action or one from 0 up for each lane, or None for a lane that is not in use."""
         env_actions: list[Any] = [
@@ -120,6 +125,25 @@ class Lanes:
                 raise EnvironmentCrash(f"{self._place(lane)}: step raised {error!r}") from error
             time_steps[lane] = self._checked(lane, outcome)
         return time_steps
+
+    def play_again(self, episodes: Mapping[int, Episode]) -> bool:
+        """Returns whether these lanes' episodes could be replayed, and are still open.
+
+        The starts are staggered, because Atari's lanes can only step together.
+        """
+        for steps_left in range(max((len(each.actions) for each in episodes.values()), default=0), -1, -1):
+            actions: list[Any] = [None] * len(self)
+            for lane, episode in episodes.items():
+                if len(episode.actions) == steps_left:
+                    self.reset(lane, episode.seed)
+                if 0 < steps_left <= len(episode.actions):
+                    actions[lane], step = episode.actions[-steps_left], self.newest[lane]
+                    is_allowed = self.spec.writes_actions or actions[lane] in np.flatnonzero(step.allowed(self.spec))
+                    if step.last or not is_allowed:
+                        return False
+            if steps_left:
+                self.step(actions)
+        return not any(self.newest[lane].last for lane in episodes)
 
     def close(self) -> None:
         """Closes every lane. An error that is already on its way up is not hidden by one from here."""
@@ -155,7 +179,7 @@ class Lanes:
         episode = self.episodes[lane]
         seed = f" with seed {episode.seed}" if episode.seed >= 0 else ""
         within = f"{'turn' if self.spec.writes_actions else 'step'} {len(episode.actions)} of the episode{seed}"
-        return f"{self._names[lane]}, lane {lane}, step {self.steps} ({within})"
+        return f"{self._names[lane]}, lane {self.first_lane + lane}, step {self.steps} ({within})"
 
 
 def _lists_no_texts(env: gymnasium.Env) -> bool:

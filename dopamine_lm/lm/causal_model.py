@@ -20,7 +20,7 @@ Weights = Mapping[str, Any]  # by the names of `Architecture.tensors`. A layer's
 
 
 class Cache(NamedTuple):
-    """A window of fixed length that slides by each new token, so that every step has the same shapes."""
+    """A fixed number of slots, so that every step has the same shapes. Their order does not matter."""
 
     positions: tf.Tensor  # [B, S], and PADDING in an empty slot
     layers: list[tuple[tf.Tensor, tf.Tensor]]  # each block's keys and values, [B, key heads, S, D]
@@ -34,8 +34,15 @@ class Cache(NamedTuple):
         layers = tf.nest.map_structure(lambda *each: tf.concat(each, axis=2), *(part.layers for part in parts))
         return cls(tf.concat([part.positions for part in parts], axis=1), layers)
 
-    def newest(self, count: tf.Tensor) -> "Cache":
-        return Cache(self.positions[:, -count:], tf.nest.map_structure(lambda each: each[:, :, -count:], self.layers))
+    def written(self, new: "Cache") -> "Cache":
+        """Puts one token in the first empty slot. Inside a graph, TensorFlow does that in place."""
+        slot = tf.argmax(self.positions[0] == PADDING, output_type=tf.int32)
+        layers = self.layers
+        if layers:
+            batch, heads = tf.shape(layers[0][0])[0], layers[0][0].shape[1]
+            places = tf.stack(tf.meshgrid(tf.range(batch), tf.range(heads), slot[None], indexing="ij"), axis=-1)
+            layers = tf.nest.map_structure(lambda a, b: tf.tensor_scatter_nd_update(a, places, b), layers, new.layers)
+        return Cache(tf.where(tf.range(tf.shape(self.positions)[1]) == slot, new.positions, self.positions), layers)
 
     def next_positions(self) -> tf.Tensor:
         return tf.reduce_max(self.positions, axis=1, keepdims=True) + 1
@@ -72,12 +79,12 @@ class CausalModel:
         compiled: bool = False,
         places: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, Cache]:
-        """Passes [B, N, W] through the blocks, by default all. A given cache must have room for N more tokens.
+        """Passes [B, N, W] through the blocks, by default all. They read `cache`, and return that of these N tokens.
 
         With [B, T] `places`, only those states are returned, which spares the last block most of its work.
         """
         blocks = range(len(self.architecture.attention)) if blocks is None else blocks
-        keys = positions if cache is None else _slid(cache.positions, positions, axis=1)
+        keys = positions if cache is None else tf.concat([cache.positions, positions], axis=1)
         geometry = functools.cache(functools.partial(self._geometry, positions, keys))
         weights, layers = {**self.weights, **(adapters or {})}, []
         for index, block in enumerate(blocks):
@@ -90,7 +97,7 @@ class CausalModel:
             wanted = places if block == blocks[-1] else None
             states, layer = (self._compiled_block if compiled else self._block)(*inputs, wanted)
             layers.append(layer)
-        return states, Cache(keys, layers)
+        return states, Cache(positions, layers)
 
     def final_states(self, states: tf.Tensor) -> tf.Tensor:
         return self._norm(self.weights, "final_norm", states)
@@ -141,15 +148,19 @@ class CausalModel:
             queries, keys, values = (heads(self._linear(weights, name, states)) for name in "qkv")
         queries = _rotated(self._norm(weights, "q_norm", queries), rotation)
         keys = _rotated(self._norm(weights, "k_norm", keys), rotation)
-        if past is not None:
-            keys, values = _slid(past[0], keys, axis=2), _slid(past[1], values, axis=2)
+        # The cache and the new tokens are read apart, because joining them would copy the cache.
+        stretches = [(keys, values)] if past is None else [past, (keys, values)]
         queries, bias = _at(queries, places, axis=2), _at(bias, places, axis=2)
         length = tf.shape(queries)[2]
         # The query heads that share a key head are read as more rows of it.
         grouped = [batch, keys.shape[1], sizes.heads // keys.shape[1] * length]
-        scores = tf.matmul(tf.reshape(queries, [*grouped, sizes.head_width]), keys, transpose_b=True)
+        queries = tf.reshape(queries, [*grouped, sizes.head_width])
+        scores = tf.concat([tf.matmul(queries, each, transpose_b=True) for each, _ in stretches], axis=-1)
         scores = tf.reshape(scores, [batch, sizes.heads, length, -1]) * sizes.attention_scale + bias
-        mixed = tf.matmul(tf.reshape(tf.nn.softmax(scores), [*grouped, -1]), values)
+        shares, cached = tf.reshape(tf.nn.softmax(scores), [*grouped, -1]), 0 if past is None else tf.shape(past[0])[2]
+        mixed = tf.matmul(shares[..., cached:], values)
+        if past is not None:
+            mixed += tf.matmul(shares[..., :cached], past[1])
         mixed = tf.transpose(tf.reshape(mixed, [batch, sizes.heads, length, sizes.head_width]), [0, 2, 1, 3])
         mixed = tf.reshape(mixed, [batch, length, sizes.heads * sizes.head_width])
         return self._linear(weights, "o", mixed), (keys, values)
@@ -187,7 +198,3 @@ def _rotated(heads: tf.Tensor, rotation: Any) -> tf.Tensor:
         return heads
     (cos, sin), (first, second) = rotation, tf.split(heads, 2, axis=-1)
     return tf.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
-
-
-def _slid(window: tf.Tensor, new: tf.Tensor, axis: int) -> tf.Tensor:
-    return tf.concat([window[(*[slice(None)] * axis, slice(tf.shape(new)[axis], None))], new], axis)

@@ -1,7 +1,7 @@
 """Runs a language model token by token. B is the batch size, P and T the prompt and completion lengths, W the width.
 
-The key-value cache is a window of fixed length that slides by a token at each step, under a mask that hides what
-was never written. So every step has the same shapes, and is compiled once.
+The key-value cache has a fixed length, under a mask that hides what was never written. So every step has the same
+shapes, and is compiled once. transformers' classes return a longer copy at each step, whose oldest slot we drop.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -51,8 +51,8 @@ class Causal:
         return prompts[:, -1], cache.with_room(new_tokens)
 
     def step(self, tokens: tf.Tensor, cache: causal_model.Cache) -> tuple[tf.Tensor, causal_model.Cache]:
-        states, cache = self._pass(tokens[:, None], cache.next_positions(), cache)
-        return states[:, 0], cache
+        states, new = self._pass(tokens[:, None], cache.next_positions(), cache)
+        return states[:, 0], cache.written(new)
 
     def read(self, prompts: tf.Tensor, completions: tf.Tensor) -> tf.Tensor:
         tokens = tf.concat([prompts, completions], axis=1)

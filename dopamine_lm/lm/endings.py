@@ -12,6 +12,9 @@ class Endings:
         self._tokenizer, self._stops = tokenizer, [*["\n"] * has_line_break, *stop_strings]
         # A completion's text leaves special tokens out, so these would never show in it.
         self._special_stops = [stop for stop in stop_strings if any(each in stop for each in tokenizer.special_tokens)]
+        self.has_stop_strings = bool(self._stops)
+        whole = [tokens[0] for tokens in map(tokenizer.plain_tokens, self._stops) if len(tokens) == 1]
+        self.final_tokens = [*tokenizer.end_tokens, *whole]  # those that a graph can stop at, without reading the text
         for stop in stop_strings:
             written = tokenizer.detokenize(tokenizer.plain_tokens(f"a {stop} a"), with_special=True)
             if (stop.strip() or stop) not in written:

@@ -55,7 +55,7 @@ class CachedBlocks:
             digest.update(own.tobytes())
             if (chunk := self._chunks.get(digest.digest())) is None:
                 tokens = np.pad(own, (0, close_bucket(len(own)) - len(own)), constant_values=PADDING)[None]
-                past = joined([chunks], bucket(start + tokens.size, 1)) if chunks else None
+                past = joined([chunks], bucket(start, 1)) if chunks else None
                 chunk = self._traced(past is not None)(below[len(chunks)].states if below else tokens, tokens, past)
             if len(own) == CHUNK_LENGTH:
                 self._chunks[digest.digest()] = chunk
@@ -67,8 +67,7 @@ class CachedBlocks:
 
         def read_chunk(inputs: tf.Tensor, tokens: tf.Tensor, past: Cache | None) -> Chunk:
             start = 0 if past is None else past.next_positions()
-            states, cache = self.run(inputs, tf.where(tokens == PADDING, PADDING, start + positions_of(tokens)), past)
-            return Chunk(states, cache.newest(tf.shape(tokens)[1]))
+            return Chunk(*self.run(inputs, tf.where(tokens == PADDING, PADDING, start + positions_of(tokens)), past))
 
         tokens, width = tf.TensorSpec([1, None], tf.int32), self._model.architecture.config.hidden_size
         inputs = tokens if self._adapters is None else tf.TensorSpec([1, None, width])

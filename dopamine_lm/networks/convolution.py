@@ -14,9 +14,9 @@ def convolve(layer: keras.layers.Conv2D, images: tf.Tensor) -> tf.Tensor:
     Where the stride divides the kernel, each stride-by-stride block of pixels becomes one pixel of more
     channels, and the stride 1. XLA has fast kernels for that case only, above all for its gradients.
     """
-    size, stride = layer.kernel_size[0], layer.strides[0]
+    size, stride, dtype = layer.kernel_size[0], layer.strides[0], layer.compute_dtype
     are_bytes = images.dtype == tf.uint8
-    if not layer.built or size % stride:
+    if not layer.built or size % stride or has_accelerator():
         return layer(tf.cast(images, tf.float32) / (255.0 if are_bytes else 1.0))
     blocks = size // stride
     kernel = tf.reshape(layer.kernel, [blocks, stride, blocks, stride, -1, layer.filters])
@@ -28,13 +28,17 @@ def convolve(layer: keras.layers.Conv2D, images: tf.Tensor) -> tf.Tensor:
         images = tf.reshape(
             tf.transpose(planes, [0, 2, 4, 1, 3, 5]), [-1, height // stride, width // stride, channels * stride**2]
         )
-        images, kernel = tf.cast(images, tf.float32), tf.transpose(kernel, [0, 2, 4, 1, 3, 5]) / 255.0
+        kernel = tf.transpose(kernel, [0, 2, 4, 1, 3, 5]) / 255.0
     else:
         images, kernel = _pad_and_crop(images, (1, 2), layer), tf.transpose(kernel, [0, 2, 1, 3, 4, 5])
         images = tf.nn.space_to_depth(images, stride) if stride > 1 else images
-    kernel = tf.reshape(kernel, [blocks, blocks, -1, layer.filters])
+    images, kernel = tf.cast(images, dtype), tf.cast(tf.reshape(kernel, [blocks, blocks, -1, layer.filters]), dtype)
     outputs = tf.tensordot(images, kernel[0, 0], 1) if blocks == 1 else tf.nn.conv2d(images, kernel, 1, "VALID")
-    return outputs + layer.bias
+    return outputs + tf.cast(layer.bias, dtype)
+
+
+def has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 
 
 def _pad_and_crop(images: tf.Tensor, axes: tuple[int, int], layer: keras.layers.Conv2D) -> tf.Tensor:
@@ -52,9 +56,8 @@ def _pad_and_crop(images: tf.Tensor, axes: tuple[int, int], layer: keras.layers.
 
 def in_slices(function: Callable[[tf.Tensor], tf.Tensor], batch: tf.Tensor) -> tf.Tensor:
     """Maps a function over a few slices of a batch, which a CPU's cores then work on side by side."""
-    has_accelerator = any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
     size = batch.shape[0]
-    if has_accelerator or size is None or size <= _SLICE:
+    if has_accelerator() or size is None or size <= _SLICE:
         return function(batch)
     step = max(_SLICE, -(-size // 4))  # each slice is compiled on its own, so there are four at most
     return tf.concat([function(batch[start : start + step]) for start in range(0, size, step)], axis=0)

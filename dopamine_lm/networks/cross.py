@@ -46,5 +46,9 @@ class CrossEncoder(keras.layers.Layer):
     def prepare(self, text: str) -> tuple[np.ndarray, bool]:
         return self.reader.prepare(text)
 
+    def prepare_all(self, texts: list[str]) -> list[tuple[np.ndarray, bool]]:
+        is_batched = type(self.reader) is TransformerEncoder
+        return self.reader.prepare_all(texts) if is_batched else list(map(self.prepare, texts))
+
     def call(self, prepared: tf.Tensor, training: bool = False) -> tf.Tensor:
         return self.reader(prepared, training=training)

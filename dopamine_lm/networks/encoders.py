@@ -14,6 +14,8 @@ from dopamine_lm.networks.convolution import convolve, in_slices
 from dopamine_lm.networks.units import relu
 from dopamine_lm.networks.weights import SpectralNorm, kernel_initializer
 
+ConvolutionPolicy = Literal["float32", "mixed_bfloat16"]
+
 
 def as_float(observations: tf.Tensor) -> tf.Tensor:
     """Scales pixels to [0, 1]. They stay uint8 up to here."""
@@ -108,6 +110,7 @@ class NatureCNN(keras.layers.Layer):
         layer_norm: over the channels, before each ReLU.
         initial_variance: of the kernels, times their inputs. None is Glorot's.
         renormalize: scales each image's features to span [0, 1].
+        dtype_policy: what the convolutions compute in. The weights, the norms and the features are float32.
     """
 
     def __init__(
@@ -117,6 +120,7 @@ class NatureCNN(keras.layers.Layer):
         layer_norm: bool = False,
         initial_variance: Positive | None = None,
         renormalize: bool = False,
+        dtype_policy: ConvolutionPolicy = "float32",
     ) -> None:
         super().__init__()
         self.renormalize = renormalize
@@ -124,7 +128,13 @@ class NatureCNN(keras.layers.Layer):
             raise UserError(f"NatureCNN.convolutions must hold triples (filters, size, stride), not {convolutions}.")
         self.convolutions = [
             keras.layers.Conv2D(
-                filters, size, stride, padding, "channels_last", kernel_initializer=kernel_initializer(initial_variance)
+                filters,
+                size,
+                stride,
+                padding,
+                "channels_last",
+                kernel_initializer=kernel_initializer(initial_variance),
+                dtype=dtype_policy,
             )
             for filters, size, stride in convolutions
         ]
@@ -146,7 +156,7 @@ class NatureCNN(keras.layers.Layer):
         for index, convolution in enumerate(self.convolutions):
             norm, reader = self.norms[index : index + 1], self.convolutions[index + 1 : index + 2]
             features = relu(convolve(convolution, features), convolution, norm, reader)
-        self.map_shape = tuple(features.shape[1:])
+        features, self.map_shape = tf.cast(features, tf.float32), tuple(features.shape[1:])
         return flattened(renormalized(features) if self.renormalize else features)
 
     @property

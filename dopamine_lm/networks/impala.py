@@ -7,7 +7,14 @@ import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
-from dopamine_lm.networks.encoders import as_float, as_images, flattened, renormalized, require_images
+from dopamine_lm.networks.encoders import (
+    ConvolutionPolicy,
+    as_float,
+    as_images,
+    flattened,
+    renormalized,
+    require_images,
+)
 from dopamine_lm.networks.units import relu
 from dopamine_lm.networks.weights import SpectralNorm
 
@@ -22,6 +29,7 @@ class ImpalaCNN(keras.layers.Layer):
         spectral_norm: applies spectral normalization to the residual blocks' convolutions.
         pooled_size: if set, a final adaptive max-pool reduces the image to this height and width.
         renormalize: scales each image's features to span [0, 1].
+        dtype_policy: what the convolutions compute in. The weights, the norms and the residual stream are float32.
     """
 
     def __init__(
@@ -31,9 +39,10 @@ class ImpalaCNN(keras.layers.Layer):
         spectral_norm: bool = False,
         pooled_size: PositiveCount | None = None,
         renormalize: bool = False,
+        dtype_policy: ConvolutionPolicy = "float32",
     ) -> None:
         super().__init__()
-        self.stages = [_Stage(count, layer_norm, spectral_norm) for count in channels]
+        self.stages = [_Stage(count, layer_norm, spectral_norm, dtype_policy) for count in channels]
         self.pooled_size, self.renormalize = pooled_size, renormalize
 
     def build(self, shape: tuple[int, ...]) -> None:
@@ -59,15 +68,17 @@ def adaptive_max_pool(images: tf.Tensor, side: int) -> tf.Tensor:
 
 
 class _Stage(keras.layers.Layer):
-    def __init__(self, channels: int, layer_norm: bool, spectral_norm: bool) -> None:
+    def __init__(self, channels: int, layer_norm: bool, spectral_norm: bool, dtype_policy: str) -> None:
         super().__init__()
-        self.entry, *residual = (keras.layers.Conv2D(channels, 3, 1, "same", "channels_last") for _ in range(5))
+        self.entry, *residual = (
+            keras.layers.Conv2D(channels, 3, 1, "same", "channels_last", dtype=dtype_policy) for _ in range(5)
+        )
         self.norm = keras.layers.LayerNormalization() if layer_norm else keras.layers.Identity()
         self.residual = [SpectralNorm(layer) for layer in residual] if spectral_norm else residual
 
     def call(self, features: tf.Tensor, training: bool = False) -> tf.Tensor:
-        features = tf.nn.max_pool2d(self.norm(self.entry(features)), 3, 2, "SAME")
+        features = tf.nn.max_pool2d(self.norm(tf.cast(self.entry(features), tf.float32)), 3, 2, "SAME")
         for first, second in (self.residual[:2], self.residual[2:]):
             inner = relu(first(tf.nn.relu(features), training=training), first, readers=[second])
-            features += second(inner, training=training)
+            features += tf.cast(second(inner, training=training), tf.float32)
         return features

@@ -8,7 +8,7 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.encoders import as_float, as_images, flattened, require_images
+from dopamine_lm.networks.encoders import ConvolutionPolicy, as_float, as_images, flattened, require_images
 from dopamine_lm.networks.units import relu
 
 
@@ -20,6 +20,7 @@ class SmallCNN(keras.layers.Layer):
         convolutions: (filters, size) for each.
         categories: for a grid of symbols, how many values each channel has. The channels are made one-hot.
         layer_norm: before each ReLU.
+        dtype_policy: what the layers compute in. The weights, the norms and the features are float32.
     """
 
     def __init__(
@@ -28,15 +29,16 @@ class SmallCNN(keras.layers.Layer):
         hidden_sizes: Sequence[PositiveCount] = (128,),
         categories: Sequence[PositiveCount] = (),
         layer_norm: bool = False,
+        dtype_policy: ConvolutionPolicy = "float32",
     ) -> None:
         super().__init__()
         if {len(numbers) for numbers in convolutions} != {2}:
             raise UserError(f"SmallCNN.convolutions must hold pairs (filters, size), not {convolutions}.")
         self.categories, self.sizes = tuple(categories), tuple(size for _, size in convolutions)
         # Dense layers on patches, because XLA's own convolutions are slow inside the learner's loop on a CPU.
-        self.convolutions = [keras.layers.Dense(filters) for filters, _ in convolutions]
+        self.convolutions = [keras.layers.Dense(filters, dtype=dtype_policy) for filters, _ in convolutions]
         self.modulations = [keras.layers.Dense(2 * filters, kernel_initializer="zeros") for filters, _ in convolutions]
-        self.hidden = [keras.layers.Dense(size) for size in hidden_sizes]
+        self.hidden = [keras.layers.Dense(size, dtype=dtype_policy) for size in hidden_sizes]
         self.norms = [keras.layers.LayerNormalization() for _ in (*convolutions, *hidden_sizes) if layer_norm]
 
     def call(self, observations: tf.Tensor, condition: tf.Tensor | None = None) -> tf.Tensor:
@@ -51,9 +53,9 @@ class SmallCNN(keras.layers.Layer):
                 # Without the division, Adam's steps on a wide embedding would swamp the image's features.
                 modulation = self.modulations[index](condition)[:, None, None] / condition.shape[1] ** 0.5
                 scale, shift = tf.split(modulation, 2, axis=-1)
-                features = features * (1 + scale) + shift
+                features = tf.cast(features, tf.float32) * (1 + scale) + shift
             features = relu(features, layer, self.norms[index : index + 1], layers[index + 1 : index + 2])
-        return flattened(features)
+        return flattened(tf.cast(features, tf.float32))
 
     @property
     def output_layer(self) -> keras.layers.Layer:

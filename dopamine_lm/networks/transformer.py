@@ -1,5 +1,7 @@
 """Encodes text with a pretrained transformer. A frozen one runs before replay, and a trainable one in each update."""
 
+import collections
+import itertools
 import os
 from typing import Literal
 
@@ -16,10 +18,11 @@ from dopamine_lm.lm.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL
 from dopamine_lm.lm.recorded import recorded_model
 from dopamine_lm.networks.hashing import hash_vector
 from dopamine_lm.networks.pooling import Standardize, masked_mean
-from dopamine_lm.utils.padding import PADDING
+from dopamine_lm.utils.padding import PADDING, close_bucket
 
 DtypePolicy = Literal["float32", "mixed_bfloat16", "mixed_float16"]
 
+_TOKENS_PER_BATCH = 128  # more would waste time on a lone new text, and gain little on many
 _HASH_SHARE = 0.5  # relative to an embedding's spread; about as much as changing one word
 
 
@@ -55,34 +58,30 @@ class TransformerEncoder(keras.layers.Layer):
         self.trainable_layers = require_layers(self.backbone, trainable_layers)
         self._has_warned = False
         self.standardize = Standardize(adapts=self.frozen)
-        # One text at a time, at its own length: in a batch, its last bits would depend on its neighbours.
-        self._embed_one = tf.function(self._embed, [tf.TensorSpec([1, None], tf.int32)], autograph=False)
+        self._embed_batch = tf.function(self._embed, [tf.TensorSpec([None, None], tf.int32)], autograph=False)
 
     @property
     def backbone_variables(self) -> dict[str, tf.Variable]:
         return {} if self.frozen else self.backbone.top_variables(self.trainable_layers)
 
     def prepare(self, text: str) -> tuple[np.ndarray, bool]:
-        tokens, truncated = self.backbone.tokenizer.tokenize(text)
-        is_legible = not self.backbone.tokenizer.has_unknown_words(tokens)
-        if not is_legible and not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"The model's vocabulary lacks some of {text[-80:]!r}. Such texts "
-                f"{'are told apart by a hash, without their meaning' if self.frozen else 'can look the same to it'}. "
-                f"For other languages, set TransformerEncoder.model_name = '{MULTILINGUAL_MODEL}'."
-            )
+        return self.prepare_all([text])[0]
+
+    def prepare_all(self, texts: list[str]) -> list[tuple[np.ndarray, bool]]:
+        tokenized = [self.backbone.tokenizer.tokenize(text) for text in texts]
+        legible = [self._is_legible(text, tokens) for text, (tokens, _) in zip(texts, tokenized, strict=True)]
         if not self.frozen:
-            return tokens, truncated
-        embedding = self._embed_one(tokens[None]).numpy()[0]
-        if not np.isfinite(embedding).all():
-            raise UserError(
-                f"The transformer gave NaN or infinity for {text[:80]!r}. "
-                "Set TransformerEncoder.dtype_policy to 'mixed_bfloat16' or 'float32'."
-            )
-        if not is_legible:
-            embedding += _HASH_SHARE * embedding.std() * hash_vector(text, len(embedding))
-        return embedding, truncated
+            return tokenized
+        embeddings = self._embed_all([tokens for tokens, _ in tokenized])
+        for text, embedding, is_legible in zip(texts, embeddings, legible, strict=True):
+            if not np.isfinite(embedding).all():
+                raise UserError(
+                    f"The transformer gave NaN or infinity for {text[:80]!r}. "
+                    "Set TransformerEncoder.dtype_policy to 'mixed_bfloat16' or 'float32'."
+                )
+            if not is_legible:
+                embedding += _HASH_SHARE * embedding.std() * hash_vector(text, len(embedding))
+        return [(embedding, truncated) for embedding, (_, truncated) in zip(embeddings, tokenized, strict=True)]
 
     def call(self, prepared: tf.Tensor, training: bool = False) -> tf.Tensor:
         embeddings = prepared if self.frozen else self._embed(prepared[:, : self.backbone.max_length])
@@ -91,3 +90,29 @@ class TransformerEncoder(keras.layers.Layer):
     def _embed(self, tokens: tf.Tensor) -> tf.Tensor:
         mask = tokens != PADDING
         return masked_mean(self.backbone.hidden_states(tf.maximum(tokens, 0), mask), mask)
+
+    def _embed_all(self, texts: list[np.ndarray]) -> np.ndarray:
+        """A text's length alone decides the shape that it is read in, so its neighbours cannot change its last bits."""
+        embeddings, by_length = np.empty((len(texts), self.backbone.width), np.float32), collections.defaultdict(list)
+        for index, tokens in enumerate(texts):
+            padded = min(8 if len(tokens) <= 8 else close_bucket(len(tokens)), self.backbone.max_length)
+            by_length[padded if 2 * padded <= _TOKENS_PER_BATCH else len(tokens)].append(index)
+        for length, indices in by_length.items():
+            rows = max(1, _TOKENS_PER_BATCH // length)
+            for own in (indices[start : start + rows] for start in range(0, len(indices), rows)):
+                batch = np.full((rows, length), PADDING, np.int32)
+                for row, index in zip(batch, itertools.cycle(own)):
+                    row[: len(texts[index])] = texts[index]
+                embeddings[own] = self._embed_batch(batch).numpy()[: len(own)]
+        return embeddings
+
+    def _is_legible(self, text: str, tokens: np.ndarray) -> bool:
+        is_legible = not self.backbone.tokenizer.has_unknown_words(tokens)
+        if not is_legible and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"The model's vocabulary lacks some of {text[-80:]!r}. Such texts "
+                f"{'are told apart by a hash, without their meaning' if self.frozen else 'can look the same to it'}. "
+                f"For other languages, set TransformerEncoder.model_name = '{MULTILINGUAL_MODEL}'."
+            )
+        return is_legible

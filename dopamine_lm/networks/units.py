@@ -27,7 +27,9 @@ def relu(outputs: tf.Tensor, layer: Any, norms: Sequence[Any] = (), readers: Seq
     activations = tf.nn.relu(outputs)
     if (watched := _watched.get()) is not None:
         units = watched.setdefault(id(layer), Units([layer, *norms], readers, []))
-        units.activity.append(tf.reduce_mean(activations, axis=list(range(activations.shape.rank - 1))))
+        units.activity.append(
+            tf.reduce_mean(tf.cast(activations, tf.float32), axis=list(range(activations.shape.rank - 1)))
+        )
     return activations
 
 

@@ -48,4 +48,4 @@ class SpectralNorm(keras.layers.Layer):
         right = tf.linalg.matvec(matrix, left, transpose_a=True)
         if training:
             self.direction.assign(tf.math.l2_normalize(right))
-        return (self.layer(inputs) - self.layer.bias) / tf.norm(right) + self.layer.bias
+        return (tf.cast(self.layer(inputs), tf.float32) - self.layer.bias) / tf.norm(right) + self.layer.bias

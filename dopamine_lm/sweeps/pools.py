@@ -1,17 +1,15 @@
 """Pools that execute a sweep's runs, on this machine's cores or on a Ray cluster."""
 
 import concurrent.futures
-import logging
 import os
-import socket
 import threading
 from pathlib import Path
 from typing import Any, Protocol
-from urllib.parse import urlsplit
 
-from dopamine_lm.errors import UserError, import_extra, warn
+from dopamine_lm.errors import UserError, warn
 from dopamine_lm.sweeps.grid import Job
 from dopamine_lm.sweeps.worker import SECONDS_TO_SAVE, Ending, attempt
+from dopamine_lm.workers.cluster import connect_to_ray
 
 
 class Pool(Protocol):
@@ -43,16 +41,9 @@ class LocalPool:
 
 class RayPool:
     def __init__(self, address: str, cpus_per_run: int, gpus_per_run: float) -> None:
-        self._ray, self._threads = import_extra("ray", "ray"), cpus_per_run
         if gpus_per_run > 1 and not gpus_per_run.is_integer():
             raise UserError(f"--gpus_per_run is {gpus_per_run}. Ray shares out single GPUs only.")
-        try:
-            target = urlsplit(f"//{address}")
-            if target.port:  # Ray would retry a mistyped address for many minutes
-                socket.create_connection((target.hostname, target.port), timeout=30).close()
-            self._ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except (OSError, ValueError, ImportError) as error:
-            raise UserError(f"Cannot connect to Ray at {address}: {error}") from None
+        self._ray, self._threads = connect_to_ray(address), cpus_per_run
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         if not any(node.get("CPU", 0) >= cpus_per_run and node.get("GPU", 0) >= gpus_per_run for node in nodes):
             warn(f"No node has {cpus_per_run} CPUs and {gpus_per_run:g} GPUs. The runs wait until one joins.")

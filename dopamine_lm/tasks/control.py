@@ -35,8 +35,9 @@ def control_task(spec: EnvSpec, settings: TaskSettings, seed: int, core: Callabl
     network = new_network(seed)
     reader.fit_to(network.encoder)
 
-    leaves = list(getattr(reader, "entries", {"": reader}).values())
-    blanks = [leaf.new_store().blank for leaf in leaves if isinstance(leaf, ArrayEntry)]
+    leaves = getattr(reader, "entries", {None: reader})
+    texts = {name: leaf.cache for name, leaf in leaves.items() if isinstance(leaf, TextEntry)}
+    blanks = [leaf.new_store().blank for leaf in leaves.values() if isinstance(leaf, ArrayEntry)]
     if not any(blank.ndim == 3 for blank in blanks):
         report_ignored("DQNAgent", ["image_format"], "the observations hold no image with channels")
     blank_stack, all_allowed = (reader.new_store().blank,) * settings.stack_size, np.ones(spec.num_actions, bool)
@@ -50,9 +51,14 @@ def control_task(spec: EnvSpec, settings: TaskSettings, seed: int, core: Callabl
         reader.new_store,
         functools.partial(FrameStack, blank_stack, all_allowed, reader.encode),
         supports=frozenset(["longest_random_repeat", *["augmentation"] * has_pixels]),
-        caches=[leaf.cache for leaf in leaves if isinstance(leaf, TextEntry)],
-        encode_tensors=reader.encode_tensors if len(blanks) == len(leaves) else None,
+        caches=list(texts.values()),
+        texts_of=[functools.partial(_text_at, name) for name in texts],
+        encode_tensors=None if texts else reader.encode_tensors,
     )
+
+
+def _text_at(entry: str | None, step: Any) -> list[str]:
+    return [step.observation if entry is None else step.observation[entry]]
 
 
 class _EachEntry:

@@ -124,7 +124,7 @@ def text_cache(encoder: Any) -> TextCache:
             f"The observations are text, which {type(encoder).__name__} cannot read. "
             "Set DQNAgent.encoder to @TransformerEncoder."
         )
-    return TextCache(encoder.prepare)
+    return TextCache(encoder.prepare, getattr(encoder, "prepare_all", None) if is_built_in(encoder) else None)
 
 
 def _format_of(shape: tuple[int, ...]) -> str | None:

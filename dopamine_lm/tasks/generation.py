@@ -6,6 +6,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from dopamine_lm.acting.decoding import Completion
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.settings import report_ignored
@@ -14,7 +16,9 @@ from dopamine_lm.data.chats import as_key
 from dopamine_lm.data.prompts import Row, read_prompts
 from dopamine_lm.errors import Unbound, UserError, warn
 from dopamine_lm.tasks.rewards import Reward, separators
+from dopamine_lm.tasks.worker_rewards import WorkerTerm
 from dopamine_lm.utils.seeding import derive_seed
+from dopamine_lm.workers.pool import Worker
 
 _TRIAL_COMPLETIONS = (" a trial of the reward function.", "", " 2 + 2")
 _TRIAL_TOKENS = ((5, 6, 7, 8, 9, 10, 2), (2,), (4, 5, 4, 2))
@@ -49,11 +53,27 @@ class Generation:
             self.evaluation = read_prompts(eval_prompts, prompt_column)
             report_ignored("Generation", ["eval_fraction"], "there are eval_prompts")
         columns = dict.fromkeys(name for row in (*self.train, *self.evaluation) for name in row if name != "prompt")
-        self.reward = Reward(reward_fn, list(columns))
+        self._columns = list(columns)
+        self.reward = Reward(reward_fn, self._columns)
         self._has_warned = False
 
-    def try_reward(self) -> None:
-        self.reward([self.train[index % len(self.train)] for index in range(3)], _TRIAL_COMPLETIONS, _TRIAL_TOKENS)
+    def try_reward(self) -> list[float | None]:
+        rows = [self.train[index % len(self.train)] for index in range(3)]
+        return self.reward(rows, _TRIAL_COMPLETIONS, _TRIAL_TOKENS)
+
+    def score_on(self, workers: list[Worker]) -> None:
+        """Has the user's own functions called in workers from now on, once for each completion."""
+        together = self.try_reward()
+        for index, function in enumerate(self.reward.functions):
+            if not getattr(function, "__module__", "").startswith(
+                "dopamine_lm."
+            ):  # ours need the whole batch, and all cores
+                self.reward.terms[index] = WorkerTerm(workers, function, self._columns, index)
+        if not np.allclose(np.array(together, float), np.array(self.try_reward(), float), equal_nan=True):
+            warn(
+                "The reward of a trial completion is another when it is scored alone, as workers score it. If the "
+                "function compares the completions of a batch, set Runner.num_workers = 0."
+            )
 
     def score(self, rows: Sequence[Row], completions: Sequence[Completion]) -> list[float | None]:
         between = {

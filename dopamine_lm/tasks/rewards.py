@@ -51,7 +51,8 @@ class Reward:
                     f"(weight, function) pairs, not {reprlib.repr(reward_fn)}."
                 )
         self._weights, self._columns = np.array([weight for weight, _ in pairs], float), columns
-        self._terms = [_Term(each() if inspect.isclass(each) else each, columns) for _, each in pairs]
+        self.functions = [each for _, each in pairs]
+        self.terms: list[Any] = [Term(each() if inspect.isclass(each) else each, columns) for _, each in pairs]
         self.progress = Progress()
         # What the functions passed to `log_metric` and `log_extra` in the last call.
         self.metrics, self.extras = Tally(), dict[str, list[Any]]()
@@ -61,8 +62,8 @@ class Reward:
     ) -> list[float | None]:
         """A function's None adds nothing. Where all give None, so does this."""
         self.metrics, self.extras = Tally(), {}
-        results = [term.start(self._arguments(rows, completions, tokens)) for term in self._terms]
-        values = [term.finish(result, rows, completions) for term, result in zip(self._terms, results, strict=True)]
+        results = [term.start(self._arguments(rows, completions, tokens)) for term in self.terms]
+        values = [term.finish(result, rows, completions) for term, result in zip(self.terms, results, strict=True)]
         sums, is_unscored = np.nansum(self._weights[:, None] * values, axis=0), np.ravel(np.isnan(values).all(axis=0))
         return [None if unscored else total for total, unscored in zip(sums.tolist(), is_unscored, strict=True)]
 
@@ -83,7 +84,7 @@ class Reward:
         }
 
 
-class _Term:
+class Term:
     def __init__(self, function: Any, columns: Sequence[str]) -> None:
         self._function = function
         self._name = f"The reward function {getattr(function, '__name__', type(function).__name__)}"

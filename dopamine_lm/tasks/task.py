@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from dopamine_lm.acting.memory import Memory
 from dopamine_lm.acting.policy import Policy
 from dopamine_lm.acting.recorder import Recorder
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.replay.stores import Stack, Store
 from dopamine_lm.replay.text_states import offer_width
@@ -38,6 +39,7 @@ class Task:
     new_memory: Callable[[], Memory]
     supports: frozenset[str] = frozenset()  # which of DQNAgent's optional parts make sense here
     caches: Sequence[TextCache] = ()
+    texts_of: Sequence[Callable[[TimeStep], Iterable[str]]] = ()  # for each cache, what a memory will ask of it
     repeat_penalty: float = 0.0
     activations: int = 0  # the numbers that a transition needs in an update, where its weights do not show them
     encode_tensors: Callable[[Any], Any] | None = None  # what a memory does to arrays, for an exported graph
@@ -59,6 +61,11 @@ class Task:
             return np.array(masks)
         lengths = [len(mask) for mask in masks]
         return np.arange(offer_width(lengths)) < np.array(lengths)[:, None]
+
+    def encode_texts(self, steps: Collection[TimeStep]) -> None:
+        """Encodes the new texts of several lanes in one batch, before their memories see them."""
+        for cache, texts_of in zip(self.caches, self.texts_of, strict=True):
+            cache.expect(text for step in steps for text in texts_of(step))
 
     def penalties(self, states: Any) -> np.ndarray | float:
         return self.repeat_penalty * states.tried[..., 1] if self.repeat_penalty else 0.0

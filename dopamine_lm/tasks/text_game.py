@@ -38,5 +38,6 @@ def text_game_task(spec: EnvSpec, settings: TaskSettings, seed: int) -> Task:
         new_memory,
         supports=frozenset(["novelty_bonus" if spec.lists_actions else "longest_random_repeat"]),
         caches=[cache],
+        texts_of=[lambda step: [str(step.observation), *(() if action_texts else step.valid_actions or ())]],
         repeat_penalty=memory.repeat_penalty,
     )

@@ -21,8 +21,8 @@ class LaneCollector:
         self._episodes_begun = 0
 
     def start(self) -> None:
-        for lane in range(len(self._lanes)):
-            self._begin_episode(lane)
+        for lane, first in self._reset(range(len(self._lanes))).items():
+            self._agent.begin(lane, first)
 
     def step(self) -> None:
         """Takes one step in every lane, while the agent learns from the steps before."""
@@ -31,11 +31,15 @@ class LaneCollector:
             self.observe(actions, self._lanes.step(actions))
 
     def observe(self, actions: list[Any], steps: dict[int, TimeStep]) -> None:
+        ended = [lane for lane, step in steps.items() if step.last]
+        for lane in ended:
+            EpisodeResult.of(self._lanes.episodes[lane], steps[lane]).add_to(self._agent.episodes, self._info_keys)
+        firsts = self._reset(ended) if ended else {}
+        self._agent.task.encode_texts(steps.values())
         for lane, step in steps.items():
             self._agent.observe(lane, actions[lane], step)
             if step.last:
-                EpisodeResult.of(self._lanes.episodes[lane], step).add_to(self._agent.episodes, self._info_keys)
-                self._begin_episode(lane)
+                self._agent.begin(lane, firsts[lane])
 
     def state(self) -> dict[str, Any]:
         return {
@@ -50,7 +54,7 @@ class LaneCollector:
         episodes = [Episode(**episode) for episode in state["episodes"]]
         exact = (
             self._probe() == self._probe()
-            and self._play_again(episodes)
+            and self._lanes.play_again(dict(enumerate(episodes)))
             and self.state()["fingerprints"] == state["fingerprints"]
             and self._lanes.episodes == episodes
         )
@@ -60,27 +64,11 @@ class LaneCollector:
         self.start()
         return ["its seed does not determine the environment, so the open episodes were cut and new ones begin"]
 
-    def _begin_episode(self, lane: int) -> None:
+    def _reset(self, lanes: Sequence[int]) -> dict[int, TimeStep]:
         # Each episode has a seed of its own, so that its seed and its actions are all there is to save.
-        first = self._lanes.reset(lane, derive_seed(self._seed, "episode", self._episodes_begun))
-        self._episodes_begun += 1
-        self._agent.begin(lane, first)
-
-    def _play_again(self, episodes: list[Episode]) -> bool:
-        """Replays the episodes with staggered starts, because Atari's lanes can only step together."""
-        for steps_left in range(max(len(episode.actions) for episode in episodes), -1, -1):
-            actions: list[int | None] = [None] * len(episodes)
-            for lane, episode in enumerate(episodes):
-                if len(episode.actions) == steps_left:
-                    self._lanes.reset(lane, episode.seed)
-                if 0 < steps_left <= len(episode.actions):
-                    action = actions[lane] = episode.actions[-steps_left]
-                    step, spec = self._lanes.newest[lane], self._lanes.spec
-                    if step.last or not (spec.writes_actions or action in np.flatnonzero(step.allowed(spec))):
-                        return False
-            if steps_left:
-                self._lanes.step(actions)
-        return not any(step.last for step in self._lanes.newest.values())
+        seeds = {lane: derive_seed(self._seed, "episode", self._episodes_begun + i) for i, lane in enumerate(lanes)}
+        self._episodes_begun += len(lanes)
+        return self._lanes.reset_each(seeds)
 
     def _probe(self) -> list[str]:
         """Plays fixed seeds and actions, to detect unseeded randomness that a short open episode would not show."""

@@ -4,18 +4,19 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import gymnasium
 import tensorflow as tf
 
 from dopamine_lm.acting.players import Players
 from dopamine_lm.config import parts, settings, state
-from dopamine_lm.config.values import Copies, Count, PositiveCount
+from dopamine_lm.config.values import Copies, Count, Positive, PositiveCount
 from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.envs.external import ExternalEnv
 from dopamine_lm.envs.factory import create_environment, for_evaluation
 from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.envs.worker_lanes import WorkerLanes
 from dopamine_lm.errors import Unbound, UserError, warn
 from dopamine_lm.learning.turn_losses import refuse_cloning
 from dopamine_lm.runs.checkpoint import Checkpoint
@@ -36,10 +37,12 @@ from dopamine_lm.training.trainer import AgentTraining, Training
 from dopamine_lm.training.tuning import build_training, uses_lora
 from dopamine_lm.utils.backend import require_eager_tensorflow
 from dopamine_lm.utils.seeding import seeded
+from dopamine_lm.workers.pool import Worker, started_workers
 
 _ONLY_WITH_LANES = (
     "create_environment_fn",
     "num_envs",
+    "num_workers",
     "max_steps_per_episode",
     "evaluation_episodes",
     "evaluation_steps",
@@ -79,8 +82,15 @@ class Runner:
         seed: Count | None = None,
         generation: Callable[[], Any] | None = None,
         dataset: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
+        num_workers: Count = 0,
+        ray_address: str | None = None,
+        worker_timeout: Positive = 600.0,
     ) -> None:
         require_eager_tensorflow()
+        if num_workers > num_envs:
+            raise UserError(f"Runner.num_workers is {num_workers}, and there are {num_envs} lanes, Runner.num_envs.")
+        if ray_address and not num_workers:
+            raise UserError("Runner.ray_address says where the workers run. Set Runner.num_workers too.")
         if training_steps < num_envs and dataset is None:
             raise UserError(
                 f"Runner.training_steps, {training_steps}, counts all lanes, and is below num_envs, {num_envs}."
@@ -92,6 +102,8 @@ class Runner:
         self._max_steps_per_episode, self._num_envs = max_steps_per_episode, num_envs
         self._clip_rewards, self._generation, self._dataset = clip_rewards, generation, dataset
         self._init_from, self._init_checkpoint, self._seed = init_from, init_checkpoint, seed
+        self._start_workers = functools.partial(started_workers, num_workers, ray_address, worker_timeout)
+        self._workers: list[Worker] = []
         self._schedule = Schedule(
             num_iterations,
             training_steps,
@@ -107,6 +119,7 @@ class Runner:
     def run_experiment(self) -> None:
         """Trains until the last iteration has ended. It is safe to call again."""
         with contextlib.ExitStack() as resources, self._claimed(resources) as (folder, checkpoint, seed):
+            self._workers = resources.enter_context(self._start_workers())
             self._require_fitting_settings()
             training: Training
             if self._dataset is not None:
@@ -114,7 +127,7 @@ class Runner:
             elif self._generation:
                 with seeded(seed):
                     steps = self._schedule.num_iterations * self._schedule.training_steps
-                    training = build_training(self._generation(), self._num_envs, seed, self._clip_rewards, steps)
+                    training = build_training(self._generation_task(), self._num_envs, seed, self._clip_rewards, steps)
             else:
                 training = self._lane_training(folder, checkpoint is None, seed, resources)
             self._experiment(folder, checkpoint, seed, training).run()
@@ -143,7 +156,7 @@ class Runner:
         with contextlib.ExitStack() as resources, self._claimed(resources) as (folder, checkpoint, seed):
             if self._generation or self._dataset is not None:
                 raise UserError("A server learns from its clients, and takes no Runner.generation or Runner.dataset.")
-            ignored = ("num_envs", "max_steps_per_episode", "evaluation_episodes", "evaluation_steps")
+            ignored = ("num_envs", "num_workers", "max_steps_per_episode", "evaluation_episodes", "evaluation_steps")
             settings.report_ignored("Runner", ignored, "clients play the episodes")
             with seeded(seed):
                 dqn = DQNAgent(declared_env() or resources.enter_context(self._create_environment_fn()))
@@ -177,6 +190,8 @@ class Runner:
         return experiment
 
     def _require_fitting_settings(self) -> None:
+        if not self._workers:
+            settings.report_ignored("Runner", ["worker_timeout"], "Runner.num_workers is 0")
         if self._schedule.evaluation_steps is not None:
             settings.report_ignored("Runner", ["evaluation_episodes"], "Runner.evaluation_steps replaces it")
         if self._init_from is None:
@@ -206,17 +221,26 @@ class Runner:
     ) -> Training:
         with seeded(seed):
             if self._generation:
-                setup = offline.setup_for_tokens(dataset, self._generation, self._num_envs, self._clip_rewards)
+                setup = offline.setup_for_tokens(dataset, self._generation_task, self._num_envs, self._clip_rewards)
             else:
                 lanes = None
                 with contextlib.suppress(Unbound):
                     lanes = self._evaluation_lanes(resources)
+                if lanes is None:
+                    settings.report_ignored("Runner", ["num_workers"], "this run has no environment")
                 build = functools.partial(self._build_agent, folder, resources=resources)
                 setup = offline.setup_for_steps(dataset, lanes, build, self._clip_rewards)
             return offline.build_training(dataset, setup, self._schedule.training_steps, saved)
 
+    def _generation_task(self) -> Any:
+        task = cast(Any, self._generation)()
+        if self._workers:
+            task.score_on(self._workers)
+        return task
+
     def _new_lanes(self, count: int, resources: contextlib.ExitStack) -> Lanes:
-        lanes = Lanes(self._create_environment_fn, count, self._max_steps_per_episode, uses_lora())
+        new_lanes = functools.partial(WorkerLanes, self._workers) if self._workers else Lanes
+        lanes = new_lanes(self._create_environment_fn, count, self._max_steps_per_episode, uses_lora())
         resources.callback(lanes.close)
         return lanes
 

@@ -1,0 +1,133 @@
+"""Lanes that are shared out among workers. Each worker has ordinary `Lanes`, so the steps are the same to the bit."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+
+from dopamine_lm.envs.factory import for_evaluation
+from dopamine_lm.envs.lanes import Episode, Lanes
+from dopamine_lm.envs.spec import env_name
+from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.errors import EnvironmentCrash
+from dopamine_lm.utils.seeding import run_seed, seeded
+from dopamine_lm.workers.pool import Worker, shares
+from dopamine_lm.workers.shipping import Shipment
+
+Objects = dict[Any, Any]
+
+
+class WorkerLanes(Lanes):
+    """This process keeps one environment, for its spaces, and each episode's seed and actions."""
+
+    def __init__(
+        self, workers: list[Worker], create_env: Callable[[], Any], count: int, max_steps: int, writes_actions: bool
+    ) -> None:
+        super().__init__(create_env, 1, max_steps, writes_actions)
+        self.episodes = [Episode(seed=0) for _ in range(count)]
+        self._shares = dict(zip(workers, shares(count, len(workers)), strict=False))
+        self._is_evaluation = for_evaluation.get()  # which also tells a worker's two sets of lanes apart
+        # The program may have registered the environment itself.
+        shipment = Shipment((create_env, gymnasium.registry.get(env_name(self.env))), "The environment")
+        self._recipe = (shipment, run_seed.get(), max_steps, writes_actions)
+        self._ask(_build, {worker: (share, *self._recipe) for worker, share in self._shares.items()})
+        for worker in self._shares:
+            worker.rebuilders.append(functools.partial(self._rebuild, worker))
+
+    def reset(self, lane: int, seed: int) -> TimeStep:
+        return self.reset_each({lane: seed})[lane]
+
+    def reset_each(self, seeds: Mapping[int, int]) -> dict[int, TimeStep]:
+        firsts = self._each(_reset, seeds)
+        for lane, seed in seeds.items():
+            self.episodes[lane] = Episode(seed)
+        self.newest |= firsts
+        return firsts
+
+    def step(self, actions: Sequence[Any]) -> dict[int, TimeStep]:
+        steps = self._each(_step, {lane: _plain(action) for lane, action in enumerate(actions) if action is not None})
+        for lane, step in steps.items():
+            self.episodes[lane].actions.append(actions[lane])
+            self.episodes[lane].score += step.reward
+        self.newest |= steps
+        self.steps += len(steps)
+        return steps
+
+    def close(self) -> None:
+        is_failing = sys.exception() is not None
+        try:
+            for worker in self._shares:
+                worker.rebuilders.clear()
+            self._ask(_close, {worker: () for worker in self._shares if not worker.is_busy})
+        except EnvironmentCrash:
+            if not is_failing:
+                raise
+        finally:
+            super().close()
+
+    def _each(self, function: Callable[..., Any], by_lane: Mapping[int, Any]) -> dict[int, TimeStep]:
+        own = {
+            worker: {lane - share.start: by_lane[lane] for lane in share if lane in by_lane}
+            for worker, share in self._shares.items()
+        }
+        answers = self._ask(function, {worker: (self.steps, each) for worker, each in own.items() if each})
+        return {self._shares[worker][lane]: step for worker, steps in answers.items() for lane, step in steps.items()}
+
+    def _ask(self, function: Callable[..., Any], arguments: Mapping[Worker, tuple[Any, ...]]) -> dict[Worker, Any]:
+        for worker, own in arguments.items():
+            worker.start(function, self._is_evaluation, *own)
+        return {worker: worker.finish(self._doing(worker)) for worker in arguments}
+
+    def _doing(self, worker: Worker) -> str:
+        share = self._shares[worker]
+        return f"running lanes {share.start} to {share.stop - 1} of {self._names[0]}"
+
+    def _rebuild(self, worker: Worker) -> None:
+        share = self._shares[worker]
+        self._ask(_build, {worker: (share, *self._recipe)})
+        playing = [lane for lane in share if lane in self.newest and not self.newest[lane].last]
+        episodes = {
+            lane - share.start: Episode(self.episodes[lane].seed, list(map(_plain, self.episodes[lane].actions)))
+            for lane in playing
+        }
+        if self._ask(_play_again, {worker: (episodes,)})[worker] != [self.newest[i].fingerprint() for i in playing]:
+            raise EnvironmentCrash(
+                f"{worker.name} died while {self._doing(worker)}. Their episodes cannot be replayed, because the seed "
+                "does not determine the environment. The same command continues from the last checkpoint."
+            )
+
+
+def _plain(action: Any) -> Any:
+    return str(action) if isinstance(action, str) else action  # a Reply's class would import TensorFlow there
+
+
+def _build(objects: Objects, key: bool, share: range, shipment: Shipment, seed: int, *settings: Any) -> None:
+    create_env, registration = shipment.unpack()
+    if registration:
+        gymnasium.registry.setdefault(registration.id, registration)
+    with shipment.building(), for_evaluation.set_to(key), seeded(seed):
+        objects[key] = Lanes(create_env, len(share), *settings)
+    objects[key].first_lane = share.start
+
+
+def _reset(objects: Objects, key: bool, steps: int, seeds: dict[int, int]) -> dict[int, TimeStep]:
+    objects[key].steps = steps
+    return objects[key].reset_each(seeds)
+
+
+def _step(objects: Objects, key: bool, steps: int, actions: dict[int, Any]) -> dict[int, TimeStep]:
+    lanes = objects[key]
+    lanes.steps = steps + lanes.first_lane
+    return lanes.step([actions.get(lane) for lane in range(len(lanes))])
+
+
+def _play_again(objects: Objects, key: bool, episodes: dict[int, Episode]) -> list[str] | None:
+    lanes = objects[key]
+    return [lanes.newest[lane].fingerprint() for lane in episodes] if lanes.play_again(episodes) else None
+
+
+def _close(objects: Objects, key: bool) -> None:
+    if key in objects:
+        objects.pop(key).close()

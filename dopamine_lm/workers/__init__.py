@@ -1,0 +1,1 @@
+"""Worker processes and Ray actors, which step environments and call reward functions for a run."""

@@ -1,0 +1,50 @@
+"""Environments and rewards that misbehave in a worker. They import no TensorFlow."""
+
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+import gin
+import gymnasium
+
+
+@gin.configurable
+class Mishap(gymnasium.Wrapper):
+    """Notes its process in `folder`. At its 25th step, one copy takes the file `mishap` there, and does as it says."""
+
+    def __init__(self, env, folder=None, is_noisy=False):
+        super().__init__(env)
+        self.folder, self.is_noisy, self.steps = Path(folder), is_noisy, 0
+        (self.folder / f"{os.getpid()}.pid").write_text(str("tensorflow" in sys.modules))
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps >= 25:
+            suffer(self.folder)
+        observation, *others = super().step(action)
+        return observation + self.is_noisy * random.SystemRandom().random(), *others
+
+
+def suffer(folder):
+    try:
+        kind = (folder / "mishap").rename(folder / "taken").read_text()
+    except FileNotFoundError:
+        return
+    if kind == "always die":
+        (folder / "mishap").write_text(kind)
+    if "die" in kind:
+        os._exit(9)
+    if kind == "hang":
+        time.sleep(1000)
+    raise KeyError("the simulator broke")
+
+
+@gin.configurable
+def counts_letters(completions, log_metric, letter="x", folder=None, **others):
+    if others["trainer_state"].global_step == 1:
+        suffer(Path(folder))
+    (Path(folder) / f"{os.getpid()}.pid").touch()
+    log_metric("constant", 3)
+    return [text.count(letter) for text in completions]
