@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from dopamine_lm.envs import games as _games
 
 if TYPE_CHECKING:
-    from dopamine_lm.api import load_gin_configs, load_policy, train, tune
+    from dopamine_lm.api import evaluate, load_gin_configs, load_policy, train, tune
     from dopamine_lm.envs.factory import create_environment
+    from dopamine_lm.errors import StopTraining
     from dopamine_lm.learning.losses import Loss
     from dopamine_lm.networks.q_network import Encoder, TextEncoder
     from dopamine_lm.replay.windows import Batch
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from dopamine_lm.training.dqn_agent import DQNAgent
     from dopamine_lm.training.runner import Runner, create_runner
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Batch",
     "ClassifierReward",
@@ -25,9 +28,11 @@ __all__ = [
     "Loss",
     "PolicyClient",
     "Runner",
+    "StopTraining",
     "TextEncoder",
     "create_environment",
     "create_runner",
+    "evaluate",
     "load_gin_configs",
     "load_metrics",
     "load_policy",
@@ -44,9 +49,11 @@ _HOMES = {
     "Loss": "learning.losses",
     "PolicyClient": "serving.client",
     "Runner": "training.runner",
+    "StopTraining": "errors",
     "TextEncoder": "networks.q_network",
     "create_environment": "envs.factory",
     "create_runner": "training.runner",
+    "evaluate": "api",
     "load_gin_configs": "api",
     "load_metrics": "results.sources",
     "load_policy": "api",

@@ -4,19 +4,24 @@ import contextlib
 import functools
 import os
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from dopamine_lm.config.settings import report_idle_bindings
-from dopamine_lm.config.statements import Bindings, Files, Statement
+from dopamine_lm.config.statements import Bindings, Files
+from dopamine_lm.config.values import Count, PositiveCount, checked
 from dopamine_lm.errors import UserError, warn
-from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.runs.folder import RunFolder, runs_in
+from dopamine_lm.sweeps.folder import point_of
 from dopamine_lm.training.configuration import Config
 
 if TYPE_CHECKING:
+    import pandas
+
     from dopamine_lm.acting.saved_policy import SavedPolicy
     from dopamine_lm.acting.tuned_model import TunedModel
     from dopamine_lm.serving.listener import Listener
+    from dopamine_lm.training.runner import Runner
     from dopamine_lm.training.saved_runs import AgentRun, WritingRun
 
 Path = str | os.PathLike[str]
@@ -33,19 +38,32 @@ def train(
     gin_bindings: Bindings = (),
     seed: int | None = None,
     trust_code: bool = False,
-) -> None:
-    """Trains in `base_dir`, or continues the run there. The caller's own gin configuration is left alone.
+    callbacks: Sequence[Any] = (),
+) -> "pandas.DataFrame":
+    """Trains in `base_dir`, or continues the run there, and returns its metrics. The caller's gin config is left alone.
 
     Args:
         gin_files: paths or names of shipped configs. With none, an existing run uses its own config.gin.
+        gin_bindings: lines of gin, or a dict of values by name.
         seed: by default the run's own, or 0 for a new run.
         trust_code: whether that config.gin may import modules.
     """
     config = Config.read(gin_files, gin_bindings, trust_code).seeded(seed)
-    with config.in_force(_stored_config(base_dir, bool(gin_files))):
+    with configured_runner(base_dir, config, bool(gin_files)) as runner:
+        runner.with_callbacks(callbacks).run_experiment()
+    from dopamine_lm.results.sources import load_metrics
+
+    return load_metrics(base_dir)
+
+
+@contextlib.contextmanager
+def configured_runner(base_dir: Path, config: Config, has_files: bool) -> Iterator["Runner"]:
+    folder = RunFolder(base_dir)
+    stored = folder.read_config() if folder.holds_run() and not has_files and folder.checkpoints.any_saved() else []
+    with config.in_force(stored):
         from dopamine_lm.training.runner import create_runner
 
-        create_runner(base_dir).run_experiment()
+        yield create_runner(base_dir)
 
 
 def tune(
@@ -57,6 +75,7 @@ def tune(
     seed: int | None = None,
     gin_files: Files = "generation/tune.gin",
     eval_prompts: Any = None,
+    callbacks: Sequence[Any] = (),
 ) -> "TunedModel":
     """Tunes a language model in `base_dir`, or continues that, and returns it. What is None is left to gin.
 
@@ -79,7 +98,7 @@ def tune(
         from dopamine_lm.tasks.generation import Generation
         from dopamine_lm.training.runner import Runner
 
-        Runner(base_dir, generation=functools.partial(Generation, **task)).run_experiment()
+        Runner(base_dir, generation=functools.partial(Generation, **task)).with_callbacks(callbacks).run_experiment()
     return cast("TunedModel", load_policy(base_dir))
 
 
@@ -146,10 +165,10 @@ def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> Non
 
 
 def serve(base_dir: Path, config: Config, has_files: bool, listener: "Listener") -> None:
-    with config.in_force(_stored_config(base_dir, has_files)):
+    with configured_runner(base_dir, config, has_files) as runner:
         from dopamine_lm.serving import server
 
-        server.train_on_clients(base_dir, listener)
+        server.train_on_clients(runner, listener)
 
 
 def serve_stored(base_dir: Path, config: Config, checkpoint: str, listener: "Listener") -> None:
@@ -164,19 +183,46 @@ def serve_stored(base_dir: Path, config: Config, checkpoint: str, listener: "Lis
 
 def evaluate(
     base_dir: Path,
-    config: Config,
-    checkpoint: str = "latest",
     episodes: int | None = None,
+    checkpoint: str | int = "latest",
+    gin_bindings: Bindings = (),
     seed: int = 0,
+    trust_code: bool = False,
+) -> Any:
+    """Returns what `dopamine-lm evaluate` prints: a dict for a run, and a list of them for a sweep."""
+    episodes, seed = checked("episodes", PositiveCount | None, episodes), checked("seed", Count, seed)
+    results = list(evaluations(base_dir, Config.read((), gin_bindings, trust_code), checkpoint, episodes, seed))
+    return results[0] if RunFolder(base_dir).holds_run() else results
+
+
+def evaluations(
+    base_dir: Path,
+    config: Config,
+    checkpoint: str | int,
+    episodes: int | None,
+    seed: int,
     transcribe: bool = False,
     video: Path | None = None,
-) -> dict[str, Any]:
-    with _opened(base_dir, checkpoint, config) as run:
-        from dopamine_lm.training import saved_runs
+) -> Iterator[dict[str, Any]]:
+    """Yields the result of a run, or of each run below a folder."""
+    root = RunFolder(base_dir)
+    folders = list(map(RunFolder, runs_in(root.path))) or [RunFolder.existing(base_dir)]
+    if (transcribe or video) and not root.holds_run():
+        raise UserError(f"--transcript and --video are for one run, and {root.path} is a folder of runs.")
+    for folder in folders:
+        if not (root.holds_run() or folder.checkpoints.any_saved()):
+            warn(f"{folder.path} has no checkpoint yet, and is left out.")
+            continue
+        with _opened(folder.path, checkpoint, config) as run:
+            from dopamine_lm.training import saved_runs
 
-        result = saved_runs.evaluate(run, episodes, seed, transcribe, pathlib.Path(video) if video else None)
-        report_idle_bindings()
-        return result
+            result = saved_runs.evaluate(run, episodes, seed, transcribe, pathlib.Path(video) if video else None)
+            report_idle_bindings()
+        if not root.holds_run():
+            manifest = folder.checkpoints.policy(checkpoint)[0]
+            about = {"point": point_of(folder.path), "seed": int(manifest["settings"]["Runner.seed"])}
+            result = {"base_dir": str(folder.path), **about, "steps": manifest["steps"], **result}
+        yield result
 
 
 def collect(
@@ -199,11 +245,6 @@ def collect(
         if not any(each.origin.file for each in config.given):  # a file's bindings for training are no mistake here
             report_idle_bindings()
         return summary
-
-
-def _stored_config(base_dir: Path, has_files: bool) -> list[Statement]:
-    folder = RunFolder(base_dir)
-    return folder.read_config() if folder.holds_run() and not has_files and folder.checkpoints.any_saved() else []
 
 
 @contextlib.contextmanager

@@ -30,6 +30,10 @@ class TurnCrash(EnvironmentCrash):
     """It happened in answer to a written action, which leaves the run in a state that can be saved."""
 
 
+class StopTraining(Exception):
+    """A callback raises this to end a run early. The run saves, and counts as finished."""
+
+
 class RunWarning(UserWarning):
     """Warns that the run continues, but may not do what the user expects."""
 

@@ -36,8 +36,13 @@ def module_name(code):
 @pytest.mark.parametrize("code", [each for each in examples("python") if not module_name(each.values[0])])
 def test_python_examples_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     exec(code, {"__name__": "example"})
-    (run,) = tmp_path.glob("runs/*")
+    run = min(tmp_path.glob("runs/**/format.json")).parent
+    if "import mlflow" in code:
+        import mlflow
+
+        assert mlflow.search_runs()[["status", "metrics.steps"]].values.tolist() == [["FINISHED", 10_000]]
     last = dlm.load_metrics(run).iloc[-1]
     assert last["loss" if "loss" in last else "train_return"] > 0
 

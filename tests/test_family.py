@@ -67,14 +67,14 @@ def test_an_encoder_learns_in_bfloat16(encoder):
     small = {
         "NatureCNN.convolutions": [(8, 4, 2), (8, 3, 2)],
         "ImpalaCNN.channels": (4,),
-        "SmallCNN.hidden_sizes": (16,),
+        "SmallCNN.convolutions": [(4, 3)],
     }
     settings = QUICK | small | {"DQNAgent.encoder": f"@{encoder}", f"{encoder}.dtype_policy": "mixed_bfloat16"}
     dlm.load_gin_configs("agents/dqn.gin", bindings(settings))
     with seeded(0):
         agent, collector = collecting(lambda: Fork(12), lanes=8)
     run_steps(agent, collector, 1000)
-    network, states = agent.task.network, tf.constant([[Fork(12).view(cue)] for cue in (0, 1)])
+    network, states = agent.task.network, tf.constant(np.array([[Fork(12).view(cue)] for cue in (0, 1)]))
     graph = tf.function(lambda: network(states).q_values, autograph=False).get_concrete_function().graph
     products = [each for each in graph.get_operations() if each.type.startswith(("Conv2D", "BatchMatMul", "MatMul"))]
     assert (products[0].outputs[0].dtype, products[-1].outputs[0].dtype) == (tf.bfloat16, tf.float32)

@@ -13,6 +13,7 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Write a data set: from a run, a scripted policy or random play."
+EXAMPLE = "dopamine-lm collect --base_dir runs/a --output episodes.jsonl --episodes 10"
 
 
 def define_flags(values: flags.FlagValues) -> None:

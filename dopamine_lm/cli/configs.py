@@ -2,16 +2,25 @@
 
 from absl import flags
 
+from dopamine_lm.cli.common import encodable
 from dopamine_lm.config import statements
+from dopamine_lm.errors import UserError, did_you_mean
 
-SUMMARY = "List the shipped gin configs."
+SUMMARY = "List the shipped gin configs, or print one."
+PATHS = "[NAME...]"
+EXAMPLE = "dopamine-lm configs classic/dqn.gin"
 
 
 def define_flags(values: flags.FlagValues) -> None:
     """This command has no flags."""
 
 
-def run(values: flags.FlagValues) -> None:
-    for name in statements.shipped_configs():
-        first_line = (statements.SHIPPED / name).read_text(encoding="utf-8").splitlines()[0]
-        print(f"{name:<28}{first_line.removeprefix('# ')}")
+def run(values: flags.FlagValues, *names: str) -> None:
+    texts = {name: (statements.SHIPPED / name).read_text(encoding="utf-8") for name in statements.shipped_configs()}
+    for name in (f"{each.lower().removesuffix('.gin')}.gin" for each in names):
+        if name not in texts:
+            raise UserError(f"There is no shipped config {name!r}.{did_you_mean(name, texts)}")
+        print(encodable(texts[name]), end="")
+    width = max(map(len, texts)) + 2
+    for name, text in () if names else texts.items():
+        print(encodable(f"{name:<{width}}{text.splitlines()[0].removeprefix('# ')}"))

@@ -8,13 +8,14 @@ from typing import Any
 
 from absl import flags
 
-from dopamine_lm.cli import collect, configs, evaluate, export, generate, plot, serve, sweep, train
+import dopamine_lm
+from dopamine_lm.cli import collect, configs, evaluate, export, generate, plot, serve, settings, sweep, train
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError, did_you_mean, for_terminal
 
-# Each module has SUMMARY, define_flags and run. It imports TensorFlow or pandas only inside `run`.
+# Each module has SUMMARY, EXAMPLE, define_flags and run. It imports TensorFlow or pandas only inside `run`.
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (train, evaluate, generate, export, serve, collect, sweep, plot, configs)
+    for module in (train, evaluate, generate, export, serve, collect, sweep, plot, configs, settings)
 }
 
 
@@ -41,7 +42,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> None:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         summaries = "".join(f"  {name:<10}{command.SUMMARY}\n" for name, command in COMMANDS.items())
-        print(f"Usage: dopamine-lm COMMAND [FLAGS]\n\n{summaries}\n`dopamine-lm COMMAND --help` lists the flags.")
+        print(f"Usage: dopamine-lm COMMAND [FLAGS]\n\n{summaries}\nExample: {train.EXAMPLE}\n")
+        print("`dopamine-lm COMMAND --help` lists a command's flags, and `dopamine-lm --version` prints the version.")
+        return
+    if arguments[0] == "--version":
+        print(f"dopamine-lm {dopamine_lm.__version__}")
         return
     name = arguments[0]
     if name not in COMMANDS:
@@ -53,6 +58,7 @@ def _dispatch(arguments: list[str]) -> None:
     command.define_flags(values)
     if {"-h", "--help", "--helpfull"}.intersection(arguments):
         print(f"Usage: dopamine-lm {name} {getattr(command, 'PATHS', '[FLAGS]')}\n\n{command.SUMMARY}\n")
+        print(f"Example: {command.EXAMPLE}\n")
         print(values.get_help(include_special_flags=False).split(":\n", 1)[-1])
         return
     try:

@@ -11,7 +11,8 @@ from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, encodable
 from dopamine_lm.training.configuration import Config
 
-SUMMARY = "Play episodes with a saved policy, and print the returns as JSON."
+SUMMARY = "Play episodes with a run, or with each run of a sweep, and print the returns as JSON."
+EXAMPLE = "dopamine-lm evaluate --base_dir runs/a --checkpoint best --episodes 100"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -27,12 +28,14 @@ def run(values: flags.FlagValues) -> None:
     if values.video:  # pygame would look for a screen and a sound card, and complain on a server
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    # An environment that prints must not spoil the one JSON object on standard output.
-    with contextlib.redirect_stdout(sys.stderr):
-        config = Config.read((), values.gin_bindings, values.trust_code)
-        result = api.evaluate(
-            values.base_dir, config, values.checkpoint, values.episodes, values.seed, values.transcript, values.video
-        )
-    if values.transcript:
-        print(encodable(result.pop("transcript")), end="\n\n")
-    print(json.dumps(result))
+    config = Config.read((), values.gin_bindings, values.trust_code)
+    options = (values.checkpoint, values.episodes, values.seed, values.transcript, values.video)
+    results = api.evaluations(values.base_dir, config, *options)
+    while True:
+        with contextlib.redirect_stdout(sys.stderr):  # an environment that prints must not spoil the JSON
+            result = next(results, None)
+        if result is None:
+            return
+        if values.transcript:
+            print(encodable(result.pop("transcript")), end="\n\n")
+        print(json.dumps(result), flush=True)

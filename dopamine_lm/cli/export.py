@@ -8,6 +8,7 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Write a run's policy as a SavedModel, or its tuned model as a Hugging Face folder."
+EXAMPLE = "dopamine-lm export --base_dir runs/a --output model"
 
 
 def define_flags(values: flags.FlagValues) -> None:

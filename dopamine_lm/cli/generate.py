@@ -10,6 +10,7 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Print a tuned model's completions, as JSON Lines."
+EXAMPLE = "dopamine-lm generate --base_dir runs/lm --prompt 'The film was' --num_samples 3"
 
 
 def define_flags(values: flags.FlagValues) -> None:

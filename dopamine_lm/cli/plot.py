@@ -7,16 +7,22 @@ from absl import flags
 from dopamine_lm.cli.common import encodable
 from dopamine_lm.errors import UserError
 
-SUMMARY = "Draw runs, sweeps, baselines/NAME and Dopamine's JSON curves."
+SUMMARY = "Draw or tabulate runs, sweeps, their evaluations, baselines/NAME and Dopamine's JSON curves."
 PATHS = "DIR... --output FILE"
+EXAMPLE = "dopamine-lm plot baselines/cartpole --output table.tex --columns final,best,auc --threshold 475"
+_COLUMNS = ("final", "best", "auc")
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("output", None, "A .png, .svg or .pdf, with a .csv beside it; or a .csv.", flag_values=values)
+    flags.DEFINE_string(
+        "output", None, "A .png, .svg or .pdf, with a .csv beside it; or a .csv or .tex.", flag_values=values
+    )
     flags.DEFINE_string("metric", None, "By default eval_return, or else train_return.", flag_values=values)
     flags.DEFINE_multi_string("method", [], "Show only these. 'old -> new' renames one.", flag_values=values)
     flags.DEFINE_integer("max_steps", None, "Leave out what came later.", 1, flag_values=values)
     flags.DEFINE_enum("panels", "all", ["all", "tasks", "aggregate"], "Which to draw.", flag_values=values)
+    flags.DEFINE_list("columns", ["final"], f"The table's, among {','.join(_COLUMNS)}.", flag_values=values)
+    flags.DEFINE_float("threshold", None, "Adds the steps until the metric first reaches this.", flag_values=values)
 
 
 def run(values: flags.FlagValues, *paths: str) -> None:
@@ -24,5 +30,9 @@ def run(values: flags.FlagValues, *paths: str) -> None:
 
     if not (paths and values.output):
         raise UserError("Name what to plot and where: dopamine-lm plot DIR... --output FILE")
+    columns = list(dict.fromkeys(name.lower() for name in values.columns))
+    if not columns or set(columns) - set(_COLUMNS):
+        raise UserError(f"--columns takes some of {','.join(_COLUMNS)}, and not {','.join(values.columns)!r}.")
     compared = comparison.compare(sources.find_curves(paths), values.metric, values.method, values.max_steps)
-    print(encodable(report.write_report(compared, Path(values.output).expanduser(), values.panels)), end="")
+    output = Path(values.output).expanduser()
+    print(encodable(report.write_report(compared, output, values.panels, columns, values.threshold)), end="")

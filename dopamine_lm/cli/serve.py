@@ -11,6 +11,7 @@ from dopamine_lm.serving.listener import TOKEN_VARIABLE, listening
 from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Answer programs that ask for actions over HTTP, and learn from their rewards."
+EXAMPLE = "dopamine-lm serve --base_dir runs/served --gin_files classic/dqn.gin --port 9900"
 
 
 def define_flags(values: flags.FlagValues) -> None:

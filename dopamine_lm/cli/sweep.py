@@ -12,11 +12,12 @@ from absl import flags
 from dopamine_lm.errors import UserError
 
 SUMMARY = "Train a grid of bindings and seeds, here or on a Ray cluster."
+EXAMPLE = "dopamine-lm sweep --base_dir runs/s --gin_files classic/dqn.gin --grid 'DQNAgent.gamma = [0.9, 0.99]'"
 
 
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("base_dir", None, "The folder for all the runs.", flag_values=values)
-    flags.DEFINE_string("sweep_file", None, "TOML, whose keys are the next four flags.", flag_values=values)
+    flags.DEFINE_string("sweep_file", None, "TOML, with gin_files, gin_bindings, grid and seeds.", flag_values=values)
     flags.DEFINE_multi_string("gin_files", [], "For every run.", flag_values=values)
     flags.DEFINE_multi_string("gin_bindings", [], "For every run.", flag_values=values)
     flags.DEFINE_multi_string("grid", [], "An axis, such as 'DQNAgent.gamma = [0.9, 0.99]'.", flag_values=values)

@@ -98,7 +98,7 @@ def _bind(binding: Binding, value: Any) -> None:
     known = _parameters(part)
     if binding.parameter not in known:
         suggestion = did_you_mean(binding.parameter, known)
-        takes_any_name = any(p.kind is p.VAR_KEYWORD for p in _signature(part).parameters.values())
+        takes_any_name = any(p.kind is p.VAR_KEYWORD for p in signature_of(part).parameters.values())
         if suggestion or not takes_any_name:
             choices = suggestion or f" It has: {', '.join(known) or 'none'}."
             raise UserError(f"{part.name} has no parameter {binding.parameter!r}.{choices}")
@@ -154,14 +154,14 @@ def _find_part(name: str) -> Any:
     return state.registry[matches[0]]
 
 
-def _signature(part: Any) -> inspect.Signature:
+def signature_of(part: Any) -> inspect.Signature:
     return inspect.signature(part.wrapped.__init__ if inspect.isclass(part.wrapped) else part.wrapped)
 
 
 def _parameters(part: Any) -> list[str]:
     return [
         name
-        for name, parameter in _signature(part).parameters.items()
+        for name, parameter in signature_of(part).parameters.items()
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         and name not in ("self", *(part.denylist or ()))
         and name in (part.allowlist or [name])

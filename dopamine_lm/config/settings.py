@@ -30,6 +30,7 @@ SAFE_TO_CHANGE = frozenset(
         "Runner.keep_every",
         "Runner.log_info_keys",
         "Runner.callbacks",
+        "Runner.log_samples_every",
         "Runner.num_workers",
         "Runner.ray_address",
         "Runner.worker_timeout",

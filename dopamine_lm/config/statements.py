@@ -3,8 +3,9 @@
 import dataclasses
 import itertools
 import os
+import re
 import tokenize
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,7 @@ class Import:
 
 Statement = Binding | Import
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
-Bindings = str | Sequence[str] | None
+Bindings = str | Sequence[str] | Mapping[str, Any] | None
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -94,9 +95,11 @@ def shipped_configs() -> list[str]:
 def read(gin_files: Files, gin_bindings: Bindings) -> list[Statement]:
     files = [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files or ()
     bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings or ()
+    given = bindings.items() if isinstance(bindings, Mapping) else ()
     statements = [
         *(statement for file in files for statement in read_file(file)),
-        *(statement for binding in bindings for statement in read_binding(binding)),
+        *(statement for binding in (() if given else bindings) for statement in read_binding(binding)),
+        *(_python_binding(name, value) for name, value in given),
     ]
     _require_bounded_macros([statement for statement in statements if isinstance(statement, Binding)])
     return statements
@@ -110,6 +113,20 @@ def read_file(name: str | os.PathLike[str]) -> Iterator[Statement]:
 def read_binding(text: str) -> Iterator[Statement]:
     shown = text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
     return _parse(text.strip(), f"the binding {shown!r}", (), itertools.count(1))
+
+
+def _python_binding(name: str, value: Any) -> Binding:
+    """In a value from Python, a string such as '@Name' or '@Name()' is a reference, as it is in gin."""
+
+    def referring(leaf: Any) -> Any:
+        found = re.fullmatch(r"@([\w./]+)(\(\))?", leaf) if isinstance(leaf, str) else None
+        return Reference(found[1], bool(found[2])) if found else leaf
+
+    if not (isinstance(name, str) and (parsed := re.fullmatch(r"(?:([\w/]+)/)?([\w.]+)\.(\w+)", name))):
+        raise UserError(f"A key of gin_bindings is a name such as 'DQNAgent.gamma', and not {name!r}.")
+    return Binding(
+        parsed[1] or "", parsed[2], parsed[3], map_leaves(referring, value), Origin(f"the binding of {name}")
+    )
 
 
 def _read_file(

@@ -11,14 +11,14 @@ from dopamine_lm.utils import legacy
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
     """Returns sb3-contrib's `action_masks`, unless it belongs inside a wrapper that changes the action space."""
-    for layer in () if legacy.format_1.get() else _layers(env):
+    for layer in () if legacy.format_1.get() else layers_of(env):
         if callable(method := getattr(layer, "action_masks", None)):
             return method if layer.action_space == env.action_space else None
     return None
 
 
 def warn_of_running_statistics(env: Any) -> None:
-    for wrapper in _layers(env):
+    for wrapper in layers_of(env):
         if not isinstance(wrapper, gymnasium.Wrapper) or not getattr(wrapper, "update_running_mean", True):
             continue
         if any(
@@ -36,7 +36,7 @@ def _holds_statistics(holder: Any) -> bool:
     return {"running", "mean"} <= words or bool("mean" in words and words & {"count", "n", "steps", "m2"})
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def layers_of(env: Any) -> Iterator[Any]:
     yield env
     if isinstance(env, gymnasium.Wrapper):
-        yield from _layers(env.env)
+        yield from layers_of(env.env)

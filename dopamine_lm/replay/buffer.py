@@ -89,15 +89,7 @@ class Replay:
         last: bool,
     ) -> None:
         """Adds a step. `terminal` stops returns and bootstrapping; `last` alone is a cut, which bootstraps."""
-        episode = self._lanes[lane]
-        episode.newest = self._add_step(episode.newest, action, reward, observation, action_mask, terminal)
-        if episode.waiting:
-            self._onward[episode.waiting[-1]] = episode.newest
-        episode.waiting.append(episode.newest)
-        if terminal or last:
-            self._complete(episode, len(episode.waiting))
-        elif len(episode.waiting) == self.window_length:
-            self._complete(episode, 1)
+        self._extend(self._lanes[lane], action, reward, observation, action_mask, terminal, last)
 
     def sample(self, batches: int, batch_size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Returns the slots of windows and their importance weights, both [batches, batch_size]."""
@@ -131,6 +123,27 @@ class Replay:
         steps = self._first_steps.take(slots)
         after = dict(zip(self._previous.take(steps).tolist(), range(len(steps)), strict=True))
         return np.array([after.get(step, -1) for step in steps.tolist()])
+
+    def take_over(self, other: "Replay") -> None:
+        """Adds the steps of a replay that may have another capacity and window length, an episode at a time."""
+        live, waiting = other.live_rows("windows"), (slot for each in other._lanes for slot in each.waiting)
+        learned_from = {*other._first_steps[np.arange(live.start, live.stop) % other.capacity].tolist(), *waiting}
+        episodes: dict[int, list[int]] = {}  # by the slot of the newest row
+        for slot in (row % other.capacity for row in other.live_rows("steps")):
+            episodes[slot] = episodes.pop(other._previous.item(slot), [])
+            episodes[slot].append(slot)
+        for slots in episodes.values():
+            episode = _OpenEpisode(self.capacity, [])
+            # Where an episode's beginning has been overwritten, its first rows only fill the frame stack.
+            context = 1 if other._previous[slots[0]] == other.capacity else self._stack_size
+            for index, slot in enumerate(slots):
+                step = (other._actions[slot], other._rewards[slot], other._store.get(slot), ~other._forbidden[slot])
+                if index >= context and slot in learned_from:
+                    self._extend(episode, *step, other._terminals[slot], False)
+                else:
+                    self._complete(episode, len(episode.waiting))
+                    episode.newest = self._add_step(episode.newest, *step, other._terminals[slot])
+            self._complete(episode, len(episode.waiting))
 
     def blank_states(self) -> Any:
         """Returns a batch of one state that holds nothing."""
@@ -242,6 +255,18 @@ class Replay:
                 f"DQNAgent.replay_capacity is {self.capacity}, too small to hold the open episodes. It must be at "
                 "least 2 * Runner.num_envs * (DQNAgent.stack_size + DQNAgent.update_horizon or the loss's window)."
             )
+
+    def _extend(
+        self, episode: _OpenEpisode, action: int, reward: float, observation: Any, mask: Any, terminal: bool, last: bool
+    ) -> None:
+        episode.newest = self._add_step(episode.newest, action, reward, observation, mask, terminal)
+        if episode.waiting:
+            self._onward[episode.waiting[-1]] = episode.newest
+        episode.waiting.append(episode.newest)
+        if terminal or last:
+            self._complete(episode, len(episode.waiting))
+        elif len(episode.waiting) == self.window_length:
+            self._complete(episode, 1)
 
     def _add_step(
         self, previous: int, action: int, reward: float, observation: Any, mask: np.ndarray | None, terminal: bool

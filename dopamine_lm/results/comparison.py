@@ -13,6 +13,7 @@ import pandas
 from dopamine_lm.errors import UserError, did_you_mean, warn, without_controls
 from dopamine_lm.results import statistics
 from dopamine_lm.results.curves import Curve
+from dopamine_lm.runs.metrics import Metrics
 
 _MOST_POINTS = 400  # per plotted line
 _RENAME = " -> "
@@ -24,6 +25,7 @@ class Line(NamedTuple):
     steps: np.ndarray
     estimate: statistics.Estimate
     runs: int
+    traces: list[list[Trace]]  # each task's runs, up to the end of the line
 
 
 Lines = dict[str, Line]  # by method
@@ -49,7 +51,11 @@ def compare(curves: Sequence[Curve], metric: str | None, methods: Sequence[str],
     metric = _metric(curves, metric)
     traces: dict[str, dict[str, list[Trace]]] = defaultdict(lambda: defaultdict(list))  # by task and method
     for curve in curves:
-        rows = [row for row in curve.rows if row.get(metric) is not None and row["steps"] <= (max_steps or math.inf)]
+        rows = [
+            row
+            for row in _with_untuned(curve.rows)
+            if row.get(metric) is not None and row["steps"] <= (max_steps or math.inf)
+        ]
         if rows:
             traces[curve.task][curve.method].append(np.array([(row["steps"], row[metric]) for row in rows], float).T)
         else:
@@ -75,6 +81,12 @@ def compare(curves: Sequence[Curve], metric: str | None, methods: Sequence[str],
             warn(f"{method} has more runs on some tasks than on others, and those weigh more across tasks.")
         across_tasks[method] = _line(statistics.interquartile_mean, normalised, f"{method} across tasks")
     return Comparison(without_controls(metric), shown, tasks, across_tasks, normalisation, len(scales))
+
+
+def _with_untuned(rows: list[Metrics]) -> list[Metrics]:
+    untuned = {name: value for name, value in (rows or [{}])[0].items() if name.startswith("untuned_")}
+    first = {"steps": 0, **{name.replace("untuned", "eval", 1): value for name, value in untuned.items()}}
+    return [first, *rows] if untuned else rows
 
 
 def _chosen(curves: Sequence[Curve], methods: Sequence[str]) -> list[Curve]:
@@ -114,7 +126,12 @@ def _line(statistic: statistics.Statistic, tasks: Sequence[Sequence[Trace]], nam
         np.array([np.interp(np.minimum(steps, end), *trace) for trace in runs])
         for runs, end in zip(tasks, ends, strict=True)
     ]
-    return Line(steps, statistics.estimate(statistic, scores), len(logged))
+    traces = [[_cut(trace, end) for trace in runs] for runs, end in zip(tasks, ends, strict=True)]
+    return Line(steps, statistics.estimate(statistic, scores), len(logged), traces)
+
+
+def _cut(trace: Trace, end: float) -> Trace:
+    return np.column_stack([trace[:, trace[0] < end], [end, np.interp(end, *trace)]])
 
 
 def differ(ends: Sequence[float]) -> bool:

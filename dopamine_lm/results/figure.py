@@ -61,9 +61,12 @@ def draw(comparison: Comparison, with_tasks: bool, with_aggregate: bool, file_fo
     labels = [textwrap.fill(method, int(width * _CHARACTERS_AN_INCH) - 8) for method in styles]
     per_row = max(1, int(width * _CHARACTERS_AN_INCH) // (max(map(len, labels)) + 8))
     legend_rows = math.ceil(len(labels) / per_row)
+    caption = textwrap.fill(_caption(comparison, with_tasks, with_aggregate), int(width * _CHARACTERS_AN_INCH * 1.2))
     with matplotlib.rc_context(_STYLE | {"font.family": fonts}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = Figure((width, sum(heights) + _LEGEND_ROW * (legend_rows + 1)), layout="constrained")
+        figure = Figure(
+            (width, sum(heights) + _LEGEND_ROW * (legend_rows + 2 + caption.count("\n"))), layout="constrained"
+        )
         rows = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
         for place, (task, lines) in enumerate(tasks.items()):
             axes = rows[0].add_subplot(math.ceil(len(tasks) / columns), columns, place + 1, title=task)
@@ -73,14 +76,24 @@ def draw(comparison: Comparison, with_tasks: bool, with_aggregate: bool, file_fo
             _aggregate(rows[-1], comparison, styles)
         handles = [Line2D([], [], **style) for style in styles.values()]  # type: ignore[arg-type]
         ncols = math.ceil(len(labels) / legend_rows)
-        figure.legend(handles, labels, loc="outside lower center", ncols=ncols, frameon=False)
+        figure.legend(
+            handles, labels, loc="outside lower center", ncols=ncols, frameon=False, title=caption, title_fontsize=8
+        )
         content = io.BytesIO()
         figure.savefig(content, format=file_format, dpi=200)
     return content.getvalue()
 
 
+def _caption(comparison: Comparison, with_tasks: bool, with_aggregate: bool) -> str:
+    counts = sorted({line.runs for lines in comparison.tasks.values() for line in lines.values()})
+    runs = f"{counts[0]} to {counts[-1]} runs" if len(counts) > 1 else f"{counts[0]} run{'s' * (counts[0] > 1)}"
+    lines = f"Mean of {runs} for each method and task" if with_tasks else f"{runs} for each method and task"
+    across = ", and their interquartile mean (IQM) across tasks" * with_aggregate
+    return f"{lines}{across}. " + ("Bands are 95% bootstrap intervals." if counts[-1] > 1 else "One run has no band.")
+
+
 def _curves(axes: Axes, lines: Lines, styles: dict[str, Any]) -> None:
-    for method, (steps, (value, low, high), _) in lines.items():
+    for method, (steps, (value, low, high), *_) in lines.items():
         marker = styles[method]["marker"] or ("o" if len(steps) == 1 else "")
         axes.plot(steps, value, **styles[method] | {"marker": marker}, markevery=max(1, len(steps) // 8))
         axes.fill_between(steps, low, high, color=styles[method]["color"], alpha=0.18, linewidth=0)

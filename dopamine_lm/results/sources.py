@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import json
 import os
 import re
 from collections import defaultdict
@@ -15,10 +16,12 @@ from dopamine_lm.config import statements
 from dopamine_lm.config.settings import SAFE_TO_CHANGE, render
 from dopamine_lm.errors import UserError, did_you_mean, warn
 from dopamine_lm.results.curves import Curve, read_json, task_name
-from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.runs.code_record import Versions, code_versions, differing_files
+from dopamine_lm.runs.folder import RunFolder, runs_in
 from dopamine_lm.runs.metrics import Metrics, read_metrics
 from dopamine_lm.sweeps.folder import point_of
 from dopamine_lm.sweeps.grid import Point, describe
+from dopamine_lm.utils.text_files import read_text
 
 Source = str | os.PathLike[str]
 BASELINES = statements.SHIPPED.with_name("baselines")
@@ -29,6 +32,11 @@ _ADDED_SINCE_FORMAT_1 = {
     ("DQNAgent.hooks", "()"),
     ("DQNAgent.image_format", "None"),
     ("ClassifierReward.as_pair", "None"),
+    ("QHead.shared_sizes", "()"),
+    ("QLearningLoss.scale", "1.0"),
+    ("Runner.fork_from", "None"),
+    *((f"{encoder}.renormalize", "False") for encoder in ("NatureCNN", "ImpalaCNN")),
+    *((f"{encoder}.dtype_policy", "'float32'") for encoder in ("NatureCNN", "ImpalaCNN")),
 }
 
 
@@ -38,6 +46,7 @@ class _Run:
     settings: frozenset[tuple[str, str]]  # apart from its seed and task
     sweep: Path | None
     variant: Point  # its place in the sweep's grid, apart from its task
+    code: Versions
 
 
 def load_metrics(base_dir: Source | Sequence[Source]) -> pandas.DataFrame:
@@ -61,7 +70,12 @@ def load_metrics(base_dir: Source | Sequence[Source]) -> pandas.DataFrame:
 def find_curves(sources: Iterable[Source]) -> list[Curve]:
     paths = dict.fromkeys(path.resolve() for source in sources for path in _locate(source))
     runs = [_read_run(path) for path in paths if path.is_dir()]
-    return [*_with_methods(runs), *(curve for path in paths if path.is_file() for curve in read_json(path))]
+    files = [path for path in paths if path.is_file()]
+    runs += [run for path in files if path.suffix.lower() == ".jsonl" for run in _evaluated_runs(path)]
+    return [
+        *_with_methods(runs),
+        *(each for path in files if path.suffix.lower() != ".jsonl" for each in read_json(path)),
+    ]
 
 
 def _frame(rows: Iterable[Metrics]) -> pandas.DataFrame:
@@ -70,7 +84,7 @@ def _frame(rows: Iterable[Metrics]) -> pandas.DataFrame:
 
 def _locate(source: Source) -> list[Path]:
     path = Path(source).expanduser()
-    if found := [path] if path.is_file() else list(_runs_in(path)):
+    if found := [path] if path.is_file() else list(runs_in(path)):
         return found
     if path.parts[:1] != (BASELINES.name,):
         raise UserError(f"There is no run in {path.absolute()}: no format.json is in it or below it.")
@@ -83,14 +97,6 @@ def _locate(source: Source) -> list[Path]:
         tasks = ", ".join(name for name in names if name.count("/") == 1)
         raise UserError(f"There is no baseline {wanted!r}.{did_you_mean(wanted, names)} There are: {tasks}.")
     return names[wanted]
-
-
-def _runs_in(root: Path) -> Iterator[Path]:
-    for folder, subfolders, _ in os.walk(root, followlinks=True):
-        subfolders.sort()
-        if RunFolder(folder).holds_run():
-            subfolders.clear()
-            yield Path(folder)
 
 
 def _read_run(path: Path) -> _Run:
@@ -112,7 +118,23 @@ def _read_run(path: Path) -> _Run:
     if isinstance(axes.get("create_environment.kwargs"), dict) and "game" in axes["create_environment.kwargs"]:
         del variant["create_environment.kwargs"]
     curve = Curve("", task, values.get("Runner.seed", 0), path, read_metrics(folder), axes)
-    return _Run(curve, settings, None if point is None else path.parents[bool(point)], variant)
+    return _Run(curve, settings, None if point is None else path.parents[bool(point)], variant, code_versions(path))
+
+
+def _evaluated_runs(path: Path) -> Iterator[_Run]:
+    """Reads what `evaluate` printed for a sweep. Each run's curve is that one point."""
+    for number, line in enumerate(read_text(path, "file of evaluations").splitlines(), start=1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+            folder, row = Path(record["base_dir"]), {"steps": int(record["steps"])}
+            scalars = {name: value for name, value in record.items() if isinstance(value, int | float)}
+            row |= {f"eval_{name.removeprefix('mean_')}": scalars[name] for name in scalars.keys() - {"seed", "steps"}}
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            raise UserError(f"{path}, line {number}, is not a line of `dopamine-lm evaluate` on a sweep.") from None
+        run = _read_run(RunFolder.existing(folder).path)
+        yield dataclasses.replace(run, curve=dataclasses.replace(run.curve, rows=[row]))
 
 
 def _literal(text: str) -> Any:
@@ -131,12 +153,34 @@ def _with_methods(runs: list[_Run]) -> Iterator[Curve]:
         repeats[kind, run.curve.task, run.curve.seed] += 1
         groups[kind, repeats[kind, run.curve.task, run.curve.seed]].append(run)
     has_several_sweeps = len({run.sweep for run in runs if run.sweep}) > 1
-    names = [_method_name(group, has_several_sweeps) for group in groups.values()]
-    for place, (name, group) in enumerate(zip(names, groups.values(), strict=True)):
+    named = [(_method_name(group, has_several_sweeps), group) for group in groups.values()]
+    named = [(name, alike) for name, group in named for alike in _by_code(name, group)]
+    names = [name for name, _ in named]
+    for place, (name, group) in enumerate(named):
         method = name if names.count(name) == 1 else f"{name} ({names[: place + 1].count(name)})"
         if len({(run.curve.task, run.settings) for run in group}) > len({run.curve.task for run in group}):
             warn(f"The runs of {method} differ in more than their seed. Compare their config.gin.")
         yield from (dataclasses.replace(run.curve, method=method) for run in group)
+
+
+def _by_code(method: str, group: list[_Run]) -> list[list[_Run]]:
+    def differences(run: _Run, others: list[_Run]) -> set[str]:
+        return {
+            file for each in others for file in differing_files(run.code, each.code, run.curve.task == each.curve.task)
+        }
+
+    parts: list[list[_Run]] = []
+    for run in group:
+        if (alike := next((part for part in parts if not differences(run, part)), None)) is None:
+            parts.append(alike := [])
+        alike.append(run)
+    if len(parts) > 1:
+        edited = sorted({file for part in parts[1:] for run in part for file in differences(run, parts[0])})
+        warn(
+            f"The runs of {method} differ in their code ({', '.join(edited)}), and are shown as {len(parts)} methods. "
+            "Each run's code.json has its versions."
+        )
+    return parts
 
 
 def _method_name(group: list[_Run], with_sweep: bool) -> str:

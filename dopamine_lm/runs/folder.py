@@ -44,9 +44,11 @@ class RunFolder:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """Runs a block that builds the run's parts. They read their inputs as they did when the run began."""
-        _, began_in = self._versions() or (None, None)
-        with legacy.format_1.set_to(began_in == 1 and self.checkpoints.any_saved()), warned.set_to(set()):
+        with legacy.format_1.set_to(self.began_in_format_1()), warned.set_to(set()):
             yield
+
+    def began_in_format_1(self) -> bool:
+        return (self._versions() or (None, None))[1] == 1 and self.checkpoints.any_saved()
 
     def upgrade_format(self) -> None:
         """Call before a save, so that an earlier release refuses the new checkpoint instead of misreading it."""
@@ -98,18 +100,13 @@ class RunFolder:
         with lock:
             yield
 
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Locks the folder, to train in it."""
-        with self.locked():
-            if not self.holds_run():
-                ours = (self.config_file, self.metrics_file, self.path / "checkpoints")
-                if foreign := [path.name for path in ours if path.exists()]:
-                    raise UserError(
-                        f"{self.path} has {' and '.join(foreign)} but no format.json, so it is not a run of ours "
-                        "and we will not write over it. Use another base_dir."
-                    )
-            yield
+    def require_ours(self) -> None:
+        ours = ("config.gin", "metrics.jsonl", "checkpoints", "samples.jsonl", "code.json")
+        if not self.holds_run() and (foreign := [name for name in ours if (self.path / name).exists()]):
+            raise UserError(
+                f"{self.path} has {' and '.join(foreign)} but no format.json, so it is not a run of ours "
+                "and we will not write over it. Use another base_dir."
+            )
 
     def read_config(self) -> list[statements.Statement]:
         if not self.config_file.is_file():
@@ -131,3 +128,11 @@ class RunFolder:
                 f"Writing to {self.path} failed: {error.strerror or error}. What was saved before is intact. "
                 "Mend that, and run the same command again to continue."
             ) from error
+
+
+def runs_in(root: Path) -> Iterator[Path]:
+    for folder, subfolders, _ in os.walk(root, followlinks=True):
+        subfolders.sort()
+        if RunFolder(folder).holds_run():
+            subfolders.clear()
+            yield Path(folder)

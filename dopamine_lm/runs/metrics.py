@@ -23,6 +23,7 @@ class Entry(NamedTuple):
     ended_at: float
     metrics: Metrics
     texts: dict[str, str] | None = None
+    added: Metrics | None = None  # by callbacks, after the rest was logged
 
 
 History = list[Entry]
@@ -56,9 +57,10 @@ class MetricsLog:
         self._events.parent.mkdir(exist_ok=True)
         header = _record(Event(file_version="brain.Event:2"))
         logged = _whole_records(self._events.read_bytes() if self._events.exists() else b"")
-        events = (logged.get((entry.ended_at, entry.metrics["steps"])) or _event(entry) for entry in history)
+        entries = (each for entry in history for each in _in_events(entry))
+        events = (logged.get((each.ended_at, each.metrics["steps"])) or _event(each) for each in entries)
         for path, expected in (
-            (self._lines, b"".join(_line(entry.metrics) for entry in history)),
+            (self._lines, b"".join(_line(entry.metrics | (entry.added or {})) for entry in history)),
             (self._events, header + b"".join(events)),
         ):
             found = path.read_bytes() if path.exists() else b""
@@ -71,7 +73,7 @@ class MetricsLog:
 
     def append(self, entry: Entry) -> None:
         files.write_durably(self._lines, _line(entry.metrics), "ab")
-        files.write_durably(self._events, _event(entry), "ab")
+        files.write_durably(self._events, b"".join(map(_event, _in_events(entry))), "ab")
 
 
 def read_metrics(folder: RunFolder) -> list[Metrics]:
@@ -90,6 +92,15 @@ def read_metrics(folder: RunFolder) -> list[Metrics]:
 def _line(metrics: Metrics) -> bytes:
     finite = {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
     return json.dumps(finite).encode() + b"\n"
+
+
+def _in_events(entry: Entry) -> list[Entry]:
+    """The untuned model's figures are drawn at step 0, and the callbacks' follow the others."""
+    metrics = {name: value for name, value in entry.metrics.items() if not name.startswith("untuned_")}
+    untuned = {name.replace("untuned", "eval", 1): entry.metrics[name] for name in entry.metrics if name not in metrics}
+    first = [Entry(entry.ended_at, {"steps": 0, **untuned})] if untuned and not metrics["iteration"] else []
+    added = [Entry(entry.ended_at + 1e-3, {"steps": metrics["steps"], **entry.added})] if entry.added else []
+    return [*first, entry._replace(metrics=metrics), *added]
 
 
 def _event(entry: Entry) -> bytes:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from dopamine_lm.serving.front import HttpFront
 from dopamine_lm.serving.listener import Listener
 from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.evaluation import Evaluation
-from dopamine_lm.training.runner import create_runner
+from dopamine_lm.training.runner import Runner
 from dopamine_lm.training.trainer import AgentTraining
 
 
@@ -49,10 +48,10 @@ class ClientCollector:
         return [f"{len(state['open_lanes'])} episodes were open, and count as cut"] if state["open_lanes"] else []
 
 
-def train_on_clients(base_dir: str | os.PathLike[str], listener: Listener) -> None:
+def train_on_clients(runner: Runner, listener: Listener) -> None:
     if bound_arguments(DQNAgent, "longest_random_repeat")["longest_random_repeat"] > 1:
         raise UserError("DQNAgent.longest_random_repeat needs lanes that step together. Set it to 1 for a server.")
-    create_runner(base_dir).run_served(functools.partial(_training, listener), lambda: Server().declared_env())
+    runner.run_served(functools.partial(_training, listener), lambda: Server().declared_env())
 
 
 def serve_policy(policy: Policy, listener: Listener) -> None:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from rich.live import Live
 
-from dopamine_lm.errors import UserError, for_terminal
+from dopamine_lm.errors import UserError, for_terminal, warn
+from dopamine_lm.runs.code_record import Versions, code_versions, differing_files
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.progress import plain_console
 from dopamine_lm.runs.stopping import StopSignals
 from dopamine_lm.sweeps import folder
-from dopamine_lm.sweeps.grid import Job
+from dopamine_lm.sweeps.grid import Job, describe
 from dopamine_lm.sweeps.pools import Pool
 from dopamine_lm.sweeps.status import Status, table
 
@@ -28,9 +29,22 @@ def run_sweep(base_dir: Path, jobs: Sequence[Job], create_pool: Callable[[], Poo
         statuses = [Status(job, "done" if folder.is_finished(job) else "waiting") for job in jobs]
         with contextlib.closing(create_pool()) as pool, StopSignals() as signals:
             _Sweep(statuses, pool).run(signals)
+    _warn_of_mixed_code(jobs)
     if signals.received:
         raise signals.pop_exception()
     return statuses
+
+
+def _warn_of_mixed_code(jobs: Sequence[Job]) -> None:
+    first: dict[str, Versions] = {}  # by point
+    edited: set[str] = set()
+    for job in jobs:
+        if RunFolder(job.folder).checkpoints.any_saved():
+            code = code_versions(job.folder)
+            edited.update(differing_files(code, first.setdefault(describe(job.point), code)))
+            edited.update(differing_files(code, next(iter(first.values())), on_one_task=False))
+    if edited:
+        warn(f"This sweep's runs differ in their code: {', '.join(sorted(edited))}. See each one's code.json.")
 
 
 class _Sweep:

@@ -86,6 +86,17 @@ class Generation:
             warn("For some completions, every reward function returned None. They are not learned from, or counted.")
         return rewards
 
+    def samples(self, rows: Sequence[Row], completions: Sequence[Completion], rewards: Sequence[Any]) -> list[Row]:
+        """Returns the lines of samples.jsonl for the last call of `score`."""
+        samples = []
+        for index, (row, completion, reward) in enumerate(zip(rows, completions, rewards, strict=True)):
+            sample = {"prompt": row["prompt"], "completion": completion.text, "reward": reward, "kl": completion.kl}
+            sample |= {name: values[index] for name, values in self.reward.parts.items()}
+            taken = {"step", "phase", *sample}
+            others = {f"column/{name}" if name in taken else name: row[name] for name in row if name != "prompt"}
+            samples.append(sample | others)
+        return samples
+
     @functools.cached_property
     def digest(self) -> str:
         """Returns a hash of the training prompts, which must not change when a run is resumed."""

@@ -53,6 +53,11 @@ class Reward:
         self._weights, self._columns = np.array([weight for weight, _ in pairs], float), columns
         self.functions = [each for _, each in pairs]
         self.terms: list[Any] = [Term(each() if inspect.isclass(each) else each, columns) for _, each in pairs]
+        names = [_name_of(each) for each in self.functions]
+        self._names = [
+            f"{name}_{names[:i].count(name) + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)
+        ]
+        self.parts: dict[str, list[float | None]] = {}  # by function, what it returned in the last call
         self.progress = Progress()
         # What the functions passed to `log_metric` and `log_extra` in the last call.
         self.metrics, self.extras = Tally(), dict[str, list[Any]]()
@@ -64,8 +69,18 @@ class Reward:
         self.metrics, self.extras = Tally(), {}
         results = [term.start(self._arguments(rows, completions, tokens)) for term in self.terms]
         values = [term.finish(result, rows, completions) for term, result in zip(self.terms, results, strict=True)]
+        self.parts = {
+            f"rewards/{name}": [None if math.isnan(each) else each for each in own.tolist()]
+            for name, own in zip(self._names, values, strict=True)
+        }
         sums, is_unscored = np.nansum(self._weights[:, None] * values, axis=0), np.ravel(np.isnan(values).all(axis=0))
         return [None if unscored else total for total, unscored in zip(sums.tolist(), is_unscored, strict=True)]
+
+    def tally_parts(self, tally: Tally, prefix: str = "") -> None:
+        for name, values in self.parts.items():
+            for value in values:
+                if value is not None:
+                    tally.add_with_spread(prefix + name, value)
 
     def _log_metric(self, name: str, value: float) -> None:
         if math.isfinite(value):  # the mean of no samples is NaN, which JSON cannot hold
@@ -87,7 +102,7 @@ class Reward:
 class Term:
     def __init__(self, function: Any, columns: Sequence[str]) -> None:
         self._function = function
-        self._name = f"The reward function {getattr(function, '__name__', type(function).__name__)}"
+        self._name = f"The reward function {_name_of(function)}"
         self._columns = columns
         self._by_position, self._by_keyword = match_arguments(inspect.signature(function), columns)
         self._unasked = set(OF_TRL) - {*columns, *inspect.signature(function).parameters}
@@ -149,6 +164,11 @@ class Term:
                 f"{reprlib.repr(as_text(rows[index]['prompt']))} and the completion {completions[index]!r}."
             )
         return np.where([each is None for each in result], np.nan, values) if is_list else values
+
+
+def _name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
 @functools.cache

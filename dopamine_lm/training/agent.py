@@ -32,6 +32,7 @@ class Agent:
         self.steps = 0
         self.tally = Tally()  # the learner's metrics since the last iteration
         self.episodes = Tally()  # the returns and lengths of the episodes that ended since then
+        self.samples: list[dict[str, Any]] = []  # the texts that have been scored, and not logged yet
         self.task, self.policy, self.recorder, self.exploration = task, policy, recorder, parts["exploration"]
         self.learner, self.replay, self.rng = updater.learner, recorder.replay, updater.rng
         self._updater, self._parts, self._noise_seed = updater, parts, noise_seed

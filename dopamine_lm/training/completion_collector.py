@@ -38,8 +38,11 @@ class CompletionCollector:
         self.task.reward.progress.global_step = self.batches
         for name, mean in self.task.reward.metrics.pop_means().items():
             agent.tally.add(f"train_{name}", mean)
-        for completion, reward in zip(completions, rewards, strict=True):
+        self.task.reward.tally_parts(agent.tally, "train_")
+        samples = self.task.samples(rows, completions, rewards)
+        for completion, reward, sample in zip(completions, rewards, samples, strict=True):
             agent.steps += self.writing.steps(completion)
+            agent.samples.append({"step": agent.steps, "phase": "train", **sample})
             if reward is None:
                 continue
             agent.recorder.add_episode(*self.writing.episode([completion], [reward]))

@@ -8,6 +8,7 @@ from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.data.chats import as_text
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.training.evaluation import EpisodeResult, Evaluation, Evaluator
+from dopamine_lm.utils.tally import with_spreads
 
 _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 8, 500
 
@@ -24,14 +25,16 @@ def evaluate_completions(
         return Evaluation([], {}, {})
     rows = [task.evaluation[seed % len(task.evaluation)] for seed in seeds]
     completions = sampler.complete([row["prompt"] for row in rows], seeds[0], before_step=before_step)
-    scored = list(zip(task.score(rows, completions), completions, strict=True))
+    rewards = task.score(rows, completions)
+    task.reward.tally_parts(task.reward.metrics)
+    scored = list(zip(rewards, completions, strict=True))
     outcomes = [EpisodeResult(reward, len(each.tokens), {}) for reward, each in scored if reward is not None]
     log_likelihood = sum(each.log_likelihood for each in completions) / sum(len(each.tokens) for each in completions)
     metrics = {
         "kl": statistics.fmean(completion.kl for completion in completions),
         "perplexity": math.exp(min(-log_likelihood, 700)),
         **{f"distinct_{n}": distinct_share([completion.tokens for completion in completions], n) for n in (1, 2, 3)},
-        **task.reward.metrics.pop_means(),
+        **with_spreads(task.reward.metrics.pop_means()),
     }
     samples = [
         f"{math.nan if reward is None else reward:8.3f}  {as_text(row['prompt'])[-_CHARACTERS_SHOWN:]!r} -> "
@@ -40,7 +43,7 @@ def evaluate_completions(
     ]
     for column, values in task.reward.extras.items():
         samples.append(f"{column!r}: {str(values[:_SAMPLES_SHOWN])[:_CHARACTERS_SHOWN]}")
-    return Evaluation(outcomes, metrics, {"Eval/Samples": "\n".join(samples)})
+    return Evaluation(outcomes, metrics, {"Eval/Samples": "\n".join(samples)}, task.samples(rows, completions, rewards))
 
 
 def distinct_share(sequences: Sequence[Sequence[int]], n: int) -> float | None:

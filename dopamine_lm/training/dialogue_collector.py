@@ -20,8 +20,19 @@ class DialogueCollector:
 
     def step(self) -> None:
         replies, self._before_step = self._agent.act(), self._episodes.state()
+        prompts = {lane: step.observation for lane, step in self._lanes.newest.items()}
         steps = self._lanes.step(replies)
         self._before_step = None
+        for lane, step in steps.items():
+            episode, reply = self._lanes.episodes[lane], replies[lane]
+            place = {
+                "step": self._agent.steps + lane + 1,
+                "phase": "train",
+                "episode": episode.seed,
+                "turn": len(episode.actions),
+            }
+            scored = {"prompt": prompts[lane], "completion": str(reply), "reward": step.reward, "kl": reply.kl}
+            self._agent.samples.append(place | scored)
         self._episodes.observe(replies, steps)
         self._agent.tally.add("train_kl", sum(reply.kl for reply in replies), len(replies))
         self._agent.learn()

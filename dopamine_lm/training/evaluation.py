@@ -40,6 +40,7 @@ class Evaluation(NamedTuple):
     outcomes: list[EpisodeResult]
     metrics: Mapping[str, float | None]  # those that describe all the episodes together
     texts: dict[str, str]  # for TensorBoard, by tag
+    samples: Sequence[dict[str, Any]] = ()  # for samples.jsonl
 
     @property
     def distinct_episodes(self) -> int | None:

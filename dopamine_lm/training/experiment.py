@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import platform
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,11 @@ from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.metrics import Entry, History, Metrics, MetricsLog
 from dopamine_lm.runs.progress import Display
+from dopamine_lm.runs.samples import SampleLog
 from dopamine_lm.runs.stopping import StopRequested, StopSignals
+from dopamine_lm.training.callbacks import Callbacks, Run
 from dopamine_lm.training.evaluation import Evaluation, StopCheck
+from dopamine_lm.training.plan import Plan
 from dopamine_lm.training.trainer import Training
 from dopamine_lm.utils.allocator import reusing_large_blocks
 from dopamine_lm.utils.devices import describe_device, thread_count, warn_of_unusable_gpu
@@ -25,38 +28,24 @@ from dopamine_lm.utils.seeding import derive_seed
 from dopamine_lm.utils.tally import Tally
 
 
-@dataclasses.dataclass(frozen=True)
-class Schedule:
-    """The Runner's parameters of the same names."""
-
-    num_iterations: int
-    training_steps: int
-    evaluation_episodes: int
-    evaluation_steps: int | None
-    checkpoint_period: int | None
-    keep_every: int | None
-    log_info_keys: Sequence[str]
-    callbacks: Sequence[Callable[[Metrics], Any]]
-
-    @property
-    def most_evaluation_episodes(self) -> int:
-        return self.evaluation_episodes if self.evaluation_steps is None else self.evaluation_steps
-
-
 class Experiment:
-    def __init__(self, folder: RunFolder, schedule: Schedule, settings: Settings, seed: int, training: Training):
+    def __init__(self, folder: RunFolder, plan: Plan, settings: Settings, seed: int, training: Training):
         self.signals = StopSignals()
-        self._folder, self._schedule, self._settings, self._seed = folder, schedule, settings, seed
+        self._folder, self._plan, self._settings, self._seed = folder, plan, settings, seed
         self._training = training
         self._log, self._display = MetricsLog(folder), Display()
+        self._samples = SampleLog(folder, plan.log_samples_every)
+        self._callbacks = Callbacks(plan.callbacks, Run(folder.path, seed, dict(settings)))
         self._history: History = []
+        self._untuned: Metrics | None = None if training.writes_text else {}  # None until it is evaluated
+        self._stopped_under: int | None = None  # the num_iterations of a run that a callback has stopped
         self._training_seconds = 0.0  # in this iteration
         self._saved_at = 0  # in steps
         self._warned_of_copies = False
 
     @property
     def finished(self) -> bool:
-        return len(self._history) >= self._schedule.num_iterations
+        return len(self._history) >= self._plan.num_iterations or self._stopped_under == self._plan.num_iterations
 
     @property
     def _iteration_began_at(self) -> int:
@@ -66,6 +55,8 @@ class Experiment:
         state = checkpoint.training()
         self._history = [Entry(*entry) for entry in state["history"]]
         self._training_seconds = state["training_seconds"]
+        self._untuned, self._stopped_under = state.get("untuned", {}), state.get("stopped_under")
+        self._samples.restore(state.get("samples", [0, 0]))
         self._saved_at = checkpoint.manifest["steps"]
         self._display.say(f"Continuing {self._folder.path} from step {self._saved_at}.")
         machine = _machine()
@@ -88,6 +79,7 @@ class Experiment:
                         self.advance(self.signals.check)
                 except StopRequested:
                     self.save_progress()
+                    self._callbacks.run.status = "interrupted"
                     raise
                 except TurnCrash:
                     self.save_progress()
@@ -99,7 +91,9 @@ class Experiment:
                 f"with the same base_dir ({self._folder.path})."
             )
         else:
-            self._display.say(f"{self._folder.path} is complete, at {len(self._history)} iterations.")
+            is_early = len(self._history) < self._plan.num_iterations
+            why = " A callback has stopped it. With another Runner.num_iterations, it goes on." * is_early
+            self._display.say(f"{self._folder.path} is complete, at {len(self._history)} iterations.{why}")
         if self.signals.received:
             raise self.signals.pop_exception()
 
@@ -107,18 +101,28 @@ class Experiment:
     def running(self) -> Iterator[None]:
         with self._folder.writing():
             self._log.match(self._history)
+            self._samples.match()
         if not self.finished:
             warn_of_unusable_gpu()
             self._display.say(f"Training {self._training.describe()} on {describe_device()}.")
             self._display.say(f"Logs and checkpoints are in {self._folder.path}.")
-        total = self._schedule.num_iterations * self._schedule.training_steps
-        with self.signals, self._display.bar(self._training.steps, total), reusing_large_blocks():
+        total = self._plan.num_iterations * self._plan.training_steps
+        callbacks = contextlib.nullcontext() if self.finished else self._callbacks.started()
+        with callbacks, self.signals, self._display.bar(self._training.steps, total), reusing_large_blocks():
             yield
+            self._callbacks.run.status = "stopped" if self._stopped_under == self._plan.num_iterations else "finished"
 
     def advance(self, check: StopCheck) -> None:
         """Trains a step, and ends the iteration if that was its last."""
-        training, period = self._training, self._schedule.checkpoint_period
-        until = training.iteration_end(len(self._history), self._iteration_began_at, self._schedule.training_steps)
+        training, period = self._training, self._plan.checkpoint_period
+        until = training.iteration_end(len(self._history), self._iteration_began_at, self._plan.training_steps)
+        if self._untuned is None:
+            figures = self._evaluate(0, check)[0]
+            self._untuned = (
+                {name.replace("eval", "untuned", 1): figures[name] for name in figures}
+                if self._plan.most_evaluation_episodes
+                else {}
+            )
         if training.steps < until:
             check()
             if period and training.steps // period > self._saved_at // period:
@@ -126,6 +130,9 @@ class Experiment:
             started = time.perf_counter()
             training.advance(until, check)
             self._training_seconds += time.perf_counter() - started
+            if training.writes_text:
+                with self._folder.writing():
+                    self._samples.append(training.pop_samples())
             self._display.advance_to(training.steps)
         if training.steps >= until:
             self._end_iteration(check)
@@ -136,16 +143,14 @@ class Experiment:
 
     def _end_iteration(self, check: StopCheck) -> None:
         iteration, steps = len(self._history), self._training.steps
-        evaluation, evaluated = self._evaluate(iteration, check), Tally()
+        evaluated, evaluation = self._evaluate(iteration, check)
         self._warned_of_copies = self._warned_of_copies or evaluation.warn_of_copies()
-        for outcome in evaluation.outcomes:
-            outcome.add_to(evaluated, self._schedule.log_info_keys)
         metrics = {
             "iteration": iteration,
             "steps": steps,
             **self._episode_metrics("train", self._training.tally),
-            **self._episode_metrics("eval", evaluated),
-            **{f"eval_{name}": value for name, value in evaluation.metrics.items()},
+            **evaluated,
+            **(self._untuned or {}),
             "steps_per_second": (steps - self._iteration_began_at) / self._training_seconds,
             **self._training.pop_metrics(),
         }
@@ -158,23 +163,34 @@ class Experiment:
         with self._folder.writing():
             self._log.append(self._history[-1])
         self._display.iteration(metrics)
-        for callback in self._schedule.callbacks:
-            callback(dict(metrics))
+        added, stops = self._callbacks.after_iteration(metrics)
+        if added or stops:
+            self._history[-1] = self._history[-1]._replace(added=added)
+            self._stopped_under = self._plan.num_iterations if stops else None
+            self._save(finished=metrics, is_again=True)
+            with self._folder.writing():
+                self._log.match(self._history)
 
-    def _evaluate(self, iteration: int, check: StopCheck) -> Evaluation:
+    def _evaluate(self, iteration: int, check: StopCheck) -> tuple[Metrics, Evaluation]:
         first_seed = derive_seed(self._seed, "evaluation", iteration)
-        seeds = range(first_seed, first_seed + self._schedule.most_evaluation_episodes)
-        return self._training.evaluate(seeds, self._schedule.evaluation_steps, check)
+        seeds = range(first_seed, first_seed + self._plan.most_evaluation_episodes)
+        evaluation, tally = self._training.evaluate(seeds, self._plan.evaluation_steps, check), Tally()
+        for outcome in evaluation.outcomes:
+            outcome.add_to(tally, self._plan.log_info_keys)
+        with self._folder.writing():
+            self._samples.append({"step": self._training.steps, "phase": "eval", **each} for each in evaluation.samples)
+        more = {f"eval_{name}": value for name, value in evaluation.metrics.items()}
+        return self._episode_metrics("eval", tally) | more, evaluation
 
     def _episode_metrics(self, phase: str, tally: Tally) -> Metrics:
         episodes, means = tally.count("return"), tally.pop_means()
-        names = ("return", "length", *self._schedule.log_info_keys)
+        names = ("return", "length", *self._plan.log_info_keys)
         if episodes and (absent := [name for name in names if name not in means]):
             warn(f"Runner.log_info_keys: no {phase} episode ended with {', '.join(absent)} in its info.")
         return {f"{phase}_episodes": episodes, **{f"{phase}_{name}": means.get(name) for name in names}}
 
-    def _save(self, finished: Metrics | None = None) -> None:
-        training, checkpoints, keep_every = self._training, self._folder.checkpoints, self._schedule.keep_every
+    def _save(self, finished: Metrics | None = None, is_again: bool = False) -> None:
+        training, checkpoints, keep_every = self._training, self._folder.checkpoints, self._plan.keep_every
         about = {
             "steps": training.steps,
             "ends_iteration": finished["iteration"] if finished else None,
@@ -182,7 +198,13 @@ class Experiment:
             "environment": training.spec and dataclasses.asdict(training.spec),
             "foreign_agent": training.foreign_agent,
         }
-        progress = {"history": self._history, "training_seconds": self._training_seconds, "machine": _machine()}
+        progress: dict[str, Any] = {
+            "history": self._history,
+            "training_seconds": self._training_seconds,
+            "machine": _machine(),
+        }
+        progress |= {"untuned": self._untuned, "stopped_under": self._stopped_under, "samples": self._samples.state()}
+        is_new = finished and not is_again  # a policy is kept, or is the best, once
         with self._folder.writing():
             snapshot = training.snapshot(len(self._history) - 1, checkpoints.saved_chunks)
             self._folder.upgrade_format()
@@ -191,8 +213,8 @@ class Experiment:
                 snapshot.policy,
                 snapshot.state | progress,
                 snapshot.chunks,
-                score=finished["eval_return"] if finished else None,
-                keep=bool(finished and keep_every and finished["iteration"] % keep_every == 0),
+                score=finished["eval_return"] if finished and is_new else None,
+                keep=bool(finished and is_new and keep_every and finished["iteration"] % keep_every == 0),
             )
         self._saved_at = training.steps
 

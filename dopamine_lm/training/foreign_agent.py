@@ -28,6 +28,8 @@ class ForeignTraining:
     clip_rewards: bool
     info_keys: Sequence[str]
 
+    writes_text = False
+
     def __post_init__(self) -> None:
         if missing := [name for name in _METHODS if not callable(getattr(self.agent, name, None))]:
             raise UserError(
@@ -64,6 +66,9 @@ class ForeignTraining:
 
     def pop_metrics(self) -> Metrics:
         return {}
+
+    def pop_samples(self) -> list[Any]:
+        return []
 
     def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
         state = {"episodes": self._episodes}

@@ -12,9 +12,10 @@ from dopamine_lm.learning.dormancy import dormant_share
 from dopamine_lm.replay.chunks import live_chunks
 from dopamine_lm.runs.checkpoint import Checkpoint, Chunks
 from dopamine_lm.runs.metrics import Metrics
+from dopamine_lm.runs.samples import Sample
 from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.evaluation import Evaluation, Evaluator, StopCheck
-from dopamine_lm.utils.tally import Tally
+from dopamine_lm.utils.tally import Tally, with_spreads
 
 _LARGEST_WEIGHT = 2e19  # the product of two overflows float32
 
@@ -28,6 +29,7 @@ class Snapshot(NamedTuple):
 class Training(Protocol):
     spec: Any  # an EnvSpec, or None where a language model writes
     foreign_agent: str | None  # the class of an agent that is not ours, which is saved between iterations only
+    writes_text: bool
 
     @property
     def steps(self) -> int: ...
@@ -48,6 +50,8 @@ class Training(Protocol):
     def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation: ...
 
     def pop_metrics(self) -> Metrics: ...
+
+    def pop_samples(self) -> list[Sample]: ...
 
     def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot: ...
 
@@ -74,10 +78,10 @@ class AgentTraining:
         has_epsilon: bool = True,
         more_metrics: Callable[[], Metrics] = dict,
     ) -> None:
-        self._more_metrics = more_metrics
+        self._more_metrics, self.writes_text = more_metrics, agent.task.spec is None or agent.task.spec.writes_actions
         self.spec, is_epsilon_greedy = agent.task.spec, isinstance(agent.exploration, EpsilonGreedy)
         self._has_epsilon = has_epsilon and is_epsilon_greedy and not self.spec.writes_actions
-        self.agent, self._collector, self._evaluator = agent, collector, evaluator
+        self.agent, self.collector, self._evaluator = agent, collector, evaluator
 
     @property
     def steps(self) -> int:
@@ -98,7 +102,7 @@ class AgentTraining:
         return max((iteration + 1) * training_steps, began_at + 1)  # a batch of completions can span iterations
 
     def advance(self, until: int, check: StopCheck) -> None:
-        self._collector.step()
+        self.collector.step()
         if self.agent.steps >= until:
             self.agent.learn()  # what the iteration's last steps made due
 
@@ -119,7 +123,11 @@ class AgentTraining:
             metrics["truncated_texts"] = int(agent.tally.pop_total("truncated_texts"))
             counts = zip(*(cache.pop_counts() for cache in agent.task.caches), strict=True)
             metrics["cache_hits"], metrics["cache_misses"] = map(sum, counts)
-        return metrics | agent.tally.pop_means() | self._more_metrics()
+        return metrics | with_spreads(agent.tally.pop_means()) | self._more_metrics()
+
+    def pop_samples(self) -> list[Sample]:
+        samples, self.agent.samples = self.agent.samples, []
+        return samples
 
     def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
         agent = self.agent
@@ -131,11 +139,11 @@ class AgentTraining:
                 f"Training stopped at step {agent.steps}: the weights overflowed, and were not saved. "
                 "The likely cause is a learning rate that is far too high."
             )
-        state = {"agent": agent.state(), "collector": {"tally": agent.episodes.state(), **self._collector.state()}}
+        state = {"agent": agent.state(), "collector": {"tally": agent.episodes.state(), **self.collector.state()}}
         return Snapshot(policy, state, live_chunks(agent.replay, saved_chunks))
 
     def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
         self.agent.task.network.load(checkpoint.policy())
         self.agent.restore(state["agent"], checkpoint.replay_chunks())
         self.agent.episodes = Tally(state["collector"].get("tally"))
-        return self._collector.restore(state["collector"])
+        return self.collector.restore(state["collector"])

@@ -10,6 +10,12 @@ class Tally:
         entry[0] += total
         entry[1] += count
 
+    def add_with_spread(self, name: str, value: float) -> None:
+        """`with_spreads` makes `name/mean` and `name/std` of these."""
+        first = self._sums_and_counts.setdefault(f"{name}/first", [value, 1])[0]  # so that large values do not cancel
+        self.add(f"{name}/mean", value)
+        self.add(f"{name}/std", (value - first) ** 2)
+
     def pop_total(self, name: str) -> float:
         return self._sums_and_counts.pop(name, [0.0])[0]
 
@@ -23,3 +29,11 @@ class Tally:
 
     def state(self) -> dict[str, list[float]]:
         return self._sums_and_counts
+
+
+def with_spreads(means: dict[str, float]) -> dict[str, float]:
+    means = dict(means)
+    for name in [each.removesuffix("/first") for each in means if each.endswith("/first") and "rewards/" in each]:
+        shift = means[f"{name}/mean"] - means.pop(f"{name}/first")
+        means[f"{name}/std"] = max(0.0, means[f"{name}/std"] - shift**2) ** 0.5
+    return means

@@ -1,0 +1,97 @@
+"""Finds the source of the user's code that a run uses."""
+
+import contextlib
+import functools
+import inspect
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dopamine_lm.config import parts, state
+from dopamine_lm.errors import warn
+
+_INSTALLED = [
+    Path(each).resolve() for each in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+]
+_first_seen: dict[str, tuple[Any, bytes]] = {}  # by module: its spec, which a reload replaces, and its source
+
+
+def users_sources(used: Iterable[Any]) -> dict[str, bytes]:
+    """Returns, by name, the source of the modules that gin imports, of the built parts, and of `used`.
+
+    It follows their references into other modules that are no installed package. Of the main program or a notebook,
+    it takes single functions and classes, because the rest changes from run to run.
+    """
+    built = [key for key in state.operative if not key[1].startswith("gin.")]
+    given = [value for key in built for value in state.received.get(key, {}).values()]
+    environment = state.received.get(("", f"{parts.MODULE}.create_environment"), {}).get("name") or ""
+    imported = [sys.modules[name] for name in state.imports if name in sys.modules]
+    waiting = [*used, *(state.registry[selector].wrapped for _, selector in built), *imported]
+    waiting += [sys.modules.get(environment.rpartition(":")[0])]
+    waiting += [each for value in given for each in (value if isinstance(value, tuple) else [value]) if callable(each)]
+    callbacks = state.received.get(("", f"{parts.MODULE}.Runner"), {}).get("callbacks", ())
+    seen, sources = set(map(id, callbacks)), {}
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, functools.partial):
+            waiting += [value.func, *value.args, *value.keywords.values()]
+        elif inspect.ismodule(value):
+            if _is_users(value) or (value in imported and value.__name__.split(".")[0] not in (parts.MODULE, "gin")):
+                sources |= _source_of_module(value)
+                waiting += vars(value).values() if _is_users(value) else ()
+        elif inspect.ismethod(value) or not (inspect.isfunction(value) or inspect.isclass(value)):
+            waiting.append(value.__func__ if inspect.ismethod(value) else type(value))
+        elif value.__module__ == "__main__":
+            with contextlib.suppress(OSError, TypeError):  # typed at a prompt, where Python keeps no source
+                sources[f"__main__.{value.__qualname__}"] = _source_of_definition(value).encode(errors="replace")
+            waiting += _referred_to(value)
+        else:
+            waiting.append(sys.modules.get(value.__module__))
+    return dict(sorted(sources.items()))
+
+
+def _is_users(module: types.ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    if not isinstance(file, str) or module.__name__.split(".")[0] in (parts.MODULE, "__main__"):
+        return False
+    return not any(Path(file).resolve().is_relative_to(folder) for folder in _INSTALLED)
+
+
+def _source_of_module(module: types.ModuleType) -> dict[str, bytes]:
+    file = Path(vars(module).get("__file__") or "")
+    if file.suffix != ".py" or not file.is_file():
+        return {}
+    source = file.read_bytes().replace(b"\r\n", b"\n")
+    spec, loaded = _first_seen.get(module.__name__, (object(), source))
+    if spec is not module.__spec__:
+        loaded = source
+        _first_seen[module.__name__] = (module.__spec__, source)
+    if loaded != source:
+        warn(f"{file} has been edited since Python imported it, so this run uses the earlier code. Restart Python.")
+    return {module.__name__: loaded}
+
+
+def _source_of_definition(value: Any) -> str:
+    """A class is its methods, because Python cannot find a class in a notebook's cells."""
+    return "\n".join(inspect.getsource(each) for each in _functions_of(value))
+
+
+def _functions_of(value: Any) -> list[Any]:
+    members = [getattr(each, "__func__", each) for each in vars(value).values()] if inspect.isclass(value) else [value]
+    functions = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
+    return [each for each in functions if each.__module__ == "__main__" and each.__code__.co_filename != "<string>"]
+
+
+def _referred_to(value: Any) -> Iterator[Any]:
+    yield from getattr(value, "__bases__", ())
+    for function in _functions_of(value):
+        codes = [function.__code__]
+        for code in codes:
+            codes += filter(inspect.iscode, code.co_consts)
+            yield from (function.__globals__[name] for name in code.co_names if name in function.__globals__)

@@ -1,0 +1,73 @@
+"""Calls the user's callbacks at a run's start, after each iteration, and at its end."""
+
+import contextlib
+import dataclasses
+import inspect
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dopamine_lm.errors import StopTraining, warn
+from dopamine_lm.runs.metrics import Metrics
+
+
+@dataclasses.dataclass
+class Run:
+    """What a callback's `start` and `end` are given."""
+
+    base_dir: Path
+    seed: int
+    config: dict[str, str]  # each setting's value, as config.gin writes it
+    status: str = "running"  # at the end: finished, stopped (by a callback), interrupted or failed
+
+
+@dataclasses.dataclass
+class Callbacks:
+    callbacks: Sequence[Any]
+    run: Run
+
+    @contextlib.contextmanager
+    def started(self) -> Iterator[None]:
+        """Each callback that has heard of the start hears of the end, however the run ends."""
+        with contextlib.ExitStack() as endings:
+            try:
+                for callback in self.callbacks:
+                    self._tell(callback, "start")
+                    endings.callback(self._tell, callback, "end")
+                yield
+            except BaseException as error:
+                if self.run.status == "running":
+                    self.run.status = "failed" if isinstance(error, Exception) else "interrupted"
+                raise
+
+    def after_iteration(self, metrics: Metrics) -> tuple[Metrics, bool]:
+        """Returns the scalars that the callbacks added, and whether one of them has stopped the run."""
+        added: Metrics = {}
+        stops = False
+        for callback in filter(callable, self.callbacks):
+            try:
+                result = callback(metrics | added)
+            except StopTraining:
+                stops = True
+                continue
+            for name, value in result.items() if isinstance(result, Mapping) else ():
+                if name not in metrics and isinstance(name, str) and _is_number(value):
+                    added[name] = float(value)
+                elif value is not metrics.get(name):
+                    warn(f"A callback's {name!r} is not logged. It needs a name of its own, and one number.")
+        return added, stops
+
+    def _tell(self, callback: Any, event: str) -> None:
+        method = getattr(callback, event, None)
+        if callable(method) and not inspect.isclass(callback):
+            try:
+                inspect.signature(method).bind(self.run)
+            except TypeError:
+                warn(f"{type(callback).__name__}.{event} is not called, because it does not take the run.")
+            else:
+                method(self.run)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()

@@ -1,0 +1,72 @@
+"""Starts a new run from another run's weights, optimizer and replay."""
+
+import os
+from typing import Any
+
+from dopamine_lm.config.settings import Settings
+from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.errors import UserError, located
+from dopamine_lm.learning.part_state import restore_part
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.replay.chunks import restore_chunks
+from dopamine_lm.replay.samplers import UniformSampler
+from dopamine_lm.runs.checkpoint import Checkpoint
+from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.training.agent import Agent
+from dopamine_lm.training.trainer import AgentTraining
+
+# What replay's rows and the optimizer's slots mean depends on the settings that begin with these.
+_FIXED = (
+    *(f"DQNAgent.{name}" for name in ("encoder", "memory", "image_format", "stack_size", "novelty_bonus", "optimizer")),
+    *(f"TransformerEncoder.{name}" for name in ("revision", "max_length", "trainable_layers")),
+    *("Runner.clip_rewards", "HashEncoder.", "ScratchTransformer.", "CrossEncoder.encoder", "DictEncoder.encoders"),
+    *("TextMemory.length", "Decoding.top_k", "Decoding.max_new_tokens", "Decoding.temperature"),
+)
+
+
+def fork(training: AgentTraining, source: str | os.PathLike[str], now: Settings) -> None:
+    folder, agent = RunFolder.existing(source), training.agent
+    checkpoint = folder.checkpoints.resume()
+    then, state = checkpoint.manifest["settings"], checkpoint.training().get("agent", {})
+    with located(f"Runner.fork_from, {source}"):
+        if "parts" not in state or folder.began_in_format_1():
+            raise UserError("that run is of format 1, or has an agent of your own. Runner.init_from takes its weights")
+        for name in sorted(then.keys() & now.keys()):
+            if name.rpartition("/")[2].startswith(_FIXED) and then[name] != now[name]:
+                raise UserError(f"its replay and optimizer need {name} = {then[name]}. Runner.init_from does not")
+        if training.spec and checkpoint.manifest["environment"]:
+            training.spec.require_same(EnvSpec(**checkpoint.manifest["environment"]), "the environment", "that run's")
+        agent.task.network.load(checkpoint.policy())
+        _take_learner(agent, state, has_same_loss=then["DQNAgent.loss"] == now["DQNAgent.loss"])
+        # A data set fills replay itself, and a rollout is learned from once.
+        if now["Runner.dataset"] == "None" and not hasattr(agent.replay.sampler, "rollout"):
+            agent.replay.take_over(_stored_replay(agent, checkpoint, state["replay"]))
+            if start := getattr(training.collector, "start", None):
+                start()  # again, because the lanes' first rows may have been overwritten
+
+
+def _take_learner(agent: Agent, state: dict[str, Any], has_same_loss: bool) -> None:
+    learner, saved = agent.learner, state["learner"]
+    if [tuple(each.shape) for each in learner.optimizer.variables] != [each.shape for each in saved["optimizer"]]:
+        raise UserError("its optimizer has other variables than this run's. Runner.init_from takes the weights alone")
+    learner.optimizer.set_weights(saved["optimizer"])
+    learner.sync_target()
+    if learner.target and saved["target"]:
+        learner.target.load(saved["target"])
+    if has_same_loss:
+        restore_part(learner.objective.loss, state["parts"]["loss"])
+
+
+def _stored_replay(agent: Agent, checkpoint: Checkpoint, state: dict[str, Any]) -> Replay:
+    task, settings = agent.task, checkpoint.manifest["settings"]
+    capacity = (
+        int(settings["DQNAgent.replay_capacity"]) if settings["Runner.dataset"] == "None" else state["step_count"]
+    )
+    sizes = {"num_actions": task.num_actions, "stack_size": task.stack_size, "window_length": 1}
+    replay = Replay(task.new_store(), UniformSampler(), capacity=capacity, **sizes)
+    try:
+        restore_chunks(replay, checkpoint.replay_chunks())
+    except (ValueError, KeyError) as error:
+        raise UserError(f"its replay holds states of another shape ({error})") from None
+    replay.restore(state)
+    return replay
