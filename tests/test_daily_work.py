@@ -103,7 +103,8 @@ def test_a_fork_starts_from_the_optimizer_and_replay_of_another_run(whole, tmp_p
     for part in ("optimizer", "target"):
         np.testing.assert_equal(after["agent"]["learner"][part], before["agent"]["learner"][part])
     np.testing.assert_equal(after["policy"], before["policy"])
-    assert 135 < after["agent"]["replay"]["window_count"] < 150
+    held = before["agent"]["replay"]["window_count"] - before["agent"]["replay"]["first_window"]
+    assert after["agent"]["replay"]["window_count"] == held > 100
     with pytest.raises(UserError, match=r"need Runner\.clip_rewards = False"):
         dlm.train(tmp_path / "clipped", (), forked | {"Runner.clip_rewards": True})
 

@@ -119,9 +119,9 @@ def test_a_seeded_completion_depends_on_no_neighbour_and_beta_0_is_the_untuned_m
 def test_one_prompt_is_one_row_and_temperature_0_is_greedy(tuned, monkeypatch):
     _, model = tuned
     policy, rows_read = model._sampler.policy, []
-    log_policy = policy._log_policy
+    compiled_for = policy._compiled_for
     monkeypatch.setattr(
-        policy, "_log_policy", lambda states, beta: rows_read.append(len(states.context)) or log_policy(states, beta)
+        policy, "_compiled_for", lambda rows, length: rows_read.append(rows) or compiled_for(rows, length)
     )
     (greedy,) = {model.generate("go north", temperature=0, seed=seed)[0] for seed in range(8)}
     assert "red" in greedy and set(rows_read) == {1}
