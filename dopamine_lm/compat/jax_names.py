@@ -274,7 +274,7 @@ def why_idle(agent: str, part: str, parameter: str, last: Lookup) -> str | None:
         return "Atari 100k evaluates num_eval_episodes episodes"
     if "JaxFullRainbowAgent" not in AGENT_PARTS[agent]:
         return None
-    overridden = {"JaxDQNAgent": ("network", "epsilon_fn", "seed", "loss_type")}
+    overridden: dict[str, tuple[str, ...]] = {"JaxDQNAgent": ("network", "epsilon_fn", "seed", "loss_type")}
     overridden["JaxFullRainbowAgent"] = ("network", "seed", "mse_loss") if agent == ATARI_100K else ()
     if parameter in overridden.get(part, ()):
         return f"Dopamine's {agent!r} agent does not read it"

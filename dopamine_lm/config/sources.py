@@ -34,7 +34,7 @@ def users_sources(used: Iterable[Any]) -> dict[str, bytes]:
     waiting += [sys.modules.get(environment.rpartition(":")[0])]
     waiting += [each for value in given for each in (value if isinstance(value, tuple) else [value]) if callable(each)]
     callbacks = state.received.get(("", f"{parts.MODULE}.Runner"), {}).get("callbacks", ())
-    seen, sources = set(map(id, callbacks)), {}
+    seen, sources = set(map(id, callbacks)), dict[str, bytes]()
     while waiting:
         if id(value := waiting.pop()) in seen:
             continue

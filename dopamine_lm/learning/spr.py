@@ -64,9 +64,8 @@ class SPRLoss:
         target = target or online
         future = tf.nest.map_structure(lambda each: tf.reshape(each[1:], [-1, *each.shape[2:]]), window.observations)
         goals = tf.stop_gradient(_projected(target, target(future).features))
-        spr = prediction_errors(
-            *(tf.reshape(each, [*window.valid.shape, -1]) for each in (predictions, goals)), window.valid
-        )
+        predictions, goals = (tf.reshape(each, [*window.valid.shape, -1]) for each in (predictions, goals))
+        spr = prediction_errors(predictions, goals, window.valid)
         loss += self._weight * tf.reduce_mean(batch.weights * spr)
         return loss, errors, metrics | {"spr_loss": tf.reduce_mean(spr)}
 

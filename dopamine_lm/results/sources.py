@@ -128,7 +128,8 @@ def _evaluated_runs(path: Path) -> Iterator[_Run]:
             continue
         try:
             record = json.loads(line)
-            folder, row = Path(record["base_dir"]), {"steps": int(record["steps"])}
+            folder = Path(record["base_dir"])
+            row: Metrics = {"steps": int(record["steps"])}
             scalars = {name: value for name, value in record.items() if isinstance(value, int | float)}
             row |= {f"eval_{name.removeprefix('mean_')}": scalars[name] for name in scalars.keys() - {"seed", "steps"}}
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):

@@ -109,7 +109,7 @@ def _converted(layout: Layout, raw: Any) -> Any:
     parts = {key: _converted(part, raw[key]) for key, part in layout["parts"] if part["kind"] != "text"}
     if layout["kind"] == "joined":
         return tf.concat([tf.reshape(each, [-1]) for each in parts.values()], axis=0)
-    entries = {}
+    entries: dict[str, tf.Tensor] = {}
     for key, inner in parts.items():
         entries |= {f"{key}/{name}": each for name, each in inner.items()} if type(inner) is dict else {str(key): inner}
     return entries

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context, executor
+from tensorflow.python.eager import context, execute, executor
 
 from dopamine_lm.errors import UserError
 
@@ -72,8 +72,13 @@ class Compiled:
                 return self._function(*tf.nest.pack_sequence_as(structure, inputs))
 
         trace = tf.function(unpacking, jit_compile=self._jit_compile, autograph=False).get_concrete_function(*tensors)
-        # The public call would check the tensors against the signature, which the lookup by shape has already done.
-        return functools.partial(trace._call_flat, captured_inputs=trace.captured_inputs)
+        if not self._jit_compile:
+            return lambda tensors: trace(*tensors)
+        # On a small network, the public call's checks take several times as long as XLA's work.
+        name, count, captured = trace.name.decode(), len(trace.outputs), trace.captured_inputs
+        return lambda tensors, trace=trace: execute.quick_execute(
+            name, count, tensors + captured, None, context.context()
+        )
 
 
 def _awaited(outputs: Callable[[], list[tf.Tensor]]) -> list[np.ndarray]:

@@ -31,7 +31,7 @@ class Shipment:
         homes = {selector: part.wrapped.__module__ for selector, part in state.registry.items()}
         wanted = [selector for _, selector in state.bindings if _is_importable_users(homes[selector])]
         wanted.append(f"{parts.MODULE}.create_environment")
-        bindings = {}
+        bindings: dict[Any, Any] = {}
         for selector in wanted:  # which grows
             own = {key: bound for key, bound in state.bindings.items() if key[1] == selector}
             referred = {reference.configurable.selector for reference in gin.config.iterate_references(own)}
