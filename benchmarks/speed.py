@@ -20,7 +20,8 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[1]
 WORKERS = Path(__file__).parent / "workers"
 PEER_PACKAGES = {
-    "sb3": ["torch==2.13.0", "stable-baselines3==2.9.2", "ale-py", "opencv-python-headless", "transformers"],
+    "sb3": ["torch==2.13.0", "stable-baselines3==2.9.2", "ale-py", "opencv-python-headless", "transformers", "minatar"],
+    "rejax_agents": ["rejax==0.1.3"],
     "dopamine_agents": ["dopamine-rl==4.1.2", "setuptools<76"],
 }
 DOPAMINE = [("dopamine_agents", "tf"), ("dopamine_agents", "jax")]
@@ -32,8 +33,15 @@ CONTESTS = {
     "pong_dqn": ([("ours", "1"), ("ours", "8")], DOPAMINE),
     "pong_rainbow": ([("ours", "1"), ("ours", "8")], DOPAMINE),
     "maze": ([("ours",)], [("sb3",)]),
+    "novel_text": ([("ours",)], [("sb3",)]),
+    "minatar": ([("ours",)], [("sb3",)]),
+    "cartpole_32/rejax": ([("ours",)], [("rejax_agents",)]),
+    "minatar_pqn": ([("ours",)], [("rejax_agents",)]),
+    "waiting": ([("ours", "8")], [("ours", "1")]),  # workers, on an environment that waits 5 ms a step
+    "launch": ([("ours",)], [("sb3",)]),  # the seconds to the first step, where a ratio below 1 is better
     "generation": ([("ours",)], [("sb3",)]),  # a step is a token, and the peer is transformers on PyTorch
 }
+SINCE_RELEASE = ("cartpole_32", "cartpole_1", "pong_valid", "pong_dqn", "pong_rainbow", "maze", "generation")
 SOLVE_SEEDS = range(5)
 CPU_ONLY = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
@@ -45,17 +53,19 @@ def interpreter(worker: str, peers_dir: Path) -> str:
     if not installed.exists():
         venv.create((peers_dir / worker).resolve(), symlinks=True, with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES[worker]], check=True)
+        if worker == "rejax_agents":  # rejax needs this gymnax, whose own bounds on JAX are too tight
+            subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", "gymnax==0.0.9"], check=True)
         installed.touch()
     return str(python)
 
 
 def run(peers_dir: Path, work: str, worker: str, *arguments: str) -> float:
-    command = [interpreter(worker, peers_dir), str(WORKERS / f"{worker}.py"), work, *arguments]
+    command = [interpreter(worker, peers_dir), str(WORKERS / f"{worker}.py"), work.partition("/")[0], *arguments]
     launched = time.time()
     result = subprocess.run(command, capture_output=True, text=True, env=CPU_ONLY)
     if result.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
-    figure = float(result.stdout.split()[-1]) - (launched if work == "solve" else 0)
+    figure = float(result.stdout.split()[-1]) - (launched if work in ("solve", "launch") else 0)
     print(f"  {work} {' '.join((worker, *arguments))}: {figure:.1f}", flush=True)
     return figure
 
@@ -70,7 +80,7 @@ def compare_speed(peers_dir: Path, work: str, rounds: int) -> None:
         print(
             f"{work} {' '.join(worker)}: {statistics.median(ratios):.2f}x "
             f"({', '.join(f'{ratio:.2f}' for ratio in ratios)}); "
-            f"{statistics.median(rates):.0f} against {statistics.median(best_peer):.0f} steps/s",
+            f"{statistics.median(rates):.5g} against {statistics.median(best_peer):.5g}",
             flush=True,
         )
 
@@ -122,7 +132,9 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.against:
         sys.exit(
-            compare_with_commit(options.against, [name for name in options.only if name != "solve"], options.rounds)
+            compare_with_commit(
+                options.against, [name for name in options.only if name in SINCE_RELEASE], options.rounds
+            )
         )
     for name in options.only:
         if name == "solve":

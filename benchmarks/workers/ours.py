@@ -1,4 +1,4 @@
-"""dopamine_lm, through its public functions: `ours.py WORK [LANES]` or `ours.py solve SEED`."""
+"""dopamine_lm, through its public functions: `ours.py WORK [LANES or WORKERS]` or `ours.py solve SEED`."""
 
 import sys
 import tempfile
@@ -21,6 +21,14 @@ CONFIGS = {
         "atari/rainbow.gin",
         ["QLearningLoss.double = False", "QHead.dueling = False", "QHead.noisy = False"],
     ),
+    "waiting": (CARTPOLE[0], [*CARTPOLE[1], "create_environment.wrappers = [@timed_envs.Waiting]"]),
+    "launch": (CARTPOLE[0], [*CARTPOLE[1], "create_environment.wrappers = [@timed_envs.FirstStep]"]),
+    "minatar": ("minatar/dqn.gin", []),
+    "minatar_pqn": ("minatar/pqn.gin", []),
+    "novel_text": (
+        "text/maze.gin",
+        [*PLAIN_DQN, "QHead.hidden_sizes = (64, 64)", "create_environment.name = 'timed_envs:NovelText-v0'"],
+    ),
     "maze": ("text/maze.gin", [*PLAIN_DQN, "QHead.hidden_sizes = (64, 64)"]),
 }
 
@@ -30,11 +38,11 @@ def after_iteration(metrics: dict) -> None:
     work.take_turn()
 
 
-def speed(folder: str, name: str, lanes: int | None) -> None:
+def speed(folder: str, name: str, count: int | None) -> None:
     job, (config, bindings) = work.WORK[name], CONFIGS[name]
     turns = 5 if name.startswith("pong") else 12
     settings = {
-        "Runner.num_envs": lanes or job.lanes,
+        "Runner.num_envs": job.lanes,
         "Runner.training_steps": job.warm_up_steps,
         "Runner.num_iterations": 1 + (turns if work.TAKES_TURNS else job.timed_steps // job.warm_up_steps),
         "Runner.callbacks": "[@after_iteration]",
@@ -47,6 +55,11 @@ def speed(folder: str, name: str, lanes: int | None) -> None:
         "DQNAgent.epsilon_train": work.EPSILON,
         "DQNAgent.epsilon_decay_period": 0,
     }
+    if name == "minatar_pqn":  # its config is the work
+        settings = {key: value for key, value in settings.items() if key.startswith("Runner.")}
+        settings["DQNAgent.epsilon_decay_period"] = 0
+    if count:
+        settings["Runner.num_workers" if name == "waiting" else "Runner.num_envs"] = count
     dlm.train(folder, [config], [*bindings, *(f"{name} = {value}" for name, value in settings.items())])
     rates = dlm.load_metrics(folder).steps_per_second[1:]
     print(len(rates) / (1 / rates).sum())

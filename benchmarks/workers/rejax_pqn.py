@@ -30,7 +30,7 @@ class Convolutional(DiscreteQNetwork):
         return nn.Dense(self.action_dim)(features)
 
 
-def train(steps: int, own_network: bool, key: jax.Array) -> jax.Array:
+def create(steps: int, own_network: bool) -> rejax.PQN:
     updates = steps // (LANES * ROLLOUT) * MINIBATCHES * EPOCHS
     pqn = rejax.PQN.create(
         env="Breakout-MinAtar",
@@ -48,7 +48,11 @@ def train(steps: int, own_network: bool, key: jax.Array) -> jax.Array:
     if not own_network:
         network = EpsilonGreedyPolicy(Convolutional)(hidden_layer_sizes=(), activation=None, action_dim=pqn.action_dim)
         pqn = pqn.replace(agent=network, learning_rate=optax.linear_schedule(5e-4, 0.0, updates))
-    _, (_, returns) = pqn.train(key)
+    return pqn
+
+
+def train(steps: int, own_network: bool, key: jax.Array) -> jax.Array:
+    _, (_, returns) = create(steps, own_network).train(key)
     return returns.mean(axis=1)
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import timed_envs
 import torch
 import work
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
 CHECKOUT = Path(__file__).parents[2]
@@ -21,7 +23,7 @@ class NumberedTexts(gymnasium.ObservationWrapper):
 
     def __init__(self, env: gymnasium.Env, numbers: dict[str, int]) -> None:
         super().__init__(env)
-        self.observation_space = gymnasium.spaces.Discrete(1000)
+        self.observation_space = gymnasium.spaces.Discrete(10**6)
         self._numbers = numbers
 
     def observation(self, observation: str) -> int:
@@ -58,16 +60,30 @@ class EncodedTexts(VecEnvWrapper):
         return ((self._model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)).numpy()
 
 
+class MinAtarCNN(BaseFeaturesExtractor):
+    def __init__(self, space: gymnasium.Space) -> None:
+        super().__init__(space, 16 * 8 * 8)
+        self.convolution = torch.nn.Conv2d(space.shape[-1], 16, 3)
+
+    def forward(self, boards: torch.Tensor) -> torch.Tensor:
+        return self.convolution(boards.permute(0, 3, 1, 2)).relu().flatten(1)
+
+
 def make_envs(name: str, lanes: int) -> VecEnv:
-    if name == "maze":
+    if name in ("maze", "novel_text"):
         sys.path.append(str(CHECKOUT))  # the maze needs nothing of ours installed
-        numbers = {}
-        envs = make_vec_env(lambda: NumberedTexts(gymnasium.make("dopamine_lm:dopamine_lm/Maze-v0"), numbers), lanes)
+        numbers, env_id = {}, "dopamine_lm:dopamine_lm/Maze-v0" if name == "maze" else "NovelText-v0"
+        envs = make_vec_env(lambda: NumberedTexts(gymnasium.make(env_id), numbers), lanes)
         return EncodedTexts(envs, numbers)
     if name == "pong_valid":
         protocol = {"noop_max": 0, "terminal_on_life_loss": False, "action_repeat_probability": 0.25}
         return VecFrameStack(make_atari_env("ale_py:PongNoFrameskip-v4", lanes, wrapper_kwargs=protocol), 4)
-    return make_vec_env("CartPole-v1", lanes)
+    if name == "minatar":
+        import minatar.gym
+
+        minatar.gym.register_envs()
+        return make_vec_env(lambda: gymnasium.make("MinAtar/Breakout-v1"), lanes)
+    return make_vec_env("CartPole-v1", lanes, wrapper_class=timed_envs.FirstStep if name == "launch" else None)
 
 
 def speed(name: str) -> None:
@@ -83,6 +99,7 @@ def speed(name: str) -> None:
         target_update_interval=job.target_update_period,
         exploration_initial_eps=work.EPSILON,
         exploration_final_eps=work.EPSILON,
+        policy_kwargs={"features_extractor_class": MinAtarCNN, "net_arch": [128]} if name == "minatar" else None,
         device="cpu",
     )
     stopwatch = work.Stopwatch(job)

@@ -43,12 +43,16 @@ class Display:
     def bar(self, steps: int, total: int) -> progress.Progress:
         """Returns a context manager that shows the bar."""
         self._bar.reset(self._task, completed=steps, total=total)
+        self._next_shown, self._stride = 0, min(64, total // 1000)
         return self._bar
 
     def advance_to(self, steps: int) -> None:
-        self._bar.update(self._task, completed=steps)
+        if steps >= self._next_shown:  # an update at every step would slow a small network
+            self._bar.update(self._task, completed=steps)
+            self._next_shown = steps + self._stride
 
     def iteration(self, metrics: Metrics) -> None:
+        self._bar.update(self._task, completed=metrics["steps"])
         shown = ("train_return", "eval_return", "loss", "steps_per_second")
         figures = "  ".join(f"{name} {metrics[name]:.5g}" for name in shown if metrics.get(name) is not None)
         self.say(f"iteration {metrics['iteration']}  steps {metrics['steps']}  {figures}")
