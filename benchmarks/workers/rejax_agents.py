@@ -1,4 +1,4 @@
-"""rejax, which compiles the environment too: `rejax_agents.py WORK`. Neither its compiling nor its evaluation is timed."""
+"""rejax, which compiles the environment too: `rejax_agents.py WORK`. Compiling and evaluating are not timed."""
 
 import sys
 import time
