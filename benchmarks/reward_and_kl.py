@@ -16,7 +16,6 @@ import numpy as np
 from experiments import SENTIMENT
 
 from dopamine_lm import api
-from dopamine_lm.training.configuration import Config
 
 BETAS = (0, 5, 15, 40)
 PROMPTS, MOST_DRAWS = 64, 8
@@ -25,9 +24,7 @@ FIGURES = ("mean_return", "kl", "perplexity", "distinct_1", "distinct_2", "disti
 
 def evaluate(run: str, beta: float, episodes: int) -> dict:
     settings = SENTIMENT.final_bindings | {"Decoding.beta": beta}
-    return api.evaluate(
-        run, Config.read((), [f"{name} = {value}" for name, value in settings.items()]), episodes=episodes
-    )
+    return api.evaluate(run, episodes, gin_bindings=[f"{name} = {value}" for name, value in settings.items()])
 
 
 def best_of(count: int, rewards: np.ndarray) -> dict:

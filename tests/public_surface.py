@@ -65,7 +65,7 @@ def surface():
             yield from parameters(f"gin {selector}", part.wrapped)
     yield from (f"config {name}" for name in shipped_configs())
     yield from (f"dopamine import {name}" for name in vocabulary.MODULES)
-    yield from (f"dopamine %{name}" for name in vocabulary.CONSTANTS)
+    yield from (f"dopamine %{name.removeprefix('gym_lib.')}" for name in vocabulary.CONSTANTS)
     yield from (f"dopamine @{name}" for name in vocabulary.NAMES)
     yield from (f"dopamine {part}.{name}" for part, names in vocabulary.PARTS.items() for name in names)
 

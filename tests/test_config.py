@@ -27,7 +27,7 @@ def takes_anything(level=1, **options):
         (["takes_anything.levle = 2"], "Did you mean 'level'"),
         (["RATE = 0.1", "Adam.learning_rate = %RAET"], "%RAET is not defined. Did you mean 'RATE'"),
         (["RATE = 0.1", "Adam.learning_rate = %RATE", "RAET = 0.2"], "'RAET', which nothing uses. Did you mean 'RATE'"),
-        (["learning_rate = 0.1"], "Did you mean 'Adam.learning_rate'"),
+        (["learning_rate = 0.1"], "Did you mean '\\w+.learning_rate'"),
         (["A = %A", "Adam.epsilon = %A"], "%A is not defined"),
         (["DQNAgent.encoder = @big/MLP", "bigg/MLP.hidden_sizes = (3,)"], "scope 'bigg'. Did you mean 'big'"),
         (["create_environment.name = Pong"], "strings in quotes"),

@@ -132,6 +132,7 @@ def test_old_turns_are_dropped_and_the_first_message_stays(tiny_model):
     assert chat == "[START] go open [END] [START] the blue [END] [START] go south [END] [START] the"
 
 
+@pytest.mark.full
 def test_a_turn_reads_only_its_new_end_and_gives_what_a_whole_pass_does(monkeypatch):
     changes = {"TransformerEncoder.max_length": 512, "Decoding.temperature": 0}
     dlm.load_gin_configs(ONLINE, bindings(QUESTIONS | changes))
@@ -172,6 +173,7 @@ def test_values_bootstrap_across_turns_and_a_time_limit(tiny_model, limit, disco
     assert after.prompt_state[2].any()
 
 
+@pytest.mark.full
 def test_a_partner_that_raises_is_named_and_the_run_saves_and_continues_exactly(tmp_path, monkeypatch):
     settings = bindings(QUESTIONS | {"create_environment.name": "dopamine_lm/CarDealer-v0"})
     settings.append("create_environment.kwargs = {'partner': @flaky_partner}")
@@ -210,7 +212,7 @@ def test_the_offline_losses_on_paper():
 
 @pytest.mark.parametrize(
     ("method", "lowest", "highest"),
-    [slow("cloning", 0.1, 0.45), slow("filtered_cloning", 0.7, 1), slow("monte_carlo", 0.9, 1), ("ilql", 0.9, 1)],
+    [slow("cloning", 0.1, 0.45), slow("filtered_cloning", 0.7, 1), slow("monte_carlo", 0.9, 1), slow("ilql", 0.9, 1)],
 )
 def test_each_baseline_learns_from_chat_logs(tiny_model, tmp_path, capsys, method, lowest, highest):
     """The best third of the logs opens with 'red'. Cloning copies that share, and the others find the reason."""

@@ -52,7 +52,7 @@ def built(model, changes=None):
     settings = {**SMALL, "TransformerEncoder.model_name": model, **(changes or {})}
     dlm.load_gin_configs("generation/tune.gin", bindings(settings))
     training = build_training(Generation(PROMPTS, says_the_wanted_word), 4, 0, False)
-    return training.agent, training._collector.sampler
+    return training.agent, training.collector.sampler
 
 
 def whole_pass(backbone, prompt, completion):

@@ -5,7 +5,7 @@ import json
 import threading
 
 import pytest
-from helpers import python
+from helpers import python, slow
 
 COMMIT = "a" * 40
 FILES = {"config.json": b'{"model_type": "gpt2"}', "tokenizer.json": b"{}", "model.safetensors": b"weights"}
@@ -54,6 +54,7 @@ def hub(tmp_path):
     server.server_close()
 
 
+@pytest.mark.full
 def test_a_cached_model_needs_no_hub_and_a_pinned_one_makes_no_request(hub):
     assert hub.fetch().stdout == FETCHED
     hub.status, hub.requests = 429, 0
@@ -63,7 +64,8 @@ def test_a_cached_model_needs_no_hub_and_a_pinned_one_makes_no_request(hub):
 
 
 @pytest.mark.parametrize(
-    ("status", "cause"), [(429, "too many requests"), (503, "answered 503"), ("silent", "timed out"), (None, "refused")]
+    ("status", "cause"),
+    [(429, "too many requests"), slow(503, "answered 503"), slow("silent", "timed out"), slow(None, "refused")],
 )
 def test_without_the_cache_the_real_cause_is_given(hub, status, cause):
     hub.status = status

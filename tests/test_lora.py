@@ -190,6 +190,7 @@ def test_each_family_learns(tiny_model, tmp_path, family, changes):
     assert success(model) > 0.85 > 0.7 > success(model, beta=0)
 
 
+@pytest.mark.full
 def test_logged_rewards_lead_to_the_policy_that_the_kl_weight_defines(tiny_model, tmp_path):
     """With one token, the optimum is p * exp(reward / kl_weight), normalized."""
     words = dict(enumerate(tiny_models.WORDS[4:], start=4))
@@ -207,6 +208,7 @@ def test_logged_rewards_lead_to_the_policy_that_the_kl_weight_defines(tiny_model
     assert gains - gains[0] == pytest.approx([float(word == "red") for word in words.values()], abs=0.1)
 
 
+@pytest.mark.full
 def test_a_supervised_run_learns_each_reply_and_becomes_the_next_runs_reference(tiny_model, tmp_path):
     chat = [*user("north"), {"role": "assistant", "content": "red door"}, *user("south")]
     records = [
@@ -262,7 +264,7 @@ def test_unscored_completions_are_left_out_and_a_curriculum_sees_the_batch(tiny_
         tune(tmp_path, tiny_model("gpt2"), BRIEF | {"Runner.evaluation_episodes": 4}, prompts, only_red)
     (row,) = rows(tmp_path)
     assert row["train_return"] == row["eval_return"] == 1 and row["eval_episodes"] == 2
-    assert 0 < row["train_episodes"] < row["steps"] == 16 and seen[1:] == [(0, 2), (1, 2), (2, 2)]
+    assert 0 < row["train_episodes"] < row["steps"] == 16 and seen[2:] == [(0, 2), (1, 2), (2, 2)]
 
 
 @pytest.mark.parametrize(

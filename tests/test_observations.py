@@ -254,7 +254,7 @@ def test_babyai_continues_exactly_and_its_config_names_every_encoder(tmp_path):
     assert_same_run(tmp_path / "halves", tmp_path / "whole")
     encoders = "{'direction': @MLP, 'image': @SmallCNN, 'mission': @HashEncoder}"
     assert f"DictEncoder.encoders = {encoders}" in (tmp_path / "whole/config.gin").read_text()
-    transcript = api.evaluate(tmp_path / "whole", Config(), episodes=1, transcribe=True)["transcript"]
+    transcript = next(api.evaluations(tmp_path / "whole", Config(), "latest", 1, 0, transcribe=True))["transcript"]
     assert "| mission: go to" in transcript
 
 

@@ -118,7 +118,7 @@ def test_each_method_learns_what_it_should(tmp_path, method, as_text):
     if method == "cloning":  # of the 15 held-out moves, 4 go right at the start and 1 behind the door
         drawn = [(policy.reset(), policy.act(data[0]["observations"][0], offer))[1] for _ in range(300)]
         assert drawn.count(data[0]["actions"][0]) / 300 == pytest.approx(7 / 11, abs=0.12)
-        again = api.evaluate(tmp_path / "run", Config())
+        again = dlm.evaluate(tmp_path / "run")
         assert last["eval_agreement"] == again["agreement"] == 10 / 15 and last["eval_loss"] == again["loss"]
 
 
@@ -251,7 +251,7 @@ def test_each_method_learns_tokens(tiny_model, tmp_path, config, family):
     if config == "ilql":
         cloned = dlm.load_policy(tmp_path / "run").generate(["go"] * 400, beta=0, seed=0)
         assert [cloned.count("blue") / 400, cloned.count("red") / 400] == pytest.approx([2 / 3, 1 / 3], abs=0.1)
-    again = api.evaluate(tmp_path / "run", Config())
+    again = dlm.evaluate(tmp_path / "run")
     assert again["loss"] == rows(tmp_path / "run")[-1]["eval_loss"] > 0
 
 

@@ -148,7 +148,7 @@ def test_a_save_does_not_hold_earlier_transcripts_and_tensorboard_keeps_them(tmp
     for iterations in (2, 4):
         train(tmp_path, settings | {"Runner.num_iterations": iterations})
     history = RunFolder(tmp_path).resume().training()["history"]
-    assert [bool(texts) for _, _, texts in history] == [False, False, False, True]
+    assert [bool(texts) for _, _, texts, _ in history] == [False, False, False, True]
     events = EventAccumulator(str(tmp_path / "tensorboard"), {"tensors": 0}).Reload()
     assert [event.step for event in events.Tensors("Eval/Transcript")] == [2, 4, 6, 8]
 

@@ -7,12 +7,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy_envs import Endless
 
 import dopamine_lm as dlm
-from dopamine_lm import api
 from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.config.statements import shipped_configs
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.runs.folder import RunFolder
-from dopamine_lm.training.configuration import Config
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -177,6 +175,6 @@ def test_evaluation_says_when_its_episodes_are_copies(tmp_path):
         train(tmp_path / "a", settings)
     assert len(warnings) == 1  # and not in each iteration
     with pytest.warns(RunWarning, match="rests on 2"):
-        assert api.evaluate(tmp_path / "a", Config(), episodes=6)["distinct_episodes"] == 2
+        assert dlm.evaluate(tmp_path / "a", episodes=6)["distinct_episodes"] == 2
     train(tmp_path / "b", {**settings, "create_environment.name": "CartPole-v1"})
-    assert api.evaluate(tmp_path / "b", Config(), episodes=6)["distinct_episodes"] == 6
+    assert dlm.evaluate(tmp_path / "b", episodes=6)["distinct_episodes"] == 6

@@ -53,7 +53,7 @@ class Reward:
         self._weights, self._columns = np.array([weight for weight, _ in pairs], float), columns
         self.functions = [each for _, each in pairs]
         self.terms: list[Any] = [Term(each() if inspect.isclass(each) else each, columns) for _, each in pairs]
-        names = [_name_of(each) for each in self.functions]
+        names = [_name_of(each).strip("<>") for each in self.functions]
         self._names = [
             f"{name}_{names[:i].count(name) + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)
         ]
@@ -168,7 +168,7 @@ class Term:
 
 def _name_of(function: Any) -> str:
     function = getattr(function, "func", function)
-    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 @functools.cache
