@@ -53,6 +53,7 @@ def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
     train = ["train", *files, *as_flags(experiment.bindings), "--seed", str(seed), "--base_dir", "$RUN"]
     evaluate = ["evaluate", "--episodes", str(experiment.episodes), "--checkpoint", experiment.checkpoint]
     evaluate += [*as_flags(experiment.final_bindings), "--base_dir", "$RUN"]
+    evaluate += ["--trust_code"] * (":" in experiment.environment)  # which names a module to import
     dopamine_lm(train, places)
     final = json.loads(dopamine_lm(evaluate, places))
     shown = {"RUN": "run", "DATA": "data", "WORDS": "lmrl_wordle_431.txt"}

@@ -132,7 +132,7 @@ def save_tiny(family, use, change, folder):
         given |= {"model_type": family, "vocab_size": len(tiny_models.WORDS), "torch_dtype": "float32"}
         (folder / "config.json").write_text(json.dumps(SIZES[family] | given))
     tiny_models.save_tokenizer(family, folder)
-    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast.from_pretrained(folder).save_pretrained(folder)
 
 
 def compute(name, use, folder, dtype="float32"):
@@ -140,7 +140,10 @@ def compute(name, use, folder, dtype="float32"):
     import transformers
 
     first, second = TINY_TEXTS if name in SIZES else REAL_TEXTS
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    # For a Qwen2, AutoTokenizer would put that family's own tokenizer in place of a tiny model's.
+    tokenizer = (transformers.PreTrainedTokenizerFast if name in SIZES else transformers.AutoTokenizer).from_pretrained(
+        folder
+    )
     model = model_class(name, use).from_pretrained(folder, dtype=dtype).eval()
     if use == "classify":
         has_types = getattr(model.config, "type_vocab_size", 0) > 1

@@ -66,7 +66,7 @@ def test_each_agent_learns(config):
 def test_an_encoder_learns_in_bfloat16(encoder):
     small = {
         "NatureCNN.convolutions": [(8, 4, 2), (8, 3, 2)],
-        "ImpalaCNN.channels": (4,),
+        "ImpalaCNN.channels": (8,),
         "SmallCNN.convolutions": [(4, 3)],
     }
     settings = QUICK | small | {"DQNAgent.encoder": f"@{encoder}", f"{encoder}.dtype_policy": "mixed_bfloat16"}

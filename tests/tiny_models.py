@@ -34,7 +34,7 @@ def save_decoder(family, folder, **changes):
     rng, weights = np.random.default_rng(0), {}
     for name, tensor in read_architecture(family, entries).tensors.items():
         is_gain = name.endswith("norm") and family != "gemma3_text"
-        prefix = "" if name == "output" else "model."
+        prefix = "" if name == "output" else "transformer." if family == "bloom" else "model."
         weights[prefix + tensor.name] = np.float32(is_gain + rng.normal(0, 0.3, tensor.shape))
     if family.endswith("-classifier"):
         weights["score.weight"] = np.float32(rng.normal(0, 0.3, (1, 16)))
