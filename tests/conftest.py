@@ -63,3 +63,15 @@ def edited_model(tiny_model, tmp_path):
         return folder
 
     return copy_of
+
+
+@pytest.fixture
+def ray_on_loopback(monkeypatch, tmp_path_factory):
+    """Every test that starts Ray needs this, so that Ray contacts nothing but itself."""
+    # Ray keeps its token there, and a process remembers the first one that it saw.
+    monkeypatch.setenv("HOME", str(tmp_path_factory.getbasetemp()))
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    # Even with no dashboard, that server would ask the clouds' metadata addresses where it runs.
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *args, **kwargs: None)

@@ -180,7 +180,7 @@ def test_the_command_generates_from_a_chat(tuned):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        *(slow(family, {}) for family in tiny_models.DECODERS[1:]),
+        *(slow(family, {"Runner.num_iterations": 4}) for family in tiny_models.DECODERS[1:]),
         slow("llama", {"TransformerEncoder.dtype_policy": "mixed_bfloat16", "DQNAgent.batches_per_update": 2}),
         slow("llama", {"DQNAgent.jit_compile": False, "DQNAgent.sampler": "@PrioritizedSampler", "Decoding.top_k": 10}),
     ],
@@ -244,9 +244,11 @@ def test_collected_chats_train_the_adapters_and_the_top_k_head(tiny_model, tmp_p
     }
     given = [f"--gin_bindings={each}" for each in bindings(settings)]
     assert main(["collect", "--gin_files=generation/lora.gin", *given, "--episodes=200", f"--output={data}"]) == 0
+    # The tiny tokenizer writes this token as a text that it then reads as three unknown ones.
+    data.write_text("".join(line for line in data.read_text().splitlines(keepends=True) if "[PAD]" not in line))
     logged = [episode.rewards[0] for episode in read_episodes(data)]
     settings |= {"Runner.dataset": str(data), "Runner.num_iterations": 1, "Runner.evaluation_episodes": 64}
-    train(tmp_path / "lora", settings | {"Runner.training_steps": 300}, LORA)
+    train(tmp_path / "lora", settings | {"Runner.training_steps": 900}, LORA)
     train(tmp_path / "ilql", settings | {"Decoding.top_k": 12}, ["generation/tune.gin", "offline/ilql.gin"])
     for name in ("lora", "ilql"):
         assert rows(tmp_path / name)[-1]["eval_return"] > np.mean(logged) + 0.5 * np.std(logged)

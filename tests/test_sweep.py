@@ -85,15 +85,9 @@ def test_runs_save_and_stop_with_their_sweep(tmp_path, number, status):
 
 
 @pytest.fixture
-def two_nodes(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))  # where Ray keeps its token
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on loopback
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("PYTHONPATH", process_environment()["PYTHONPATH"])
+def two_nodes(ray_on_loopback):
     from ray.cluster_utils import Cluster
 
-    # Even with no dashboard, that server would ask the clouds' metadata addresses where it runs.
-    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *args, **kwargs: None)
     cluster = Cluster()
     try:
         nodes = [cluster.add_node(num_cpus=1, num_gpus=1, node_ip_address="127.0.0.1") for _ in range(2)]

@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from helpers import CARTPOLE, TESTS, bindings, flags, process_environment, rows, slow
+from helpers import CARTPOLE, bindings, flags, process_environment, rows, slow
 from run_contents import assert_same_run
 
 import dopamine_lm as dlm
@@ -124,11 +124,10 @@ def test_rewards_are_the_same_from_workers(tiny_model, tmp_path):
 
 
 @pytest.mark.full
-def test_workers_are_actors_of_a_ray_cluster(alone, tiny_model, tmp_path):
+def test_workers_are_actors_of_a_ray_cluster(alone, tiny_model, tmp_path, ray_on_loopback):
     import ray
 
-    options = {"include_dashboard": False, "runtime_env": {"env_vars": {"PYTHONPATH": str(TESTS)}}}
-    ray.init("local", num_cpus=3, _node_ip_address="127.0.0.1", **options)
+    ray.init("local", num_cpus=3, _node_ip_address="127.0.0.1", include_dashboard=False)
     try:
         on_ray = {"Runner.num_workers": 2, "Runner.ray_address": "auto"}
         with pytest.warns(RunWarning, match="died"):
