@@ -204,6 +204,13 @@ EXPERIMENTS = {
     "minatar_breakout_as_gymnax/pqn": Experiment(
         "minatar/pqn.gin", "MinAtar/Breakout-v1", 3, 128, changes=UNEVALUATED | AS_GYMNAX
     ),
+    "minatar_breakout/pqn_bfloat16": Experiment(
+        "minatar/pqn.gin",
+        "MinAtar/Breakout-v1",
+        1,
+        128,
+        changes=UNEVALUATED | {"SmallCNN.dtype_policy": '"mixed_bfloat16"'},
+    ),
     "repeat_previous/recurrent": REPEAT_PREVIOUS,
     "repeat_previous/no_memory": replace(
         REPEAT_PREVIOUS, seeds=1, changes=REPEAT_PREVIOUS.changes | {"DQNAgent.memory": "None"}

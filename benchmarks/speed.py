@@ -37,6 +37,7 @@ CONTESTS = {
     "minatar": ([("ours",)], [("sb3",)]),
     "cartpole_32/rejax": ([("ours",)], [("rejax_agents",)]),
     "minatar_pqn": ([("ours",)], [("rejax_agents",)]),
+    "pong_valid/bfloat16": ([("ours", "8", "mixed_bfloat16")], [("ours", "8")]),
     "waiting": ([("ours", "8")], [("ours", "1")]),  # workers, on an environment that waits 5 ms a step
     "launch": ([("ours",)], [("sb3",)]),  # the seconds to the first step, where a ratio below 1 is better
     "generation": ([("ours",)], [("sb3",)]),  # a step is a token, and the peer is transformers on PyTorch

@@ -1,4 +1,4 @@
-"""dopamine_lm, through its public functions: `ours.py WORK [LANES or WORKERS]` or `ours.py solve SEED`."""
+"""dopamine_lm, through its public functions: `ours.py WORK [LANES or WORKERS [DTYPE_POLICY]]` or `ours.py solve SEED`."""
 
 import sys
 import tempfile
@@ -58,6 +58,8 @@ def speed(folder: str, name: str, count: int | None) -> None:
     if name == "minatar_pqn":  # its config is the work
         settings = {key: value for key, value in settings.items() if key.startswith("Runner.")}
         settings["DQNAgent.epsilon_decay_period"] = 0
+    if sys.argv[3:]:
+        settings["NatureCNN.dtype_policy"] = repr(sys.argv[3])
     if count:
         settings["Runner.num_workers" if name == "waiting" else "Runner.num_envs"] = count
     dlm.train(folder, [config], [*bindings, *(f"{name} = {value}" for name, value in settings.items())])
