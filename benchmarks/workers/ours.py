@@ -1,4 +1,4 @@
-"""dopamine_lm, through its public functions: `ours.py WORK [LANES or WORKERS [DTYPE_POLICY]]` or `ours.py solve SEED`."""
+"""dopamine_lm: `ours.py WORK [LANES or WORKERS [DTYPE_POLICY]]` or `ours.py solve SEED`."""
 
 import sys
 import tempfile
