@@ -247,8 +247,10 @@ def test_collected_chats_train_the_adapters_and_the_top_k_head(tiny_model, tmp_p
     # The tiny tokenizer writes this token as a text that it then reads as three unknown ones.
     data.write_text("".join(line for line in data.read_text().splitlines(keepends=True) if "[PAD]" not in line))
     logged = [episode.rewards[0] for episode in read_episodes(data)]
+    records = map(json.loads, data.read_text().splitlines())  # the defaults are for rewards from 0 to 1
+    data.write_text("\n".join(json.dumps(each | {"reward": each["reward"] - min(logged)}) for each in records))
     settings |= {"Runner.dataset": str(data), "Runner.num_iterations": 1, "Runner.evaluation_episodes": 64}
-    train(tmp_path / "lora", settings | {"Runner.training_steps": 900}, LORA)
+    train(tmp_path / "lora", settings | {"Runner.training_steps": 300}, LORA)
     train(tmp_path / "ilql", settings | {"Decoding.top_k": 12}, ["generation/tune.gin", "offline/ilql.gin"])
     for name in ("lora", "ilql"):
         assert rows(tmp_path / name)[-1]["eval_return"] > np.mean(logged) + 0.5 * np.std(logged)
