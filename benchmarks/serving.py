@@ -8,7 +8,6 @@ memory: the server's resident memory over ten times the config's length.
 """
 
 import contextlib
-import http.client
 import multiprocessing
 import re
 import statistics
@@ -24,7 +23,7 @@ import psutil
 
 import dopamine_lm as dlm
 
-CLIENTS, SECONDS, ROUNDS = 32, 4, 3
+CLIENTS, SECONDS, ROUNDS = 32, 2, 3
 TRAINING = "--gin_files=classic/dqn.gin"
 
 
@@ -69,14 +68,13 @@ def learning() -> None:
 
 
 def count_requests(url: str, asks: bool, until: float) -> int:
-    client, connection, count = dlm.PolicyClient(url), http.client.HTTPConnection(url.removeprefix("http://")), 0
+    client, count = dlm.PolicyClient(url), 0
     episode = client.start_episode()
     while time.time() < until:
         if asks:
             client.get_action(episode, [0.01, -0.2, 0.03, 0.25])
         else:
-            connection.request("GET", "/")
-            connection.getresponse().read()
+            client._exchange("GET", "", b"")
         count += 1
     client.end_episode(episode)
     return count
@@ -91,7 +89,7 @@ def rate() -> None:
 
         for name, flags in (("training", [TRAINING, *greedy]), ("no_train", ["--no_train"])):
             with serving(folder, *flags) as (_, url):
-                for _ in range(4):  # until each size of batch is compiled
+                for _ in range(5):  # until each size of batch is compiled
                     per_second(url, True)
                 pairs = [(per_second(url, True), per_second(url, False)) for _ in range(ROUNDS)]
             rounds = ", ".join(f"{actions:.0f} / {empty:.0f} = {actions / empty:.2f}" for actions, empty in pairs)

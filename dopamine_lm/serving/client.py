@@ -44,9 +44,9 @@ class PolicyClient:
         self._url, self._timeout = urllib.parse.urlsplit(address), timeout
         if self._url.scheme not in ("http", "https") or not self._url.hostname:
             raise UserError(f"The address must be a URL such as http://127.0.0.1:9900, not {address!r}.")
-        self._headers = {"Content-Type": "application/json"}
+        self._headers = f"Host: {self._url.netloc}\r\nContent-Type: application/json\r\n"
         if token := token or os.environ.get(TOKEN_VARIABLE):
-            self._headers["Authorization"] = f"Bearer {token}"
+            self._headers += f"Authorization: Bearer {token.strip()}\r\n"
         self._episodes: dict[str, _Progress] = {}
         self._local = threading.local()
 
@@ -105,7 +105,9 @@ class PolicyClient:
         return answer
 
     def _post(self, route: str, body: dict[str, Any]) -> Any:
-        status, content = self._exchange(route, json.dumps(body, default=_plain, separators=(",", ":")).encode())
+        status, content = self._exchange(
+            "POST", route, json.dumps(body, default=_plain, separators=(",", ":")).encode()
+        )
         if status == 200:
             return json.loads(content)
         message = content.decode(errors="replace")
@@ -116,19 +118,22 @@ class PolicyClient:
             raise self.EpisodeGone(message)
         raise UserError(f"{status}: {message}")
 
-    def _exchange(self, route: str, body: bytes) -> tuple[int, bytes]:
+    def _exchange(self, method: str, route: str, body: bytes) -> tuple[int, bytes]:
         """Sends the same bytes until they are answered. The server applies them once."""
         if not hasattr(self._local, "connection"):
             kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
             self._local.connection = kind(self._url.netloc, timeout=self._timeout)
         connection, deadline, pause = self._local.connection, time.monotonic() + self._timeout, 0.0
+        head = f"{method} {self._url.path.rstrip('/')}/{route} HTTP/1.1\r\n{self._headers}"
+        head += f"Content-Length: {len(body)}\r\n\r\n"
         while True:
             try:
                 # A server that refuses a large body may close the connection before it has all been sent.
                 with contextlib.suppress(BrokenPipeError):
-                    connection.request("POST", f"{self._url.path.rstrip('/')}/{route}", body, self._headers)
-                response = connection.getresponse()
-                status, content = response.status, response.read()
+                    connection.send(head.encode() + body)  # `request` would send two packets, and wake the server twice
+                with http.client.HTTPResponse(connection.sock) as response:
+                    response.begin()
+                    status, content = response.status, response.read()
                 if status != 503:
                     return status, content
                 fault = "it is stopping, or has too many connections"

@@ -18,13 +18,16 @@ from dopamine_lm.serving.listener import Listener, Refusal
 from dopamine_lm.serving.protocol import ROUTES, Call, parsed
 
 _SECONDS_BETWEEN_CHECKS = 0.1  # for a signal, while no request comes
+_SECONDS_TO_STAND_BACK = 0.01
 _SPARE_CONNECTIONS = 256
 
 
 class HttpFront:
     def __init__(self, listener: Listener, limits: Server, status: Callable[[], dict[str, Any]]) -> None:
         self._listener, self._limits, self._status = listener, limits, status
-        self._calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
+        self._arrived: list[Call] = []
+        self._batches: queue.SimpleQueue[list[Call]] = queue.SimpleQueue()
+        self._is_idle = threading.Event()  # whether the agent's thread waits for requests
         self._unanswered: set[asyncio.Future[Any]] = set()
         self._loop, self._is_stopping = asyncio.new_event_loop(), False
 
@@ -53,15 +56,26 @@ class HttpFront:
 
     def receive(self) -> list[Call]:
         """Returns all the requests that wait, or none after a short time."""
+        if self._batches.empty():
+            self._is_idle.set()
         try:
-            first = self._calls.get(timeout=_SECONDS_BETWEEN_CHECKS)
+            first = self._batches.get(timeout=_SECONDS_BETWEEN_CHECKS)
         except queue.Empty:
             return []
-        return [first, *(self._calls.get() for _ in range(self._calls.qsize()))]
+        return [*first, *(call for _ in range(self._batches.qsize()) for call in self._batches.get())]
 
     def send(self, calls: list[Call]) -> None:
         if calls:
             self._loop.call_soon_threadsafe(_release, [call.answered for call in calls])
+
+    def _hand_over(self) -> None:
+        """Stands back briefly, because two busy threads that take turns at Python's lock are slower than one."""
+        was_idle = self._is_idle.is_set()
+        self._is_idle.clear()
+        self._batches.put(self._arrived)
+        self._arrived = []
+        if was_idle:
+            self._is_idle.wait(_SECONDS_TO_STAND_BACK)
 
     def _refuse_the_rest(self) -> None:
         self._is_stopping = True
@@ -86,7 +100,9 @@ class HttpFront:
         if not self._is_stopping:
             call.answered = self._loop.create_future()
             self._unanswered.add(call.answered)
-            self._calls.put(call)
+            if not self._arrived:  # after all the requests that the loop has read by now
+                self._loop.call_soon(self._hand_over)
+            self._arrived.append(call)
             await call.answered
             self._unanswered.remove(call.answered)
         if isinstance(call.answer, dict):

@@ -72,6 +72,7 @@ def _training(
     listener: Listener, dqn: DQNAgent, clip_rewards: bool, info_keys: Sequence[str], resources: contextlib.ExitStack
 ) -> AgentTraining:
     agent, limits = dqn.online(clip_rewards), Server()
+    agent.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
     learning, playing = Learning(agent, info_keys), Playing(dqn.policy, dqn.epsilon_eval, keeps_results=True)
     if learning.most_lanes < limits.max_episodes:
         reason = f"DQNAgent.replay_capacity has room for {learning.most_lanes} open episodes"
