@@ -30,9 +30,14 @@ def test_every_shipped_config_makes_real_updates(tmp_path, config):
         "Runner.evaluation_episodes": 0,
         "DQNAgent.min_replay_history": 12,
         "DQNAgent.update_period": 4,
+        "DQNAgent.updates_per_period": 1,
         "DQNAgent.target_update_period": 99,
         "DQNAgent.batch_size": 4,
     }
+    if config.endswith("pqn.gin"):
+        del settings["DQNAgent.target_update_period"]
+    if config.endswith("bbf.gin"):
+        settings |= {"ImpalaCNN.channels": (4, 4, 4), "QHead.shared_sizes": (16,)}
     if config.startswith("agents/"):
         settings["create_environment.name"] = "CartPole-v1"
     if config.startswith("atari"):
