@@ -14,7 +14,7 @@ import gin
 import numpy as np
 
 from dopamine_lm.config import parts, state
-from dopamine_lm.config.binding import PYTHON_OBJECT
+from dopamine_lm.config.binding import PYTHON_OBJECT, signature_of
 from dopamine_lm.config.statements import Macro, Reference
 from dopamine_lm.errors import UserError, did_you_mean, warn
 
@@ -135,8 +135,7 @@ def _built_parts() -> list[state.PartKey]:
 def _defaults() -> Settings:
     defaults = {}
     for scope, selector in _built_parts():
-        part = state.registry[selector].wrapped
-        for name, parameter in inspect.signature(part.__init__ if inspect.isclass(part) else part).parameters.items():
+        for name, parameter in signature_of(state.registry[selector]).parameters.items():
             if parameter.default is not parameter.empty:
                 defaults[_name(scope, selector, name)] = render(parameter.default)
     return defaults

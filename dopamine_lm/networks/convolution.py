@@ -5,6 +5,8 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from dopamine_lm.utils.devices import accelerator_count
+
 _SLICE = 8  # the number of images whose activations fit in a core's cache
 
 
@@ -16,7 +18,7 @@ def convolve(layer: keras.layers.Conv2D, images: tf.Tensor) -> tf.Tensor:
     """
     size, stride, dtype = layer.kernel_size[0], layer.strides[0], layer.compute_dtype
     are_bytes = images.dtype == tf.uint8
-    if not layer.built or size % stride or has_accelerator():
+    if not layer.built or size % stride or accelerator_count():
         return layer(tf.cast(images, tf.float32) / (255.0 if are_bytes else 1.0))
     blocks = size // stride
     kernel = tf.reshape(layer.kernel, [blocks, stride, blocks, stride, -1, layer.filters])
@@ -37,10 +39,6 @@ def convolve(layer: keras.layers.Conv2D, images: tf.Tensor) -> tf.Tensor:
     return outputs + tf.cast(layer.bias, dtype)
 
 
-def has_accelerator() -> bool:
-    return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
-
-
 def _pad_and_crop(images: tf.Tensor, axes: tuple[int, int], layer: keras.layers.Conv2D) -> tf.Tensor:
     """Adds the layer's padding, and crops the trailing pixels that the convolution never reads."""
     size, stride = layer.kernel_size[0], layer.strides[0]
@@ -57,7 +55,7 @@ def _pad_and_crop(images: tf.Tensor, axes: tuple[int, int], layer: keras.layers.
 def in_slices(function: Callable[[tf.Tensor], tf.Tensor], batch: tf.Tensor) -> tf.Tensor:
     """Maps a function over a few slices of a batch, which a CPU's cores then work on side by side."""
     size = batch.shape[0]
-    if has_accelerator() or size is None or size <= _SLICE:
+    if accelerator_count() or size is None or size <= _SLICE:
         return function(batch)
     step = max(_SLICE, -(-size // 4))  # each slice is compiled on its own, so there are four at most
     return tf.concat([function(batch[start : start + step]) for start in range(0, size, step)], axis=0)

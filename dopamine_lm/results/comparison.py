@@ -13,7 +13,7 @@ import pandas
 from dopamine_lm.errors import UserError, did_you_mean, warn, without_controls
 from dopamine_lm.results import statistics
 from dopamine_lm.results.curves import Curve
-from dopamine_lm.runs.metrics import Metrics
+from dopamine_lm.runs.metrics import Metrics, untuned_rows
 
 _MOST_POINTS = 400  # per plotted line
 _RENAME = " -> "
@@ -84,9 +84,7 @@ def compare(curves: Sequence[Curve], metric: str | None, methods: Sequence[str],
 
 
 def _with_untuned(rows: list[Metrics]) -> list[Metrics]:
-    untuned = {name: value for name, value in (rows or [{}])[0].items() if name.startswith("untuned_")}
-    first = {"steps": 0, **{name.replace("untuned", "eval", 1): value for name, value in untuned.items()}}
-    return [first, *rows] if untuned else rows
+    return [*untuned_rows(rows[0]), *rows] if rows else []
 
 
 def _chosen(curves: Sequence[Curve], methods: Sequence[str]) -> list[Curve]:

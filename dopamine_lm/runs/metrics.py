@@ -89,6 +89,12 @@ def read_metrics(folder: RunFolder) -> list[Metrics]:
     return rows
 
 
+def untuned_rows(metrics: Metrics) -> list[Metrics]:
+    """Returns the untuned model's figures as an evaluation at step 0, or no row if there are none."""
+    untuned = {name.replace("untuned", "eval", 1): metrics[name] for name in metrics if name.startswith("untuned_")}
+    return [{"steps": 0, **untuned}] if untuned else []
+
+
 def _line(metrics: Metrics) -> bytes:
     finite = {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
     return json.dumps(finite).encode() + b"\n"
@@ -97,8 +103,7 @@ def _line(metrics: Metrics) -> bytes:
 def _in_events(entry: Entry) -> list[Entry]:
     """The untuned model's figures are drawn at step 0, and the callbacks' follow the others."""
     metrics = {name: value for name, value in entry.metrics.items() if not name.startswith("untuned_")}
-    untuned = {name.replace("untuned", "eval", 1): entry.metrics[name] for name in entry.metrics if name not in metrics}
-    first = [Entry(entry.ended_at, {"steps": 0, **untuned})] if untuned and not metrics["iteration"] else []
+    first = [Entry(entry.ended_at, row) for row in untuned_rows(entry.metrics) if not metrics["iteration"]]
     added = [Entry(entry.ended_at + 1e-3, {"steps": metrics["steps"], **entry.added})] if entry.added else []
     return [*first, entry._replace(metrics=metrics), *added]
 

@@ -23,7 +23,7 @@ from dopamine_lm.training.evaluation import Evaluation, StopCheck
 from dopamine_lm.training.plan import Plan
 from dopamine_lm.training.trainer import Training
 from dopamine_lm.utils.allocator import reusing_large_blocks
-from dopamine_lm.utils.devices import describe_device, thread_count, warn_of_unusable_gpu
+from dopamine_lm.utils.devices import accelerator_count, describe_device, thread_count, warn_of_unusable_gpu
 from dopamine_lm.utils.seeding import derive_seed
 from dopamine_lm.utils.tally import Tally
 
@@ -224,7 +224,7 @@ def _machine() -> dict[str, Any]:
     return {
         "the thread count": thread_count(),
         "the processor": " ".join([platform.machine(), *np.show_config("dicts")["SIMD Extensions"].get("found", [])]),
-        "the accelerator count": sum(device.device_type != "CPU" for device in tf.config.get_visible_devices()),
+        "the accelerator count": accelerator_count(),
         "TensorFlow": tf.__version__,
         "NumPy": np.__version__,
     }

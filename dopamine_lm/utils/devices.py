@@ -16,6 +16,10 @@ def thread_count() -> int:
     return threads or cores
 
 
+def accelerator_count() -> int:
+    return sum(device.device_type != "CPU" for device in tf.config.get_visible_devices())
+
+
 def describe_device() -> str:
     for gpu in tf.config.get_visible_devices("GPU"):
         return f"GPU 0 ({tf.config.experimental.get_device_details(gpu).get('device_name', 'unnamed')})"
