@@ -23,7 +23,7 @@ import psutil
 
 import dopamine_lm as dlm
 
-CLIENTS, SECONDS, ROUNDS = 32, 2, 3
+CLIENTS, SECONDS, ROUNDS = 32, 2, 5
 TRAINING = "--gin_files=classic/dqn.gin"
 
 
@@ -89,7 +89,7 @@ def rate() -> None:
 
         for name, flags in (("training", [TRAINING, *greedy]), ("no_train", ["--no_train"])):
             with serving(folder, *flags) as (_, url):
-                for _ in range(5):  # until each size of batch is compiled
+                for _ in range(8):  # until each size of batch is compiled
                     per_second(url, True)
                 pairs = [(per_second(url, True), per_second(url, False)) for _ in range(ROUNDS)]
             rounds = ", ".join(f"{actions:.0f} / {empty:.0f} = {actions / empty:.2f}" for actions, empty in pairs)

@@ -30,6 +30,7 @@ class Updater:
     rate_schedule: Any
     hooks: Sequence[Hook]
     rng: np.random.Generator
+    call_sizes: Sequence[int]  # the counts of updates that one call of the learner may make, largest first
     learned_up_to: int = 0  # the step count at the last call of `updating`
 
     def __post_init__(self) -> None:
@@ -43,16 +44,18 @@ class Updater:
 
         The batches are drawn before the block and the weights are not read in it, so timing changes nothing.
         """
-        (warm_up, period, updates), at_once = self.schedule, self.learner.updates_per_call
+        warm_up, period, updates = self.schedule
         since, self.learned_up_to = max(self.learned_up_to, warm_up), step
         due = (step // period - since // period) * updates if len(self.replay) else 0
         label = getattr(self.learner.objective.loss, "label_replay", None)
         returns = label(self.learner, self.replay) if label and due > 0 else None
         under_way: list[Callable[[], None]] = []
-        for done in range(0, due, at_once):
+        while due > 0:
             if len(under_way) == 2:  # one runs and one waits, which leaves the cores no gap
                 under_way.pop(0)()
-            under_way.append(self._start(min(due - done, at_once), step, metrics, returns))
+            count = next(size for size in self.call_sizes if size <= due)
+            under_way.append(self._start(count, step, metrics, returns))
+            due -= count
         yield
         for finish in under_way:
             finish()

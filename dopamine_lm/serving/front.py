@@ -68,6 +68,13 @@ class HttpFront:
         if calls:
             self._loop.call_soon_threadsafe(_release, [call.answered for call in calls])
 
+    def _gather(self, counted: int = 0) -> None:
+        """Ends a batch when a turn of the loop has brought no new request. A connection adds one at most."""
+        if len(self._arrived) > counted:
+            self._loop.call_later(0, self._gather, len(self._arrived))  # which runs after that turn's reads
+        else:
+            self._hand_over()
+
     def _hand_over(self) -> None:
         """Stands back briefly, because two busy threads that take turns at Python's lock are slower than one."""
         was_idle = self._is_idle.is_set()
@@ -100,8 +107,8 @@ class HttpFront:
         if not self._is_stopping:
             call.answered = self._loop.create_future()
             self._unanswered.add(call.answered)
-            if not self._arrived:  # after all the requests that the loop has read by now
-                self._loop.call_soon(self._hand_over)
+            if not self._arrived:
+                self._loop.call_soon(self._gather)
             self._arrived.append(call)
             await call.answered
             self._unanswered.remove(call.answered)

@@ -23,16 +23,16 @@ from dopamine_lm.training.trainer import AgentTraining
 
 
 class ClientCollector:
-    """Takes the place of the lanes. A step answers the requests that wait, and makes the updates that they made due."""
+    """Takes the place of the lanes. A step gathers a batch of requests while the agent learns, and then answers it."""
 
     def __init__(self, learning: Learning, episodes: Episodes, front: HttpFront) -> None:
         self._learning, self._episodes, self._front = learning, episodes, front
 
     def step(self) -> None:
-        calls = self._front.receive()
+        with self._learning.agent.learning():  # the answers wait for its end, so clients cannot outrun the learner
+            calls = self._front.receive()
         self._episodes.answer(calls)
         self._front.send(calls)
-        self._learning.agent.learn()  # new requests wait for this, so clients cannot outrun the learner
 
     def metrics(self) -> dict[str, int]:
         expired, self._episodes.expired = self._episodes.expired, 0
@@ -71,8 +71,7 @@ def serve_policy(policy: Policy, listener: Listener) -> None:
 def _training(
     listener: Listener, dqn: DQNAgent, clip_rewards: bool, info_keys: Sequence[str], resources: contextlib.ExitStack
 ) -> AgentTraining:
-    agent, limits = dqn.online(clip_rewards), Server()
-    agent.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
+    agent, limits = dqn.online(clip_rewards, call_sizes=[1, 2, 4, 8]), Server()
     learning, playing = Learning(agent, info_keys), Playing(dqn.policy, dqn.epsilon_eval, keeps_results=True)
     if learning.most_lanes < limits.max_episodes:
         reason = f"DQNAgent.replay_capacity has room for {learning.most_lanes} open episodes"

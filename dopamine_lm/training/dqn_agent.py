@@ -140,12 +140,15 @@ class DQNAgent:
     def steps(self) -> int:
         return self._agent.steps if self._agent else 0
 
-    def online(self, clip_rewards: bool = False) -> Agent:
-        """Returns an agent that learns from the steps that it takes."""
+    def online(self, clip_rewards: bool = False, call_sizes: Sequence[int] = ()) -> Agent:
+        """Returns an agent that learns from the steps that it takes.
+
+        Each count of updates in one call is compiled. Where the steps come unevenly, `call_sizes` limits those counts.
+        """
         replay = self._replay(self._capacity, self._sampler, self.learner)
         novelty = ActionNovelty(self._novelty_bonus) if self._novelty_bonus else None
         recorder = self.task.new_recorder(replay, self.task.new_memory, clip_rewards, novelty)
-        return self._assemble(recorder, self._schedule)
+        return self._assemble(recorder, self._schedule, call_sizes)
 
     def offline(self, observations: int, clip_rewards: bool) -> Agent:
         """Returns an agent whose replay has room for a data set. Each of its steps is one update."""
@@ -156,9 +159,10 @@ class DQNAgent:
         replay = self._replay(capacity, sampler or UniformSampler(), self.learner)
         return self.task.new_recorder(replay, self.task.new_memory, clip_rewards, None)
 
-    def _assemble(self, recorder: Recorder, schedule: UpdateSchedule) -> Agent:
+    def _assemble(self, recorder: Recorder, schedule: UpdateSchedule, call_sizes: Sequence[int] = ()) -> Agent:
         rng, rates = np.random.default_rng(derive_seed(self._seed, "agent")), self._parts["rate_schedule"]
-        updater = Updater(self.learner, recorder.replay, schedule, rates, self._hooks, rng)
+        sizes = [size for size in range(self.learner.updates_per_call, 0, -1) if size in call_sizes or not call_sizes]
+        updater = Updater(self.learner, recorder.replay, schedule, rates, self._hooks, rng, sizes)
         self._agent = Agent(self.task, self.policy, recorder, updater, self._parts, derive_seed(self._seed, "acting"))
         return self._agent
 

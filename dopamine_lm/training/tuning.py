@@ -43,10 +43,9 @@ def build_training(task: Generation, batch_size: int, seed: int, clip_rewards: b
     writing = Turns(model, decoding) if uses_lora() else Writing(model, decoding, prompts.longest)
     dqn, sampler = agent_and_sampler(writing, batch_size)
     refuse_cloning(dqn.learner.objective.loss)
-    dqn.learner.updates_per_call = 1  # each batch makes another count due, and each count would be compiled
     settings.report_ignored("DQNAgent", SAMPLING_IGNORES, "generation explores by sampling")
     task.reward.progress.max_steps = math.ceil(steps / batch_size / (1 if uses_lora() else decoding.max_new_tokens))
-    agent = dqn.online(clip_rewards)
+    agent = dqn.online(clip_rewards, call_sizes=[1])
     collector = CompletionCollector(task, prompts, writing, sampler, agent, seed)
     return AgentTraining(agent, collector, on_prompts(task, sampler), has_epsilon=False)
 
