@@ -6,39 +6,25 @@ from typing import TYPE_CHECKING, Any
 from dopamine_lm.envs import games as _games
 
 if TYPE_CHECKING:
-    from dopamine_lm.api import evaluate, load_gin_configs, load_policy, train, tune
-    from dopamine_lm.envs.factory import create_environment
-    from dopamine_lm.errors import StopTraining
-    from dopamine_lm.learning.losses import Loss
-    from dopamine_lm.networks.q_network import Encoder, TextEncoder
-    from dopamine_lm.replay.windows import Batch
-    from dopamine_lm.results.sources import load_metrics
-    from dopamine_lm.serving.client import PolicyClient
-    from dopamine_lm.tasks.classifier_reward import ClassifierReward
-    from dopamine_lm.training.dqn_agent import DQNAgent
-    from dopamine_lm.training.runner import Runner, create_runner
+    from dopamine_lm.api import evaluate as evaluate
+    from dopamine_lm.api import load_gin_configs as load_gin_configs
+    from dopamine_lm.api import load_policy as load_policy
+    from dopamine_lm.api import train as train
+    from dopamine_lm.api import tune as tune
+    from dopamine_lm.envs.factory import create_environment as create_environment
+    from dopamine_lm.errors import StopTraining as StopTraining
+    from dopamine_lm.learning.losses import Loss as Loss
+    from dopamine_lm.networks.q_network import Encoder as Encoder
+    from dopamine_lm.networks.q_network import TextEncoder as TextEncoder
+    from dopamine_lm.replay.windows import Batch as Batch
+    from dopamine_lm.results.sources import load_metrics as load_metrics
+    from dopamine_lm.serving.client import PolicyClient as PolicyClient
+    from dopamine_lm.tasks.classifier_reward import ClassifierReward as ClassifierReward
+    from dopamine_lm.training.dqn_agent import DQNAgent as DQNAgent
+    from dopamine_lm.training.runner import Runner as Runner
+    from dopamine_lm.training.runner import create_runner as create_runner
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "Batch",
-    "ClassifierReward",
-    "DQNAgent",
-    "Encoder",
-    "Loss",
-    "PolicyClient",
-    "Runner",
-    "StopTraining",
-    "TextEncoder",
-    "create_environment",
-    "create_runner",
-    "evaluate",
-    "load_gin_configs",
-    "load_metrics",
-    "load_policy",
-    "train",
-    "tune",
-]
 
 # Imported on first use, because TensorFlow takes seconds to load.
 _HOMES = {
@@ -60,6 +46,7 @@ _HOMES = {
     "train": "api",
     "tune": "api",
 }
+__all__ = list(_HOMES)
 
 _games.register()
 

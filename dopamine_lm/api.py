@@ -1,4 +1,4 @@
-"""The public functions, and those behind the commands. Each imports TensorFlow only after it has found its files."""
+"""The public functions, and what the commands share. Each imports TensorFlow only after it has found its files."""
 
 import contextlib
 import functools
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from dopamine_lm.acting.saved_policy import SavedPolicy
     from dopamine_lm.acting.tuned_model import TunedModel
-    from dopamine_lm.serving.listener import Listener
     from dopamine_lm.training.runner import Runner
     from dopamine_lm.training.saved_runs import AgentRun, WritingRun
 
@@ -111,31 +110,8 @@ def load_policy(
         checkpoint: 'latest', 'best' or the number of an iteration.
         trust_code: whether to import the modules that the run's config.gin names.
     """
-    with _opened(base_dir, checkpoint, Config(trust_code=trust_code)) as run:
+    with opened_run(base_dir, checkpoint, Config(trust_code=trust_code)) as run:
         return run.loaded()
-
-
-def generate(
-    base_dir: Path,
-    config: Config,
-    checkpoint: str,
-    texts: list[str],
-    chat: bool | None,
-    beta: float | None,
-    seed: int | None,
-    temperature: float | None,
-    max_new_tokens: int | None,
-) -> list[str]:
-    with _opened(base_dir, checkpoint, config) as run:
-        from dopamine_lm.training.saved_runs import WritingRun
-
-        if not isinstance(run, WritingRun):
-            raise UserError(f"{base_dir} holds an agent for an environment, not a tuned model. Use evaluate.")
-        report_idle_bindings()
-        if chat is None and run.has_chat_template:
-            warn("The prompt is continued as plain text. Add --chat to send it as a user's message, or --nochat.")
-        prompts = [[{"role": "user", "content": text}] if chat else text for text in texts]
-        return run.loaded().generate(prompts, beta, seed, temperature, max_new_tokens)
 
 
 def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> None:
@@ -156,29 +132,12 @@ def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> Non
             "be exported."
         )
     else:
-        with _opened(base_dir, checkpoint, config) as run:
+        with opened_run(base_dir, checkpoint, config) as run:
             from dopamine_lm.serving.saved_model import export_saved_model
 
             export_saved_model(cast("AgentRun", run).policy, path)
         if manifest["settings"].get("create_environment.wrappers", "()") not in ("()", "[]"):
             warn("The model reads observations as create_environment.wrappers give them. It holds no wrapper.")
-
-
-def serve(base_dir: Path, config: Config, has_files: bool, listener: "Listener") -> None:
-    with configured_runner(base_dir, config, has_files) as runner:
-        from dopamine_lm.serving import server
-
-        server.train_on_clients(runner, listener)
-
-
-def serve_stored(base_dir: Path, config: Config, checkpoint: str, listener: "Listener") -> None:
-    with _opened(base_dir, checkpoint, config) as run:
-        from dopamine_lm.serving import server
-        from dopamine_lm.training.saved_runs import AgentRun
-
-        if not isinstance(run, AgentRun):
-            raise UserError(f"{base_dir} tunes a model on prompts, and has no episodes. Use generate or export.")
-        server.serve_policy(run.policy, listener)
 
 
 def evaluate(
@@ -213,7 +172,7 @@ def evaluations(
         if not (root.holds_run() or folder.checkpoints.any_saved()):
             warn(f"{folder.path} has no checkpoint yet, and is left out.")
             continue
-        with _opened(folder.path, checkpoint, config) as run:
+        with opened_run(folder.path, checkpoint, config) as run:
             from dopamine_lm.training import saved_runs
 
             result = saved_runs.evaluate(run, episodes, seed, transcribe, pathlib.Path(video) if video else None)
@@ -225,30 +184,8 @@ def evaluations(
         yield result
 
 
-def collect(
-    output: Path,
-    config: Config,
-    episodes: int,
-    base_dir: Path | None = None,
-    checkpoint: str = "latest",
-    scripted: bool = False,
-    epsilon: float | None = None,
-    seed: int = 0,
-) -> dict[str, Any]:
-    path = pathlib.Path(output).expanduser()
-    if path.exists():
-        raise UserError(f"{path} exists already. Remove it, or give another --output.")
-    with _opened(base_dir, checkpoint, config) if base_dir else config.in_force() as run:
-        from dopamine_lm.training import saved_runs
-
-        summary = saved_runs.collect(run, path, episodes, seed, scripted, epsilon)
-        if not any(each.origin.file for each in config.given):  # a file's bindings for training are no mistake here
-            report_idle_bindings()
-        return summary
-
-
 @contextlib.contextmanager
-def _opened(base_dir: Path, checkpoint: str | int, config: Config) -> Iterator["AgentRun | WritingRun"]:
+def opened_run(base_dir: Path, checkpoint: str | int, config: Config) -> Iterator["AgentRun | WritingRun"]:
     folder = RunFolder.existing(base_dir)
     manifest, weights = folder.checkpoints.policy(checkpoint)
     if foreign := manifest.get("foreign_agent"):

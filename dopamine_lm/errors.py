@@ -47,6 +47,18 @@ def warn(message: str) -> None:
     warnings.warn_explicit(for_terminal(message), RunWarning, "dopamine_lm", 0, registry={})
 
 
+class WarnOnce:
+    """For what would recur at every step, in a run or in a loaded policy. Messages on one topic count as the same."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, message: str, topic: str = "") -> None:
+        if (topic or message) not in self._topics:
+            self._topics.add(topic or message)
+            warn(message)
+
+
 @contextlib.contextmanager
 def located(place: str) -> Iterator[None]:
     """Prefixes `place` to the message of any UserError raised in the block."""

@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import os
 import subprocess
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 
 import dopamine_lm as dlm
+from dopamine_lm.cli import dispatch
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.training.lane_collector import LaneCollector
 
@@ -44,6 +47,13 @@ def flags(settings):
 
 def train(folder, settings, files=("agents/dqn.gin",), seed=0):
     dlm.train(folder, files, bindings(settings), seed)
+
+
+def collect(output, episodes, *arguments):
+    """Runs the command in this process, and returns what it prints. Its errors are raised."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        dispatch._dispatch(["collect", f"--output={output}", f"--episodes={episodes}", *arguments])
+    return json.loads(printed.getvalue())
 
 
 def rows(folder):

@@ -4,17 +4,16 @@ import gzip
 import json
 
 import gymnasium
+import helpers
 import numpy as np
 import pytest
 from helpers import bindings, cli, flags
 
 import dopamine_lm as dlm
-from dopamine_lm import api
 from dopamine_lm.data import json_files
 from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.data.formats import read_episodes
 from dopamine_lm.errors import UserError
-from dopamine_lm.training.configuration import Config
 
 GOOD = {"observations": ["é", "b", "c"], "actions": ["x", "y"], "rewards": [0.0, 1.0], "terminated": True}
 LINE = json.dumps(GOOD, ensure_ascii=False)
@@ -170,8 +169,8 @@ def test_the_best_episodes_and_the_held_out_ones(tmp_path):
 
 
 def collect(path, game, episodes, scripted=False, epsilon=None):
-    given = bindings({"create_environment.name": game})
-    return api.collect(path, Config.read((), given), episodes, scripted=scripted, epsilon=epsilon)
+    options = ["--scripted"] * scripted + [f"--epsilon={epsilon}"] * (epsilon is not None)
+    return helpers.collect(path, episodes, *helpers.flags({"create_environment.name": game}), *options)
 
 
 def test_scripted_policies_and_random_moves(tmp_path):

@@ -11,7 +11,20 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from helpers import CARTPOLE, SHORT, all_transitions, bindings, cli, collecting, rows, run_steps, slow, train
+from helpers import (
+    CARTPOLE,
+    SHORT,
+    all_transitions,
+    bindings,
+    cli,
+    collect,
+    collecting,
+    flags,
+    rows,
+    run_steps,
+    slow,
+    train,
+)
 from run_contents import assert_same_run
 from toy_envs import Bandit, Endless
 
@@ -164,7 +177,7 @@ class TwoLevers(Bandit):
 
 def test_multi_discrete_actions_are_collected_and_learned(tmp_path):
     name = {"create_environment.name": "toy/TwoLevers-v0"}
-    api.collect(tmp_path / "data", Config.read((), bindings(name)), 200)
+    collect(tmp_path / "data", 200, *flags(name))
     settings = {"Runner.dataset": str(tmp_path / "data"), "Runner.num_iterations": 1, "Runner.training_steps": 320}
     train(tmp_path / "run", name | settings | {"MLP.hidden_sizes": (16,), "Adam.learning_rate": 0.01})
     policy = dlm.load_policy(tmp_path / "run")

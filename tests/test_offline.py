@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tiny_models
-from helpers import SHORT, all_transitions, bindings, collecting, live_slots, rows, slow, train
+from helpers import SHORT, all_transitions, bindings, collect, collecting, flags, live_slots, rows, slow, train
 from run_contents import assert_same_run
 
 import dopamine_lm as dlm
-from dopamine_lm import api
 from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.errors import RunWarning, UserError
@@ -21,7 +20,6 @@ from dopamine_lm.networks.distributions import Values
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.training import offline as assembly
-from dopamine_lm.training.configuration import Config
 from dopamine_lm.utils.seeding import derive_seed
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
@@ -130,8 +128,7 @@ def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, a
     from dopamine_lm.networks.hashing import HashEncoder
 
     arguments = {"update_horizon": 3, **{key: HashEncoder if v == "hash" else v for key, v in arguments.items()}}
-    given = bindings({"create_environment.name": name, "Runner.max_steps_per_episode": 9})
-    api.collect(tmp_path / "data", Config.read((), given), 1)
+    collect(tmp_path / "data", 1, *flags({"create_environment.name": name, "Runner.max_steps_per_episode": 9}))
     logged = json.loads((tmp_path / "data").read_text())
 
     def create_env():
@@ -156,7 +153,7 @@ def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, a
 def cartpole(tmp_path_factory):
     """Settings for a run on random play, and that run."""
     folder = tmp_path_factory.mktemp("cartpole")
-    api.collect(folder / "data", Config.read("classic/dqn.gin"), 30)
+    collect(folder / "data", 30, "--gin_files=classic/dqn.gin")
     settings = {**QUICK, "create_environment.name": "CartPole-v1", "MLP.hidden_sizes": (16,)}
     settings |= {"Runner.dataset": str(folder / "data"), "Runner.evaluation_episodes": 2}
     train(folder / "run", settings, ["offline/implicit.gin"])
@@ -184,7 +181,7 @@ def test_an_online_run_starts_from_an_offline_one_and_a_run_collects(cartpole, t
     train(tmp_path / "run", settings | {"Runner.init_from": str(offline), "DQNAgent.min_replay_history": 999})
     before, after = (RunFolder(run).checkpoints.policy("latest")[1] for run in (offline, tmp_path / "run"))
     assert len(after) == 4 and all(np.array_equal(weights, before[name]) for name, weights in after.items())
-    api.collect(tmp_path / "data", Config(), 1, offline)
+    collect(tmp_path / "data", 1, f"--base_dir={offline}")
     logged, policy = json.loads((tmp_path / "data").read_text()), dlm.load_policy(offline)
     assert logged["actions"] == [policy.act(observation) for observation in logged["observations"][:-1]]
 

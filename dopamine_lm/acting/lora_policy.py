@@ -47,10 +47,8 @@ class LoraPolicy:
         else:
             prompts = padded_prompts(batch, rows, close_bucket(max(len(each.prompt) for each in batch)))
             states, caches = begin(prompts, close_bucket(request.max_new_tokens))
-        first, writer = (
-            choose(states, uniforms[0], strength, request.temperature),
-            Writer(batch, rows, self.endings, request),
-        )
+        first = choose(states, uniforms[0], strength, request.temperature)
+        writer = Writer(batch, rows, self.endings, request)
         rest = writer.take_all(functools.partial(loop, uniforms, strength, request.temperature), (first[0], caches))
         for completion, (_, kl, log_likelihood) in itertools.chain(writer.take([each.numpy() for each in first]), rest):
             require_finite_logits(kl + log_likelihood)

@@ -58,10 +58,8 @@ class SavedPolicy:
         if actions is None and not (isinstance(memory := task.new_memory(), FrameStack) and len(memory.stack) == 1):
             raise UserError("This policy remembers its episode. Give one episode's observations, and its `actions`.")
         steps = list(map(self._step, observations, offers))
-        size, memories = (
-            1 if self._policy.network.core else min(_BATCH_SIZE, bucket(count, 1)),
-            self._memories(steps, actions),
-        )
+        size = 1 if self._policy.network.core else min(_BATCH_SIZE, bucket(count, 1))
+        memories = self._memories(steps, actions)
         q_values, features = [], []
         while batch := list(itertools.islice(memories, size)):
             options = self._policy.options(batch + batch[:1] * (size - len(batch)))

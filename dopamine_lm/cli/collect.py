@@ -3,16 +3,18 @@
 import contextlib
 import json
 import sys
-from typing import Any
+from pathlib import Path
 
 from absl import flags
 
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags
+from dopamine_lm.config.settings import report_idle_bindings
 from dopamine_lm.errors import UserError
 from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Write a data set: from a run, a scripted policy or random play."
+REQUIRED = ("output",)
 EXAMPLE = "dopamine-lm collect --base_dir runs/a --output episodes.jsonl --episodes 10"
 
 
@@ -28,14 +30,16 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    if not values.output:
-        raise UserError("--output is required: it names the file to write.")
     if values.base_dir and values.gin_files:
         raise UserError("A run has its own configuration. Give --base_dir or --gin_files, and not both.")
+    if (path := Path(values.output).expanduser()).exists():
+        raise UserError(f"{path} exists already. Remove it, or give another --output.")
     config = Config.read(values.gin_files, values.gin_bindings, values.trust_code)
-    options: dict[str, Any] = {
-        name: values[name].value for name in ("base_dir", "checkpoint", "scripted", "epsilon", "seed")
-    }
-    with contextlib.redirect_stdout(sys.stderr):
-        summary = api.collect(values.output, config, values.episodes, **options)
+    source = api.opened_run(values.base_dir, values.checkpoint, config) if values.base_dir else config.in_force()
+    with contextlib.redirect_stdout(sys.stderr), source as stored:
+        from dopamine_lm.training import saved_runs
+
+        summary = saved_runs.collect(stored, path, values.episodes, values.seed, values.scripted, values.epsilon)
+        if not any(each.origin.file for each in config.given):  # a file's bindings for training are no mistake here
+            report_idle_bindings()
     print(json.dumps(summary))

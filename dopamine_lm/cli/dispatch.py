@@ -12,7 +12,8 @@ import dopamine_lm
 from dopamine_lm.cli import collect, configs, evaluate, export, generate, plot, serve, settings, sweep, train
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError, did_you_mean, for_terminal
 
-# Each module has SUMMARY, EXAMPLE, define_flags and run. It imports TensorFlow or pandas only inside `run`.
+# Each module has SUMMARY, EXAMPLE, define_flags and run, and may have PATHS and REQUIRED.
+# It imports TensorFlow or pandas only inside `run`.
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
     for module in (train, evaluate, generate, export, serve, collect, sweep, plot, configs, settings)
@@ -25,11 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         try:
             _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-        except UserError as error:
-            print(f"Error: {_own_message(error)}", file=sys.stderr)
-            return 1
-        except EnvironmentCrash as error:
-            if error.__cause__:
+        except (UserError, EnvironmentCrash) as error:
+            if isinstance(error, EnvironmentCrash) and error.__cause__:
                 traceback.print_exception(error.__cause__)
             print(f"Error: {_own_message(error)}", file=sys.stderr)
             return 1
@@ -69,8 +67,9 @@ def _dispatch(arguments: list[str]) -> None:
         raise UserError(
             f"{paths[0]!r} belongs to no flag. Quote each binding, and repeat --gin_files and --gin_bindings."
         )
-    if "base_dir" in values and not values.base_dir and name != "collect":
-        raise UserError("--base_dir is required: it names the run folder.")
+    for flag in getattr(command, "REQUIRED", {"base_dir"} & set(values)):
+        if values[flag].value in (None, "", []):
+            raise UserError(f"--{flag} is required. `dopamine-lm {name} --help` has an example.")
     command.run(values, *paths)
 
 

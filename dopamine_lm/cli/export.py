@@ -4,10 +4,10 @@ from absl import flags
 
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, encodable
-from dopamine_lm.errors import UserError
 from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Write a run's policy as a SavedModel, or its tuned model as a Hugging Face folder."
+REQUIRED = ("base_dir", "output")
 EXAMPLE = "dopamine-lm export --base_dir runs/a --output model"
 
 
@@ -18,8 +18,6 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    if not values.output:
-        raise UserError("--output is required: it names the folder to make.")
     config = Config.read((), values.gin_bindings, values.trust_code)
     api.export(values.base_dir, config, values.checkpoint, values.output)
     print(encodable(f"Wrote {values.output}."))

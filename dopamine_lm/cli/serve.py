@@ -7,10 +7,11 @@ from absl import flags
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags
 from dopamine_lm.errors import UserError, import_extra
-from dopamine_lm.serving.listener import TOKEN_VARIABLE, listening
+from dopamine_lm.serving.listener import TOKEN_VARIABLE, Listener, listening
 from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Answer programs that ask for actions over HTTP, and learn from their rewards."
+REQUIRED = ("base_dir", "port")
 EXAMPLE = "dopamine-lm serve --base_dir runs/served --gin_files classic/dqn.gin --port 9900"
 
 
@@ -25,8 +26,6 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    if values.port is None:
-        raise UserError("--port is required: it names the port to listen on.")
     for flag in ("gin_files", "seed") if values.no_train else ("checkpoint",):
         if values[flag].present:
             raise UserError(f"--{flag} has no effect {'with' if values.no_train else 'without'} --no_train.")
@@ -34,7 +33,21 @@ def run(values: flags.FlagValues) -> None:
         import_extra(package, "serve")
     config = Config.read(values.gin_files, values.gin_bindings, values.trust_code).seeded(values.seed)
     with listening(values.host, values.port, os.environ.get(TOKEN_VARIABLE)) as listener:
-        if values.no_train:
-            api.serve_stored(values.base_dir, config, values.checkpoint, listener)
-        else:
-            api.serve(values.base_dir, config, bool(values.gin_files), listener)
+        (_serve_stored if values.no_train else _train)(values, config, listener)
+
+
+def _train(values: flags.FlagValues, config: Config, listener: Listener) -> None:
+    with api.configured_runner(values.base_dir, config, bool(values.gin_files)) as runner:
+        from dopamine_lm.serving import server
+
+        server.train_on_clients(runner, listener)
+
+
+def _serve_stored(values: flags.FlagValues, config: Config, listener: Listener) -> None:
+    with api.opened_run(values.base_dir, values.checkpoint, config) as stored:
+        from dopamine_lm.serving import server
+        from dopamine_lm.training.saved_runs import AgentRun
+
+        if not isinstance(stored, AgentRun):
+            raise UserError(f"{values.base_dir} tunes a model on prompts, and has no episodes. Use generate or export.")
+        server.serve_policy(stored.policy, listener)

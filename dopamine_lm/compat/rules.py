@@ -1,8 +1,7 @@
 """The kinds of rule by which a parameter of Dopamine's is translated. A string is our name for the same parameter."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from dopamine_lm.config.statements import Reference
 
@@ -13,30 +12,26 @@ class Refused(Exception):
     """Says why a value cannot be honoured."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Derived:
+class Derived(NamedTuple):
     """A parameter whose meaning depends on other bindings. The function returns our bindings, or raises Refused."""
 
     function: Callable[[Any, Lookup], dict[str, Any]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Ignored:
+class Ignored(NamedTuple):
     """A parameter that does not affect learning and is ignored, with a warning unless its value is in `harmless`."""
 
     reason: str
     harmless: tuple[Any, ...] = ()
 
 
-@dataclasses.dataclass(frozen=True)
-class Fixed:
+class Fixed(NamedTuple):
     """A parameter of which only one value is supported. Any other value is an error."""
 
     value: Any
 
 
-@dataclasses.dataclass(frozen=True)
-class OneOf:
+class OneOf(NamedTuple):
     """A parameter whose values each map to a set of our bindings. References are matched by their unqualified name."""
 
     options: dict[str, dict[str, Any]]

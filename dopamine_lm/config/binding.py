@@ -78,7 +78,9 @@ def _bind_stored(bindings: list[Binding], skipped_modules: list[str]) -> None:
 
 def _bind_checked(bindings: list[Binding]) -> None:
     macros = {binding.name: binding for binding in bindings if not binding.parameter}
-    used_macros = {macro.name for binding in bindings for macro in _macros_in(binding.value)}
+    leaves: list[Any] = []
+    map_leaves(leaves.append, [binding.value for binding in bindings])
+    used_macros = {leaf.name for leaf in leaves if isinstance(leaf, Macro)}
     for binding in bindings:
         if binding.parameter:
             try:
@@ -131,14 +133,6 @@ def _resolve_leaf(value: Any, macros: dict[str, Binding]) -> Any:
                 raise UserError(f"The macro %{name} is not defined.{did_you_mean(name, macros)}")
             return gin.config.ParserDelegate().macro(name)
     return value
-
-
-def _macros_in(value: Any) -> list[Macro]:
-    if isinstance(value, dict):
-        value = list(value.items())
-    if isinstance(value, list | tuple):
-        return [macro for item in value for macro in _macros_in(item)]
-    return [value] if isinstance(value, Macro) else []
 
 
 def _parts() -> list[Any]:

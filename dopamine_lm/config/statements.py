@@ -71,7 +71,8 @@ class Import:
 
 
 Statement = Binding | Import
-Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+File = str | os.PathLike[str]
+Files = File | Sequence[File] | None
 Bindings = str | Sequence[str] | Mapping[str, Any] | None
 
 
@@ -105,9 +106,10 @@ def read(gin_files: Files, gin_bindings: Bindings) -> list[Statement]:
     return statements
 
 
-def read_file(name: str | os.PathLike[str]) -> Iterator[Statement]:
-    """Yields the statements of a path or a shipped config, with its includes expanded."""
-    return _read_file(name, (), itertools.count(1))
+def read_file(name: File, includers: tuple[Path, ...] = (), counter: Any = None) -> Iterator[Statement]:
+    """Yields the statements of a path or a shipped config, with its includes expanded and counted."""
+    path = _locate(name, includers)
+    return _parse(read_text(path, "gin file"), str(path), (*includers, path), counter or itertools.count(1))
 
 
 def read_binding(text: str) -> Iterator[Statement]:
@@ -127,13 +129,6 @@ def _python_binding(name: str, value: Any) -> Binding:
     return Binding(
         parsed[1] or "", parsed[2], parsed[3], map_leaves(referring, value), Origin(f"the binding of {name}")
     )
-
-
-def _read_file(
-    name: str | os.PathLike[str], includers: tuple[Path, ...], includes: Iterator[int]
-) -> Iterator[Statement]:
-    path = _locate(name, includers)
-    return _parse(read_text(path, "gin file"), str(path), (*includers, path), includes)
 
 
 def _require_bounded_macros(bindings: list[Binding]) -> None:
@@ -157,7 +152,7 @@ def _require_bounded_macros(bindings: list[Binding]) -> None:
             visit(binding.value, (), 0)
 
 
-def _locate(name: str | os.PathLike[str], includers: tuple[Path, ...]) -> Path:
+def _locate(name: File, includers: tuple[Path, ...]) -> Path:
     folders = [Path(), SHIPPED]
     if includers:
         in_shipped_config = Origin("", includers[-1]).shipped
@@ -213,7 +208,7 @@ def _parse(text: str, source: str, files: tuple[Path, ...], includes: Iterator[i
                     raise UserError(
                         f"{where.label}: includes may nest {DEEPEST_NESTING} deep, and number {MOST_INCLUDES:,} in all."
                     )
-                yield from _read_file(filename, files, includes)
+                yield from read_file(filename, files, includes)
             case config_parser.ImportStatement(module, _, _, _):
                 if module.startswith("__gin__"):
                     raise UserError(

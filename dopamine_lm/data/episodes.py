@@ -6,12 +6,9 @@ import reprlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from dopamine_lm.data.chats import Prompt
+from dopamine_lm.envs.outcomes import LARGEST_FLOAT32
 from dopamine_lm.errors import UserError
-
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclasses.dataclass
@@ -40,7 +37,7 @@ class Kind(NamedTuple):
 
 ANYTHING = Kind("anything", lambda value: True)
 TEXT = Kind("a string", lambda value: isinstance(value, str))
-NUMBER = Kind("a finite number", lambda value: isinstance(value, int | float) and abs(value) <= _LARGEST_FLOAT32)
+NUMBER = Kind("a finite number", lambda value: isinstance(value, int | float) and abs(value) <= LARGEST_FLOAT32)
 FLAG = Kind("true or false", lambda value: isinstance(value, int | float) and value in (0, 1))
 WHOLE = Kind("a whole number", lambda value: NUMBER.fits(value) and value == int(value))
 ACTION = Kind(

@@ -1,8 +1,9 @@
 """Reads logged episodes from our files, LMRL-Gym's, or Minari."""
 
+import dataclasses
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +28,14 @@ _OFFER = Kind(  # checked by types alone, because a list can be long and recur a
 def read_episodes(source: Source) -> Iterator[LoggedEpisode]:
     minari = minari_dataset(source)
     records = read_records(Path(source).expanduser(), "data set", lmrl.is_step) if minari is None else _records(minari)
-    return lmrl.whole_games(_placed_episodes(records))
+    return lmrl.whole_games(itertools.starmap(_placed_episode, records))
 
 
-def _placed_episodes(records: Iterable[tuple[str, Any]]) -> Iterator[LoggedEpisode]:
-    for place, record in records:
-        with located(place):
-            if isinstance(record, list):
-                episode = lmrl.from_steps(record)
-            else:
-                episode = _episode(fields := Fields(record))
-                episode.unread_fields = fields.unread
-        episode.place = place
-        yield episode
+def _placed_episode(place: str, record: Any) -> LoggedEpisode:
+    with located(place):
+        if isinstance(record, list):
+            return dataclasses.replace(lmrl.from_steps(record), place=place)
+        return dataclasses.replace(_episode(fields := Fields(record)), place=place, unread_fields=fields.unread)
 
 
 def _episode(fields: Fields) -> LoggedEpisode:

@@ -103,21 +103,13 @@ class AtariLanes:
 
     def step(self, actions: Sequence[int | None]) -> Iterator[StepResult]:
         """Yields an outcome for each action that is not None. The other lanes play a no-op."""
-        frames, rewards, terminated, truncated, info = self._games.step(
-            np.array([action or 0 for action in actions], np.int32)
-        )
+        frames, *outcomes, info = self._games.step(np.array([action or 0 for action in actions], np.int32))
         life_lost = (info["lives"] < self._lives) & self._terminal_on_life_loss
         self._lives = info["lives"].copy()
-        for lane, action in enumerate(actions):
-            if action is not None:
+        for lane, (reward, terminated, truncated) in enumerate(zip(*outcomes, strict=True)):
+            if actions[lane] is not None:
                 lane_info = {"lives": int(self._lives[lane]), "life_lost": bool(life_lost[lane])}
-                yield (
-                    frames[lane, 0],
-                    float(rewards[lane]),
-                    bool(terminated[lane]),
-                    bool(truncated[lane]),
-                    lane_info,
-                )
+                yield frames[lane, 0], float(reward), bool(terminated), bool(truncated), lane_info
 
     def close(self) -> None:
         self._games.close()

@@ -11,7 +11,7 @@ from dopamine_lm.envs.spec import EnvSpec, canonical_actions
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
 
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def checked_step(
@@ -65,7 +65,7 @@ def checked_reward(raw: Any) -> float:
         reward = raw if type(raw) is float else float(np.asarray(raw).item())
     except (TypeError, ValueError, OverflowError):
         raise UserError(f"the reward should be one number that a float can hold, and is {reprlib.repr(raw)}") from None
-    if not abs(reward) <= _LARGEST_FLOAT32:
+    if not abs(reward) <= LARGEST_FLOAT32:
         raise UserError(f"the reward is {'NaN' if reward != reward else reward}")
     return reward
 

@@ -31,10 +31,6 @@ _LOOP_BELOW_PARAMETERS = 500_000
 _FIRST_LOSS_SCALE = 2.0**12
 
 
-class NotFinite(ArithmeticError):
-    """An update was not applied, because its loss or gradient was NaN or infinite."""
-
-
 class Learner:
     """Trains the online network and the loss's own variables. A hook may change `horizon` and `gamma`."""
 
@@ -101,7 +97,7 @@ class Learner:
         counters = np.array([self.seed, self.updates * self.batches_per_update, step], np.int64)
         wait = self._update_each.start(counters, np.array(self._base_rate * rate_factor, np.float32), samples)
         self.updates += len(samples.batch.actions) // self.batches_per_update
-        return lambda: self._result(*wait())
+        return lambda: self._result(step, *wait())
 
     def state(self) -> dict[str, Any]:
         return {
@@ -137,12 +133,17 @@ class Learner:
             return []
         return trainable
 
-    def _result(self, errors: np.ndarray, scalars: np.ndarray) -> UpdateResult:
+    def _result(self, step: int, errors: np.ndarray, scalars: np.ndarray) -> UpdateResult:
         is_finite, *columns = scalars.T
         metrics = dict(zip(self._metric_names, columns, strict=True))
         if not is_finite.all():
             loss, norm = (metrics[name][is_finite.argmin()] for name in ("loss", "gradient_norm"))
-            raise NotFinite(f"the loss is {loss} and the gradient norm {norm}")
+            raise UserError(
+                f"Training stopped at step {step}: the loss is {loss} and the gradient norm {norm}. That update was "
+                "not applied, and the checkpoints are intact. Likely causes: a learning rate that is too high, very "
+                "large rewards or observations (scale them, or set Runner.clip_rewards), float16, or a custom loss or "
+                "encoder."
+            )
         return errors, metrics
 
     def _gradients(self, counters: tf.Tensor, sample: Sample) -> Gradients:

@@ -21,12 +21,10 @@ class CloningLoss:
     """Cross-entropy on the logged action. The head's outputs are logits, which add to a language model's own."""
 
     needs_target = False
+    require_head = require_plain_values
 
     def __init__(self) -> None:
         """It has no settings."""
-
-    def require_head(self, head: Any) -> None:
-        require_plain_values(self, head)
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
@@ -42,12 +40,10 @@ class MonteCarloLoss:
     """
 
     needs_target = False
+    require_head = require_plain_values
 
     def __init__(self, cql_weight: NonNegative = 0.01) -> None:
         self._cql_weight = cql_weight
-
-    def require_head(self, head: Any) -> None:
-        require_plain_values(self, head)
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)

@@ -49,15 +49,10 @@ def _holders(value: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, keras.layers.Layer):  # Keras tracks its own variables, but not a tf.Variable
         yield from (each for each in vars(value).values() if isinstance(each, tf.Variable))
         return
-    if isinstance(value, Mapping | list | tuple):
-        children = value.values() if isinstance(value, Mapping) else value
-    else:
-        is_code = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
-        is_ours = type(value).__module__.startswith("dopamine_lm.")  # such as the learner, which is saved anyway
-        children = (
-            ()
-            if is_code or (is_ours and not getattr(value, "has_variables", False))
-            else getattr(value, "__dict__", {}).values()
-        )
-    for child in children:
+    is_code = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
+    is_ours = type(value).__module__.startswith("dopamine_lm.")  # such as the learner, which is saved anyway
+    if not isinstance(value, Mapping | list | tuple):
+        is_closed = is_code or (is_ours and not getattr(value, "has_variables", False))
+        value = {} if is_closed else getattr(value, "__dict__", {})
+    for child in value.values() if isinstance(value, Mapping) else value:
         yield from _holders(child, depth - 1)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dopamine_lm.errors import UserError
 from dopamine_lm.learning.hooks import Hook
-from dopamine_lm.learning.learner import Learner, NotFinite
+from dopamine_lm.learning.learner import Learner
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.utils.tally import Tally
 
@@ -73,14 +72,7 @@ class Updater:
         wait = learner.start_updates(sample, step, rate_factor)
 
         def finish() -> None:
-            try:
-                errors, scalars = wait()
-            except NotFinite as error:
-                raise UserError(
-                    f"Training stopped at step {step}: {error}. That update was not applied, and the checkpoints "
-                    "are intact. Likely causes: a learning rate that is too high, very large rewards or observations "
-                    "(scale them, or set Runner.clip_rewards), float16, or a custom loss or encoder."
-                ) from None
+            errors, scalars = wait()
             replay.update_priorities(slots, errors)
             for name, values in scalars.items():
                 metrics.add(name, sum(values.tolist()), count)

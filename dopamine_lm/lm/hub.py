@@ -15,12 +15,11 @@ from dopamine_lm.errors import UserError, warn
 _SECONDS_TO_ANSWER = 10
 
 
-class NotFetched(UserError):
-    is_unknown = False  # the Hub answered, and has no model of that name
+def fetch(name: str, revision: str | None, patterns: Sequence[str], vet: Callable[[Path], object], hint: str) -> Path:
+    """Returns the model's folder, named after its commit. `vet` checks config.json before the rest is downloaded.
 
-
-def fetch(name: str, revision: str | None, patterns: Sequence[str], vet: Callable[[Path], object]) -> Path:
-    """Returns the model's folder, named after its commit. `vet` checks config.json before the rest is downloaded."""
+    `hint` ends the error's message if the Hub has no model of that name.
+    """
     cached = _complete_in_cache(name, revision)
     if cached and re.fullmatch("[0-9a-f]{40}", revision or ""):  # a commit cannot have changed
         return cached
@@ -42,9 +41,9 @@ def fetch(name: str, revision: str | None, patterns: Sequence[str], vet: Callabl
                 warn(f"Using the cached {name}, at revision {cached.name}, because {_cause(error)}.")
             return cached
         at = f" at revision {revision}" if revision else ""
-        failure = NotFetched(f"The model {name!r}{at} is not a folder or in the cache, and {_cause(error)}.")
-        failure.is_unknown = isinstance(error, RepositoryNotFoundError | ValueError) or _status(error) in (403, 404)
-        raise failure from None
+        is_unknown = isinstance(error, RepositoryNotFoundError | ValueError) or _status(error) in (403, 404)
+        fault = f"The model {name!r}{at} is not a folder or in the cache, and {_cause(error)}."
+        raise UserError(fault + hint * is_unknown) from None
 
 
 def _complete_in_cache(name: str, revision: str | None) -> Path | None:

@@ -1,13 +1,14 @@
 """The language model that a run tunes, which stays frozen as the prior, and the state before each of its tokens."""
 
+import functools
 import os
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dopamine_lm.data.chats import Prompt, as_text
-from dopamine_lm.errors import UserError, warn
-from dopamine_lm.lm.backbone import Backbone, open_backbone, require_layers
+from dopamine_lm.errors import UserError, WarnOnce
+from dopamine_lm.lm.backbone import open_backbone, require_layers
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.recorded import recorded_model
@@ -39,54 +40,32 @@ class LanguageModel:
         if dtype_policy == "mixed_float16":
             raise UserError("Generation overflows in float16. Set TransformerEncoder.dtype_policy = 'mixed_bfloat16'.")
         self.frozen = trainable_layers == 0
-        self._arguments = (
-            recorded_model("TransformerEncoder", model_name, revision, use),
-            max_length,
-            dtype_policy,
-        )
-        self.backbone = open_backbone(*self._arguments, frozen=True)
+        files = recorded_model("TransformerEncoder", model_name, revision, use)
+        self.new_backbone = functools.partial(open_backbone, files, max_length, dtype_policy)
+        self.backbone = self.new_backbone(frozen=True)
         self.tokenizer = self.backbone.tokenizer
-        self._warned_of: set[str] = set()
+        self.warn_once = WarnOnce()
         self.trainable_layers = require_layers(self.backbone, trainable_layers)
         self.decoder = decoder_of(self.backbone)
         self.max_prompt_tokens = self._room_for_prompt(new_tokens)
         if top_k and top_k > self.backbone.vocabulary_size:
             raise UserError(f"Decoding.top_k is {top_k}, and the model has {self.backbone.vocabulary_size} tokens.")
 
-    def new_backbone(self) -> Backbone:
-        return open_backbone(*self._arguments)
-
     def tokenize(self, prompt: Prompt, new_tokens: int = 1) -> tuple[np.ndarray, bool]:
         """Leaves room for the run's own count of new tokens, or for `new_tokens` if that is more."""
         limit = min(self.max_prompt_tokens, self._room_for_prompt(new_tokens))
         tokens, truncated = self.tokenizer.tokenize(prompt, limit)
         self.warn_of_unknown_words("prompt", as_text(prompt), tokens)
-        if (
-            isinstance(prompt, str)
-            and "spelling" not in self._warned_of
-            and self.tokenizer.spells_special_token(prompt)
-        ):
-            self._warned_of.add("spelling")
-            warn(
-                f"The prompt {prompt[:80]!r} spells a special token, which is read as plain text. "
-                "To use the model's chat template, give a list of messages."
-            )
+        if isinstance(prompt, str) and self.tokenizer.spells_special_token(prompt):
+            fault = f"The prompt {prompt[:80]!r} spells a special token, which is read as plain text."
+            self.warn_once(f"{fault} To use the model's chat template, give a list of messages.", "spelling")
         return tokens, truncated
 
     def warn_of_unknown_words(self, role: str, text: str, tokens: np.ndarray | list[int]) -> None:
         """Warns once for prompts, and once for logged completions."""
-        if role not in self._warned_of and self.tokenizer.has_unknown_words(tokens):
-            self._warned_of.add(role)
-            warn(
-                f"The model's vocabulary lacks some of the {role} {text[-80:]!r}. In every {role}, such characters "
-                "become the unknown token. GPT-2's tokens can spell any text."
-            )
-
-    def warn_once(self, message: str) -> None:
-        """For what would recur at every turn."""
-        if message not in self._warned_of:
-            self._warned_of.add(message)
-            warn(message)
+        if self.tokenizer.has_unknown_words(tokens):
+            fate = f"In every {role}, such characters become the unknown token. GPT-2's tokens can spell any text."
+            self.warn_once(f"The model's vocabulary lacks some of the {role} {text[-80:]!r}. {fate}", role)
 
     def separator(self, prompt: np.ndarray, completion: list[int]) -> str:
         """Returns the space that decoding puts between a prompt and its completion, or nothing if a word runs on."""

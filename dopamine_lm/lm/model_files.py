@@ -113,11 +113,8 @@ def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
             )
         revision = digest
     else:
-        try:
-            folder = hub.fetch(name, revision, _FILES + _CHAT_FILES, lambda each: _vetted_config(name, each, use))
-        except hub.NotFetched as error:
-            is_misspelt = error.is_unknown and name not in KNOWN_MODELS
-            raise UserError(f"{error}{did_you_mean(name, KNOWN_MODELS) if is_misspelt else ''}") from None
+        hint = "" if name in KNOWN_MODELS else did_you_mean(name, KNOWN_MODELS)
+        folder = hub.fetch(name, revision, _FILES + _CHAT_FILES, lambda each: _vetted_config(name, each, use), hint)
         config, revision = _vetted_config(name, folder, use), folder.name
     if not any(folder.glob("model*.safetensors")):
         raise UserError(

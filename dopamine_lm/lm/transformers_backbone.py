@@ -34,6 +34,7 @@ class TransformersBackbone:
         self.width: int = getattr(self.config, family.width_key)
         self.name, self.vocabulary_size = files.name, self.config.vocab_size
         self.has_encoder = files.use is Use.GENERATE and "num_decoder_layers" in self.config.to_dict()
+        # When an encoder-decoder generates, these are the decoder's.
         self.num_layers: int = getattr(self.config, "num_decoder_layers" if self.has_encoder else family.layers_key)
         positions = (
             getattr(self.config, family.positions_key) - family.reserved_positions if family.positions_key else None
@@ -49,15 +50,18 @@ class TransformersBackbone:
         return self.model.get_input_embeddings().embeddings
 
     def hidden_states(self, tokens: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        """Maps [batch, length] to float32 [batch, length, width]. Padding goes on the right."""
         # Dropout stays off: its randomness is stateful, so no checkpoint could restore it.
         outputs = forward(self.model, input_ids=tokens, attention_mask=tf.cast(mask, tf.int32), training=False)
         return tf.cast(outputs.last_hidden_state, tf.float32)
 
     def class_logits(self, tokens: tf.Tensor, types: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        """Maps [batch, length] to a classifier's [batch, labels]. `types` tells the two texts of a pair apart."""
         segments = {"token_type_ids": types} if getattr(self.config, "type_vocab_size", 0) > 1 else {}
         return forward(self.model, input_ids=tokens, attention_mask=mask, **segments).logits
 
     def top_variables(self, layers: int | None) -> dict[str, tf.Variable]:
+        """Returns the variables of the last `layers` blocks, or with None all the model's variables."""
         family = self._files.family
         chosen = {}
         for variable in self.model.weights:

@@ -42,12 +42,7 @@ class Categorical:
     """C51 (Bellemare et al. 2017): a distribution over `num_atoms` returns from `vmin` (or -vmax) to `vmax`."""
 
     def __init__(self, num_atoms: PositiveCount = 51, vmin: float | None = None, vmax: float = 10.0) -> None:
-        vmin = -vmax if vmin is None else vmin
-        if num_atoms < 2 or vmin >= vmax:
-            raise UserError(
-                f"Categorical needs 2 or more atoms and vmin below vmax, not {num_atoms} from {vmin} to {vmax}."
-            )
-        self.width = num_atoms
+        self.width, vmin = num_atoms, _lowest("Categorical needs 2 or more atoms", num_atoms, vmin, vmax)
         self._atoms = np.linspace(vmin, vmax, num_atoms, dtype=np.float32)
 
     def values(self, logits: tf.Tensor) -> Values:
@@ -66,9 +61,7 @@ class HLGauss:
     def __init__(
         self, num_bins: PositiveCount = 51, vmin: float | None = None, vmax: float = 10.0, smoothing: Positive = 0.75
     ) -> None:
-        vmin = -vmax if vmin is None else vmin
-        if num_bins < 2 or vmin >= vmax:
-            raise UserError(f"HLGauss needs 2 or more bins and vmin below vmax, not {num_bins} from {vmin} to {vmax}.")
+        vmin = _lowest("HLGauss needs 2 or more bins", num_bins, vmin, vmax)
         self.width, bin_width = num_bins, (vmax - vmin) / num_bins
         self._centres = (vmin + bin_width * (np.arange(num_bins) + 0.5)).astype(np.float32)
         self._sigma = smoothing * bin_width
@@ -117,6 +110,13 @@ class ImplicitQuantiles:
 
     def cosines(self, fractions: tf.Tensor) -> tf.Tensor:
         return tf.cos(fractions[..., None] * (np.arange(1, self.embedding_size + 1, dtype=np.float32) * math.pi))
+
+
+def _lowest(need: str, count: int, vmin: float | None, vmax: float) -> float:
+    vmin = -vmax if vmin is None else vmin
+    if count < 2 or vmin >= vmax:
+        raise UserError(f"{need} and vmin below vmax, not {count} from {vmin} to {vmax}.")
+    return vmin
 
 
 def _midpoints(batch_size: int, count: int) -> tf.Tensor:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from dopamine_lm.config import parts
 from dopamine_lm.config.values import Count, PositiveCount
-from dopamine_lm.errors import UserError, warn
+from dopamine_lm.errors import UserError, WarnOnce
 from dopamine_lm.lm.backbone import open_backbone, require_layers
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL
@@ -49,14 +49,10 @@ class TransformerEncoder(keras.layers.Layer):
         self.frozen = trainable_layers == 0
         # The policy tells the learner whether to scale the loss, which a frozen model does not need.
         super().__init__(dtype="float32" if self.frozen else dtype_policy, autocast=False)
-        self.backbone = open_backbone(
-            recorded_model("TransformerEncoder", model_name, revision, Use.ENCODE),
-            max_length,
-            dtype_policy,
-            self.frozen,
-        )
+        files = recorded_model("TransformerEncoder", model_name, revision, Use.ENCODE)
+        self.backbone = open_backbone(files, max_length, dtype_policy, self.frozen)
         self.trainable_layers = require_layers(self.backbone, trainable_layers)
-        self._has_warned = False
+        self._warn_once = WarnOnce()
         self.standardize = Standardize(adapts=self.frozen)
         self._embed_batch = tf.function(self._embed, [tf.TensorSpec([None, None], tf.int32)], autograph=False)
 
@@ -108,11 +104,8 @@ class TransformerEncoder(keras.layers.Layer):
 
     def _is_legible(self, text: str, tokens: np.ndarray) -> bool:
         is_legible = not self.backbone.tokenizer.has_unknown_words(tokens)
-        if not is_legible and not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"The model's vocabulary lacks some of {text[-80:]!r}. Such texts "
-                f"{'are told apart by a hash, without their meaning' if self.frozen else 'can look the same to it'}. "
-                f"For other languages, set TransformerEncoder.model_name = '{MULTILINGUAL_MODEL}'."
-            )
+        if not is_legible:
+            fate = "are told apart by a hash, without their meaning" if self.frozen else "can look the same to it"
+            advice = f"For other languages, set TransformerEncoder.model_name = '{MULTILINGUAL_MODEL}'."
+            self._warn_once(f"The model's vocabulary lacks some of {text[-80:]!r}. Such texts {fate}. {advice}", "unk")
         return is_legible

@@ -8,9 +8,8 @@ from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.chunks import oldest_first
 from dopamine_lm.runs.checkpoint import Chunks
 
-Transition = tuple[
-    list[int], int, int, float, bool
-]  # the stack of slots, the slot it ends at, action, return, terminal
+# The stack of slots, the slot that it ends at, the action, the return, and whether it is terminal.
+Transition = tuple[list[int], int, int, float, bool]
 
 
 def restore_format_1(replay: Replay, state: dict[str, Any], chunks: Chunks, gamma: float) -> None:

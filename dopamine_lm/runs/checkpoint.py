@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lz4.frame
 import numpy as np
@@ -15,6 +15,14 @@ from dopamine_lm.runs import files
 
 MANIFEST, POLICY, TRAINING = "manifest.json", "policy.safetensors", "training.safetensors"
 Chunks = Mapping[str, Callable[[], dict[str, Any]]]  # maps a replay chunk's name to a function that returns its rows
+
+
+class Snapshot(NamedTuple):
+    """What an agent gives to be saved."""
+
+    policy: dict[str, np.ndarray]
+    state: dict[str, Any]
+    chunks: Chunks
 
 
 class Damaged(Exception):

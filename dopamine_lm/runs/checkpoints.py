@@ -19,14 +19,7 @@ T = TypeVar("T")
 
 _REPLAY = "replay"
 _OWN_FILE = re.compile(rf"(\d+|{_REPLAY})/\w[\w.-]*")  # the only paths that a manifest may ask to delete
-_BEFORE_THE_FIRST: dict[str, Any] = {
-    "chunks": {},
-    "checksums": {},
-    "best": None,
-    "kept": [],
-    "needs": [],
-    "guards": [],
-}
+_BEFORE_THE_FIRST: dict[str, Any] = {"chunks": {}, "best": None, "kept": [], "needs": [], "guards": []}
 
 
 class Checkpoints:

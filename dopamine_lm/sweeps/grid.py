@@ -70,13 +70,9 @@ class Plan:
         lists: dict[str, Any] = {}
         for key in keys:
             value, kind = written.get(key, []), Sequence[Count] if key == "seeds" else Sequence[str]
-            lists[key] = checked(f"In {path}, {key}", kind, [value] if isinstance(value, str) else value)
-        return Plan(
-            (*lists["gin_files"], *self.gin_files),
-            (*lists["gin_bindings"], *self.gin_bindings),
-            (*lists["grid"], *self.grid),
-            self.seeds or lists["seeds"],
-        )
+            in_file = checked(f"In {path}, {key}", kind, [value] if isinstance(value, str) else value)
+            lists[key] = (self.seeds or in_file) if key == "seeds" else (*in_file, *getattr(self, key))
+        return Plan(**lists)
 
     def jobs_after(self, path: Path, base_dir: Path) -> list[Job]:
         plan = self.after(path)

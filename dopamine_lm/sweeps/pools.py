@@ -4,21 +4,12 @@ import concurrent.futures
 import os
 import threading
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.sweeps.grid import Job
 from dopamine_lm.sweeps.worker import SECONDS_TO_SAVE, Ending, attempt
 from dopamine_lm.workers.cluster import connect_to_ray
-
-
-class Pool(Protocol):
-    def submit(self, job: Job) -> concurrent.futures.Future[Ending]: ...
-
-    def ending(self, future: concurrent.futures.Future[Ending]) -> Ending: ...
-
-    def close(self) -> None:
-        """Tells the runs in progress to save and stop."""
 
 
 class LocalPool:
@@ -34,6 +25,7 @@ class LocalPool:
         return future.result()
 
     def close(self) -> None:
+        """Tells the runs in progress to save and stop."""
         self._executor.shutdown(wait=False, cancel_futures=True)
         self._stop.set()
         self._executor.shutdown()
@@ -71,3 +63,6 @@ class RayPool:
                 self._ray.cancel(task)
         concurrent.futures.wait(self._tasks, SECONDS_TO_SAVE)
         self._ray.shutdown()
+
+
+Pool = LocalPool | RayPool

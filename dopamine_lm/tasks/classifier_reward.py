@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.data.chats import Prompt, as_text
-from dopamine_lm.errors import UserError, warn
+from dopamine_lm.errors import UserError, WarnOnce, warn
 from dopamine_lm.lm.backbone import open_backbone
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import SENTIMENT_MODEL
@@ -62,7 +62,7 @@ class ClassifierReward:
         if legacy.format_1.get():
             warn("ClassifierReward may score otherwise than when this run began. docs/run_folder.md says when.")
         self._scores = tf.function(self._score, [tf.TensorSpec([None, 2, None], tf.int32)], autograph=False)
-        self._has_warned = False
+        self._warn_once = WarnOnce()
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[float]:
         return [scores[self._label] for scores in self.of_each_label(prompts, completions)]
@@ -90,9 +90,8 @@ class ClassifierReward:
             text = _joined(prompt, as_text(completion)) if self._with_prompt else as_text(completion)
             tokens, truncated = tokenizer.tokenize(text)
             types = np.zeros_like(tokens)
-        if truncated and not self._has_warned:
-            self._has_warned = True
-            warn(f"ClassifierReward reads {limit} tokens, and a longer text loses its beginning.")
+        if truncated:
+            self._warn_once(f"ClassifierReward reads {limit} tokens, and a longer text loses its beginning.")
         return np.stack([tokens, types])
 
     def _score(self, inputs: tf.Tensor) -> tf.Tensor:

@@ -55,7 +55,6 @@ class Generation:
         columns = dict.fromkeys(name for row in (*self.train, *self.evaluation) for name in row if name != "prompt")
         self._columns = list(columns)
         self.reward = Reward(reward_fn, self._columns)
-        self._has_warned = False
 
     def try_reward(self) -> list[float | None]:
         rows = [self.train[index % len(self.train)] for index in range(3)]
@@ -65,9 +64,7 @@ class Generation:
         """Has the user's own functions called in workers from now on, once for each completion."""
         together = self.try_reward()
         for index, function in enumerate(self.reward.functions):
-            if not getattr(function, "__module__", "").startswith(
-                "dopamine_lm."
-            ):  # ours need the whole batch, and all cores
+            if not getattr(function, "__module__", "").startswith("dopamine_lm."):  # ours need the batch, and all cores
                 self.reward.terms[index] = WorkerTerm(workers, function, self._columns, index)
         if not np.allclose(np.array(together, float), np.array(self.try_reward(), float), equal_nan=True):
             warn(
@@ -81,8 +78,7 @@ class Generation:
         }
         with separators.set_to(between):
             rewards = self.reward(rows, [each.text for each in completions], [each.tokens for each in completions])
-        if None in rewards and not self._has_warned:
-            self._has_warned = True
+        if None in rewards:
             warn("For some completions, every reward function returned None. They are not learned from, or counted.")
         return rewards
 

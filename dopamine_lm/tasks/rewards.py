@@ -19,14 +19,13 @@ import numpy as np
 from dopamine_lm.context import ContextValue
 from dopamine_lm.data.chats import as_completion, as_text
 from dopamine_lm.data.prompts import Row
+from dopamine_lm.envs.outcomes import LARGEST_FLOAT32
 from dopamine_lm.errors import EnvironmentCrash, UserError, described
 from dopamine_lm.tasks.reward_arguments import OF_TRL, match_arguments
 from dopamine_lm.utils.tally import Tally
 
 # While completions are scored, maps each (prompt, completion) to the separator that joins them into readable text.
 separators: ContextValue[Mapping[tuple[str, str], str]] = ContextValue({})
-
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclasses.dataclass
@@ -158,7 +157,7 @@ class Term:
             given = f"{len(values)} rewards" if values.ndim == 1 else f"the shape {values.shape}"
             raise UserError(f"{self._name} returned the wrong length: {given} for {len(rows)} completions.")
         values = values.astype(np.float64).ravel()
-        for index in np.flatnonzero(~(np.abs(values) <= _LARGEST_FLOAT32)).tolist():
+        for index in np.flatnonzero(~(np.abs(values) <= LARGEST_FLOAT32)).tolist():
             raise UserError(
                 f"{self._name} returned {'NaN' if np.isnan(values[index]) else values[index]} for the prompt "
                 f"{reprlib.repr(as_text(rows[index]['prompt']))} and the completion {completions[index]!r}."

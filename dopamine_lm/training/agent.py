@@ -1,6 +1,7 @@
 """An agent in training: its policy acts, its recorder fills replay, and its updater learns from replay."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,25 +18,21 @@ from dopamine_lm.tasks.task import Task
 from dopamine_lm.utils.tally import Tally
 
 
+@dataclasses.dataclass(eq=False)
 class Agent:
-    """`parts` holds, by role, the loss, the exploration rule, the hooks and whatever else may have state to save."""
+    task: Task
+    policy: Policy
+    recorder: Recorder
+    updater: Updater
+    parts: Mapping[str, Any]  # by role: the loss, the exploration rule, the hooks and whatever else may have state
+    noise_seed: int
 
-    def __init__(
-        self,
-        task: Task,
-        policy: Policy,
-        recorder: Recorder,
-        updater: Updater,
-        parts: Mapping[str, Any],
-        noise_seed: int,
-    ) -> None:
-        self.steps = 0
+    def __post_init__(self) -> None:
+        self.steps, self.exploration = 0, self.parts["exploration"]
+        self.learner, self.replay, self.rng = self.updater.learner, self.updater.replay, self.updater.rng
         self.tally = Tally()  # the learner's metrics since the last iteration
         self.episodes = Tally()  # the returns and lengths of the episodes that ended since then
         self.samples: list[dict[str, Any]] = []  # the texts that have been scored, and not logged yet
-        self.task, self.policy, self.recorder, self.exploration = task, policy, recorder, parts["exploration"]
-        self.learner, self.replay, self.rng = updater.learner, recorder.replay, updater.rng
-        self._updater, self._parts, self._noise_seed = updater, parts, noise_seed
 
     def begin(self, lane: int, first: TimeStep) -> None:
         if hasattr(self.exploration, "begin_episode"):
@@ -46,7 +43,7 @@ class Agent:
     def act(self) -> list[Any]:
         """Returns an action for each lane."""
         try:
-            return self.policy.act(self.recorder.memories, self.exploration, self.rng, self.steps, self._noise_seed)[0]
+            return self.policy.act(self.recorder.memories, self.exploration, self.rng, self.steps, self.noise_seed)[0]
         except UserError as error:
             raise UserError(f"Training stopped at step {self.steps}: {error}") from None
 
@@ -57,7 +54,7 @@ class Agent:
 
     def learning(self) -> contextlib.AbstractContextManager[None]:
         """Makes the updates that are due, while the block steps the lanes."""
-        return self._updater.updating(self.steps, self.tally)
+        return self.updater.updating(self.steps, self.tally)
 
     def learn(self) -> None:
         with self.learning():
@@ -67,23 +64,23 @@ class Agent:
         """Returns everything but the online weights and replay's rows."""
         return {
             "steps": self.steps,
-            "learned_up_to": self._updater.learned_up_to,
+            "learned_up_to": self.updater.learned_up_to,
             "rng": self.rng.bit_generator.state,
             "tally": self.tally.state(),
             "learner": self.learner.state(),
-            "parts": {role: state_of(part) for role, part in self._parts.items()},
+            "parts": {role: state_of(part) for role, part in self.parts.items()},
             **self.recorder.state(),
         }
 
     def restore(self, state: dict[str, Any], replay_chunks: Chunks) -> None:
-        self.steps, self._updater.learned_up_to = state["steps"], state["learned_up_to"]
+        self.steps, self.updater.learned_up_to = state["steps"], state["learned_up_to"]
         self.rng.bit_generator.state = state["rng"]
         self.tally = Tally(state["tally"])
         self.learner.restore(state["learner"])
         if "parts" in state:
             restore_chunks(self.replay, replay_chunks)
             self.replay.restore(state["replay"])
-            for role, part in self._parts.items():
+            for role, part in self.parts.items():
                 restore_part(part, state["parts"][role])
         else:
             restore_format_1(self.replay, state["replay"], replay_chunks, self.learner.gamma)

@@ -116,12 +116,8 @@ class Assembly:
         for name in ("init_from", "fork_from"):
             if getattr(plan, name) is not None:
                 raise UserError(f"Runner.{name} cannot set the weights of {whose}. Set it to None.")
-        for name, is_set in (
-            ("num_envs", plan.num_envs > 1),
-            ("checkpoint_period", plan.checkpoint_period),
-            ("keep_every", plan.keep_every),
-        ):
-            if is_set:
+        for name, unset in {"num_envs": 1, "checkpoint_period": None, "keep_every": None}.items():
+            if getattr(plan, name) != unset:
                 warn(f"Runner.{name} has no effect: {whose} plays on one lane, and saves itself once an iteration.")
         parts.record("Runner", "num_envs", 1)
         evaluation_lanes = evaluation_lanes and evaluation_lanes.first_alone()

@@ -11,7 +11,7 @@ from dopamine_lm.acting.policy import Policy
 from dopamine_lm.envs.lanes import Episode, Lanes
 from dopamine_lm.envs.outcomes import logged_info
 from dopamine_lm.envs.time_step import TimeStep
-from dopamine_lm.errors import warn
+from dopamine_lm.errors import WarnOnce
 from dopamine_lm.tasks.transcript import Transcript
 from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.value_check import ValueCheck
@@ -47,17 +47,16 @@ class Evaluation(NamedTuple):
         """Counts the episodes that differ, or is None if none was played in an environment."""
         return len({outcome.trajectory for outcome in self.outcomes} - {None}) or None
 
-    def warn_of_copies(self) -> bool:
-        """Warns if more than half of the episodes repeat another one step for step. Returns whether it did."""
+    def warn_of_copies(self, warn_once: WarnOnce) -> None:
+        """Warns if more than half of the episodes repeat another one step for step."""
         distinct, played = self.distinct_episodes, len(self.outcomes)
-        if distinct is None or 2 * distinct >= played:
-            return False
-        warn(
-            f"{played - distinct} of {played} evaluation episodes are exact copies of another, so the mean return "
-            f"rests on {distinct}. Let the seed vary the episodes (on Atari, with 'noop_max' or 'sticky_actions' in "
-            "create_environment.eval_kwargs), or evaluate fewer."
-        )
-        return True
+        if distinct and 2 * distinct < played:
+            warn_once(
+                f"{played - distinct} of {played} evaluation episodes are exact copies of another, so the mean return "
+                f"rests on {distinct}. Let the seed vary the episodes (on Atari, with 'noop_max' or 'sticky_actions' "
+                "in create_environment.eval_kwargs), or evaluate fewer.",
+                topic="copies",
+            )
 
 
 class Watcher(Protocol):

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.config.settings import Settings
-from dopamine_lm.errors import TurnCrash, warn
+from dopamine_lm.errors import TurnCrash, WarnOnce, warn
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.metrics import Entry, History, Metrics, MetricsLog
@@ -41,7 +41,7 @@ class Experiment:
         self._stopped_under: int | None = None  # the num_iterations of a run that a callback has stopped
         self._training_seconds = 0.0  # in this iteration
         self._saved_at = 0  # in steps
-        self._warned_of_copies = False
+        self._warn_once = WarnOnce()
 
     @property
     def finished(self) -> bool:
@@ -117,12 +117,8 @@ class Experiment:
         training, period = self._training, self._plan.checkpoint_period
         until = training.iteration_end(len(self._history), self._iteration_began_at, self._plan.training_steps)
         if self._untuned is None:
-            figures = self._evaluate(0, check)[0]
-            self._untuned = (
-                {name.replace("eval", "untuned", 1): figures[name] for name in figures}
-                if self._plan.most_evaluation_episodes
-                else {}
-            )
+            figures = self._evaluate(0, check)[0] if self._plan.most_evaluation_episodes else {}
+            self._untuned = {name.replace("eval", "untuned", 1): figures[name] for name in figures}
         if training.steps < until:
             check()
             if period and training.steps // period > self._saved_at // period:
@@ -144,7 +140,7 @@ class Experiment:
     def _end_iteration(self, check: StopCheck) -> None:
         iteration, steps = len(self._history), self._training.steps
         evaluated, evaluation = self._evaluate(iteration, check)
-        self._warned_of_copies = self._warned_of_copies or evaluation.warn_of_copies()
+        evaluation.warn_of_copies(self._warn_once)
         metrics = {
             "iteration": iteration,
             "steps": steps,
@@ -202,8 +198,10 @@ class Experiment:
             "history": self._history,
             "training_seconds": self._training_seconds,
             "machine": _machine(),
+            "untuned": self._untuned,
+            "stopped_under": self._stopped_under,
+            "samples": self._samples.state(),
         }
-        progress |= {"untuned": self._untuned, "stopped_under": self._stopped_under, "samples": self._samples.state()}
         is_new = finished and not is_again  # a policy is kept, or is the best, once
         with self._folder.writing():
             snapshot = training.snapshot(len(self._history) - 1, checkpoints.saved_chunks)

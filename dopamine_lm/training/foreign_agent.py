@@ -8,10 +8,9 @@ from typing import Any
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import UserError, located
 from dopamine_lm.runs import bundles
-from dopamine_lm.runs.checkpoint import Checkpoint
+from dopamine_lm.runs.checkpoint import Checkpoint, Snapshot
 from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.training.evaluation import EpisodeResult, Evaluation, StopCheck
-from dopamine_lm.training.trainer import Snapshot
 from dopamine_lm.utils.seeding import derive_seed
 from dopamine_lm.utils.tally import Tally
 

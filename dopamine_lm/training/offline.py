@@ -1,18 +1,14 @@
 """Builds the parts of a run that learns from a data set."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
-
-import numpy as np
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 from dopamine_lm.acting.decoding import padded_length
 from dopamine_lm.acting.exploration import EPSILON_GREEDY_SETTINGS
-from dopamine_lm.acting.recorder import Recorder
 from dopamine_lm.acting.top_k_policy import TopKPolicy
 from dopamine_lm.config import settings
 from dopamine_lm.data.dataset import Dataset, Subset
-from dopamine_lm.data.episodes import LoggedEpisode
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import Unbound, UserError
 from dopamine_lm.learning.offline_losses import CloningLoss
@@ -43,13 +39,9 @@ _ONLY_ONLINE = (
 T = TypeVar("T")
 
 
-class Filler(Protocol):
-    """Turns logged episodes into steps of replay."""
-
-    steps_per_action: int  # at most
-
-    def fill(self, recorder: Recorder, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
-        """Returns for each transition whether the policy can take its action. In data that trains, it always can."""
+# Each turns logged episodes into steps of replay, `steps_per_action` at most. Its `fill` returns for each transition
+# whether the policy can take its action. In data that trains, it always can.
+Filler = StepFiller | TokenFiller | TurnFiller | DialogueFiller
 
 
 class OfflineSetup(NamedTuple):
@@ -127,7 +119,8 @@ def _with_room_for(subset: Subset, setup: OfflineSetup, make: Callable[[int, boo
     try:
         return make(subset.episodes + subset.transitions * setup.filler.steps_per_action, setup.clip_rewards)
     except TooLarge as error:
-        raise UserError(f"{error.figures} Replay holds the whole data set, so use a smaller one.") from None
+        figures = str(error).partition(". ")[0]
+        raise UserError(f"{figures}. Replay holds the whole data set, so use a smaller one.") from None
 
 
 class DatasetCollector:

@@ -6,11 +6,11 @@ The run's configuration must be in force during every call.
 import contextlib
 from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dopamine_lm.acting.decoding import Decoding, Sampler
+from dopamine_lm.acting.decoding import Decoding
 from dopamine_lm.acting.policy import Policy
 from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.acting.tuned_model import TunedModel
@@ -20,7 +20,7 @@ from dopamine_lm.envs.factory import for_evaluation, for_video
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.outcomes import logged_info
 from dopamine_lm.envs.spec import EnvSpec
-from dopamine_lm.errors import Unbound, UserError, warn
+from dopamine_lm.errors import Unbound, UserError, WarnOnce, warn
 from dopamine_lm.lm.export import export_merged
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.recorded import recorded_model
@@ -42,11 +42,10 @@ from dopamine_lm.utils.seeding import derive_seed, seeded
 _DEFAULT_EPISODES = 10  # for a run that had no evaluation
 
 
-class AgentRun:
-    """A run on an environment or on logged steps. Without a policy, it can only collect."""
+class AgentRun(NamedTuple):
+    """A run on an environment or on logged steps."""
 
-    def __init__(self, policy: Policy | None) -> None:
-        self.policy: Any = policy
+    policy: Any  # a Policy. With None, it can only collect.
 
     def loaded(self) -> SavedPolicy:
         return SavedPolicy(self.policy)
@@ -74,9 +73,7 @@ class AgentRun:
         return Evaluation(outcomes, means, {"transcript": str(transcript)} if transcribe else {})
 
     def offline_setup(self, dataset: Dataset) -> offline.OfflineSetup:
-        setup = offline.setup_for_steps(dataset, None, DQNAgent, _runner("clip_rewards"))
-        setup.dqn.task.network.load(self.policy.network.weights())
-        return setup
+        return offline.setup_for_steps(dataset, None, DQNAgent, _runner("clip_rewards"))
 
     def records(self, seeds: range, scripted: bool, epsilon: float | None) -> Generator[Record, None, None]:
         with contextlib.ExitStack() as resources:
@@ -94,37 +91,28 @@ class AgentRun:
         return lanes
 
 
-class WritingRun:
-    """A run that tunes a language model. Without a sampler, it can only collect, from the untuned model."""
+class WritingRun(NamedTuple):
+    """A run that tunes a language model."""
 
-    def __init__(self, sampler: Sampler | None) -> None:
-        self._sampler: Any = sampler
-
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self._sampler.model.tokenizer.has_chat_template)
+    policy: Any  # a Sampler. With None, it can only collect, from the untuned model.
 
     def loaded(self) -> TunedModel:
-        return TunedModel(self._sampler)
+        return TunedModel(self.policy)
 
     def evaluate(self, seeds: range, transcribe: bool, video_file: Path | None) -> Evaluation:
         if video_file:
             raise UserError("--video needs an environment, and this run generates text. Use --transcript.")
-        return evaluate_completions(_runner("generation")(), self._sampler, seeds)
+        return evaluate_completions(_runner("generation")(), self.policy, seeds)
 
     def offline_setup(self, dataset: Dataset) -> offline.OfflineSetup:
-        setup = offline.setup_for_tokens(
-            dataset, _runner("generation"), self._sampler.batch_size, _runner("clip_rewards")
-        )
-        setup.dqn.task.network.load(self._sampler.network.weights())
-        return setup
+        return offline.setup_for_tokens(dataset, _runner("generation"), _runner("num_envs"), _runner("clip_rewards"))
 
     def records(self, seeds: range, scripted: bool, epsilon: float | None) -> Generator[Record, None, None]:
         if scripted or epsilon is not None:
             raise UserError("--scripted and --epsilon are for environments. A language model samples by itself.")
         task = _runner("generation")()
-        if self._sampler:
-            return sampled(task, self._sampler, seeds, beta=None)
+        if self.policy:
+            return sampled(task, self.policy, seeds, beta=None)
         return sampled(task, untrained_sampler(_runner("num_envs")), seeds, beta=0)
 
 
@@ -150,8 +138,10 @@ def evaluate(
         if video or _runner("dataset") is None:
             raise
         dataset = Dataset(_runner("dataset"))
-        evaluation = offline.on_held_out(dataset, run.offline_setup(dataset))(seeds, None, lambda: None)
-    evaluation.warn_of_copies()
+        setup = run.offline_setup(dataset)
+        setup.dqn.task.network.load(run.policy.network.weights())
+        evaluation = offline.on_held_out(dataset, setup)(seeds, None, lambda: None)
+    evaluation.warn_of_copies(WarnOnce())
     returns = [outcome.score for outcome in evaluation.outcomes]
     return {
         "mean_return": sum(returns) / len(returns) if returns else None,

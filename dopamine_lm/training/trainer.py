@@ -1,8 +1,8 @@
-"""The interface through which an Experiment trains an agent, and its implementation for our own Agent."""
+"""Trains our own Agent, through the methods that an Experiment calls. `ForeignTraining` has them too."""
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -10,53 +10,15 @@ from dopamine_lm.acting.exploration import EpsilonGreedy
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.dormancy import dormant_share
 from dopamine_lm.replay.chunks import live_chunks
-from dopamine_lm.runs.checkpoint import Checkpoint, Chunks
+from dopamine_lm.runs.checkpoint import Checkpoint, Snapshot
 from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.runs.samples import Sample
 from dopamine_lm.training.agent import Agent
-from dopamine_lm.training.evaluation import Evaluation, Evaluator, StopCheck
+from dopamine_lm.training.evaluation import Evaluator, StopCheck
+from dopamine_lm.training.foreign_agent import ForeignTraining
 from dopamine_lm.utils.tally import Tally, with_spreads
 
 _LARGEST_WEIGHT = 2e19  # the product of two overflows float32
-
-
-class Snapshot(NamedTuple):
-    policy: dict[str, np.ndarray]
-    state: dict[str, Any]
-    chunks: Chunks
-
-
-class Training(Protocol):
-    spec: Any  # an EnvSpec, or None where a language model writes
-    foreign_agent: str | None  # the class of an agent that is not ours, which is saved between iterations only
-    writes_text: bool
-
-    @property
-    def steps(self) -> int: ...
-
-    @property
-    def tally(self) -> Tally:
-        """The returns and lengths of the training episodes that have ended."""
-
-    def describe(self) -> str:
-        """Names the model, for the line that a run starts with."""
-
-    def iteration_end(self, iteration: int, began_at: int, training_steps: int) -> int:
-        """Returns the step count at which this iteration's training is over."""
-
-    def advance(self, until: int, check: StopCheck) -> None:
-        """Trains for one step of the lanes, one batch of completions, or one episode of a user's own agent."""
-
-    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation: ...
-
-    def pop_metrics(self) -> Metrics: ...
-
-    def pop_samples(self) -> list[Sample]: ...
-
-    def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot: ...
-
-    def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
-        """Returns the reasons why the resume is not exact."""
 
 
 class Collector(Protocol):
@@ -68,7 +30,7 @@ class Collector(Protocol):
 
 
 class AgentTraining:
-    foreign_agent: str | None = None
+    foreign_agent: str | None = None  # the class of an agent that is not ours, which is saved between iterations only
 
     def __init__(
         self,
@@ -81,7 +43,7 @@ class AgentTraining:
         self._more_metrics, self.writes_text = more_metrics, agent.task.spec is None or agent.task.spec.writes_actions
         self.spec, is_epsilon_greedy = agent.task.spec, isinstance(agent.exploration, EpsilonGreedy)
         self._has_epsilon = has_epsilon and is_epsilon_greedy and not self.spec.writes_actions
-        self.agent, self.collector, self._evaluator = agent, collector, evaluator
+        self.agent, self.collector, self.evaluate = agent, collector, evaluator
 
     @property
     def steps(self) -> int:
@@ -89,9 +51,11 @@ class AgentTraining:
 
     @property
     def tally(self) -> Tally:
+        """The returns and lengths of the training episodes that have ended."""
         return self.agent.episodes
 
     def describe(self) -> str:
+        """Names the model, for the line that a run starts with."""
         network = self.agent.task.network
         encoders = [getattr(each, "reader", each) for each in network.encoders]
         name = " + ".join(getattr(getattr(each, "backbone", None), "name", type(each).__name__) for each in encoders)
@@ -99,15 +63,14 @@ class AgentTraining:
         return f"{name} with {type(network.head).__name__} ({weights:,} weights learn)"
 
     def iteration_end(self, iteration: int, began_at: int, training_steps: int) -> int:
+        """Returns the step count at which this iteration's training is over."""
         return max((iteration + 1) * training_steps, began_at + 1)  # a batch of completions can span iterations
 
     def advance(self, until: int, check: StopCheck) -> None:
+        """Trains for one step of the lanes, or one batch of completions."""
         self.collector.step()
         if self.agent.steps >= until:
             self.agent.learn()  # what the iteration's last steps made due
-
-    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
-        return self._evaluator(seeds, min_steps, check)
 
     def pop_metrics(self) -> Metrics:
         agent, trainable = self.agent, self.agent.task.network.trainable_variables
@@ -143,7 +106,11 @@ class AgentTraining:
         return Snapshot(policy, state, live_chunks(agent.replay, saved_chunks))
 
     def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
+        """Returns the reasons why the resume is not exact."""
         self.agent.task.network.load(checkpoint.policy())
         self.agent.restore(state["agent"], checkpoint.replay_chunks())
         self.agent.episodes = Tally(state["collector"].get("tally"))
         return self.collector.restore(state["collector"])
+
+
+Training = AgentTraining | ForeignTraining

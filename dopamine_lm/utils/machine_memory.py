@@ -11,7 +11,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class TooLarge(UserError):
-    figures = ""  # the part of the message that gives the sizes, without the advice
+    """Its first sentence gives the sizes, and the rest is advice."""
 
 
 def machine_bytes() -> int:
@@ -24,7 +24,4 @@ def machine_bytes() -> int:
 def require_memory(needed: int, claim: str, advice: str) -> None:
     """`claim` begins the message, as in "A layer of 5 weights needs"."""
     if needed > (available := machine_bytes()):
-        figures = f"{claim} {needed / 1e9:,.1f} GB, and this machine has {available / 1e9:,.1f} GB."
-        error = TooLarge(f"{figures} {advice}")
-        error.figures = figures
-        raise error
+        raise TooLarge(f"{claim} {needed / 1e9:,.1f} GB, and this machine has {available / 1e9:,.1f} GB. {advice}")

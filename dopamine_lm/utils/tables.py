@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from dopamine_lm.errors import UserError, warn
+from dopamine_lm.errors import UserError, WarnOnce
 from dopamine_lm.utils import legacy
 from dopamine_lm.utils.text_files import read_text
 
@@ -56,24 +56,17 @@ def _comma_separated(text: str, delimiter: str, path: Path) -> Rows:
 def _tab_separated(text: str, header: str, path: Path) -> Rows:
     """Parses TSV. A quote is an ordinary character, unless the cell is quoted as a spreadsheet would quote it."""
     text, quotes_all = text + "\n", header.lstrip().startswith('"')
-    position, line, cells, has_warned = 0, 1, [], False
+    position, line, cells, warn_once = 0, 1, [], WarnOnce()
     while position < len(text):
         cell = _QUOTED_CELL.match(text, position)
         is_quoted = bool(cell and (quotes_all or re.search('["\t\n,;]', cell[1])))
+        doubt = is_quoted and f"{path}, line {line}, opens a quote that a later line closes"
         if cell and is_quoted and not quotes_all and _spans_rows(text, cell, header):
-            if not has_warned:
-                warn(
-                    f"{path}, line {line}, opens a quote that a later line closes. Each of those lines is a whole row, "
-                    "so such quotes are read as text. If they enclose one cell, save the table as .csv."
-                )
-            is_quoted, has_warned = False, True
+            is_quoted, advice = False, "If they enclose one cell, save the table as .csv."
+            warn_once(f"{doubt}. Each of those lines is a whole row, so such quotes are read as text. {advice}", "rows")
         if cell and is_quoted:
-            if "\n" in cell[1] and "\t" not in header and not (quotes_all or '"' in cell[1] or has_warned):
-                has_warned = True
-                warn(
-                    f"{path}, line {line}, opens a quote that a later line closes, so those lines are one cell. "
-                    "If each is a row of its own, use a .txt file."
-                )
+            if "\n" in cell[1] and "\t" not in header and not (quotes_all or '"' in cell[1]):
+                warn_once(f"{doubt}, so those lines are one cell. If each is a row of its own, use a .txt file.", "one")
             cells.append(cell[1].replace('""', '"'))
             line += cell[1].count("\n")
         else:

@@ -63,10 +63,8 @@ class ChessEndgame(gymnasium.Env[str, str]):
 
 
 def random_endgame(pieces: Pieces | None, seed: int | None, rng: np.random.Generator) -> Any:
-    chess, symbols = (
-        import_extra("chess", "chess"),
-        f"kK{pick([pieces] if pieces else ['Q', 'R', 'QR', 'RR'], seed, rng)}",
-    )
+    chess = import_extra("chess", "chess")
+    symbols = "kK" + pick([pieces] if pieces else ["Q", "R", "QR", "RR"], seed, rng)
     while True:
         board = chess.Board(None)
         for symbol, square in zip(symbols, rng.choice(64, len(symbols), replace=False), strict=True):
