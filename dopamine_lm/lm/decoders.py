@@ -12,7 +12,7 @@ import tensorflow as tf
 from dopamine_lm.lm.backbone import Backbone
 from dopamine_lm.lm.causal_backbone import CausalBackbone
 from dopamine_lm.lm.causal_model import Cache, positions_of
-from dopamine_lm.lm.transformers_backbone import forward
+from dopamine_lm.lm.transformers_backbone import TransformersBackbone, forward
 from dopamine_lm.utils.padding import PADDING
 
 KeysAndValues = tuple[tf.Tensor, tf.Tensor]  # each [B, heads, keys, head width]
@@ -65,7 +65,7 @@ class Causal:
 
 
 class Gpt2:
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: TransformersBackbone) -> None:
         self._backbone = backbone
 
     def begin(self, prompts: tf.Tensor, new_tokens: int) -> tuple[tf.Tensor, Cache]:
@@ -98,7 +98,7 @@ class Gpt2:
 
 
 class SequenceToSequence:
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: TransformersBackbone) -> None:
         self._backbone = backbone
 
     @tf.autograph.experimental.do_not_convert
