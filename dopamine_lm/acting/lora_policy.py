@@ -100,7 +100,8 @@ class LoraPolicy:
             tokens, caches = state
             states, new = self._pass(names, tokens[:, None], caches[0].next_positions(), caches)
             records = self._choose(states, uniforms[index], strength, temperature)
-            return records, (records[0], [cache.written(own) for cache, own in zip(caches, new, strict=True)])
+            caches = [cache.written(own, after=records[1]) for cache, own in zip(caches, new, strict=True)]
+            return records, (records[0], caches)
 
         return token_loop(step, [tf.int32, tf.float32, tf.float32], self.endings, *progress)
 

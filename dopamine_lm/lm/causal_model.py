@@ -34,9 +34,11 @@ class Cache(NamedTuple):
         layers = tf.nest.map_structure(lambda *each: tf.concat(each, axis=2), *(part.layers for part in parts))
         return cls(tf.concat([part.positions for part in parts], axis=1), layers)
 
-    def written(self, new: "Cache") -> "Cache":
-        """Puts one token in the first empty slot. Inside a graph, TensorFlow does that in place."""
+    def written(self, new: "Cache", after: tf.Tensor) -> "Cache":
+        """Puts one token in the first empty slot, in place. `after` is the result of the pass that read the cache."""
         slot = tf.argmax(self.positions[0] == PADDING, output_type=tf.int32)
+        # XLA copies the cache unless the write depends on the reads. This adds 0, or the run stops for NaN anyway.
+        slot += tf.cast(tf.math.is_nan(tf.reshape(after, [-1])[0]), tf.int32)
         layers = self.layers
         if layers:
             batch, heads = tf.shape(layers[0][0])[0], layers[0][0].shape[1]

@@ -49,7 +49,7 @@ class Causal:
 
     def step(self, tokens: tf.Tensor, cache: Cache) -> tuple[tf.Tensor, Cache]:
         states, new = self._pass(tokens[:, None], cache.next_positions(), cache)
-        return states[:, 0], cache.written(new)
+        return states[:, 0], cache.written(new, after=states)
 
     def read(self, prompts: tf.Tensor, completions: tf.Tensor) -> tf.Tensor:
         tokens = tf.concat([prompts, completions], axis=1)
@@ -82,7 +82,7 @@ class Gpt2:
             new.layers.append((keys, values))
             states += block.attn.c_proj(_attended(queries / queries.shape[-1] ** 0.5, [past, (keys, values)], bias))
             states += block.mlp(block.ln_2(states))
-        return tf.cast(model.ln_f(states)[:, 0], tf.float32), cache.written(new)
+        return tf.cast(model.ln_f(states)[:, 0], tf.float32), cache.written(new, after=states)
 
     def read(self, prompts: tf.Tensor, completions: tf.Tensor) -> tf.Tensor:
         states = self._pass(tf.concat([prompts, completions], axis=1)).last_hidden_state
@@ -124,7 +124,8 @@ class SequenceToSequence:
             states += own.o(_attended(self._heads(own.q(normed)), [past, new.layers[-1]], bias))
             queries = self._heads(cross.EncDecAttention.q(cross.layer_norm(states)))
             states = block.layer[2](states + cross.EncDecAttention.o(_attended(queries, [source], source_bias)))
-        return tf.cast(model.final_layer_norm(states)[:, 0], tf.float32), (cache.written(new), state[1])
+        cache = cache.written(new, after=states)
+        return tf.cast(model.final_layer_norm(states)[:, 0], tf.float32), (cache, state[1])
 
     def read(self, prompts: tf.Tensor, completions: tf.Tensor) -> tf.Tensor:
         tokens = tf.concat([self._start_tokens(prompts)[:, None], tf.maximum(completions, 0)], axis=1)
