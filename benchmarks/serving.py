@@ -84,13 +84,13 @@ def rate() -> None:
     greedy = ["--gin_bindings=DQNAgent.epsilon_decay_period = 0", "--gin_bindings=Runner.num_iterations = 1000"]
     with tempfile.TemporaryDirectory() as folder, multiprocessing.Pool(CLIENTS) as pool:
 
-        def per_second(url: str, asks: bool) -> float:
-            return sum(pool.starmap(count_requests, [(url, asks, time.time() + SECONDS)] * CLIENTS, 1)) / SECONDS
+        def per_second(url: str, asks: bool, clients: int = CLIENTS) -> float:
+            return sum(pool.starmap(count_requests, [(url, asks, time.time() + SECONDS)] * clients, 1)) / SECONDS
 
         for name, flags in (("training", [TRAINING, *greedy]), ("no_train", ["--no_train"])):
             with serving(folder, *flags) as (_, url):
-                for _ in range(8):  # until each size of batch is compiled
-                    per_second(url, True)
+                for clients in (32, 32, 32, 16, 8, 4, 2, 1):  # so that each size of batch is compiled
+                    per_second(url, True, clients)
                 pairs = [(per_second(url, True), per_second(url, False)) for _ in range(ROUNDS)]
             rounds = ", ".join(f"{actions:.0f} / {empty:.0f} = {actions / empty:.2f}" for actions, empty in pairs)
             print(f"{name}: actions over empty requests a second: {rounds}", flush=True)

@@ -26,6 +26,7 @@ def agent_for(name: str, steps: int) -> rejax.DQN | rejax.PQN:
         fill_buffer=job.random_steps,
         target_update_freq=job.target_update_period,
         ddqn=False,
+        agent_kwargs={"activation": "relu"},  # its layers are always 64-64
     )
 
 
