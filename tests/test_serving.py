@@ -214,6 +214,9 @@ def test_written_texts(tiny_model, training_enabled):
         tokens, places = turns.observations.tokens[1], turns.observations.places[1]
         tokenizer = served.agent.policy.writer.model.tokenizer
         assert turns.rewards.tolist() == [1, 2] and tokens[places[0]] == tokenizer.plain_tokens("red")[0]
+        first, logged = served.agent.samples
+        assert (first["episode"], first["turn"], first["prompt"], first["reward"]) == ("a", 1, "open", 1)
+        assert [logged[name] for name in ("turn", "prompt", "completion", "kl")] == [2, "door", "red", None]
 
 
 def test_spaces_are_written_as_gymnasiums_arguments():

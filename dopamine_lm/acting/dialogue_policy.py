@@ -16,10 +16,10 @@ class Reply(str):
     """An action's text, with the tokens that it was written in. Tokenizing the text again could give others."""
 
     tokens: list[int]
-    kl: float
+    kl: Any  # a float, or None for a reply that a client wrote
 
     @classmethod
-    def of(cls, text: str, tokens: list[int], kl: float = 0.0) -> "Reply":
+    def of(cls, text: str, tokens: list[int], kl: float | None = 0.0) -> "Reply":
         reply = cls(text)
         reply.tokens, reply.kl = tokens, kl
         return reply

@@ -19,7 +19,7 @@ _RENEWALS = 8  # how often the open episodes are looked at, while replay's ring 
 
 
 class Actor(Protocol):
-    def begin(self, first: TimeStep) -> int:
+    def begin(self, name: str, first: TimeStep) -> int:
         """Returns the episode's lane."""
 
     def observe(self, lane: int, action: Any, step: TimeStep) -> None: ...
@@ -37,12 +37,14 @@ class Actor(Protocol):
 class Learning:
     def __init__(self, agent: Agent, info_keys: Sequence[str]) -> None:
         self.agent, self.lanes, self._info_keys = agent, set[int](), info_keys
+        self._turns: dict[int, dict[str, Any]] = {}  # by lane, what samples.jsonl says of the turn in play
         self._rows_between_renewals, self._renewed_at = agent.replay.capacity // _RENEWALS, 0
         # So that a step in every lane, and a copy of every stack, are a small part of the ring.
         self.most_lanes = self._rows_between_renewals // (agent.task.stack_size + agent.replay.window_length)
 
-    def begin(self, first: TimeStep) -> int:
+    def begin(self, name: str, first: TimeStep) -> int:
         lane = _first_free(self.lanes)
+        self._turns[lane] = {"episode": name, "turn": 1, "prompt": first.observation}
         self._renew()
         self.agent.begin(lane, first)
         self.lanes.add(lane)
@@ -51,6 +53,10 @@ class Learning:
     def observe(self, lane: int, action: Any, step: TimeStep) -> None:
         self._renew()
         self.agent.observe(lane, action, step)
+        if self.agent.task.spec.writes_actions:
+            turn, scored = self._turns[lane], {"completion": str(action), "reward": step.reward, "kl": action.kl}
+            self.agent.samples.append({"step": self.agent.steps, "phase": "train", **turn, **scored})
+            turn |= {"turn": turn["turn"] + 1, "prompt": step.observation}
 
     def act(self, lanes: list[int]) -> list[Any]:
         agent = self.agent
@@ -68,7 +74,7 @@ class Learning:
         tokens, is_cut = closed_tokens(writer.model, prompt, action, closing, limit)
         if is_cut:
             writer.model.warn_once("Logged replies lose their end. Raise Decoding.max_new_tokens to keep it.")
-        return Reply.of(action, tokens)
+        return Reply.of(action, tokens, kl=None)
 
     def end(self, lane: int, result: EpisodeResult) -> None:
         result.add_to(self.agent.episodes, self._info_keys)
@@ -94,7 +100,7 @@ class Playing:
         self._memories: dict[int, Any] = {}
         self._rng = np.random.default_rng()
 
-    def begin(self, first: TimeStep) -> int:
+    def begin(self, name: str, first: TimeStep) -> int:
         lane, memory = _first_free(self._memories), self._policy.task.new_memory()
         memory.see(first)
         self._memories[lane] = memory

@@ -83,7 +83,7 @@ class Episodes:
         step = self._checked(request, episode)
         chosen = self._legal(request.action, step) if isinstance(request, LogAction) else None
         try:  # the agent's own encoder may still refuse the observation, before replay gets it
-            self._observe(episode, step)
+            self._observe(name, episode, step)
             if chosen is not None:
                 chosen = episode.actor.logged(episode.lane, chosen)
         except UserError as error:
@@ -138,14 +138,14 @@ class Episodes:
             raise UserError(f"the action {shown} is one that the mask forbids")
         return index
 
-    def _observe(self, episode: OpenEpisode, step: TimeStep) -> None:
+    def _observe(self, name: str, episode: OpenEpisode, step: TimeStep) -> None:
         episode.newest, episode.score = step, episode.score + step.reward
         if episode.lane is not None:
             episode.actor.observe(episode.lane, episode.action, step)
             if step.last:
                 episode.actor.end(episode.lane, EpisodeResult(episode.score, episode.steps, step.info))
         elif not step.last:
-            episode.lane = episode.actor.begin(step)
+            episode.lane = episode.actor.begin(name, step)
 
     def _act(self) -> None:
         for actor in dict.fromkeys([self._learner, self._player]):
