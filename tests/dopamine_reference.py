@@ -12,9 +12,9 @@ import numpy as np
 BATCH_SIZE, ACTIONS, UPDATES = 4, 3, 3
 
 if __name__ == "__main__":
-    # Its agents import these for logs, emulators and compression, none of which an update uses.
+    # Its agents import these for logs, emulators, compression and continuous actions, none of which an update uses.
     unused = ("tensorflow", "gin.tf", "cv2", "gym", "gym.spaces", "gym.spaces.box", "baselines.common", "ale_py")
-    for name in (*unused, "snappy", "dopamine.discrete_domains.gym_lib"):
+    for name in (*unused, "snappy", "dopamine.discrete_domains.gym_lib", "tensorflow_probability.substrates"):
         sys.modules[name] = mock.MagicMock()
     import gin
     import jax
