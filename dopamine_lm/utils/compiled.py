@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute, executor
+from tensorflow.python.framework import ops
 
 from dopamine_lm.errors import UserError
 
 # Creating a tensor costs as much as copying this many bytes, so smaller arrays are packed into one tensor.
 _PACK_BELOW_BYTES = 200_000
+_HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
 class Compiled:
@@ -48,8 +50,9 @@ class Compiled:
     def _prepare(self, inputs: tuple[Any, ...]) -> tuple[Any, list[tf.Tensor]]:
         arrays = tf.nest.flatten(inputs)
         packed = b"".join([array.tobytes() for array in arrays if array.nbytes < _PACK_BELOW_BYTES])
-        tensors = [tf.constant(np.frombuffer(packed, np.uint8))]
-        tensors += [tf.constant(array) for array in arrays if array.nbytes >= _PACK_BELOW_BYTES]
+        large = [array for array in arrays if array.nbytes >= _PACK_BELOW_BYTES]
+        # tf.constant would run an op to place each tensor. The call moves its inputs to its device anyway.
+        tensors = [ops.EagerTensor(array, _HOST) for array in (np.frombuffer(packed, np.uint8), *large)]
         shapes = tuple(array.shape for array in arrays)
         if shapes not in self._traces:
             self._traces[shapes] = self._trace(inputs, tensors)
