@@ -16,7 +16,7 @@ class Reply(str):
     """An action's text, with the tokens that it was written in. Tokenizing the text again could give others."""
 
     tokens: list[int]
-    kl: Any  # a float, or None for a reply that a client wrote
+    kl: float | None  # None for a reply that a client wrote
 
     @classmethod
     def of(cls, text: str, tokens: list[int], kl: float | None = 0.0) -> "Reply":

@@ -119,8 +119,7 @@ def _with_room_for(subset: Subset, setup: OfflineSetup, make: Callable[[int, boo
     try:
         return make(subset.episodes + subset.transitions * setup.filler.steps_per_action, setup.clip_rewards)
     except TooLarge as error:
-        figures = str(error).partition(". ")[0]
-        raise UserError(f"{figures}. Replay holds the whole data set, so use a smaller one.") from None
+        raise UserError(f"{error.figures} Replay holds the whole data set, so use a smaller one.") from None
 
 
 class DatasetCollector:

@@ -11,7 +11,9 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class TooLarge(UserError):
-    """Its first sentence gives the sizes, and the rest is advice."""
+    """Holds the sizes apart from the advice, because a caller may know better advice."""
+
+    figures: str
 
 
 def machine_bytes() -> int:
@@ -24,4 +26,7 @@ def machine_bytes() -> int:
 def require_memory(needed: int, claim: str, advice: str) -> None:
     """`claim` begins the message, as in "A layer of 5 weights needs"."""
     if needed > (available := machine_bytes()):
-        raise TooLarge(f"{claim} {needed / 1e9:,.1f} GB, and this machine has {available / 1e9:,.1f} GB. {advice}")
+        figures = f"{claim} {needed / 1e9:,.1f} GB, and this machine has {available / 1e9:,.1f} GB."
+        error = TooLarge(f"{figures} {advice}")
+        error.figures = figures
+        raise error

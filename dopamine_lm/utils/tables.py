@@ -16,6 +16,14 @@ Rows = Iterator[tuple[int, list[str]]]  # each row's cells, with the number of t
 
 _QUOTED_CELL = re.compile(r' *"((?:[^"]++|"")*+)"(?=[\t\n])')
 _PLAIN_CELL = re.compile(r"[^\t\n]*")
+_READ_AS_ROWS = (
+    "{path}, line {line}, opens a quote that a later line closes. Each of those lines is a whole row, so such quotes "
+    "are read as text. If they enclose one cell, save the table as .csv."
+)
+_READ_AS_ONE_CELL = (
+    "{path}, line {line}, opens a quote that a later line closes, so those lines are one cell. If each is a row of its "
+    "own, use a .txt file."
+)
 
 
 def read_table(path: Path, role: str) -> list[tuple[str, list[str]]]:
@@ -60,13 +68,12 @@ def _tab_separated(text: str, header: str, path: Path) -> Rows:
     while position < len(text):
         cell = _QUOTED_CELL.match(text, position)
         is_quoted = bool(cell and (quotes_all or re.search('["\t\n,;]', cell[1])))
-        doubt = is_quoted and f"{path}, line {line}, opens a quote that a later line closes"
         if cell and is_quoted and not quotes_all and _spans_rows(text, cell, header):
-            is_quoted, advice = False, "If they enclose one cell, save the table as .csv."
-            warn_once(f"{doubt}. Each of those lines is a whole row, so such quotes are read as text. {advice}", "rows")
+            is_quoted = False
+            warn_once(_READ_AS_ROWS.format(path=path, line=line), "rows")
         if cell and is_quoted:
             if "\n" in cell[1] and "\t" not in header and not (quotes_all or '"' in cell[1]):
-                warn_once(f"{doubt}, so those lines are one cell. If each is a row of its own, use a .txt file.", "one")
+                warn_once(_READ_AS_ONE_CELL.format(path=path, line=line), "one cell")
             cells.append(cell[1].replace('""', '"'))
             line += cell[1].count("\n")
         else:
