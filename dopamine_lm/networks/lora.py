@@ -34,7 +34,7 @@ class TurnScores(NamedTuple):
     log_policy: tf.Tensor  # [B], log π of the completion
     lengths: tf.Tensor  # [B], of the completions
     tokens: Any = None  # [B, T], the completions, padded on the right
-    critic_states: Any = None  # [B, T, W], before each of those tokens, where there is a critic
+    critic_states: Any = ()  # [B, T, W], before each of those tokens, with a critic. Keras 3.10 cannot pass on a None.
 
 
 @configurable("model", "jit_compile", "has_critic")
@@ -119,7 +119,7 @@ class Lora(keras.layers.Layer):
         log_policy = self._log_probability(states["adapters"], written)
         advantage = self.kl_weight * (log_policy - turns.log_reference)
         lengths = tf.reduce_sum(tf.cast(is_written, tf.float32), axis=1)
-        return TurnScores(turns.prompt_state, advantage, log_policy, lengths, written, states.get("critic"))
+        return TurnScores(turns.prompt_state, advantage, log_policy, lengths, written, states.get("critic", ()))
 
     def _states_before_tokens(self, turns: EncodedTurn, name: str) -> tf.Tensor:
         model = self.backbone.model  # its blocks are not compiled one by one, because an update is compiled whole
