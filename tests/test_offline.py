@@ -95,7 +95,10 @@ FIRST_AND_SECOND_MOVE = dict(zip(METHODS, [(0, 0), (1, 1), (0, 1), (1, 1), (1, 1
     [
         case
         for method in METHODS
-        for case in (slow(method, False) if method == "implicit" else (method, False), slow(method, True))
+        for case in (
+            slow(method, False) if method in ("implicit", "monte_carlo") else (method, False),
+            slow(method, True),
+        )
     ],
 )
 def test_each_method_learns_what_it_should(tmp_path, method, as_text):
@@ -194,6 +197,14 @@ def test_data_larger_than_replay_capacity_is_kept_whole(cartpole, tmp_path):
     replay = RunFolder(tmp_path).resume().training()["agent"]["replay"]
     everything = Dataset(settings["Runner.dataset"]).split(holds_out=False)[0].transitions
     assert (replay["first_window"], replay["window_count"]) == (0, everything)
+
+
+def test_data_larger_than_the_memory_is_refused_with_the_sizes_and_the_advice_that_fits(
+    cartpole, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dopamine_lm.replay.buffer._BYTES_PER_ROW", 10**15)
+    with pytest.raises(UserError, match=r"this machine has [\d,.]+ GB\. Replay holds the whole data set"):
+        train(tmp_path, cartpole[0], ["offline/cloning.gin"])
 
 
 POLE = {"observations": [[0] * 4] * 2, "actions": [1], "rewards": [1], "terminated": False}

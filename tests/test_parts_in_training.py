@@ -79,8 +79,8 @@ def trained(folder, settings, files=()):
 @pytest.mark.parametrize(
     "part",
     [
-        *map(slow, ["PQN", "RECURRENT", "HL_GAUSS", "SPR", "ADAMW", "RESETS", "SCHEDULES", "REDO", "SMALL_BBF"]),
-        "TOGETHER",
+        "PQN",
+        *map(slow, ["RECURRENT", "HL_GAUSS", "SPR", "ADAMW", "RESETS", "SCHEDULES", "REDO", "SMALL_BBF", "TOGETHER"]),
     ],
 )
 def test_a_part_learns_and_continues_exactly(tmp_path, part):
