@@ -3,6 +3,7 @@
 With a release installed: python tests/public_surface.py > tests/fixtures/public_surface.txt
 """
 
+import dataclasses
 import importlib.metadata
 import inspect
 from pathlib import Path
@@ -18,6 +19,7 @@ from dopamine_lm.compat import vocabulary
 from dopamine_lm.config import parts, settings, state
 from dopamine_lm.config.statements import shipped_configs
 from dopamine_lm.networks.distributions import Values
+from dopamine_lm.training.callbacks import Run
 from dopamine_lm.training.own_loop import DrivenAgent
 
 # What public functions return, or pass to a user's part, under names that do not depend on our classes'.
@@ -27,7 +29,8 @@ METHODS = {
     "Loss": (dlm.Loss, ["__call__"]),
     "Encoder": (dlm.Encoder, ["call"]),
     "TextEncoder": (dlm.TextEncoder, ["call", "prepare"]),
-    "policy": (SavedPolicy, ["reset", "act", "q_values"]),
+    "policy": (SavedPolicy, ["reset", "act", "q_values", "inspect"]),
+    "PolicyClient": (dlm.PolicyClient, ["start_episode", "get_action", "log_action", "log_returns", "end_episode"]),
     "tuned_model": (TunedModel, ["generate"]),
     "open_agent": (DrivenAgent, ["begin_episode", "step", "end_episode", "steps", "finished"]),
 }
@@ -46,13 +49,14 @@ def parameters(label, function):
 def surface():
     dlm.load_gin_configs()
     for name in dlm.__all__:
-        has_no_constructor = name in ("Batch", "Encoder", "Loss", "TextEncoder")
+        has_no_constructor = name in ("Batch", "Encoder", "Loss", "StopTraining", "TextEncoder")
         yield from parameters(f"python {name}", None if has_no_constructor else getattr(dlm, name))
     for owner, (kind, names) in METHODS.items():
         for name in names:
             yield from parameters(f"python {owner}.{name}", getattr(kind, name))
     for name, kind in {"Batch": dlm.Batch, "network_output": Values}.items():
         yield from (f"python {name}: field {place}, {field}" for place, field in enumerate(kind._fields))
+    yield from (f"python callback's run: {field.name}" for field in dataclasses.fields(Run))
 
     for name, command in COMMANDS.items():
         values = flags.FlagValues()

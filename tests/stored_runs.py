@@ -21,7 +21,10 @@ from dopamine_lm.cli import main
 BRIEF = {**SHORT, "Runner.num_iterations": 1, "Runner.training_steps": 40, "DQNAgent.batch_size": 4}
 ATARI = {**BRIEF, "Runner.max_steps_per_episode": 12, "QHead.hidden_sizes": (2,), "DQNAgent.update_horizon": 3}
 MAZE = {**BRIEF, "create_environment.name": "dopamine_lm/Maze-v0", "TransformerEncoder.model_name": "MODELS/bert"}
+EMA = {"Adam.use_ema": True, "Adam.ema_overwrite_frequency": 3}
 OFFLINE = {"Runner.num_iterations": 1, "Runner.training_steps": 8, "DQNAgent.batch_size": 4}
+WRITING = {name: value for name, value in BRIEF.items() if "epsilon" not in name and "episode" not in name}
+LORA = {"TransformerEncoder.model_name": "random:16x2", "Lora.blocks": 1, "Lora.rank": 2, "Decoding.max_new_tokens": 4}
 TOKENS = {"Runner.num_envs": 4, "Decoding.max_new_tokens": 3, "Decoding.top_k": 6, "TokenHead.hidden_sizes": (4,)}
 DOPAMINE_GIN = """import dopamine.discrete_domains.gym_lib
 create_agent.agent_name = 'rainbow'
@@ -71,7 +74,7 @@ RUNS = {
     ),
     "tuple_observations": (
         ["agents/iqn.gin"],
-        {**BRIEF, "create_environment.name": "Blackjack-v1", "MLP.hidden_sizes": (4,), "Adam.use_ema": True},
+        {**BRIEF, **EMA, "create_environment.name": "Blackjack-v1", "MLP.hidden_sizes": (4,)},
         {},
     ),
     "text": (["agents/dqn.gin"], MAZE, {}),
@@ -79,7 +82,7 @@ RUNS = {
     "tuned_on_a_table": (
         ["generation/tune.gin"],
         {
-            **{name: value for name, value in BRIEF.items() if "epsilon" not in name and "episode" not in name},
+            **WRITING,
             **TOKENS,
             "Runner.evaluation_episodes": 4,
             "DQNAgent.update_period": 4,
@@ -100,6 +103,66 @@ RUNS = {
             "Runner.dataset": "lmrl.jsonl",
         },
         {"lmrl.jsonl": "".join(json.dumps(record) + "\n" for record in LMRL_RECORDS)},
+    ),
+    "dict_observations": (
+        ["minigrid/dqn.gin"],
+        {**BRIEF, "DictEncoder.hidden_sizes": (4,), "QHead.hidden_sizes": (4,), "SmallCNN.convolutions": ((2, 1),)},
+        {},
+    ),
+    "text_actions": (
+        ["text/drrn.gin"],
+        {**BRIEF, "TransformerEncoder.model_name": "MODELS/bert", "Combiner.width": 4, "QHead.hidden_sizes": (4,)},
+        {},
+    ),
+    "recurrent_with_hooks": (
+        ["classic/recurrent.gin"],
+        {
+            **BRIEF,
+            "RecurrentMemory.units": 4,
+            "RecurrentMemory.burn_in": 1,
+            "RecurrentMemory.length": 2,
+            "QHead.hidden_sizes": (4,),
+            "MLP.hidden_sizes": (4,),
+            "DQNAgent.sampler": "@PrioritizedSampler",
+            "DQNAgent.hooks": "[@ReDo]",
+            "ReDo.period": 30,
+        },
+        {},
+    ),
+    "rollouts": (
+        ["classic/pqn.gin"],
+        {
+            **{name: value for name, value in BRIEF.items() if "target" not in name and "history" not in name},
+            "DQNAgent.update_period": 16,  # so the save falls within a rollout
+            "DQNAgent.updates_per_period": 4,
+            "MLP.hidden_sizes": (4,),
+        },
+        {},
+    ),
+    "lora": (
+        ["generation/lora.gin"],
+        {
+            **{name: value for name, value in WRITING.items() if "target" not in name},
+            **LORA,
+            "Runner.evaluation_episodes": 2,
+            "Generation.prompts": ["go north", "open the door"],
+            "Generation.reward_fn": "@ClassifierReward",
+            "ClassifierReward.model_name": "MODELS/bert-classifier",
+        },
+        {},
+    ),
+    "dialogue": (
+        ["dialogue/online.gin"],
+        {
+            **WRITING,
+            **LORA,
+            "create_environment.name": "dopamine_lm/WrittenMaze-v0",
+            "Runner.evaluation_episodes": 2,
+            "Runner.max_steps_per_episode": 5,
+            "Dialogue.max_turns": 1,
+            "TurnHead.hidden_size": 4,
+        },
+        {},
     ),
     "ilql": (
         ["offline/ilql.gin"],
@@ -131,14 +194,18 @@ def behaviour(run):
     if hasattr(policy, "generate"):
         return policy.generate(["go north", "open the door"] * 4, seed=0)
     dlm.load_gin_configs(Path(run, "config.gin"))
-    reads_whole_screens = "PongNoFrameskip-v4" in Path(run, "config.gin").read_text()
+    is_format_1 = json.loads(Path(run, "format.json").read_text())["format_version"] == 1
+    reads_whole_screens = is_format_1 and "PongNoFrameskip-v4" in Path(run, "config.gin").read_text()
     env = gymnasium.make("PongNoFrameskip-v4") if reads_whole_screens else dlm.create_environment()
-    observation, values = env.reset(seed=0)[0], []
+    (observation, info), answers = env.reset(seed=0), []
+    writes = isinstance(env.action_space, gymnasium.spaces.Text) and "valid_actions" not in info
     for _ in range(3):  # the later ones see a stack of frames
-        values += policy.q_values(observation).tolist()
-        policy.act(observation)
-        observation = env.step(1)[0]
-    return values
+        offered = info.get("valid_actions")
+        answers += [] if writes else policy.q_values(observation, offered).tolist()
+        action = policy.act(observation, offered)
+        answers += [action] if writes else []
+        observation, *_, info = env.step(action if isinstance(action, str) else 1)
+    return answers
 
 
 def make_run(name, models):

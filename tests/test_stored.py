@@ -8,7 +8,7 @@ import pytest
 from helpers import TESTS, files_in, rows, slow
 from public_surface import surface
 from run_contents import assert_same_run
-from stored_runs import DATA_SETS, RUNS, behaviour, command
+from stored_runs import DATA_SETS, behaviour, command
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
@@ -19,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:The run continues validly")
 ONE_MORE = "Runner.num_iterations = 3"
 FIXTURES = TESTS / "fixtures"
 MODELS = str(FIXTURES / "models")
+KINDS = sorted(run.parent.relative_to(FIXTURES).as_posix() for run in FIXTURES.glob("format_*_kinds/*/run"))
+QUICK_KINDS = [kind for kind in KINDS if kind.endswith(("/atari", "/text", "1_kinds/dopamine_gin", "/lora"))]
 
 
 @pytest.fixture
@@ -80,25 +82,25 @@ def assert_next_row(expected):
         assert rows("run")[1][name] == (value and pytest.approx(value, rel=0.05)), name
 
 
-@pytest.mark.parametrize("kind", [slow(kind) if kind in ("logged_dialogues", "ilql") else kind for kind in RUNS])
+@pytest.mark.parametrize("kind", [*QUICK_KINDS, *(slow(kind) for kind in KINDS if kind not in QUICK_KINDS)])
 def test_each_kind_of_stored_run_acts_as_it_did(enter, kind):
-    expected = enter(f"format_1_kinds/{kind}")
+    expected = enter(kind)
     assert behaviour("run") == pytest.approx(expected["behaviour"], abs=1e-4)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_stored_run_continues_with_its_first_command(enter, kind):
-    expected = enter(f"format_1_kinds/{kind}")
+    expected = enter(kind)
     given = [binding.replace("MODELS", MODELS) for binding in expected["gin_bindings"]]
     dlm.train("run", expected["gin_files"], [*given, "Runner.num_iterations = 2"])
     assert_next_row(expected)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_stored_run_evaluates_and_continues_by_its_own_config(enter, kind):
-    expected = enter(f"format_1_kinds/{kind}")
+    expected = enter(kind)
     if "returns" in expected:
         returns = command("evaluate", "--base_dir=run", "--episodes=2")["returns"]
         assert returns == pytest.approx(expected["returns"], abs=1e-4)
@@ -116,9 +118,10 @@ def test_a_stored_run_that_was_converted_continues_exactly(enter, kind):
     assert_same_run("run", "whole")
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", DATA_SETS)
-def test_a_stored_data_set_is_read_whole(enter, name):
-    expected, episodes = enter("format_1_kinds/data_sets")[name], list(read_episodes(name))
+def test_a_stored_data_set_is_read_whole(enter, name, version):
+    expected, episodes = enter(f"format_{version}_kinds/data_sets")[name], list(read_episodes(name))
     assert expected == {
         "episodes": len(episodes),
         "transitions": sum(len(episode.actions) for episode in episodes),
@@ -128,4 +131,4 @@ def test_a_stored_data_set_is_read_whole(enter, name):
 
 def test_the_released_public_surface_is_all_there():
     released = (FIXTURES / "public_surface.txt").read_text().splitlines()
-    assert len(released) > 600 and sorted(set(released) - set(surface())) == []
+    assert len(released) > 1000 and sorted(set(released) - set(surface())) == []
