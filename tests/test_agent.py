@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import keras
 import numpy as np
@@ -18,6 +19,7 @@ from dopamine_lm.learning.schedules import LinearDecay
 from dopamine_lm.networks.encoders import MLP
 from dopamine_lm.networks.heads import QHead
 from dopamine_lm.replay.samplers import PrioritizedSampler
+from dopamine_lm.utils.compiled import Compiled
 
 
 def learner_of(create_env, **arguments):
@@ -226,6 +228,15 @@ def test_an_op_that_xla_lacks_is_met_with_the_remedy():
     with pytest.raises(UserError, match="jit_compile = False"):
         trained_policy(Bandit, 40, loss=loss)
     assert trained_policy(Endless, 200, loss=loss, jit_compile=False).q_values([1.0])[0] == pytest.approx(1, abs=0.1)
+
+
+def test_a_failure_in_the_background_is_raised_once(monkeypatch):
+    unraised, weight = [], tf.Variable(np.nan)
+    monkeypatch.setattr("sys.unraisablehook", unraised.append)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
+        Compiled(lambda x: [tf.debugging.check_numerics(weight * x, "bad")], jit_compile=False).start(np.float32([1]))()
+    gc.collect()
+    assert not unraised
 
 
 def test_a_random_action_is_repeated_for_one_to_so_many_steps_but_not_when_it_is_masked():

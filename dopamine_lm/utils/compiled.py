@@ -1,5 +1,6 @@
 """Calls a TensorFlow function from NumPy with as little overhead as TensorFlow allows."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,7 +42,17 @@ class Compiled:
         # TensorFlow's public API for async execution affects the whole thread, and starts a new worker each time.
         with context.executor_scope(self._background):
             outputs = function(tensors)
-        return lambda: _awaited(lambda: outputs)
+        return functools.partial(self._finish, outputs)
+
+    def _finish(self, outputs: list[tf.Tensor]) -> list[np.ndarray]:
+        try:
+            return _awaited(lambda: outputs)
+        except (UserError, tf.errors.OpError):
+            # The executor keeps the error, and would raise it again in the garbage collector.
+            with contextlib.suppress(tf.errors.OpError):
+                self._background.wait()
+            self._background.clear_error()
+            raise
 
     @functools.cached_property
     def _background(self) -> Any:
