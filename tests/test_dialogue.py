@@ -92,6 +92,7 @@ def password_run(tmp_path_factory, tiny_model):
     return folder
 
 
+@pytest.mark.full
 def test_the_first_message_gets_the_credit_for_a_reward_three_turns_later(password_run, tmp_path, capsys):
     """Each target reaches one turn ahead, so only bootstrapping can carry the reward back."""
     (row,) = rows(password_run)

@@ -151,6 +151,7 @@ def test_checkpoints_hold_adapters_and_tokens_alone(tuned):
     assert max(path.stat().st_size for path in tuned[0].glob("checkpoints/replay/*")) < 100 * 256
 
 
+@pytest.mark.full
 def test_a_run_continues_exactly_whatever_its_cache_holds(tuned, tiny_model, tmp_path, monkeypatch):
     tune(tmp_path, tiny_model("llama"), {"Lora.blocks": 1, "Runner.num_iterations": 1})
     monkeypatch.setattr(turns, "_CACHE_BYTES", 5000)

@@ -56,6 +56,7 @@ def assert_learns_the_menu(agent, collector, steps=1000, tolerance=0.15):
     assert policy.q_values("south", ["wait", "finish"]) == pytest.approx([0, 1], abs=tolerance)
 
 
+@pytest.mark.full
 def test_the_target_is_the_best_of_the_next_offer():
     agent, collector = text_agent(Menu)
     assert_learns_the_menu(agent, collector)
