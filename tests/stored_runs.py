@@ -201,9 +201,9 @@ def behaviour(run):
     writes = isinstance(env.action_space, gymnasium.spaces.Text) and "valid_actions" not in info
     for _ in range(3):  # the later ones see a stack of frames
         offered = info.get("valid_actions")
-        answers += [] if writes else policy.q_values(observation, offered).tolist()
+        q_values = None if writes else policy.q_values(observation, offered).tolist()
         action = policy.act(observation, offered)
-        answers += [action] if writes else []
+        answers += [action] if writes else q_values
         observation, *_, info = env.step(action if isinstance(action, str) else 1)
     return answers
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import TESTS, files_in, rows, slow
 from public_surface import surface
 from run_contents import assert_same_run
-from stored_runs import DATA_SETS, behaviour, command
+from stored_runs import DATA_SETS, RUNS, behaviour, command
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
@@ -19,8 +19,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:The run continues validly")
 ONE_MORE = "Runner.num_iterations = 3"
 FIXTURES = TESTS / "fixtures"
 MODELS = str(FIXTURES / "models")
-KINDS = sorted(run.parent.relative_to(FIXTURES).as_posix() for run in FIXTURES.glob("format_*_kinds/*/run"))
-QUICK_KINDS = [kind for kind in KINDS if kind.endswith(("/atari", "/text", "1_kinds/dopamine_gin", "/lora"))]
+NEW_IN_FORMAT_2 = ("dict_observations", "text_actions", "recurrent_with_hooks", "rollouts", "lora", "dialogue")
+FORMAT_1_KINDS = [f"format_1_kinds/{kind}" for kind in RUNS if kind not in NEW_IN_FORMAT_2]
+KINDS = FORMAT_1_KINDS + [f"format_2_kinds/{kind}" for kind in RUNS]
+QUICK_KINDS = [kind for kind in FORMAT_1_KINDS if not kind.endswith(("logged_dialogues", "ilql"))]
+QUICK_KINDS += ["format_2_kinds/atari", "format_2_kinds/text", "format_2_kinds/lora"]
 
 
 @pytest.fixture
@@ -82,7 +85,7 @@ def assert_next_row(expected):
         assert rows("run")[1][name] == (value and pytest.approx(value, rel=0.05)), name
 
 
-@pytest.mark.parametrize("kind", [*QUICK_KINDS, *(slow(kind) for kind in KINDS if kind not in QUICK_KINDS)])
+@pytest.mark.parametrize("kind", [kind if kind in QUICK_KINDS else slow(kind) for kind in KINDS])
 def test_each_kind_of_stored_run_acts_as_it_did(enter, kind):
     expected = enter(kind)
     assert behaviour("run") == pytest.approx(expected["behaviour"], abs=1e-4)
