@@ -1,6 +1,6 @@
 """Makes the stored runs in fixtures/, with what the release did with them. It uses the public surface alone.
 
-With a release installed: python tests/stored_runs.py NEW_FOLDER MODELS_FOLDER
+With a release installed: python tests/stored_runs.py NEW_FOLDER MODELS_FOLDER [KIND...]
 
 A run records its model's absolute path, so give a neutral one, such as /models, that holds fixtures/models.
 """
@@ -8,12 +8,14 @@ A run records its model's absolute path, so give a neutral one, such as /models,
 import contextlib
 import io
 import json
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import gymnasium
-from helpers import SHORT, bindings, rows
+from helpers import SHORT, bindings, flags, rows
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
@@ -54,6 +56,85 @@ LMRL_RECORDS = [
     {"observations": ["go", "the door", "open the red door " * 3], "actions": ["red", "blue"], "rewards": [0, 1]}
     | {"terminated": False},
 ]
+OWN_MODULE = """from typing import NamedTuple
+
+import gin
+import gymnasium
+import keras
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces
+
+
+class Board(gymnasium.Env):
+    board = spaces.Box(0, 2, (2, 3), np.uint8)
+    observation_space = spaces.Dict({"action_mask": spaces.MultiBinary(3), "board": board})
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.view(), {}
+
+    def step(self, action):
+        return self.view(), 50.0 * action, self.np_random.random() < 0.2, False, {}
+
+    def view(self):
+        return {"action_mask": np.array([1, 1, 0], np.int8), "board": self.np_random.integers(3, size=(2, 3))}
+
+    def action_masks(self):
+        return [False, True, True]
+
+
+@gin.configurable
+class StoredEncoder(keras.layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.gain = tf.Variable(0.5)
+        self.dense = keras.layers.Dense(4)
+
+    def call(self, observations):
+        return self.gain * self.dense(observations)
+
+
+@gin.configurable
+class StoredHead(keras.layers.Layer):
+    def __init__(self, num_actions):
+        super().__init__()
+        self.second = keras.layers.Dense(num_actions, name="second")
+        self.first = keras.layers.Dense(num_actions, name="first")
+
+    def call(self, features, seed=None, training=False):
+        return Output(self.first(features) + 2 * self.second(features))
+
+
+class Output(NamedTuple):
+    q_values: tf.Tensor
+
+
+@gin.configurable
+class StoredLoss:
+    def __init__(self):
+        self.offset = keras.Variable(0.0)
+
+    def __call__(self, online, target, batch, seed):
+        taken = tf.gather(online(batch.observations).q_values, batch.actions, batch_dims=1)
+        errors = tf.square(batch.rewards + self.offset - taken)
+        return tf.reduce_mean(errors), errors, {}
+
+
+gymnasium.register("StoredBoard-v0", Board)
+"""
+SMALL = {**BRIEF, "MLP.hidden_sizes": (4,)}
+ARRAY_RECORDS = [
+    {"observations": [[100 * n, 5], [7, n], [0, 0]], "actions": [n % 2, 1], "rewards": [30 * n, -5], "terminated": True}
+    for n in range(10)
+]
+SERVED = {
+    "Server.observation_space": {"type": "Box", "shape": (2,)},
+    "Server.action_space": {"type": "Discrete", "n": 2},
+    **{name: value for name, value in SMALL.items() if "Runner" not in name},
+    "Runner.training_steps": 40,
+}
 
 # For each kind of run: its gin files, its bindings, and the files that it reads.
 RUNS = {
@@ -164,6 +245,34 @@ RUNS = {
         },
         {},
     ),
+    "own_modules": (
+        ["own.gin"],
+        {
+            **BRIEF,
+            "create_environment.name": "StoredBoard-v0",
+            "DQNAgent.encoder": "@StoredEncoder",
+            "DQNAgent.head": "@StoredHead",
+            "DQNAgent.loss": "@StoredLoss",
+        },
+        {"own.gin": "import stored_module\ninclude 'classic/dqn.gin'\n", "stored_module.py": OWN_MODULE},
+    ),
+    "idle_average": (["classic/dqn.gin"], {**SMALL, "Adam.use_ema": True}, {}),
+    "rainbow": (["classic/rainbow.gin"], {**SMALL, "create_environment.name": "Acrobot-v1"}, {}),
+    "normalized": (
+        ["classic/dqn.gin"],
+        {**SMALL, "create_environment.wrappers": "[@gymnasium.wrappers.NormalizeReward]"},
+        {},
+    ),
+    "logged_arrays": (
+        ["offline/implicit.gin"],
+        {**OFFLINE, "MLP.hidden_sizes": (4,), "DQNAgent.stack_size": 2, "Runner.dataset": "arrays.jsonl"},
+        {"arrays.jsonl": "".join(json.dumps(record) + "\n" for record in ARRAY_RECORDS)},
+    ),
+    "critic": (
+        ["dialogue/ilql.gin"],
+        {**OFFLINE, **LORA, "TokenCritic.hidden_size": 4, "Runner.dataset": "turns.jsonl"},
+        {"turns.jsonl": "".join(json.dumps(LMRL_RECORDS[-1] | {"rewards": [n, 9]}) + "\n" for n in range(10))},
+    ),
     "ilql": (
         ["offline/ilql.gin"],
         {**OFFLINE, **TOKENS, "TransformerEncoder.model_name": "MODELS/gpt2", "Runner.dataset": "completions.jsonl"},
@@ -190,12 +299,17 @@ def command(*arguments):
 
 def behaviour(run):
     """What a run's policy answers, as numbers or as texts."""
-    policy = dlm.load_policy(run)
+    policy = dlm.load_policy(run, trust_code=True)
     if hasattr(policy, "generate"):
         return policy.generate(["go north", "open the door"] * 4, seed=0)
+    config = Path(run, "config.gin").read_text()
+    if "'turns.jsonl'" in config:
+        return [policy.act(text) for text in ("go", "the door", "open")]
+    if "'arrays.jsonl'" in config or "Server." in config:
+        return policy.q_values([300, 2]).tolist()
     dlm.load_gin_configs(Path(run, "config.gin"))
     is_format_1 = json.loads(Path(run, "format.json").read_text())["format_version"] == 1
-    reads_whole_screens = is_format_1 and "PongNoFrameskip-v4" in Path(run, "config.gin").read_text()
+    reads_whole_screens = is_format_1 and "PongNoFrameskip-v4" in config
     env = gymnasium.make("PongNoFrameskip-v4") if reads_whole_screens else dlm.create_environment()
     (observation, info), answers = env.reset(seed=0), []
     writes = isinstance(env.action_space, gymnasium.spaces.Text) and "valid_actions" not in info
@@ -218,8 +332,8 @@ def make_run(name, models):
     dlm.train("run", files, [binding.replace("MODELS", models) for binding in given], seed=0)
     expected = {"gin_files": files, "gin_bindings": given, "behaviour": behaviour("run")}
     if "Runner.dataset" not in settings:
-        expected["returns"] = command("evaluate", "--base_dir=run", "--episodes=2")["returns"]
-    dlm.train(shutil.copytree("run", "continued"), (), "Runner.num_iterations = 2")
+        expected["returns"] = command("evaluate", "--base_dir=run", "--episodes=2", "--trust_code")["returns"]
+    dlm.train(shutil.copytree("run", "continued"), (), "Runner.num_iterations = 2", trust_code=True)
     expected["next_row"] = {key: rows("continued")[1][key] for key in ("steps", "updates", "loss", "train_return")}
     shutil.rmtree("continued")
     Path("run/.lock").unlink(missing_ok=True)
@@ -235,9 +349,47 @@ def make_data_sets():
     Path("expected.json").write_text(json.dumps(summaries, indent=1) + "\n")
 
 
+def serve(run, *arguments):
+    """Plays against a server until its run is complete."""
+    command = [sys.executable, "-m", "dopamine_lm", "serve", f"--base_dir={run}", "--port=0", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            addresses = (re.search(r"Listening on (\S+),", line) for line in process.stderr)
+            client = dlm.PolicyClient(next(filter(None, addresses))[1], timeout=20)
+            for number in range(10):
+                episode = client.start_episode()
+                for step in range(4):
+                    client.log_returns(episode, 20.0 * client.get_action(episode, [100 * number, step]))
+                client.end_episode(episode, [0, 0])
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+def make_served():
+    given = ["--gin_files=classic/dqn.gin", *flags(SERVED)]
+    serve("run", *given, "--gin_bindings=Runner.num_iterations = 1")
+    serve(shutil.copytree("run", "continued"), "--gin_bindings=Runner.num_iterations = 2")
+    next_row = {key: rows("continued")[1][key] for key in ("steps", "updates", "loss", "train_return")}
+    shutil.rmtree("continued")
+    Path("run/.lock").unlink(missing_ok=True)
+    expected = {"flags": given, "behaviour": behaviour("run"), "next_row": next_row}
+    Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+def make_sweep():
+    listed = json.dumps(bindings(SMALL), indent=4)
+    grid = 'grid = ["DQNAgent.gamma = [0.5, 0.9]"]'
+    Path("sweep.toml").write_text(f'gin_files = ["classic/rainbow.gin"]\ngin_bindings = {listed}\n{grid}\n')
+    assert main(["sweep", "--base_dir=runs", "--sweep_file=sweep.toml"]) == 0
+    for file in (*Path().rglob(".lock"), *Path().rglob("*.log")):  # a log has the paths of the machine
+        file.unlink()
+
+
 if __name__ == "__main__":
     root, models_folder = Path(sys.argv[1]).absolute(), sys.argv[2]
-    for kind in [*list(RUNS)[:-1], "data_sets", "ilql"]:
+    others = {"data_sets": make_data_sets, "served": make_served, "sweep": make_sweep}
+    for kind in sys.argv[3:] or [*list(RUNS)[:-1], *others, "ilql"]:
         (root / kind).mkdir(parents=True)
         with contextlib.chdir(root / kind):
-            make_data_sets() if kind == "data_sets" else make_run(kind, models_folder)
+            others[kind]() if kind in others else make_run(kind, models_folder)

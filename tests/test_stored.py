@@ -8,7 +8,7 @@ import pytest
 from helpers import TESTS, files_in, rows, slow
 from public_surface import surface
 from run_contents import assert_same_run
-from stored_runs import DATA_SETS, RUNS, behaviour, command
+from stored_runs import DATA_SETS, RUNS, behaviour, command, serve
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
@@ -20,10 +20,11 @@ ONE_MORE = "Runner.num_iterations = 3"
 FIXTURES = TESTS / "fixtures"
 MODELS = str(FIXTURES / "models")
 NEW_IN_FORMAT_2 = ("dict_observations", "text_actions", "recurrent_with_hooks", "rollouts", "lora", "dialogue")
+NEW_IN_FORMAT_2 += ("rainbow", "normalized", "critic")
 FORMAT_1_KINDS = [f"format_1_kinds/{kind}" for kind in RUNS if kind not in NEW_IN_FORMAT_2]
-KINDS = FORMAT_1_KINDS + [f"format_2_kinds/{kind}" for kind in RUNS]
-QUICK_KINDS = [kind for kind in FORMAT_1_KINDS if not kind.endswith(("logged_dialogues", "ilql"))]
-QUICK_KINDS += ["format_2_kinds/atari", "format_2_kinds/text", "format_2_kinds/lora"]
+KINDS = FORMAT_1_KINDS + [f"format_2_kinds/{kind}" for kind in RUNS if kind != "idle_average"]  # which 2 refused
+QUICK_KINDS = [kind for kind in FORMAT_1_KINDS if not kind.endswith(("logged_dialogues", "ilql", "idle_average"))]
+QUICK_KINDS += ["format_2_kinds/atari", "format_2_kinds/text", "format_2_kinds/lora", "format_2_kinds/own_modules"]
 
 
 @pytest.fixture
@@ -105,10 +106,31 @@ def test_each_kind_of_stored_run_continues_with_its_first_command(enter, kind):
 def test_each_kind_of_stored_run_evaluates_and_continues_by_its_own_config(enter, kind):
     expected = enter(kind)
     if "returns" in expected:
-        returns = command("evaluate", "--base_dir=run", "--episodes=2")["returns"]
+        returns = command("evaluate", "--base_dir=run", "--episodes=2", "--trust_code")["returns"]
         assert returns == pytest.approx(expected["returns"], abs=1e-4)
-    dlm.train("run", (), "Runner.num_iterations = 2")
+    dlm.train("run", (), "Runner.num_iterations = 2", trust_code=True)
     assert_next_row(expected)
+
+
+@pytest.mark.full
+def test_a_stored_served_run_acts_as_it_did_and_continues(enter):
+    expected = enter("format_2_kinds/served")
+    assert behaviour("run") == pytest.approx(expected["behaviour"], abs=1e-4)
+    serve("run", *expected["flags"], "--gin_bindings=Runner.num_iterations = 2")
+    assert_next_row(expected)
+
+
+@pytest.mark.full
+def test_a_stored_sweep_whose_shipped_config_has_changed_is_finished_and_goes_on(enter):
+    enter("format_2_kinds/sweep")
+    runs = sorted(Path().glob("runs/*/seed_0"))
+    before = [files_in(run / "checkpoints") for run in runs]
+    sweep = ["sweep", "--base_dir=runs", "--sweep_file=sweep.toml"]
+    assert main(sweep) == 0
+    assert [files_in(run / "checkpoints") for run in runs] == before
+    assert main([*sweep, "--gin_bindings=Runner.num_iterations = 2"]) == 0
+    steps = dlm.load_metrics("runs")[["DQNAgent.gamma", "steps"]].to_numpy().tolist()
+    assert steps == [[0.5, 40], [0.5, 80], [0.9, 40], [0.9, 80]]
 
 
 @pytest.mark.full
