@@ -13,7 +13,7 @@ from dopamine_lm.config.values import Count, PositiveCount, checked
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.runs.folder import RunFolder, runs_in
 from dopamine_lm.sweeps.folder import point_of
-from dopamine_lm.training.configuration import Config
+from dopamine_lm.training.configuration import Config, as_stored
 
 if TYPE_CHECKING:
     import pandas
@@ -118,10 +118,10 @@ def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> Non
     folder, path = RunFolder.existing(base_dir), pathlib.Path(output).expanduser().absolute()
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise UserError(f"{path} exists already. Remove it, or give another --output.")
-    manifest, weights = folder.checkpoints.policy(checkpoint)
+    manifest, weights = folder.policy(checkpoint)
     head = manifest["settings"].get("DQNAgent.head")
     if head == "@TurnHead":
-        with config.in_force(folder.read_config()), folder.opened():
+        with config.in_force(folder.read_config()), as_stored(folder, manifest):
             from dopamine_lm.training import saved_runs
 
             saved_runs.export(weights, path)
@@ -178,7 +178,7 @@ def evaluations(
             result = saved_runs.evaluate(run, episodes, seed, transcribe, pathlib.Path(video) if video else None)
             report_idle_bindings()
         if not root.holds_run():
-            manifest = folder.checkpoints.policy(checkpoint)[0]
+            manifest = folder.policy(checkpoint)[0]
             about = {"point": point_of(folder.path), "seed": int(manifest["settings"]["Runner.seed"])}
             result = {"base_dir": str(folder.path), **about, "steps": manifest["steps"], **result}
         yield result
@@ -187,10 +187,10 @@ def evaluations(
 @contextlib.contextmanager
 def opened_run(base_dir: Path, checkpoint: str | int, config: Config) -> Iterator["AgentRun | WritingRun"]:
     folder = RunFolder.existing(base_dir)
-    manifest, weights = folder.checkpoints.policy(checkpoint)
+    manifest, weights = folder.policy(checkpoint)
     if foreign := manifest.get("foreign_agent"):
         raise UserError(f"{folder.path} was trained by your own {foreign}, so it holds no policy that we can load.")
-    with config.in_force(folder.read_config()), folder.opened():
+    with config.in_force(folder.read_config()), as_stored(folder, manifest):
         from dopamine_lm.training import saved_runs
 
         yield saved_runs.restore(manifest, weights)

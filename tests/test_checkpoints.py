@@ -150,7 +150,7 @@ def test_a_run_that_falls_back_still_ends_exactly(run, reference):
         ),
         (lambda run: shutil.rmtree(run / "checkpoints/replay"), "No checkpoint.*replay.*No such file"),
         (lambda run: shutil.rmtree(run / "checkpoints"), "will not restart it from zero"),
-        (lambda run: (run / "format.json").write_text('{"format_version": 3}'), "format version 3, which is newer"),
+        (lambda run: (run / "format.json").write_text('{"format_version": 4}'), "format version 4, which is newer"),
         (lambda run: (run / "format.json").write_text("{"), "format.json is damaged"),
         (lambda run: (run / "format.json").unlink(), "not a run of ours"),
     ],

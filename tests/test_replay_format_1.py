@@ -5,9 +5,10 @@ import pytest
 from helpers import live_slots
 
 from dopamine_lm.replay.buffer import Replay
-from dopamine_lm.replay.format_1 import restore_format_1
+from dopamine_lm.replay.chunks import restore_chunks
 from dopamine_lm.replay.samplers import UniformSampler
 from dopamine_lm.replay.stores import array_store
+from dopamine_lm.runs.migrate import replay_of_format_1
 
 
 class Format1:
@@ -73,7 +74,9 @@ def test_a_format_1_replay_gives_the_same_transitions_and_goes_on(seed):
     for lane in range(lanes):
         begin(lane, today, old)
     play(int(rng.integers(10, 80)), today, old)
-    restore_format_1(migrated, *old.checkpoint(today.live_rows("windows").start), gamma)
+    state, chunks = replay_of_format_1(*old.checkpoint(today.live_rows("windows").start), capacity, horizon, gamma)
+    restore_chunks(migrated, chunks)
+    migrated.restore(state)
     for _ in range(4):
         assert migrated.live_rows("windows") == today.live_rows("windows")
         batches = (replay.transitions(live_slots(today), horizon, gamma)[:-1] for replay in (migrated, today))

@@ -167,8 +167,17 @@ def test_a_decoder_scores_a_chat_through_its_template_and_an_encoder_its_words(t
     assert bert(chats[:1], replies[:1]) == bert(["north"], [" red"])
 
 
-def test_a_function_that_takes_every_keyword_for_a_column_keeps_working():
-    reward = Reward(
-        lambda prompts, completions, **columns: list(map(len, zip(*columns.values(), strict=True))), ["answer"]
-    )
-    assert [reward([ROW], [COMPLETION], [[7]]) for _ in range(2)] == [[1], [1]]
+def test_a_function_that_raises_is_not_called_again_with_fewer_arguments():
+    calls = []
+
+    def limited(completions, **kwargs):
+        calls.append(set(kwargs))
+        if len(calls) == 1:
+            raise RuntimeError("rate limit")
+        return [1]
+
+    reward = Reward(limited, ["answer"])
+    with pytest.raises(EnvironmentCrash, match="rate limit"):
+        reward([ROW], [COMPLETION], [[7]])
+    assert reward([ROW], [COMPLETION], [[7]]) == [1]
+    assert len(calls) == 2 and "completion_ids" in calls[1]

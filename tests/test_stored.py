@@ -48,7 +48,7 @@ def test_a_stored_run_opens_and_continues(enter):
     dlm.train(run, gin_bindings=[ONE_MORE])
     assert rows(run)[:2] == earlier and dlm.load_metrics(run).steps.tolist() == [100, 200, 300]
     assert rows(run)[2]["loss"] == pytest.approx(expected["next_loss"], rel=0.05)
-    assert json.loads(Path("format.json").read_text()) == {"format_version": 2, "began_in": 1}
+    assert json.loads(Path("format.json").read_text()) == {"format_version": 3, "began_in": 1}
     dlm.train(run, gin_bindings=[ONE_MORE])  # it opens again, from the converted replay
 
 

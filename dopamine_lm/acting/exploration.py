@@ -63,5 +63,5 @@ class EpsilonGreedy:
     def state(self) -> list[tuple[int, list[int]]]:
         return list(self._repeats.items())
 
-    def restore(self, state: list[tuple[int, list[int]]] | None) -> None:
-        self._repeats = dict(state or ())
+    def restore(self, state: list[tuple[int, list[int]]]) -> None:
+        self._repeats = dict(state)

@@ -52,9 +52,9 @@ class Recorder:
 
     def restore(self, state: dict[str, Any]) -> None:
         """Call once replay is restored, because the memories read their stacks from it."""
-        self.memories, saved = [], iter(state.get("memories", ()))
-        for stack, mask in self.replay.open_episodes():
+        self.memories = []
+        for (stack, mask), saved in zip(self.replay.open_episodes(), state["memories"], strict=True):
             self.memories.append(self.new_memory())
-            self.memories[-1].restore(stack, mask, next(saved, None))
+            self.memories[-1].restore(stack, mask, saved)
         if self.novelty:
             self.novelty.episodes[:] = state["novelty"]

@@ -100,8 +100,8 @@ class TextHistory:
         # As text, because a game's own words are keys here, and one could be the checkpoint format's "$array".
         return json.dumps(dataclasses.asdict(self.record))
 
-    def restore(self, stack: Stack, mask: np.ndarray, state: str | None) -> None:
-        self.record, self.stack = Record(**json.loads(state or "{}")), stack
+    def restore(self, stack: Stack, mask: np.ndarray, state: str) -> None:
+        self.record, self.stack = Record(**json.loads(state)), stack
         self.allowed = mask if self._numbers else np.ones(len(self.record.offered), bool)
 
     def _padded(self, texts: list[str]) -> tuple[Any, ...]:

@@ -3,13 +3,13 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import gin
 
 from dopamine_lm.config import state, user_code
-from dopamine_lm.config.statements import Binding, Import, Macro, Origin, Reference, Statement, map_leaves
+from dopamine_lm.config.statements import Binding, Import, Macro, Origin, Reference, Statement, map_leaves, read_binding
 from dopamine_lm.config.wrappers import register_wrapper, wrapper_names
 from dopamine_lm.errors import UserError, did_you_mean
 
@@ -43,6 +43,20 @@ def replace_config(statements: Sequence[Statement], stored: Sequence[Statement])
     except BaseException:
         state.install(earlier)
         raise
+
+
+def inherit(settings: Mapping[str, str], source: str) -> None:
+    """Lays settings over the defaults and the shipped configs. A value that the user bound stays, unless it is None."""
+    for name, text in settings.items():
+        (binding,) = read_binding(f"{name} = {text}")
+        assert isinstance(binding, Binding)
+        if PYTHON_OBJECT in text or not state.registry.matching_selectors(binding.part):
+            continue
+        key = (binding.scope, _find_part(binding.part).selector)
+        origin = state.origins.get((*key, binding.parameter))
+        is_bound = state.bindings.get(key, {}).get(binding.parameter) is not None
+        if not (is_bound and (origin is None or origin.is_users)):
+            _bind_stored([dataclasses.replace(binding, origin=Origin(source))], [])
 
 
 def run_imports(statements: Sequence[Statement], stored: Sequence[Statement]) -> None:

@@ -7,7 +7,7 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import gin
@@ -80,7 +80,7 @@ def as_gin(settings: Settings) -> str:
 
 def unsafe_differences(stored: Settings, current: Settings) -> list[str]:
     """Describes each changed setting that would turn a continued run into another experiment."""
-    defaults = _defaults()
+    defaults = _defaults(_built_parts())
     callbacks = re.findall(r"@([\w./]+)", current.get("Runner.callbacks", ""))
     differences = []
     for name, value in current.items():
@@ -121,7 +121,7 @@ def report_idle_bindings() -> None:
 
 def report_ignored(part: str, parameters: Iterable[str], reason: str) -> None:
     """Warns of each of these parameters that the user has bound to something other than its default."""
-    key, defaults = ("", f"{parts.MODULE}.{part}"), _defaults()
+    key, defaults = ("", f"{parts.MODULE}.{part}"), _defaults(_built_parts())
     for parameter in parameters:
         name, origin = f"{part}.{parameter}", state.origins.get((*key, parameter))
         if origin and origin.is_users and render(state.bindings[key][parameter]) != defaults.get(name):
@@ -132,11 +132,18 @@ def _built_parts() -> list[state.PartKey]:
     return [key for key in {**state.operative, **state.received} if not key[1].startswith("gin.")]
 
 
-def _defaults() -> Settings:
+def defaults_of(names: Collection[str]) -> Settings:
+    """Returns the defaults of those of our parts that have these names."""
+    selectors = [f"{parts.MODULE}.{name}" for name in names]
+    return _defaults([("", selector) for selector in selectors if selector in state.registry])
+
+
+def _defaults(keys: Iterable[state.PartKey]) -> Settings:
     defaults = {}
-    for scope, selector in _built_parts():
-        for name, parameter in signature_of(state.registry[selector]).parameters.items():
-            if parameter.default is not parameter.empty:
+    for scope, selector in keys:
+        part = state.registry[selector]
+        for name, parameter in signature_of(part).parameters.items():
+            if parameter.default is not parameter.empty and name not in (part.denylist or ()):
                 defaults[_name(scope, selector, name)] = render(parameter.default)
     return defaults
 

@@ -7,7 +7,6 @@ from typing import Any
 from dopamine_lm.data.episodes import ANYTHING, FLAG, NUMBER, TEXT, Fields, Kind, LoggedEpisode
 from dopamine_lm.envs.games.car_dealer import sale_reward
 from dopamine_lm.errors import UserError
-from dopamine_lm.utils import legacy
 
 Piece = tuple[str, bool, float]  # a text, whether it is the agent's action, and its reward
 
@@ -85,7 +84,7 @@ def _to_clone(fields: Fields, state: str = "in_text", action: str = "out_text") 
 
 def _from_move(fields: Fields) -> LoggedEpisode:
     """Reads one move of a chess game. A record with neither `reward` nor `done` is usable only for cloning."""
-    if legacy.format_1.get() or not ("reward" in fields or "done" in fields):
+    if not ("reward" in fields or "done" in fields):
         return _to_clone(fields, "from_state", "action")
     state, done = fields.one("from_state", TEXT), bool(fields.one("done", FLAG))
     after = [fields.one(name, TEXT) for name in ("next_state", "to_state") if name in fields]
@@ -111,7 +110,7 @@ def _from_questions(fields: Fields) -> LoggedEpisode:
         question, _, answer = line.rpartition("? ")
         pieces += [(f"{question}?", True, -1), (answer, False, 0)]
     correct = fields.one("correct", FLAG)
-    episode = _from_pieces(pieces, terminated=bool(correct) or len(lines) >= _MOST_QUESTIONS or legacy.format_1.get())
+    episode = _from_pieces(pieces, terminated=bool(correct) or len(lines) >= _MOST_QUESTIONS)
     episode.rewards[-1] += correct
     return episode
 
@@ -122,8 +121,7 @@ def _from_sale(fields: Fields) -> LoggedEpisode:
     pieces: list[Piece] = []
     for is_dealers, turn in itertools.groupby(lines, lambda line: line.one("role", _ROLE).lower() != "buyer"):
         texts = [line.one("text", TEXT) for line in turn]
-        is_one_action = is_dealers and not legacy.format_1.get()
-        pieces += [(text, is_dealers, 0.0) for text in ([" ".join(texts)] if is_one_action else texts)]
+        pieces += [(text, is_dealers, 0.0) for text in ([" ".join(texts)] if is_dealers else texts)]
     episode = _from_pieces(pieces, terminated=True)
     episode.rewards[-1] = _sale_reward(fields, Fields(fields.one("output", ANYTHING), "output."))
     return episode
@@ -137,8 +135,6 @@ def _sale_reward(fields: Fields, output: Fields) -> float:
         or not (list_price := output.one("msrp", _PRICE))
     ):
         return 0.0
-    if legacy.format_1.get():
-        return output.one("buy_price", NUMBER) / list_price if is_sold else 0.0
     budget = Fields(fields.one("buyer_info", ANYTHING), "buyer_info.").one("budget", _PRICE)
     return sale_reward(is_sold, budget, list_price, output.one("buy_price", _PRICE) if is_sold else 0)
 

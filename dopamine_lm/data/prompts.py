@@ -10,7 +10,6 @@ from dopamine_lm.config.statements import SHIPPED
 from dopamine_lm.data.chats import as_text, is_message, read_prompt
 from dopamine_lm.data.json_files import read_records
 from dopamine_lm.errors import UserError, warn
-from dopamine_lm.utils import legacy
 from dopamine_lm.utils.tables import read_table
 from dopamine_lm.utils.text_files import read_text
 
@@ -32,7 +31,7 @@ def read_prompts(source: Any, column: str) -> list[Row]:
         )
     rows, blank = [], []
     # An empty string in a list or in JSON may be deliberate, but an empty cell is usually a spreadsheet's leftover.
-    skips_blank = name.lower().endswith(_TABLES) and not legacy.format_1.get()
+    skips_blank = name.lower().endswith(_TABLES)
     for place, record in records:
         row = _row(place, record, column)
         blank += [] if as_text(row["prompt"]).strip() else [place]

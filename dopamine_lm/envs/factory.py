@@ -7,13 +7,12 @@ from typing import Any
 import gymnasium
 
 from dopamine_lm.config import user_code
-from dopamine_lm.config.parts import configurable, record
+from dopamine_lm.config.parts import configurable
 from dopamine_lm.context import ContextValue
 from dopamine_lm.envs import atari
 from dopamine_lm.envs.minatar import FreshStickyAction
 from dopamine_lm.envs.spec import MULTI_AGENT_ADVICE
 from dopamine_lm.errors import Unbound, UserError, did_you_mean, import_extra, warn
-from dopamine_lm.utils import legacy
 
 for_evaluation = ContextValue(False)
 for_video = ContextValue(False)
@@ -45,10 +44,6 @@ def create_environment(
         user_code.import_module(module)
     _register_suite(env_id)
     rom = _rom(env_id, {*(kwargs or ()), *(eval_kwargs or ())}, bool(wrappers))
-    if rom and kwargs and "noop_max" in kwargs and legacy.format_1.get():
-        warn("This run began without no-op starts, and trains without. 'noop_max' in eval_kwargs evaluates with them.")
-        kwargs = {key: value for key, value in kwargs.items() if key != "noop_max"}
-        record("create_environment", "kwargs", kwargs)
     arguments = {**(kwargs or {}), **((eval_kwargs or {}) if for_evaluation.get() else {})}
     env = _make_atari(env_id, rom, arguments) if rom else _make_registered(env_id, arguments)
     if env_id.startswith("MinAtar/"):
@@ -58,8 +53,8 @@ def create_environment(
     registered = None if rom else atari.gym_era_kwargs(env_id)
     if registered and "obs_type" not in arguments and env.observation_space == env.unwrapped.observation_space:
         warn(
-            f"{env_id} has none of our Atari preprocessing here, because it has wrappers or ale-py's own kwargs, or "
-            f"the run began without it. A new run with the name {atari.game_name(registered['game'])!r} has it."
+            f"{env_id} has none of our Atari preprocessing here, because it has wrappers or ale-py's own kwargs. "
+            f"The name {atari.game_name(registered['game'])!r} has it."
         )
     return env
 
@@ -78,7 +73,7 @@ def _rom(env_id: str, keywords: set[str], has_wrappers: bool) -> str | None:
     """Returns the ROM's name if this is an Atari game that gets our preprocessing, and otherwise None."""
     if atari.gym_era_kwargs(env_id):
         # Programs written for Gym preprocess these ids themselves, and need ale-py's own environment for that.
-        wants_ale_py = has_wrappers or not keywords <= set(_ATARI_KWARGS) or legacy.format_1.get()
+        wants_ale_py = has_wrappers or not keywords <= set(_ATARI_KWARGS)
         return None if wants_ale_py else atari.find_rom(env_id)
     return None if env_id in gymnasium.registry and not env_id.startswith("ALE/") else atari.find_rom(env_id)
 

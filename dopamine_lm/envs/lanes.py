@@ -70,7 +70,9 @@ class Lanes:
             envs = [self.env, *(create_env() for _ in range(count - 1))]
             if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
                 raise UserError("Runner.create_environment_fn must return a new environment at each call.")
-            self._simulators, self._mask_methods = GymnasiumLanes(envs), list(map(mask_method, envs))
+            self._simulators = GymnasiumLanes(envs)
+            if self.spec.calls_action_masks:
+                self._mask_methods = list(map(mask_method, envs))
             self._names, self._closables = [env_name(env) for env in envs], envs
 
     def __len__(self) -> int:

@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium import spaces
 
 from dopamine_lm.errors import UserError
-from dopamine_lm.utils import legacy
 
 # A float32 array, uint8 for images, a text, or a dict of those by entry name.
 Observation = np.ndarray | str | dict[str, Any]
@@ -19,18 +18,18 @@ SMALLEST_SCREEN = 36  # the side that the Nature CNN's three convolutions reduce
 _SMALLEST_GRID = 5  # a smaller board gains nothing from a convolution
 
 
-def layout_of(space: Any, without: str | None = None, nested: bool = False) -> Layout:
+def layout_of(space: Any, without: str | None = None) -> Layout:
     """`without` names an entry of a Dict that is no part of the observation."""
     match space:
         case spaces.Box() | spaces.MultiBinary():
-            return _array_layout(space, nested)
+            return _array_layout(space)
         case spaces.Discrete():
             return {"kind": "one_hot", "sizes": [int(space.n)], "starts": [int(space.start)]}
         case spaces.MultiDiscrete():
             return {"kind": "one_hot", "sizes": space.nvec.ravel().tolist(), "starts": space.start.ravel().tolist()}
         case spaces.Tuple() | spaces.Dict():
             children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-            parts: list[Any] = [[key, layout_of(child, nested=True)] for key, child in children if key != without]
+            parts: list[Any] = [[key, layout_of(child)] for key, child in children if key != without]
             is_flat = all(part["kind"] not in ("text", "entries") and not is_image(part) for _, part in parts)
             return {"kind": "joined" if is_flat else "entries", "parts": parts}
         case spaces.Graph() | spaces.Sequence() | spaces.OneOf():
@@ -39,6 +38,16 @@ def layout_of(space: Any, without: str | None = None, nested: bool = False) -> L
                 "Turn them into strings or arrays, with create_environment.wrappers."
             )
     return {"kind": "text"}  # text environments declare Text, a space of their own, or none
+
+
+def can_read(stored: Layout, declared: Layout) -> bool:
+    """Whether a stored layout reads the observations of a declared one. It may know less of them."""
+    if "parts" in stored and "parts" in declared:
+        if [key for key, _ in stored["parts"]] != [key for key, _ in declared["parts"]]:
+            return False
+        return all(can_read(old, new) for (_, old), (_, new) in zip(stored["parts"], declared["parts"], strict=True))
+    holds_any_number = stored.get("dtype") == "float32"
+    return all(declared.get(key) == value or (key == "dtype" and holds_any_number) for key, value in stored.items())
 
 
 def is_image(layout: Layout) -> bool:
@@ -94,12 +103,10 @@ def as_bytes(observation: Observation) -> bytes:
     return observation.encode(errors="replace") if isinstance(observation, str) else observation.tobytes()
 
 
-def _array_layout(space: spaces.Box | spaces.MultiBinary, nested: bool) -> Layout:
+def _array_layout(space: spaces.Box | spaces.MultiBinary) -> Layout:
     shape = [int(size) for size in space.shape]
     has_pixels = space.dtype == np.uint8 and len(shape) >= 2
     layout: Layout = {"kind": "array", "shape": shape, "dtype": "uint8" if has_pixels else "float32"}
-    if legacy.format_1.get():
-        return layout | ({"dtype": "float32"} if nested else {})
     if has_pixels and isinstance(space, spaces.Box):
         layout["bounds"] = [int(space.low.min()), int(space.high.max())]
     is_discrete = space.dtype in (np.uint8, np.bool_) or isinstance(space, spaces.MultiBinary)

@@ -13,9 +13,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from dopamine_lm.envs.observations import Layout, Observation, converted, layout_of
+from dopamine_lm.context import ContextValue
+from dopamine_lm.envs.observations import Layout, Observation, can_read, converted, layout_of
 from dopamine_lm.errors import UserError
-from dopamine_lm.utils import legacy
 
 MOST_JOINT_ACTIONS = 10_000
 MULTI_AGENT_ADVICE = (
@@ -33,10 +33,22 @@ class EnvSpec:
     action_sizes: list[int] | None = None  # of a MultiDiscrete space
     mask_key: str | None = None  # the entry of a Dict observation that is the action mask
     writes_actions: bool = False  # whether the agent writes any text, in place of choosing from a list
+    calls_action_masks: bool = True  # whether the environment's method of that name gives a mask
     longest_action: int = dataclasses.field(default=0, compare=False, repr=False)  # of those, in characters
 
     @classmethod
     def of(cls, env: Any, writes_actions: bool = False) -> "EnvSpec":
+        """Returns the open run's stored spaces if they fit the environment, and otherwise those that it declares."""
+        declared = cls._declared(env, writes_actions)
+        stored = stored_spec.get()
+        if stored is None or stored._actions != declared._actions:
+            return declared
+        if not can_read(stored.layout, layout_of(getattr(env, "observation_space", None), without=stored.mask_key)):
+            return declared
+        return dataclasses.replace(stored, longest_action=declared.longest_action)
+
+    @classmethod
+    def _declared(cls, env: Any, writes_actions: bool) -> "EnvSpec":
         name = env_name(env)
         if hasattr(env, "possible_agents") and not isinstance(env, gymnasium.Env):
             raise UserError(f"{name} is a multi-agent environment of PettingZoo, {MULTI_AGENT_ADVICE}")
@@ -76,6 +88,10 @@ class EnvSpec:
                 "with text observations. A wrapper in create_environment.wrappers can number its actions."
             )
         return cls(layout, 0, 0)
+
+    @property
+    def _actions(self) -> tuple[Any, ...]:
+        return self.num_actions, self.first_action, self.action_sizes, self.writes_actions
 
     @property
     def lists_actions(self) -> bool:
@@ -132,6 +148,10 @@ class EnvSpec:
         raise UserError(f"the action mask needs a 0 or 1 for each of {self.num_actions} actions, and is {raw!r}")
 
 
+# The spaces of the run that is open. The user's create_agent_fn lies between the Runner and the agent that needs them.
+stored_spec: ContextValue[EnvSpec | None] = ContextValue(None)
+
+
 def canonical_actions(raw: Any) -> tuple[str, ...]:
     """Sorts text actions and drops repeats, so that their order cannot matter. An action's number is its place here."""
     if isinstance(raw, str) or not isinstance(raw, Collection) or not all(isinstance(each, str) for each in raw):
@@ -151,5 +171,5 @@ def written_version(name: str) -> str:
 
 def _mask_key(space: Any) -> str | None:
     """PettingZoo and RLlib call the entry `action_mask`. Tianshou calls it `mask`, beside `obs`."""
-    keys = set(space.spaces) if isinstance(space, spaces.Dict) and not legacy.format_1.get() else set()
+    keys = set(space.spaces) if isinstance(space, spaces.Dict) else set()
     return "action_mask" if keys > {"action_mask"} else "mask" if keys >= {"obs", "mask"} else None

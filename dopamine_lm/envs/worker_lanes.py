@@ -9,7 +9,7 @@ import gymnasium
 
 from dopamine_lm.envs.factory import for_evaluation
 from dopamine_lm.envs.lanes import Episode, Lanes
-from dopamine_lm.envs.spec import env_name
+from dopamine_lm.envs.spec import EnvSpec, env_name, stored_spec
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash
 from dopamine_lm.utils.seeding import run_seed, seeded
@@ -31,7 +31,7 @@ class WorkerLanes(Lanes):
         self._is_evaluation = for_evaluation.get()  # which also tells a worker's two sets of lanes apart
         # The program may have registered the environment itself.
         shipment = Shipment((create_env, gymnasium.registry.get(env_name(self.env))), "The environment")
-        self._recipe = (shipment, run_seed.get(), max_steps, writes_actions)
+        self._recipe = (shipment, run_seed.get(), self.spec, max_steps, writes_actions)
         self._ask(_build, {worker: (share, *self._recipe) for worker, share in self._shares.items()})
         for worker in self._shares:
             worker.rebuilders.append(functools.partial(self._rebuild, worker))
@@ -103,11 +103,13 @@ def _plain(action: Any) -> Any:
     return str(action) if isinstance(action, str) else action  # a Reply's class would import TensorFlow there
 
 
-def _build(objects: Objects, key: bool, share: range, shipment: Shipment, seed: int, *settings: Any) -> None:
+def _build(
+    objects: Objects, key: bool, share: range, shipment: Shipment, seed: int, spec: EnvSpec, *settings: Any
+) -> None:
     create_env, registration = shipment.unpack()
     if registration:
         gymnasium.registry.setdefault(registration.id, registration)
-    with shipment.building(), for_evaluation.set_to(key), seeded(seed):
+    with shipment.building(), for_evaluation.set_to(key), stored_spec.set_to(spec), seeded(seed):
         objects[key] = Lanes(create_env, len(share), *settings)
     objects[key].first_lane = share.start
 

@@ -6,12 +6,11 @@ from typing import Any
 import gymnasium
 
 from dopamine_lm.errors import warn
-from dopamine_lm.utils import legacy
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
     """Returns sb3-contrib's `action_masks`, unless it belongs inside a wrapper that changes the action space."""
-    for layer in () if legacy.format_1.get() else layers_of(env):
+    for layer in layers_of(env):
         if callable(method := getattr(layer, "action_masks", None)):
             return method if layer.action_space == env.action_space else None
     return None

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dopamine_lm.errors import UserError, warn
+from dopamine_lm.errors import UserError
 from dopamine_lm.learning.augmentation import RandomShift, augmented
 from dopamine_lm.learning.objective import Objective, Sample
 from dopamine_lm.learning.optimizers import require_honoured
@@ -18,7 +18,6 @@ from dopamine_lm.learning.turn_losses import require_turn_loss
 from dopamine_lm.networks.lora import Lora
 from dopamine_lm.networks.q_network import QNetwork, is_built_in
 from dopamine_lm.replay.buffer import Replay
-from dopamine_lm.utils import legacy
 from dopamine_lm.utils.compiled import Compiled
 from dopamine_lm.utils.scope import building
 from dopamine_lm.utils.seeding import seeded
@@ -112,13 +111,14 @@ class Learner:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
-        self.horizon, self.gamma = state.get("horizon", self.horizon), state.get("gamma", self.gamma)
+        self.horizon = state["horizon"]
+        self.gamma = state["gamma"]
         self.optimizer.set_weights(state["optimizer"])
         if self.target:
             self.target.load(state["target"])
         if self._scaler:
             self._scaler.dynamic_scale.assign(state["loss_scale"])
-            self._scaler.step_counter.assign(state.get("loss_scale_age", 0))
+            self._scaler.step_counter.assign(state["loss_scale_age"])
 
     def _loss_variables(self, example: Callable[["Learner"], Sample]) -> list[Any]:
         loss = self.objective.loss
@@ -127,11 +127,7 @@ class Learner:
             inputs = (example(self), np.zeros(2, np.int64), np.array(0, np.int64))
             with seeded(self.seed):
                 Compiled(lambda *each: [self.objective(self.online, self.target, *each)[0]], False).trace(*inputs)
-        trainable = [each for each in variables_of(loss) if each.trainable and tf.as_dtype(each.dtype).is_floating]
-        if trainable and legacy.format_1.get():
-            warn(f"This run began without training the variables of {type(loss).__name__}, and goes on as it was.")
-            return []
-        return trainable
+        return [each for each in variables_of(loss) if each.trainable and tf.as_dtype(each.dtype).is_floating]
 
     def _result(self, step: int, errors: np.ndarray, scalars: np.ndarray) -> UpdateResult:
         is_finite, *columns = scalars.T

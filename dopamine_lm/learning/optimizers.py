@@ -8,7 +8,6 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Decay, Fraction, NonNegative, Positive, PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.utils import legacy
 
 
 @configurable()
@@ -101,9 +100,9 @@ class _RMSprop(keras.optimizers.RMSprop):
 def require_honoured(optimizer: keras.optimizers.Optimizer) -> None:
     """Refuses the options that take effect only in Keras's `fit`."""
     if getattr(optimizer, "use_ema", False) and not optimizer.ema_overwrite_frequency:
-        legacy.refuse("The optimizer's use_ema does nothing without ema_overwrite_frequency. Set that too, or neither.")
+        raise UserError("The optimizer's use_ema does nothing without ema_overwrite_frequency. Set both, or neither.")
     if getattr(optimizer, "loss_scale_factor", None) or isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        legacy.refuse("The optimizer must not scale the loss, because we do that ourselves under float16.")
+        raise UserError("The optimizer must not scale the loss, because we do that ourselves under float16.")
 
 
 def _keras_optimizer(kind: type, arguments: dict[str, object]) -> keras.optimizers.Optimizer:

@@ -5,9 +5,9 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
-from dopamine_lm.errors import UserError
+from dopamine_lm.config import state
+from dopamine_lm.errors import UserError, warn
 from dopamine_lm.lm.architectures import DECODERS
-from dopamine_lm.utils import legacy
 
 
 class Use(enum.Enum):
@@ -84,14 +84,23 @@ def length_limit(name: str, max_length: int | None, positions: int | None) -> in
     return max_length or min(_LONGEST_DEFAULT, positions or _LONGEST_DEFAULT)
 
 
-def require_honoured(name: str, config: Any) -> None:
+def refuse_for_new_runs(revision: str, message: str) -> None:
+    """Refuses a model that we would compute otherwise than PyTorch does, unless the open run has trained with it."""
+    if repr(revision) not in state.resumed.values():
+        raise UserError(message)
+    warn(f"{message} This run has trained with it so, and goes on as it was.")
+
+
+def require_honoured(name: str, revision: str, config: Any) -> None:
     """Refuses a transformers config under which the TF class would compute something else than PyTorch does."""
     from transformers.activations_tf import ACT2FN
 
     assumed: dict[str, Any] = {**FAMILIES[config.model_type].assumed, "pruned_heads": {}, "quantization_config": None}
     for key, value in assumed.items():
         if (found := getattr(config, key, value)) != value and (found or value):
-            legacy.refuse(f"{name} has {key} = {found!r} in its config.json, and we can compute only {value!r}.")
+            refuse_for_new_runs(
+                revision, f"{name} has {key} = {found!r} in its config.json, and we can compute only {value!r}."
+            )
     for key in _ACTIVATION_KEYS:
         if (found := getattr(config, key, "relu")) not in list(ACT2FN):
             raise UserError(f"{name} has {key} = {found!r} in its config.json, and we have only {', '.join(ACT2FN)}.")

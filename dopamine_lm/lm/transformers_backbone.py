@@ -11,12 +11,11 @@ import safetensors
 import tensorflow as tf
 
 from dopamine_lm.errors import UserError
-from dopamine_lm.lm.families import Use, length_limit, require_honoured
+from dopamine_lm.lm.families import Use, length_limit, refuse_for_new_runs, require_honoured
 from dopamine_lm.lm.model_files import GENERATION_CONFIG, ModelFiles, require_room
 from dopamine_lm.lm.quiet import quiet_transformers
 from dopamine_lm.lm.tokenizer import Tokenizer
 from dopamine_lm.lm.weight_files import WeightFiles
-from dopamine_lm.utils import legacy
 from dopamine_lm.utils.scope import building
 
 _UNUSED = "pooler"  # a layer of the BERT families, which many checkpoints lack
@@ -116,12 +115,15 @@ def _config_for(model_class: Any, files: ModelFiles) -> Any:
         starts = (entries.get("decoder_start_token_id"), in_generation_config, entries.get("pad_token_id"), 0)
         entries["decoder_start_token_id"] = next(token for token in starts if token is not None)
     elif files.use is Use.GENERATE and files.has_own_output_layer():
-        legacy.refuse(f"{files.name} has an lm_head of its own (tie_word_embeddings), which we cannot read for GPT-2.")
+        refuse_for_new_runs(
+            files.revision,
+            f"{files.name} has an lm_head of its own (tie_word_embeddings), which we cannot read for GPT-2.",
+        )
     try:
         config = model_class.config_class.from_dict(entries)
     except (ValueError, TypeError, AttributeError) as error:
         raise UserError(f"The config.json of {files.name} is not valid: {error}") from None
-    require_honoured(files.name, config)
+    require_honoured(files.name, files.revision, config)
     return config
 
 

@@ -161,10 +161,8 @@ class QNetwork:
         """Takes each weight whose name and shape fit. Returns the variables that got none, and the unused weights."""
         unmatched, unused = [], dict(weights)
         for name, variable in self.variables.items():
-            # Format 1 named the variables of a user's head by their paths.
-            key = _path("head", variable) if name not in weights and name.startswith("head/") else name
-            if key in unused and unused[key].shape == tuple(variable.shape):
-                variable.assign(unused.pop(key))
+            if name in unused and unused[name].shape == tuple(variable.shape):
+                variable.assign(unused.pop(name))
             else:
                 unmatched.append(name)
         return unmatched, sorted(unused)

@@ -178,6 +178,7 @@ class Replay:
     def state(self) -> dict[str, Any]:
         """Returns everything but the rows."""
         return {
+            "capacity": self.capacity,
             "step_count": self._step_count,
             "first_window": self._first_window,
             "window_count": self._window_count,

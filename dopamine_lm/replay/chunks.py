@@ -1,18 +1,17 @@
 """Cuts replay's rows into chunks that are written once."""
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 from dopamine_lm.replay.buffer import Replay
-from dopamine_lm.runs.checkpoint import Chunks
+from dopamine_lm.runs.checkpoint import Chunks, oldest_first, span_of
 
 _ROWS_PER_CHUNK = 16384  # bounds the memory that saving takes
 
 
 def live_chunks(replay: Replay, saved: Iterable[str]) -> Chunks:
     """Returns the saved chunks that still hold a live row, and new ones for the rows since."""
-    saved_spans = [_parse(name) for name in saved]
+    saved_spans = [span_of(name) for name in saved]
     chunks = {}
     for ring in ("steps", "windows"):
         live = replay.live_rows(ring)
@@ -27,13 +26,3 @@ def live_chunks(replay: Replay, saved: Iterable[str]) -> Chunks:
 def restore_chunks(replay: Replay, chunks: Chunks) -> None:
     for ring, rows, read in oldest_first(chunks):
         replay.restore_rows(ring, rows, read())
-
-
-def oldest_first(chunks: Chunks) -> list[tuple[str, range, Callable[[], dict[str, Any]]]]:
-    """The order to restore them in: where a chunk is partly evicted, the later ones overwrite those slots."""
-    return sorted(((*_parse(name), read) for name, read in chunks.items()), key=lambda chunk: chunk[1].start)
-
-
-def _parse(name: str) -> tuple[str, range]:
-    ring, start, stop = name.split("-")
-    return ring, range(int(start), int(stop))

@@ -147,11 +147,7 @@ class DictStore:
         return {"entries": [store.export(slots) for store in self._stores.values()]}
 
     def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
-        entries = exported.get("entries")
-        if entries is None:  # format 1 packed the entries of a language model's state into one vector
-            ends = np.cumsum([blank.size for blank in self.blank.values()])
-            entries = [{"rows": rows} for rows in np.split(exported["rows"], ends[:-1], axis=1)]
-        for store, entry in zip(self._stores.values(), entries, strict=True):
+        for store, entry in zip(self._stores.values(), exported["entries"], strict=True):
             store.restore(slots, entry)
 
 

@@ -13,31 +13,22 @@ from typing import Any
 import pandas
 
 from dopamine_lm.config import statements
-from dopamine_lm.config.settings import SAFE_TO_CHANGE, render
+from dopamine_lm.config.settings import SAFE_TO_CHANGE, defaults_of, render
 from dopamine_lm.errors import UserError, did_you_mean, warn
 from dopamine_lm.results.curves import Curve, read_json, task_name
+from dopamine_lm.runs import migrate
+from dopamine_lm.runs.checkpoint import FORMAT_VERSION
 from dopamine_lm.runs.code_record import Versions, code_versions, differing_files
 from dopamine_lm.runs.folder import RunFolder, runs_in
 from dopamine_lm.runs.metrics import Metrics, read_metrics
 from dopamine_lm.sweeps.folder import point_of
 from dopamine_lm.sweeps.grid import Point, describe
+from dopamine_lm.training.configuration import Config
 from dopamine_lm.utils.text_files import read_text
 
 Source = str | os.PathLike[str]
 BASELINES = statements.SHIPPED.with_name("baselines")
 _NO_PART_OF_A_METHOD = {*SAFE_TO_CHANGE, "Runner.seed", "create_environment.name"}
-# Runs of format 1 lack these parameters, and count as having these values.
-_ADDED_SINCE_FORMAT_1 = {
-    ("DQNAgent.exploration", "None"),
-    ("DQNAgent.hooks", "()"),
-    ("DQNAgent.image_format", "None"),
-    ("ClassifierReward.as_pair", "None"),
-    ("QHead.shared_sizes", "()"),
-    ("QLearningLoss.scale", "1.0"),
-    ("Runner.fork_from", "None"),
-    *((f"{encoder}.renormalize", "False") for encoder in ("NatureCNN", "ImpalaCNN")),
-    *((f"{encoder}.dtype_policy", "'float32'") for encoder in ("NatureCNN", "ImpalaCNN")),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,17 +92,14 @@ def _locate(source: Source) -> list[Path]:
 
 def _read_run(path: Path) -> _Run:
     folder, point = RunFolder(path), point_of(path)
-    values = {each.name: each.value for each in folder.read_config() if isinstance(each, statements.Binding)}
-    if values.get("DQNAgent.encoder", "") is None:  # format 1 did not name the default encoder, but has its settings
-        built = {name.rpartition(".")[0] for name in values} & {"MLP", "NatureCNN", "TransformerEncoder"}
-        values["DQNAgent.encoder"] = statements.Reference(min(built, default=""), called=False)
+    values = _values_of(folder)
     environment, kwargs = values.get("create_environment.name"), values.pop("create_environment.kwargs", None) or {}
     game = kwargs.pop("game", None) if isinstance(kwargs, dict) else None  # either may be a function's call
     task = task_name(environment if isinstance(environment, str | None) else render(environment), game)
     settings = frozenset(
         (name, render(value))
         for name, value in {**values, "create_environment.kwargs": kwargs}.items()
-        if name not in _NO_PART_OF_A_METHOD and (name, render(value)) not in _ADDED_SINCE_FORMAT_1
+        if name not in _NO_PART_OF_A_METHOD
     )
     axes = {name: _literal(text) for name, text in (point or {}).items()}
     variant = {name: text for name, text in (point or {}).items() if name != "create_environment.name"}
@@ -119,6 +107,18 @@ def _read_run(path: Path) -> _Run:
         del variant["create_environment.kwargs"]
     curve = Curve("", task, values.get("Runner.seed", 0), path, read_metrics(folder), axes)
     return _Run(curve, settings, None if point is None else path.parents[bool(point)], variant, code_versions(path))
+
+
+def _values_of(folder: RunFolder) -> dict[str, Any]:
+    """Returns a run's settings. A parameter that its release lacked counts as having its default."""
+    bindings = folder.read_config()
+    if folder.began_in < FORMAT_VERSION:
+        stored = {each.name: render(each.value) for each in bindings if isinstance(each, statements.Binding)}
+        with Config().in_force():  # which registers our parts
+            defaults = defaults_of({name.rpartition(".")[0] for name in stored})
+        completed = defaults | migrate.settings(stored, folder.began_in)
+        bindings = statements.read((), [f"{name} = {value}" for name, value in completed.items()])
+    return {each.name: each.value for each in bindings if isinstance(each, statements.Binding)}
 
 
 def _evaluated_runs(path: Path) -> Iterator[_Run]:

@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from dopamine_lm.runs import files
 
+FORMAT_VERSION = 3
 MANIFEST, POLICY, TRAINING = "manifest.json", "policy.safetensors", "training.safetensors"
 Chunks = Mapping[str, Callable[[], dict[str, Any]]]  # maps a replay chunk's name to a function that returns its rows
 
@@ -29,6 +30,17 @@ class Damaged(Exception):
     """A checkpoint's file is missing, unreadable or not what was written."""
 
 
+def oldest_first(chunks: Chunks) -> list[tuple[str, range, Callable[[], dict[str, Any]]]]:
+    """The order to restore them in: where a chunk is partly evicted, the later ones overwrite those slots."""
+    return sorted(((*span_of(name), read) for name, read in chunks.items()), key=lambda chunk: chunk[1].start)
+
+
+def span_of(chunk: str) -> tuple[str, range]:
+    """Returns the ring of replay that a chunk is from, and its rows."""
+    ring, start, stop = chunk.split("-")
+    return ring, range(int(start), int(stop))
+
+
 def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
@@ -42,6 +54,7 @@ class Checkpoint:
     """One saved checkpoint. docs/run_folder.md describes its manifest, whose paths are relative to checkpoints/."""
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.name = folder.name
         self._root = folder.parent
         try:

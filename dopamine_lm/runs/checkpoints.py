@@ -13,7 +13,17 @@ import safetensors.numpy
 
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.runs import files
-from dopamine_lm.runs.checkpoint import MANIFEST, POLICY, TRAINING, Checkpoint, Chunks, Damaged, checksum, sealed
+from dopamine_lm.runs.checkpoint import (
+    FORMAT_VERSION,
+    MANIFEST,
+    POLICY,
+    TRAINING,
+    Checkpoint,
+    Chunks,
+    Damaged,
+    checksum,
+    sealed,
+)
 
 T = TypeVar("T")
 
@@ -68,7 +78,9 @@ class Checkpoints:
         self._delete(previous.get("drops", []))  # in case the last process ended before deleting them
         try:
             self._partial(name).mkdir(parents=True)
-            manifest = about | self._write_files(name, policy, training, chunks)
+            manifest: dict[str, Any] = (
+                about | {"format_version": FORMAT_VERSION} | self._write_files(name, policy, training, chunks)
+            )
             manifest |= _retention(name, manifest["checksums"], previous, score, keep)
             files.write_durably(self._partial(name) / MANIFEST, sealed(manifest))
             files.sync_folder(self._partial(name))

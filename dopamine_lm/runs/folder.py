@@ -5,17 +5,16 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
+import numpy as np
 
 from dopamine_lm.config import statements
-from dopamine_lm.errors import UserError, warned
-from dopamine_lm.runs import files
-from dopamine_lm.runs.checkpoint import Checkpoint
+from dopamine_lm.errors import UserError
+from dopamine_lm.runs import files, migrate
+from dopamine_lm.runs.checkpoint import FORMAT_VERSION, Checkpoint
 from dopamine_lm.runs.checkpoints import Checkpoints
-from dopamine_lm.utils import legacy
-
-FORMAT_VERSION = 2
 
 _CONFIG_HEADER = "# The settings that took effect in this run.\n\n"
 
@@ -41,14 +40,16 @@ class RunFolder:
         """Also refuses a run whose format this release cannot read."""
         return self._versions() is not None
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """Runs a block that builds the run's parts. They read their inputs as they did when the run began."""
-        with legacy.format_1.set_to(self.began_in_format_1()), warned.set_to(set()):
-            yield
+    @property
+    def began_in(self) -> int:
+        """The format that the run began in."""
+        versions = self._versions()
+        return versions[1] if versions and self.checkpoints.any_saved() else FORMAT_VERSION
 
-    def began_in_format_1(self) -> bool:
-        return (self._versions() or (None, None))[1] == 1 and self.checkpoints.any_saved()
+    def policy(self, which: str | int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Returns the manifest and the stored weights of 'latest', 'best' or an iteration."""
+        manifest, weights = self.checkpoints.policy(which)
+        return migrate.manifest(manifest, self.began_in), weights
 
     def upgrade_format(self) -> None:
         """Call before a save, so that an earlier release refuses the new checkpoint instead of misreading it."""
@@ -79,7 +80,7 @@ class RunFolder:
     def resume(self) -> Checkpoint | None:
         """Returns the checkpoint to continue from. None means that nothing was ever saved here."""
         if self.checkpoints.any_saved():
-            return self.checkpoints.resume()
+            return migrate.checkpoint(self.checkpoints.resume(), self.began_in)
         if self.metrics_file.exists() and self.metrics_file.stat().st_size:
             raise UserError(
                 f"{self.path} has metrics and no checkpoint, so it cannot be continued, and we will not restart it "

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dopamine_lm.errors import UserError
 from dopamine_lm.runs import files
-from dopamine_lm.runs.folder import FORMAT_VERSION
+from dopamine_lm.runs.checkpoint import FORMAT_VERSION
 from dopamine_lm.sweeps.grid import Job, Point
 
 LOG = "sweep.log"

@@ -15,7 +15,6 @@ from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import SENTIMENT_MODEL
 from dopamine_lm.lm.recorded import recorded_model
 from dopamine_lm.tasks.rewards import separators
-from dopamine_lm.utils import legacy
 from dopamine_lm.utils.padding import PADDING
 
 _CLASSIFIED_AT_ONCE = 16
@@ -59,8 +58,6 @@ class ClassifierReward:
                 f"{model_name} does not say whether it was trained on pairs of texts, so it reads the prompt and the "
                 "completion as one. Set ClassifierReward.as_pair to True or False."
             )
-        if legacy.format_1.get():
-            warn("ClassifierReward may score otherwise than when this run began. docs/run_folder.md says when.")
         self._scores = tf.function(self._score, [tf.TensorSpec([None, 2, None], tf.int32)], autograph=False)
         self._warn_once = WarnOnce()
 

@@ -22,14 +22,13 @@ from dopamine_lm.networks.small_cnn import SmallCNN
 from dopamine_lm.replay.stores import DictStore, Store
 from dopamine_lm.tasks.entries import ArrayEntry, TextEntry, entry_for
 from dopamine_lm.tasks.task import Task, TaskSettings
-from dopamine_lm.utils import legacy
 
 Entries = Mapping[str, TextEntry | ArrayEntry]
 
 
 def control_task(spec: EnvSpec, settings: TaskSettings, seed: int, core: Callable[[], Any] | None = None) -> Task:
     reader, encoder = _reader_and_encoder(spec, settings)
-    if settings.encoder is None and not legacy.format_1.get():
+    if settings.encoder is None:
         parts.record("DQNAgent", "encoder", encoder)
     new_network = functools.partial(QNetwork, encoder, settings.head, spec.num_actions, reader.preprocess, core=core)
     network = new_network(seed)

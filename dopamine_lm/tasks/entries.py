@@ -16,7 +16,6 @@ from dopamine_lm.networks.transformer import TransformerEncoder
 from dopamine_lm.replay.stores import Store, array_store
 from dopamine_lm.replay.text_stores import TextStore
 from dopamine_lm.replay.texts import EncodedText, TextCache
-from dopamine_lm.utils import legacy
 
 
 class TextEntry:
@@ -104,7 +103,7 @@ class ArrayEntry:
         return stack_last(states)
 
     def _has_channels_first(self) -> bool:
-        if self._blank.ndim == 4 and not legacy.format_1.get():  # a stack of colour images, as Gymnasium makes it
+        if self._blank.ndim == 4:  # a stack of colour images, as Gymnasium makes it
             return self.is_image and self._image_format != "channels_last"
         return self._blank.ndim == 3 and (self._image_format or _format_of(self._blank.shape)) == "channels_first"
 
@@ -130,7 +129,7 @@ def text_cache(encoder: Any) -> TextCache:
 def _format_of(shape: tuple[int, ...]) -> str | None:
     """The channels are the axis that differs from the other two, or else an outer axis that is far the shortest."""
     first, middle, last = shape
-    if legacy.format_1.get() or first == middle != last:
+    if first == middle != last:
         return "channels_last"
     if first != middle == last:
         return "channels_first"

@@ -1,7 +1,6 @@
 """Calls the user's reward functions, which may be written for TRL, and checks what they return."""
 
 import asyncio
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -11,7 +10,7 @@ import numbers
 import re
 import reprlib
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from dopamine_lm.data.chats import as_completion, as_text
 from dopamine_lm.data.prompts import Row
 from dopamine_lm.envs.outcomes import LARGEST_FLOAT32
 from dopamine_lm.errors import EnvironmentCrash, UserError, described
-from dopamine_lm.tasks.reward_arguments import OF_TRL, match_arguments
+from dopamine_lm.tasks.reward_arguments import match_arguments
 from dopamine_lm.utils.tally import Tally
 
 # While completions are scored, maps each (prompt, completion) to the separator that joins them into readable text.
@@ -104,12 +103,11 @@ class Term:
         self._name = f"The reward function {_name_of(function)}"
         self._columns = columns
         self._by_position, self._by_keyword = match_arguments(inspect.signature(function), columns)
-        self._unasked = set(OF_TRL) - {*columns, *inspect.signature(function).parameters}
 
     def start(self, arguments: Mapping[str, Any]) -> Any:
         """Returns a function that gives the result. Async reward functions run side by side until then."""
         try:
-            result = self._first_call(arguments) if self._unasked & self._by_keyword.keys() else self._call(arguments)
+            result = self._call(arguments)
         except Exception as error:
             if isinstance(error, TypeError) and re.search("(positional|keyword-only) argument", str(error)):
                 raise UserError(
@@ -121,22 +119,10 @@ class Term:
             return asyncio.run_coroutine_threadsafe(result, _event_loop()).result
         return lambda: result
 
-    def _first_call(self, arguments: Mapping[str, Any]) -> Any:
-        """A function of our first release may take every keyword for a column. It then does without TRL's."""
-        unasked, self._unasked = self._unasked, set()
-        try:
-            return self._call(arguments)
-        except Exception:
-            with contextlib.suppress(Exception):
-                result = self._call(arguments, without=unasked)
-                self._by_keyword = {key: name for key, name in self._by_keyword.items() if key not in unasked}
-                return result
-            raise
-
-    def _call(self, arguments: Mapping[str, Any], without: Collection[str] = ()) -> Any:
+    def _call(self, arguments: Mapping[str, Any]) -> Any:
         return self._function(
             *(arguments[name] for name in self._by_position),
-            **{keyword: arguments[name] for keyword, name in self._by_keyword.items() if keyword not in without},
+            **{keyword: arguments[name] for keyword, name in self._by_keyword.items()},
         )
 
     def finish(self, wait: Any, rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:

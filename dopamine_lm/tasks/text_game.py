@@ -13,12 +13,11 @@ from dopamine_lm.networks.transformer import TransformerEncoder
 from dopamine_lm.replay.text_stores import TextStateStore
 from dopamine_lm.tasks.entries import text_cache
 from dopamine_lm.tasks.task import Task, TaskSettings
-from dopamine_lm.utils import legacy
 
 
 def text_game_task(spec: EnvSpec, settings: TaskSettings, seed: int) -> Task:
     memory = parts.instance(settings.memory or TextMemory, "DQNAgent.memory", "repeat_penalty")
-    if settings.encoder is None and not legacy.format_1.get():
+    if settings.encoder is None:
         parts.record("DQNAgent", "encoder", TransformerEncoder)
     report_ignored("DQNAgent", ["image_format"], "the observations are text")
     new_network = functools.partial(QNetwork, settings.encoder or TransformerEncoder, settings.head, 0, None)

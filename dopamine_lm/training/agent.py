@@ -12,7 +12,6 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.learning.part_state import restore_part, state_of
 from dopamine_lm.learning.updater import Updater
 from dopamine_lm.replay.chunks import restore_chunks
-from dopamine_lm.replay.format_1 import restore_format_1
 from dopamine_lm.runs.checkpoint import Chunks
 from dopamine_lm.tasks.task import Task
 from dopamine_lm.utils.tally import Tally
@@ -77,14 +76,10 @@ class Agent:
         self.rng.bit_generator.state = state["rng"]
         self.tally = Tally(state["tally"])
         self.learner.restore(state["learner"])
-        if "parts" in state:
-            restore_chunks(self.replay, replay_chunks)
-            self.replay.restore(state["replay"])
-            for role, part in self.parts.items():
-                restore_part(part, state["parts"][role])
-        else:
-            restore_format_1(self.replay, state["replay"], replay_chunks, self.learner.gamma)
-            self.exploration.restore(state.get("repeats"))
+        restore_chunks(self.replay, replay_chunks)
+        self.replay.restore(state["replay"])
+        for role, part in self.parts.items():
+            restore_part(part, state["parts"][role])
         self.recorder.restore(state)
 
     def _count_truncated(self, lane: int) -> None:

@@ -54,7 +54,7 @@ class CompletionCollector:
         return {"batches": self.batches, "prompts": self.task.digest}
 
     def restore(self, state: dict[str, Any]) -> list[str]:
-        if state["prompts"] != self.task.digest:
+        if state.get("prompts", self.task.digest) != self.task.digest:
             raise UserError(f"The run was made with other prompts. Restore them {TO_CONTINUE}")
         self.batches = self.task.reward.progress.global_step = state["batches"]
         return []

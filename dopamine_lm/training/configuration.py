@@ -3,16 +3,33 @@
 import contextlib
 import dataclasses
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from dopamine_lm.compat.recognition import without_dopamines_imports
 from dopamine_lm.compat.translation import in_our_names
 from dopamine_lm.config import state, statements, user_code
-from dopamine_lm.config.binding import replace_config, run_imports
+from dopamine_lm.config.binding import inherit, replace_config, run_imports
 from dopamine_lm.config.statements import Bindings, Files, Import, Statement
 from dopamine_lm.config.values import Count, checked
 from dopamine_lm.config.wrappers import wrapper_names
+from dopamine_lm.envs.spec import EnvSpec, stored_spec
+from dopamine_lm.errors import warned
+from dopamine_lm.runs import migrate
+from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.utils.backend import require_eager_tensorflow
+
+
+@contextlib.contextmanager
+def as_stored(folder: RunFolder, manifest: Mapping[str, Any] | None) -> Iterator[None]:
+    """Runs a block that builds a run's parts. They get what the run inherits, and read by its stored spaces."""
+    spec = None
+    if manifest:
+        state.resumed.update(manifest["settings"])
+        inherit(migrate.inherited(manifest["settings"], folder.began_in), str(folder.path))
+        spec = manifest["environment"] and EnvSpec(**manifest["environment"])
+    with stored_spec.set_to(spec), warned.set_to(set()):
+        yield
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dopamine_lm.learning.part_state import restore_part
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.chunks import restore_chunks
 from dopamine_lm.replay.samplers import UniformSampler
+from dopamine_lm.runs import migrate
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.training.agent import Agent
@@ -25,17 +26,20 @@ _FIXED = (
 
 
 def fork(training: AgentTraining, source: str | os.PathLike[str], now: Settings) -> None:
-    folder, agent = RunFolder.existing(source), training.agent
-    checkpoint = folder.checkpoints.resume()
-    then, state = checkpoint.manifest["settings"], checkpoint.training().get("agent", {})
+    folder = RunFolder.existing(source)
+    checkpoint = migrate.checkpoint(folder.checkpoints.resume(), folder.began_in)
+    then = checkpoint.manifest["settings"]
+    agent = training.agent
     with located(f"Runner.fork_from, {source}"):
-        if "parts" not in state or folder.began_in_format_1():
-            raise UserError("that run is of format 1, or has an agent of your own. Runner.init_from takes its weights")
+        if checkpoint.manifest["foreign_agent"]:
+            raise UserError("that run has an agent of your own, which we cannot take over")
         for name in sorted(then.keys() & now.keys()):
             if name.rpartition("/")[2].startswith(_FIXED) and then[name] != now[name]:
                 raise UserError(f"its replay and optimizer need {name} = {then[name]}. Runner.init_from does not")
         if training.spec and checkpoint.manifest["environment"]:
             training.spec.require_same(EnvSpec(**checkpoint.manifest["environment"]), "the environment", "that run's")
+        migrate.fit_to(checkpoint, agent)
+        state = checkpoint.training()["agent"]
         agent.task.network.load(checkpoint.policy())
         _take_learner(agent, state, has_same_loss=then["DQNAgent.loss"] == now["DQNAgent.loss"])
         # A data set fills replay itself, and a rollout is learned from once.
@@ -58,12 +62,9 @@ def _take_learner(agent: Agent, state: dict[str, Any], has_same_loss: bool) -> N
 
 
 def _stored_replay(agent: Agent, checkpoint: Checkpoint, state: dict[str, Any]) -> Replay:
-    task, settings = agent.task, checkpoint.manifest["settings"]
-    capacity = (
-        int(settings["DQNAgent.replay_capacity"]) if settings["Runner.dataset"] == "None" else state["step_count"]
-    )
+    task = agent.task
     sizes = {"num_actions": task.num_actions, "stack_size": task.stack_size, "window_length": 1}
-    replay = Replay(task.new_store(), UniformSampler(), capacity=capacity, **sizes)
+    replay = Replay(task.new_store(), UniformSampler(), capacity=state["capacity"], **sizes)
     try:
         restore_chunks(replay, checkpoint.replay_chunks())
     except (ValueError, KeyError) as error:

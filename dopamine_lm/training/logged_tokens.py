@@ -11,7 +11,6 @@ from dopamine_lm.data.episodes import LoggedEpisode
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.tasks.writing import Writing
-from dopamine_lm.utils import legacy
 from dopamine_lm.utils.padding import PADDING
 
 _BATCHES_AT_ONCE = 16  # read together, so that prompts of one length can fill their batches
@@ -80,7 +79,7 @@ def prompts_of(episode: LoggedEpisode, model: LanguageModel) -> Iterator[tuple[n
 
 
 def _goes_on(episode: LoggedEpisode) -> bool:
-    return not (episode.terminated or legacy.format_1.get())
+    return not episode.terminated
 
 
 def _line(text: str) -> str:

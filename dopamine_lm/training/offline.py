@@ -92,7 +92,8 @@ def build_training(
     dataset: Dataset, setup: OfflineSetup, training_steps: int, saved: Checkpoint | None
 ) -> AgentTraining:
     training, held_out = dataset.split(holds_out=setup.evaluator is None)
-    if saved and saved.training().get("collector", {}).get("data", dataset.digest) != dataset.digest:
+    stored = saved.training() if saved else {}
+    if stored.get("collector", {}).get("data", dataset.digest) != dataset.digest:
         raise UserError(f"The run was made with another data set. Restore that {TO_CONTINUE}")
     if not isinstance(setup.dqn.learner.objective.loss, CloningLoss | SupervisedLoss):
         dataset.require_rewards("every loss but CloningLoss and SupervisedLoss")
@@ -101,8 +102,10 @@ def build_training(
     if setup.evaluator:
         settings.report_ignored("Dataset", ["held_out_fraction"], "this run evaluates by playing")
     Display().say(f"{dataset} {training.episodes:,} episodes train, and {held_out.episodes:,} are held out.")
-    agent = _with_room_for(training, setup, setup.dqn.offline)
-    if saved is None:  # a checkpoint has its replay
+    if "agent" in stored:  # a checkpoint has its replay
+        agent = setup.dqn.offline(stored["agent"]["replay"]["capacity"], setup.clip_rewards)
+    else:
+        agent = _with_room_for(training, setup, setup.dqn.offline)
         setup.filler.fill(agent.recorder, dataset.episodes(training), trains=True)
     collector = DatasetCollector(agent, dataset.digest, math.gcd(training_steps, agent.learner.updates_per_call))
     return AgentTraining(agent, collector, setup.evaluator or on_held_out(dataset, setup), has_epsilon=False)

@@ -14,10 +14,12 @@ from dopamine_lm.config.values import Copies, Count, Positive, PositiveCount
 from dopamine_lm.envs.external import ExternalEnv
 from dopamine_lm.envs.factory import create_environment
 from dopamine_lm.errors import UserError
+from dopamine_lm.runs import migrate
 from dopamine_lm.runs.code_record import record_code
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.training import registry  # noqa: F401
 from dopamine_lm.training.assembly import Assembly
+from dopamine_lm.training.configuration import as_stored
 from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.evaluation import on_lanes
 from dopamine_lm.training.experiment import Experiment
@@ -138,9 +140,8 @@ class Runner:
         if claims:
             resources.enter_context(folder.locked())
         folder.require_ours()
-        with state.isolated(self._config), folder.opened():
-            checkpoint = folder.resume()
-            state.resumed.update(checkpoint.manifest["settings"] if checkpoint else {})
+        checkpoint = folder.resume()
+        with state.isolated(self._config), as_stored(folder, checkpoint.manifest if checkpoint else None):
             settings.forget_built_parts(but=("Runner", "create_runner"))
             seed = (parts.resumed_value("Runner", "seed") or 0) if self._plan.seed is None else self._plan.seed
             parts.record("Runner", "seed", seed)
@@ -165,6 +166,8 @@ class Runner:
         plan, folder, effective = self._plan, assembly.folder, self._checked(assembly, training)
         experiment = Experiment(folder, plan, effective, assembly.seed, training)
         if assembly.saved:
+            if isinstance(training, AgentTraining):
+                migrate.fit_to(assembly.saved, training.agent)
             experiment.restore(assembly.saved)
         folder.write_config(settings.as_gin(effective))
         if not experiment.finished:

@@ -26,6 +26,7 @@ from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.recorded import recorded_model
 from dopamine_lm.networks.lora import saved_adapters
 from dopamine_lm.networks.transformer import TransformerEncoder
+from dopamine_lm.runs import migrate
 from dopamine_lm.tasks.factory import create_task
 from dopamine_lm.tasks.task import TaskSettings
 from dopamine_lm.tasks.transcript import Transcript
@@ -119,10 +120,10 @@ class WritingRun(NamedTuple):
 def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> AgentRun | WritingRun:
     if manifest["settings"].get("Runner.generation", "None") != "None":
         sampler = untrained_sampler(_runner("num_envs"))
-        sampler.network.load(weights)
+        sampler.network.load(migrate.weights(weights, manifest, sampler.network))
         return WritingRun(sampler)
     policy = _untrained_policy(EnvSpec(**manifest["environment"]))
-    policy.network.load(weights)
+    policy.network.load(migrate.weights(weights, manifest, policy.network))
     return AgentRun(policy)
 
 

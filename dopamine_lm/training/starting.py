@@ -9,6 +9,7 @@ from dopamine_lm.config import settings
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError, located, warn
 from dopamine_lm.networks.lora import Lora, saved_adapters
+from dopamine_lm.runs import migrate
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.training.agent import Agent
@@ -20,13 +21,13 @@ TO_CONTINUE = "to continue it, or use a new base_dir; Runner.init_from starts th
 def initialize_weights(
     agent: Agent, source: str | os.PathLike[str], checkpoint: str | int, effective: settings.Settings
 ) -> None:
-    manifest, weights = RunFolder.existing(source).checkpoints.policy(checkpoint)
+    manifest, weights = RunFolder.existing(source).policy(checkpoint)
     network = agent.task.network
     if isinstance(network.encoder, Lora):
         with located(f"Runner.init_from, {source}"):
             _start_from_adapters(network.encoder, weights, manifest["settings"], effective)
         return
-    unmatched, _ = network.load_matching(weights)
+    unmatched, _ = network.load_matching(migrate.weights(weights, manifest, network))
     if len(unmatched) == len(network.variables):
         raise UserError(f"Runner.init_from: none of the weights in {source} fits this run's network.")
     if unmatched:
@@ -48,7 +49,7 @@ def _start_from_adapters(
 def require_same_experiment(
     folder: RunFolder, checkpoint: Checkpoint, effective: settings.Settings, training: Training
 ) -> None:
-    then, now = (name or "our DQNAgent" for name in (checkpoint.manifest.get("foreign_agent"), training.foreign_agent))
+    then, now = (name or "our DQNAgent" for name in (checkpoint.manifest["foreign_agent"], training.foreign_agent))
     differences = [f"the agent: was {then}, now {now}"] if then != now else []
     was_served, is_served = ("Server.max_episodes" in each for each in (checkpoint.manifest["settings"], effective))
     if was_served != is_served:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dopamine_lm.errors import UserError, WarnOnce
-from dopamine_lm.utils import legacy
 from dopamine_lm.utils.text_files import read_text
 
 LONGEST_CELL = 2**29  # characters
@@ -30,10 +29,10 @@ def read_table(path: Path, role: str) -> list[tuple[str, list[str]]]:
     """Returns the header and the non-empty rows, padded to one width, each with its file and line for messages."""
     text = read_text(path, role)
     header = next((line for line in io.StringIO(text) if line.strip(" ,;\t\n")), "").rstrip("\n")
-    is_tsv = path.suffix.lower() == ".tsv" and not legacy.format_1.get()
+    is_tsv = path.suffix.lower() == ".tsv"
     unquoted_header = re.sub(r'"[^"]*"', "", header)
     delimiter = "\t" if is_tsv and "\t" in header else max("\t,;" if is_tsv else ",;\t", key=unquoted_header.count)
-    by_tabs = delimiter == "\t" and not legacy.format_1.get()
+    by_tabs = delimiter == "\t"
     parsed = _tab_separated(text, header, path) if by_tabs else _comma_separated(text, delimiter, path)
     rows = [(f"{path}, line {line}", cells) for line, cells in parsed if "".join(cells).strip()]
     if not rows:

@@ -16,7 +16,6 @@ import gin
 from dopamine_lm.config import parts, state, user_code
 from dopamine_lm.config.wrappers import register_wrapper
 from dopamine_lm.errors import UserError, described
-from dopamine_lm.utils import legacy
 
 
 class Shipment:
@@ -27,7 +26,7 @@ class Shipment:
 
     def __init__(self, content: Any, label: str) -> None:
         self._folder, self._path = os.getcwd(), [*sys.path, *user_code.folders]
-        self._scope, self._is_format_1 = gin.current_scope(), legacy.format_1.get()
+        self._scope = gin.current_scope()
         homes = {selector: part.wrapped.__module__ for selector, part in state.registry.items()}
         wanted = [selector for _, selector in state.bindings if _is_importable_users(homes[selector])]
         wanted.append(f"{parts.MODULE}.create_environment")
@@ -69,7 +68,7 @@ class Shipment:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        with gin.config_scope(self._scope), legacy.format_1.set_to(self._is_format_1):
+        with gin.config_scope(self._scope):
             yield
 
 

@@ -1,0 +1,255 @@
+"""Turns what an earlier release stored into today's form, as it is opened. No other module knows the old formats.
+
+What made an old run different becomes data: ordinary settings, which the run inherits, and its stored spaces. The files
+stay as they are until the run's next save. docs/run_folder.md lists what each format lacked.
+"""
+
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from dopamine_lm.config.settings import Settings
+from dopamine_lm.errors import warn
+from dopamine_lm.runs import bundles
+from dopamine_lm.runs.checkpoint import FORMAT_VERSION, Checkpoint, Chunks, oldest_first
+
+Manifest = dict[str, Any]
+State = dict[str, Any]
+Weights = dict[str, np.ndarray]
+
+# A run that began in one of these formats, or before it, keeps these settings: our defaults and configs have moved on.
+_INHERITED = {
+    1: ("create_environment.kwargs", "DQNAgent.encoder", "DQNAgent.image_format", ".ema_overwrite_frequency"),
+}
+_NEVER = 2**31 - 1  # a period that no run reaches
+
+
+def inherited(stored: Settings, began_in: int) -> Settings:
+    """Picks the settings that an old run lays over today's defaults and shipped configs."""
+    names = tuple(name for version, names in _INHERITED.items() if began_in <= version for name in names)
+    return {name: value for name, value in stored.items() if name.endswith(names)}
+
+
+def settings(stored: Settings, began_in: int) -> Settings:
+    """Adds the settings that say what the run's release did without being told."""
+    added: Settings = {}
+    if began_in == 1:
+        added |= _default_encoder(stored) | _raw_atari(stored) | _idle_averages(stored)
+    return stored | added
+
+
+def manifest(stored: Manifest, began_in: int) -> Manifest:
+    if stored.get("format_version") == FORMAT_VERSION:
+        return stored
+    migrated: Manifest = {"foreign_agent": None} | stored | {"settings": settings(stored["settings"], began_in)}
+    if began_in > 1 or not stored["environment"]:
+        return migrated
+    if stored["settings"].get("Runner.generation", "None") != "None":
+        return migrated | {"environment": None}
+    if len(stored["environment"]["layout"].get("shape", ())) >= 3 and not migrated["foreign_agent"]:
+        migrated["settings"]["DQNAgent.image_format"] = "'channels_last'"
+    return migrated | {"environment": stored["environment"] | {"calls_action_masks": False}}
+
+
+def weights(stored: Mapping[str, np.ndarray], manifest: Mapping[str, Any], network: Any) -> Weights:
+    """Names an old policy's weights as this QNetwork does."""
+    migrated = dict(stored)
+    if manifest.get("format_version") == FORMAT_VERSION:
+        return migrated
+    for name, variable in network.variables.items():
+        if name.startswith("head/") and name not in stored and hasattr(variable, "path"):
+            by_path = "/".join(["head", *variable.path.split("/")[-2:]])  # as format 1 named a user's head's
+            if by_path in migrated:
+                migrated[name] = migrated.pop(by_path)
+    return migrated
+
+
+def checkpoint(stored: Checkpoint, began_in: int) -> Checkpoint:
+    if stored.manifest.get("format_version") == FORMAT_VERSION:
+        return stored
+    if began_in == 1 and "ClassifierReward.model_name" in stored.manifest["settings"]:
+        warn("ClassifierReward may score otherwise than when this run began. docs/run_folder.md says when.")
+    return _OldCheckpoint(stored.folder, began_in)
+
+
+def fit_to(saved: Checkpoint, agent: Any) -> None:
+    """Tells an old checkpoint of the new Agent that takes it over. What it lacks starts as that agent has it."""
+    if isinstance(saved, _OldCheckpoint):
+        saved.agent = agent
+
+
+class _OldCheckpoint(Checkpoint):
+    def __init__(self, folder: Path, began_in: int) -> None:
+        super().__init__(folder)
+        self.manifest = manifest(self.manifest, began_in)
+        self.agent: Any = None
+        self._began_in = began_in
+
+    def policy(self) -> Weights:
+        return weights(super().policy(), self.manifest, self.agent.task.network)
+
+    def training(self) -> State:
+        state: State = {"untuned": {}, "stopped_under": None, "samples": [0, 0]} | super().training()
+        if "agent" not in state:  # the user's own agent saved itself
+            return state
+        state["collector"].setdefault("tally", {})
+        if self._began_in == 1:  # its input files are read otherwise today, and replay already holds their rows
+            state["collector"].pop("data", None)
+            state["collector"].pop("prompts", None)
+        state["agent"]["replay"] = self._replay[0]
+        if self.agent:
+            state["agent"] = self._completed(state["agent"])
+        return state
+
+    def replay_chunks(self) -> Chunks:
+        return self._replay[1]
+
+    @functools.cached_property
+    def _replay(self) -> tuple[State, Chunks]:
+        state = super().training()["agent"]["replay"]
+        chunks = super().replay_chunks()
+        stored = self.manifest["settings"]
+        capacity = int(stored["DQNAgent.replay_capacity"])
+        is_logged = stored.get("Runner.dataset", "None") != "None"
+        if "step_count" in state:
+            if is_logged:  # the slot before an episode's first row is numbered by the capacity
+                first_rows = next(read for ring, _, read in oldest_first(chunks) if ring == "steps")()
+                capacity = int(first_rows["previous"][0])
+            return state | {"capacity": capacity}, chunks
+        horizon = int(stored["DQNAgent.update_horizon"])
+        if is_logged:
+            capacity = max(state["observation_count"], 2 * (int(stored["DQNAgent.stack_size"]) + horizon))
+        state, chunks = replay_of_format_1(state, chunks, capacity, horizon, float(stored["DQNAgent.gamma"]))
+        if "Decoding.top_k" in stored:
+            sizes = [int(stored[f"Decoding.{name}"]) for name in ("max_new_tokens", "top_k", "top_k")]
+            chunks = {name: functools.partial(_with_entries, read, sizes) for name, read in chunks.items()}
+        return state, chunks
+
+    def _completed(self, stored: State) -> State:
+        fresh = self.agent.state()
+        state = fresh | stored
+        state["learner"] = learner = fresh["learner"] | stored["learner"]
+        if "parts" not in stored:  # format 1 saved one part, and only the memories of text games
+            state["parts"]["exploration"]["own"] = bundles.encode(stored.get("repeats") or [], "repeats")
+            state["memories"] = stored.get("memories") or [None] * len(stored["replay"]["lanes"])
+        if fresh["learner"]["target"]:
+            learner["target"] = weights(learner["target"] or self.policy(), self.manifest, self.agent.task.network)
+        if len(learner["optimizer"]) < len(fresh["learner"]["optimizer"]):
+            warn("This run has variables that its release did not train. They now do, and the optimizer starts afresh.")
+            learner["optimizer"] = fresh["learner"]["optimizer"]
+        return state
+
+
+def _default_encoder(stored: Settings) -> Settings:
+    """Format 1 did not name the encoder that it chose, but has its settings."""
+    built = {name.rpartition(".")[0] for name in stored} & {"MLP", "NatureCNN", "TransformerEncoder"}
+    is_chosen = stored.get("DQNAgent.encoder") == "None" and "Decoding.top_k" not in stored
+    return {"DQNAgent.encoder": f"@{min(built)}"} if is_chosen and built else {}
+
+
+def _raw_atari(stored: Settings) -> Settings:
+    """Format 1 gave ale-py's own environment for a Gym-era id. Today, one of ale-py's own kwargs asks for that."""
+    name = stored.get("create_environment.name", "None").strip("'").rpartition(":")[2]
+    if not re.search("-v[04]$", name) or stored["create_environment.kwargs"] not in ("None", "{}"):
+        return {}
+    import ale_py  # noqa: F401  (registers the ids)
+
+    spec = gymnasium.registry.get(name)
+    if spec is None or spec.entry_point != "ale_py.env:AtariEnv":
+        return {}
+    return {"create_environment.kwargs": repr({"obs_type": spec.kwargs.get("obs_type", "rgb")})}
+
+
+def _idle_averages(stored: Settings) -> Settings:
+    """Format 1 accepted an average of the weights that never replaces them."""
+    averaging = [name.removesuffix("use_ema") for name in stored if name.endswith("use_ema") and stored[name] == "True"]
+    periods = [f"{optimizer}ema_overwrite_frequency" for optimizer in averaging]
+    return {name: str(_NEVER) for name in periods if stored[name] == "None"}
+
+
+def _with_entries(read: Any, sizes: list[int]) -> dict[str, Any]:
+    """Format 1 packed the entries of a language model's state into one vector. The last takes what is left."""
+    chunk = read()
+    if "rows" in chunk:
+        chunk["entries"] = [{"rows": rows} for rows in np.split(chunk.pop("rows"), np.cumsum(sizes), axis=1)]
+    return chunk
+
+
+# The stack of slots, the slot that it ends at, the action, the return, and whether it is terminal.
+Transition = tuple[list[int], int, int, float, bool]
+
+
+def replay_of_format_1(state: State, chunks: Chunks, capacity: int, horizon: int, gamma: float) -> tuple[State, Chunks]:
+    """Format 1 holds finished n-step transitions in place of single steps.
+
+    Every step and window keeps its slot, so the sampler draws the same transitions as before.
+    """
+    numbers = range(state["first_transition"], state["transition_count"])
+    transitions: list[Transition] = []
+    for ring, rows, read in oldest_first(chunks):
+        if ring == "transitions":
+            chunk = read()
+            columns = (chunk["stacks"][:, 0], chunk["stacks"][:, 1, -1], chunk["actions"], chunk["rewards"])
+            listed = zip(*(column.tolist() for column in (*columns, chunk["discounts"] == 0)), strict=True)
+            transitions += list(listed)[max(0, numbers.start - rows.start) :]
+    for lane in state["lanes"]:  # the steps that were still short of n successors
+        for index, (stack, action, _) in enumerate(lane["waiting"]):
+            total = sum(gamma**delay * reward for delay, (*_, reward) in enumerate(lane["waiting"][index:]))
+            transitions.append((stack, lane["stack"][-1], action, total, False))
+
+    steps, successors = _single_steps(transitions, capacity, horizon, gamma)
+    for lane in state["lanes"]:
+        _link(steps["previous"], lane["stack"])
+
+    def read_steps(rows: range, read: Any) -> dict[str, Any]:
+        slots = np.arange(rows.start, rows.stop) % capacity
+        return read() | {name: column[slots] for name, column in steps.items()}
+
+    firsts = [successors[stack[-1]] for stack, *_ in transitions[: len(numbers)]]
+    converted: dict[str, Any] = {f"windows-{numbers.start}-{numbers.stop}": lambda: {"first_steps": firsts}}
+    for ring, rows, read in oldest_first(chunks):
+        if ring == "observations":
+            converted[f"steps-{rows.start}-{rows.stop}"] = functools.partial(read_steps, rows, read)
+    lanes = [
+        {"newest": lane["stack"][-1], "waiting": [successors[stack[-1]] for stack, *_ in lane["waiting"]]}
+        for lane in state["lanes"]
+    ]
+    counts = {"step_count": state["observation_count"], "first_window": numbers.start, "window_count": numbers.stop}
+    return {**counts, "capacity": capacity, "lanes": lanes, "sampler": state["sampler"]}, converted
+
+
+def _single_steps(
+    transitions: list[Transition], capacity: int, horizon: int, gamma: float
+) -> tuple[dict[str, np.ndarray], dict[int, int]]:
+    """Returns the columns of the `steps` ring, and each slot's successor.
+
+    It works backwards. The transition that follows another in its episode ends at the same slot, or one step later.
+    The difference between their returns is the first one's own reward.
+    """
+    actions, rewards, terminals = np.zeros(capacity, np.int32), np.zeros(capacity), np.zeros(capacity, bool)
+    previous = np.full(capacity + 1, capacity, np.int32)
+    successors: dict[int, int] = {}
+    longest: dict[int, tuple[int, float]] = {}  # by the slot it ends at: a transition's start and return
+    for stack, end, action, total, terminal in reversed(transitions):
+        after_end = successors.get(end, capacity)
+        if end in longest:
+            step, later = longest[end]
+            reward = total - gamma * later
+        elif after_end in longest and longest[after_end][0] != end:
+            step, later = longest[after_end]
+            reward = total - gamma * later + gamma**horizon * rewards[after_end]
+        else:
+            step, reward, terminals[end] = end, total, terminal
+        successors[stack[-1]], longest[end] = step, (stack[-1], total)
+        actions[step], rewards[step] = action, reward
+        _link(previous, [*stack, step])
+    return {"actions": actions, "rewards": rewards, "terminals": terminals, "previous": previous}, successors
+
+
+def _link(previous: np.ndarray, slots: list[int]) -> None:
+    previous[slots[1:]] = slots[:-1]
