@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,26 @@ from dopamine_lm.errors import UserError
 # Creating a tensor costs as much as copying this many bytes, so smaller arrays are packed into one tensor.
 _PACK_BELOW_BYTES = 200_000
 _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
+# A GPU reports some failed allocations as an InternalError. The first is TensorFlow's, for a copy to a full device
+# (gpu_util.cc). The others are CUDA's and its libraries', as in CUDA_ERROR_OUT_OF_MEMORY and CUDNN_STATUS_ALLOC_FAILED.
+_EXHAUSTED = re.compile("Dst tensor is not initialized|out.of.memory|ALLOC_FAILED|failed to allocate", re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def reporting_exhaustion(advice: str = "Lower DQNAgent.batch_size or Runner.num_envs.") -> Iterator[None]:
+    """Turns TensorFlow's out-of-memory errors into a UserError. Read results inside the block: a GPU fails late."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        if not is_exhaustion(error):
+            raise
+        raise UserError(f"Out of memory. {advice}\n{error.message}") from None
+
+
+def is_exhaustion(error: tf.errors.OpError) -> bool:
+    if isinstance(error, tf.errors.InternalError):
+        return _EXHAUSTED.search(error.message) is not None
+    return isinstance(error, tf.errors.ResourceExhaustedError)
 
 
 class Compiled:
@@ -97,9 +118,8 @@ class Compiled:
 
 def _awaited(outputs: Callable[[], list[tf.Tensor]]) -> list[np.ndarray]:
     try:
-        return [output.numpy() for output in outputs()]
-    except tf.errors.ResourceExhaustedError as error:
-        raise UserError(f"Out of memory. Lower DQNAgent.batch_size or Runner.num_envs.\n{error.message}") from None
+        with reporting_exhaustion():
+            return [output.numpy() for output in outputs()]
     except tf.errors.InvalidArgumentError as error:
         if "unsupported operations" not in error.message:
             raise
