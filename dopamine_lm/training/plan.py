@@ -35,15 +35,6 @@ class Plan:
     worker_timeout: float
 
     def __post_init__(self) -> None:
-        if self.training_steps < self.num_envs and self.dataset is None:
-            raise UserError(
-                f"Runner.training_steps, {self.training_steps}, counts all lanes, and is below num_envs, "
-                f"{self.num_envs}."
-            )
-        if self.num_workers > self.num_envs:
-            raise UserError(
-                f"Runner.num_workers is {self.num_workers}, and there are {self.num_envs} lanes (num_envs)."
-            )
         if self.ray_address and not self.num_workers:
             raise UserError("Runner.ray_address says where the workers run. Set Runner.num_workers too.")
         if self.init_from is not None and self.fork_from is not None:
@@ -61,6 +52,8 @@ class Plan:
         return self.evaluation_episodes if self.evaluation_steps is None else self.evaluation_steps
 
     def report_what_is_ignored(self) -> None:
+        """For a run that steps lanes of its own. Under a server or a user's own loop, `num_envs` limits nothing."""
+        self._require_fit_with_lanes()
         if not self.num_workers:
             report_ignored("Runner", ["worker_timeout"], "Runner.num_workers is 0")
         if self.evaluation_steps is not None:
@@ -71,3 +64,14 @@ class Plan:
             if self.create_agent_fn or self.evaluation_steps is not None or self.log_info_keys:
                 raise UserError("Runner.generation takes no create_agent_fn, evaluation_steps or log_info_keys.")
             report_ignored("Runner", ["create_environment_fn", "max_steps_per_episode"], "this run generates text")
+
+    def _require_fit_with_lanes(self) -> None:
+        if self.training_steps < self.num_envs and self.dataset is None:
+            raise UserError(
+                f"Runner.training_steps, {self.training_steps}, counts all lanes, and is below num_envs, "
+                f"{self.num_envs}."
+            )
+        if self.num_workers > self.num_envs:
+            raise UserError(
+                f"Runner.num_workers is {self.num_workers}, and there are {self.num_envs} lanes (num_envs)."
+            )
