@@ -46,7 +46,10 @@ class Conversation:
         return as_prompt(self._model.tokenizer, [*self._opening, *itertools.chain(*self._turns)])
 
     def see(self, step: TimeStep) -> None:
-        """The observation is a user's message, or from a chat log a list of messages."""
+        """The observation is a user's message, or from a chat log a list of messages.
+
+        It only rebinds attributes, so a shallow copy can look ahead.
+        """
         seen: Any = step.observation
         messages = [{"role": "user", "content": seen}] if isinstance(seen, str) else seen
         if self._opening and self._max_turns != 0:

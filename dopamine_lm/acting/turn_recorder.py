@@ -1,5 +1,6 @@
 """Writes conversations to replay, where a state is a prompt together with the reply that it got."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,10 @@ from dopamine_lm.replay.turns import Turn, TurnStore
 
 @dataclasses.dataclass
 class TurnRecorder:
-    """Takes the place of `Recorder`. A step reaches replay once the next reply is written, or its episode ends."""
+    """Takes the place of `Recorder`. A step reaches replay once the next reply is written, or its episode ends.
+
+    A step that the chat template refuses changes nothing, so the episode can still be cut, saved and restored.
+    """
 
     replay: Replay
     new_memory: Callable[[], Conversation]
@@ -24,19 +28,24 @@ class TurnRecorder:
     waiting: list[Any] = dataclasses.field(default_factory=list)  # each lane's newest reward, and if it was terminal
 
     def begin(self, lane: int, first: TimeStep) -> None:
-        self.memories[lane : lane + 1], self.waiting[lane : lane + 1] = [self.new_memory()], [None]
-        self.memories[lane].see(first)
+        memory = self.new_memory()
+        memory.see(first)
+        self.memories[lane : lane + 1] = [memory]
+        self.waiting[lane : lane + 1] = [None]
 
     def add(self, lane: int, action: Reply, step: TimeStep) -> None:
-        memory = self.memories[lane]
-        self._store(lane, _turn(memory, action.tokens), last=False)
+        before = self.memories[lane]
+        after = copy.copy(before)
+        is_over = step.last and step.terminal
+        if not is_over:
+            after.took(action)
+            after.see(step)
+        self._store(lane, _turn(before, action.tokens), last=False)
+        self.memories[lane] = after
         self.waiting[lane] = [step.clipped_reward if self.clip_rewards else step.reward, step.terminal]
-        if step.last and step.terminal:
+        if is_over:
             self._store(lane, TurnStore.blank, last=True)
-            return
-        memory.took(action)
-        memory.see(step)
-        if step.last:
+        elif step.last:
             self.cut(lane)
 
     def cut(self, lane: int) -> None:
@@ -55,6 +64,9 @@ class TurnRecorder:
 
     def _store(self, lane: int, turn: Turn, last: bool) -> None:
         if self.waiting[lane] is None:
+            # Replay opens its lanes in order, and a server's clients send their first rewards in any order.
+            for skipped in range(len(self.replay.open_episodes()), lane):
+                self.replay.begin_episode(skipped, TurnStore.blank, None)
             self.replay.begin_episode(lane, turn, None)
         else:
             reward, terminal = self.waiting[lane]

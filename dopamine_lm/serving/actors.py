@@ -19,6 +19,8 @@ _RENEWALS = 8  # how often the open episodes are looked at, while replay's ring 
 
 
 class Actor(Protocol):
+    policy: Policy
+
     def begin(self, name: str, first: TimeStep) -> int:
         """Returns the episode's lane."""
 
@@ -37,6 +39,7 @@ class Actor(Protocol):
 class Learning:
     def __init__(self, agent: Agent, info_keys: Sequence[str]) -> None:
         self.agent, self.lanes, self._info_keys = agent, set[int](), info_keys
+        self.policy = agent.policy
         self._turns: dict[int, dict[str, Any]] = {}  # by lane, what samples.jsonl says of the turn in play
         self._rows_between_renewals, self._renewed_at = agent.replay.capacity // _RENEWALS, 0
         # So that a step in every lane, and a copy of every stack, are a small part of the ring.
@@ -88,20 +91,24 @@ class Learning:
         """Keeps fast clients from overwriting the rows that a slow client's next step will follow."""
         if (rows := self.agent.replay.live_rows("steps").stop) - self._renewed_at >= self._rows_between_renewals:
             self._renewed_at = rows
-            for lane in self.lanes:
+            for lane in filter(self._has_rows, self.lanes):
                 self.agent.replay.renew(lane, self._rows_between_renewals)
+
+    def _has_rows(self, lane: int) -> bool:
+        """A dialogue reaches replay with its first reward."""
+        return not self.agent.task.spec.writes_actions or self._turns[lane]["turn"] > 1
 
 
 class Playing:
     def __init__(self, policy: Policy, epsilon: float, keeps_results: bool) -> None:
         self.results: list[EpisodeResult] = []
-        self._policy, self._keeps_results = policy, keeps_results
+        self.policy, self._keeps_results = policy, keeps_results
         self._exploration = EpsilonGreedy(lambda step: epsilon, policy.temperature)
         self._memories: dict[int, Any] = {}
         self._rng = np.random.default_rng()
 
     def begin(self, name: str, first: TimeStep) -> int:
-        lane, memory = _first_free(self._memories), self._policy.task.new_memory()
+        lane, memory = _first_free(self._memories), self.policy.task.new_memory()
         memory.see(first)
         self._memories[lane] = memory
         return lane
@@ -112,9 +119,9 @@ class Playing:
             self._memories[lane].see(step)
 
     def act(self, lanes: list[int]) -> list[Any]:
-        memories = _padded(self._policy, [self._memories[lane] for lane in lanes])
-        rng = [self._rng] * len(memories) if self._policy.task.spec.writes_actions else self._rng
-        return self._policy.act(memories, self._exploration, rng)[0][: len(lanes)]
+        memories = _padded(self.policy, [self._memories[lane] for lane in lanes])
+        rng = [self._rng] * len(memories) if self.policy.task.spec.writes_actions else self._rng
+        return self.policy.act(memories, self._exploration, rng)[0][: len(lanes)]
 
     def logged(self, lane: int, action: Any) -> Any:
         return action
