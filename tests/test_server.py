@@ -6,9 +6,12 @@ import decimal
 import http.client
 import json
 import re
+import select
 import signal
+import socket
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -18,7 +21,11 @@ from toy_envs import Fork
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
+from dopamine_lm.envs.external import Server
 from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.serving import connections
+from dopamine_lm.serving.front import HttpFront
+from dopamine_lm.serving.listener import listening
 
 SETTINGS = {
     "Server.observation_space": {"type": "Box", "shape": (3,)},
@@ -31,6 +38,8 @@ SETTINGS = {
     "MLP.hidden_sizes": (16,),
 }
 TOKEN = "a-token-for-these-tests"
+HEAD = b"POST /start_episode HTTP/1.1\r\nHost: [::1]\r\nContent-Type: application/json\r\nContent-Length: 900\r\n\r\n"
+STALLS = [b"", HEAD[:30], HEAD + b'{"episode": ']
 
 
 @contextlib.contextmanager
@@ -116,6 +125,98 @@ def test_the_client_takes_any_numeric_dtype_and_names_a_refusal(server):
 def test_a_web_page_and_a_bad_body_are_refused(server, body, headers, status):
     before = raw(server, "/")[1]
     assert raw(server, "/start_episode", body, **headers)[0] == status and raw(server, "/")[1] == before
+
+
+@contextlib.contextmanager
+def bare_front():
+    """Yields the HTTP side alone, whose requests the test answers, and a function that opens a connection to it."""
+    with listening("127.0.0.1", 0, None) as listener, contextlib.ExitStack() as resources:
+        front = HttpFront(listener, Server(), dict)
+        resources.enter_context(front.running())
+
+        def connect(sent):
+            connection = resources.enter_context(socket.create_connection(listener.socket.getsockname(), 30))
+            connection.sendall(sent)
+            return connection
+
+        yield front, listener.url, connect
+
+
+def is_closed_by_the_server(connection):
+    with contextlib.suppress(ConnectionResetError):
+        return connection.recv(1) == b""
+    return True
+
+
+def test_a_client_that_stalls_or_trickles_times_out_and_one_that_waits_for_the_learner_does_not(monkeypatch):
+    monkeypatch.setattr(connections, "_SECONDS_OF_SILENCE", 0.5)
+    with bare_front() as (front, _, connect):
+        waiting = connect(HEAD + b'{"episode": "x"}'.ljust(900))
+        stalled, trickling = list(map(connect, STALLS)), connect(HEAD)
+        with pytest.raises(ConnectionError):
+            for _ in range(800):
+                trickling.sendall(b" ")
+                time.sleep(0.05)
+        assert all(map(is_closed_by_the_server, stalled))
+        (call,) = front.receive()
+        call.answer = {}
+        front.send([call])
+        assert waiting.recv(12) == b"HTTP/1.1 200"
+
+
+def test_stalled_connections_make_room_for_a_new_one(monkeypatch):
+    monkeypatch.setattr(connections, "_SECONDS_OF_SILENCE", 1000)
+    with bare_front() as (front, url, connect):
+        front.receive()
+        stalled = [connect(STALLS[number % 3]) for number in range(520)]
+        dlm.PolicyClient(url, timeout=20)._exchange("GET", "", b"")  # which raises if it gets only 503
+        assert is_closed_by_the_server(stalled[0])
+
+
+def test_the_status_waits_until_the_run_is_restored():
+    with bare_front() as (front, url, connect):
+        asking = connect(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert raw(url, "/elsewhere")[0] == 404 and not select.select([asking], [], [], 0)[0]
+        front.receive()
+        assert asking.recv(12) == b"HTTP/1.1 200"
+
+
+def test_the_client_keeps_the_last_info_and_the_sum_before_a_refused_reward(monkeypatch):
+    client, sent = dlm.PolicyClient("http://127.0.0.1:9900"), []
+    monkeypatch.setattr(client, "_post", lambda route, body: sent.append(body) or {"action": 0})
+    episode = client.start_episode()
+    with pytest.raises(ValueError, match="started before"):
+        client.start_episode(episode)
+    client.get_action(episode, [0])
+    client.log_returns(episode, 1, {"lost": 1})
+    client.log_returns(episode, 1, {"won": 1})
+    client.get_action(episode, [0])
+    client.log_returns(episode, 9e14)
+    client.log_returns(episode, 0, {})
+    for reward, info, message in ((9e14, {"won": 0}, r"sum .* is 1.8e\+15"), (1, True, "info must be a dict")):
+        with pytest.raises(ValueError, match=message):
+            client.log_returns(episode, reward, info)
+    client.end_episode(episode)
+    assert (sent[-2]["reward"], sent[-1]["reward"], sent[-1]["info"]) == (2, 9e14, {"won": 1})
+
+
+@pytest.mark.parametrize(
+    ("token", "message"),
+    [("remote", "inference_mode"), ("local", "inference_mode"), (10.0, "must be a string"), ("a\nb", "ASCII")],
+)
+def test_the_client_refuses_what_is_no_token(token, message):
+    with pytest.raises(ValueError, match=message):
+        dlm.PolicyClient("http://127.0.0.1:9900", token)
+
+
+@pytest.mark.full
+def test_an_iteration_may_have_fewer_steps_than_the_config_has_lanes(tmp_path):
+    changes = {"Runner.training_steps": 6, "Runner.num_iterations": 2, "Runner.num_workers": 17}
+    with serving(tmp_path, *new_run(changes)) as (process, url):
+        for seed in range(6):
+            play(dlm.PolicyClient(url), seed)
+        assert process.wait() == 0
+    assert [row["steps"] for row in rows(tmp_path)] == [6, 12]
 
 
 @pytest.mark.full

@@ -1,46 +1,20 @@
 """The server's bookkeeping, without HTTP: what reaches replay, and what is refused."""
 
-import json
+import random
+import shutil
 import time
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import all_transitions, bindings, slow
+from served import NUMBER, TEXT, Served
 
 import dopamine_lm as dlm
-from dopamine_lm.envs.external import ExternalEnv, Server, space_of
+from dopamine_lm.envs.external import Server, space_of
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.hashing import HashEncoder
-from dopamine_lm.serving.actors import Learning, Playing
-from dopamine_lm.serving.episodes import Episodes
 from dopamine_lm.serving.listener import Refusal
-from dopamine_lm.serving.protocol import parsed
-
-NUMBER, TEXT = spaces.Box(-np.inf, np.inf, (1,)), spaces.Text(20)
-
-
-class Served:
-    def __init__(self, observation_space=NUMBER, action_space=None, limits=None, **arguments):
-        env = ExternalEnv(observation_space, action_space or spaces.Discrete(3))
-        dqn = dlm.DQNAgent(env, **{"replay_capacity": 400, "gamma": 0.5, **arguments})
-        self.agent, self.playing = dqn.online(), Playing(dqn.policy, 0.0, keeps_results=True)
-        self.learning = Learning(self.agent, ["won"])
-        self.episodes = Episodes(dqn.task.spec, self.learning, self.playing, limits or Server(), ["won"])
-
-    def batch(self, *requests):
-        calls = [parsed(route, json.dumps(body).encode()) for route, body in requests]
-        self.episodes.answer(calls)
-        return [call.answer for call in calls]
-
-    def __call__(self, route, episode="a", **body):
-        (answer,) = self.batch((route, {"episode": episode, **body}))
-        if isinstance(answer, Refusal):
-            raise answer
-        return answer
-
-    def rewards(self):
-        return sorted(all_transitions(self.agent).rewards.tolist())
 
 
 def test_a_request_that_is_sent_again_has_one_effect():
@@ -72,6 +46,14 @@ def test_a_request_that_is_sent_again_has_one_effect():
         ("get_action", {"observation": {"a": 1}}, 422, "does not fit"),
         ("get_action", {"reward": float("inf")}, 422, "reward: .*finite"),
         ("get_action", {"reward": 1e39}, 422, "reward is"),
+        ("get_action", {"reward": 1e20}, 422, r"reward is 1e\+20.*overflow"),
+        ("end_episode", {"reward": -2e15}, 422, r"reward is -2e\+15"),
+        ("get_action", {"observation": [3.4e38]}, 422, r"observation is 3.4e\+38"),
+        ("end_episode", {"observation": [-(2**63)], "truncated": True}, 422, r"observation is -9.2"),
+        ("end_episode", {"info": {"won": 1e308}}, 422, r"info\['won'\] is 1e\+308"),
+        ("get_action", {"observation": "\udc80"}, 400, "half of a surrogate pair"),
+        ("get_action", {"action_mask": [1, "1", 0]}, 422, "mask should hold numbers"),
+        ("log_action", {"action": ["left", 1]}, 422, "action should hold numbers"),
         ("get_action", {"rewards": 1}, 422, "rewards: Extra"),
         ("get_action", {"action_mask": [0, 0, 0]}, 422, "allows nothing"),
         ("get_action", {"valid_actions": ["a"]}, 422, "valid_actions is for"),
@@ -92,6 +74,72 @@ def test_a_bad_request_is_named_and_leaves_no_trace(route, body, status, message
         served(route, **{"step": 1, "observation": [2], "reward": 100, **body})
     served("end_episode", step=1, reward=3)
     assert refused.value.status == status and served.rewards() == [3] and served.agent.steps == 1
+
+
+def test_small_large_and_shifted_numbers_are_accepted():
+    served = Served()
+    served("start_episode")
+    for step, reward in enumerate([0, 1e-4, 1e4, -1e12]):
+        served("get_action", step=step, observation=[1.8e12 + step], reward=reward)
+    served("end_episode", step=4, info={"won": 1, "nanoseconds": 1.8e18})
+    assert served.agent.steps == 4 and served.agent.episodes.state()["return"] == [1e-4 + 1e4 - 1e12, 1]
+
+
+class Lexicon(HashEncoder):
+    """A user's encoder, which knows short texts alone."""
+
+    def prepare(self, text):
+        return super().prepare({"": "", "door": "door", "open": "open"}[text])
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"observation": "door " * 780_000}, "observation has 3,900,000 characters.*max_text_length is 32,768"),
+        ({"valid_actions": ["open", "x" * 40_000]}, "one of valid_actions has 40,000 characters"),
+        ({"valid_actions": [f"{number:300}" for number in range(1000)]}, "300,000 characters in all"),
+        ({"observation": "window"}, "encoder cannot read.*KeyError: 'window'"),
+    ],
+)
+def test_a_text_that_is_too_long_or_unreadable_is_refused_and_the_episode_goes_on(body, message):
+    served, good = Served(TEXT, TEXT, encoder=Lexicon), {"observation": "door", "valid_actions": ["open"]}
+    served("start_episode")
+    for step in range(2):
+        with pytest.raises(Refusal, match=message):
+            served("get_action", step=step, reward=100 * step, **good | body)
+        served("get_action", step=step, reward=step, **good)
+    assert served.rewards() == [1]
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in cast")
+def test_any_json_in_any_field_is_answered_or_refused():
+    entries = {"note": TEXT, "kind": spaces.MultiDiscrete([2, 2]), "arm": spaces.Tuple([NUMBER, spaces.Discrete(2)])}
+    space = spaces.Dict(entries | {"view": spaces.Box(0, 1, (1, 1), np.uint8), "action_mask": spaces.MultiBinary(4)})
+    served, rng = Served(space, spaces.MultiDiscrete([2, 2]), encoder=HashEncoder), random.Random(0)
+    seen = {"note": "a", "kind": [0, 1], "arm": [[1], 0], "view": [[1]], "action_mask": [1, 1, 1, 1]}
+    good = {"observation": seen, "action": [0, 1], "action_mask": [[1, 1], [1, 1]], "reward": 0}
+    odd = [None, True, -1, 0.5, 1e15, 1e300, 10**400, "", "1", "\0", "$array", [], {}, [[]], {"0": 1}, [[1], 1], [None]]
+
+    def spoiled(value):
+        if isinstance(value, dict | list) and rng.random() < 0.85:
+            copy, key = value.copy(), rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+            copy[key] = spoiled(value[key])
+            return copy
+        return rng.choice(odd)
+
+    served("start_episode")
+    accepted = 0
+    for _ in range(2000):
+        field = rng.choice([*good, "observation", "observation"])
+        try:
+            served("log_action", step=accepted, **good | {field: spoiled(good[field])})
+            accepted += 1
+        except Refusal as refusal:
+            assert refusal.status == 422 and len(str(refusal)) < 1000
+    with pytest.raises(Refusal, match="should hold numbers"):  # as one array, these would take 400 GB
+        served("get_action", step=accepted, observation=seen | {"kind": ["1" * 10**6, *[0] * 10**5]})
+    served.restart()
+    assert 100 < accepted < 1000 and served.agent.steps == accepted - 1
 
 
 def test_a_discrete_observation_must_be_whole():
@@ -162,12 +210,34 @@ def test_requests_that_arrive_together_are_one_batch_and_keep_their_lanes():
     assert (asking("abc", 0), asking("cb", 1), ByLane.calls) == ([0, 1, 2], [2, 1], 2)
 
 
+def magnify_inputs(served):
+    """Makes the network overflow at an observation that the server accepts, as one in float16 does."""
+    kernel = served.agent.task.network.trainable_variables[0]
+    kernel.assign(np.full(kernel.shape, 1e25))
+
+
+def test_an_overflow_in_acting_cuts_its_episode_and_stops_only_a_run_that_has_diverged():
+    served = Served(epsilon_start=0.0)
+    magnify_inputs(served)
+    served.batch(*[("start_episode", {"episode": name}) for name in "ab"])
+    good, bad = served.batch(
+        ("get_action", {"episode": "a", "step": 0, "observation": [1]}),
+        ("get_action", {"episode": "b", "step": 0, "observation": [1e15]}),
+    )
+    assert good["action"] in range(3) and bad.status == 422 and len(served.episodes) == 1
+    for variable in served.agent.task.network.trainable_variables:
+        variable.assign(np.full(variable.shape, 1e25))
+    with pytest.raises(UserError, match="learning rate"):
+        served("get_action", step=1, observation=[1])
+
+
 def test_an_evaluation_is_not_learned_from_and_an_overflow_fails_it_alone():
     served = Served()
     for variable in served.agent.task.network.trainable_variables:
         variable.assign(np.ones(variable.shape))
+    magnify_inputs(served)
     served.batch(*[("start_episode", {"episode": name, "training_enabled": False}) for name in "ab"])
-    observations = {"a": [1], "b": [3e38]}
+    observations = {"a": [1], "b": [1e15]}
     good, bad = served.batch(
         *[("get_action", {"episode": n, "step": 0, "observation": o}) for n, o in observations.items()]
     )
@@ -217,6 +287,24 @@ def test_written_texts(tiny_model, training_enabled):
         first, logged = served.agent.samples
         assert (first["episode"], first["turn"], first["prompt"], first["reward"]) == ("a", 1, "open", 1)
         assert [logged[name] for name in ("turn", "prompt", "completion", "kl")] == [2, "door", "red", None]
+
+
+def test_dialogues_reach_replay_in_any_order_and_survive_a_text_that_the_template_refuses(tiny_model, tmp_path):
+    template = shutil.copytree(tiny_model("llama"), tmp_path / "model") / "chat_template.jinja"
+    refusal = "{% if not messages or messages[-1].content == 'south' %}{{ raise_exception('Not there') }}{% endif %}"
+    template.write_text(refusal + template.read_text())
+    settings = {"TransformerEncoder.model_name": str(template.parent), "Decoding.max_new_tokens": 3}
+    dlm.load_gin_configs("dialogue/online.gin", bindings(settings))
+    served = Served(TEXT, TEXT)
+    for name in "abc":
+        served("start_episode", name)
+    for name, step, reward in [("a", 0, 0), ("b", 0, 0), ("b", 1, 1), ("a", 1, 2)]:
+        served("log_action", name, step=step, observation="door", action="open", reward=reward)
+    for name, step, reward in [("b", 2, 100), ("c", 0, 0)]:
+        with pytest.raises(Refusal, match=r"Not there.*has been cut"):
+            served("log_action", name, step=step, observation="south", action="open", reward=reward)
+    served.restart()
+    assert served.agent.steps == 2 and served.rewards() == [1, 2]
 
 
 def test_spaces_are_written_as_gymnasiums_arguments():

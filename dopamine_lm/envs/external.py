@@ -38,6 +38,7 @@ class Server:
         observation_space: such as {'type': 'Box', 'shape': (4,)}. Without the two spaces, they are the environment's.
         max_episodes: how many may be open at once.
         episode_timeout: the seconds without a request after which an episode is cut.
+        max_text_length: the most characters of a text. Tokenizing a far longer one would keep all clients waiting.
     """
 
     observation_space: Mapping[str, Any] | None = None
@@ -45,6 +46,7 @@ class Server:
     max_episodes: PositiveCount = 256
     episode_timeout: Positive = 600.0
     max_body_bytes: PositiveCount = 4_000_000
+    max_text_length: PositiveCount = 32_768
 
     def declared_env(self) -> ExternalEnv | None:
         if self.observation_space is None and self.action_space is None:

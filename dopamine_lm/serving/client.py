@@ -6,6 +6,7 @@ import http.client
 import json
 import numbers
 import os
+import re
 import threading
 import time
 import urllib.parse
@@ -17,6 +18,7 @@ import numpy as np
 
 from dopamine_lm.envs.outcomes import checked_reward
 from dopamine_lm.errors import UserError
+from dopamine_lm.serving.bounds import require_learnable
 from dopamine_lm.serving.listener import TOKEN_VARIABLE
 
 _SECONDS_BETWEEN_TRIES = 0.2
@@ -46,15 +48,17 @@ class PolicyClient:
             raise UserError(f"The address must be a URL such as http://127.0.0.1:9900, not {address!r}.")
         self._headers = f"Host: {self._url.netloc}\r\nContent-Type: application/json\r\n"
         if token := token or os.environ.get(TOKEN_VARIABLE):
-            self._headers += f"Authorization: Bearer {token.strip()}\r\n"
+            self._headers += f"Authorization: Bearer {_checked_token(token)}\r\n"
         self._episodes: dict[str, _Progress] = {}
         self._local = threading.local()
 
     def start_episode(self, episode_id: str | None = None, training_enabled: bool = True) -> str:
         """Without `training_enabled`, the episode is an evaluation, and is not learned from."""
         episode = uuid.uuid4().hex if episode_id is None else episode_id
+        if episode in self._episodes:  # the server would take it for the first request, sent again
+            raise UserError(f"The episode {episode!r} has been started before. Give each episode a new id.")
         self._post("start_episode", {"episode": episode, "training_enabled": training_enabled})
-        self._episodes.setdefault(episode, _Progress())
+        self._episodes[episode] = _Progress()
         return episode
 
     def get_action(self, episode_id: str, observation: Any, action_mask: Any = None, valid_actions: Any = None) -> Any:
@@ -68,13 +72,21 @@ class PolicyClient:
         self._step("log_action", episode_id, observation, action_mask, valid_actions, action=action)
 
     def log_returns(self, episode_id: str, reward: Any, info: Mapping[str, Any] | None = None) -> None:
-        """Adds to the last action's reward. The numbers in the episode's last `info` are for Runner.log_info_keys."""
+        """Adds to the last action's reward. A call that is refused adds nothing.
+
+        Args:
+            info: its numbers are for Runner.log_info_keys. As in RLlib, the episode keeps the last that is not empty.
+        """
         progress, reward = self._progress(episode_id), checked_reward(reward)
         if reward and not progress.step:
             raise UserError("A reward belongs to the action before it, and the episode has taken none.")
+        if not isinstance(info, Mapping | None):
+            raise UserError(f"info must be a dict, and is of type {type(info).__name__}. end_episode ends an episode.")
+        require_learnable("the sum of this action's rewards", progress.reward + reward)
+        if info:
+            numeric = {str(key): float(each) for key, each in info.items() if isinstance(each, numbers.Real | np.bool_)}
+            progress.info = {key: number for key, number in numeric.items() if np.isfinite(number)}
         progress.reward += reward
-        numeric = {str(k): float(v) for k, v in (info or {}).items() if isinstance(v, numbers.Real | np.bool_)}
-        progress.info = {key: value for key, value in numeric.items() if np.isfinite(value)}
 
     def end_episode(
         self,
@@ -144,6 +156,17 @@ class PolicyClient:
                 raise ConnectionError(f"{self._url.geturl()} has not answered for {self._timeout:g} s: {fault}")
             time.sleep(pause)
             pause = _SECONDS_BETWEEN_TRIES
+
+
+def _checked_token(token: Any) -> str:
+    if token in ("local", "remote"):
+        raise UserError(
+            f"The second argument is the server's token, and {token!r} is RLlib's inference_mode. "
+            "Leave it out: the server always chooses the actions."
+        )
+    if not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token.strip())):
+        raise UserError("The token must be a string of ASCII characters, without spaces.")
+    return token.strip()
 
 
 def _plain(value: Any) -> Any:

@@ -13,7 +13,9 @@ from dopamine_lm.envs.external import Server
 from dopamine_lm.envs.outcomes import checked_step, logged_info
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.envs.time_step import TimeStep
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, described
+from dopamine_lm.networks.distributions import require_finite
+from dopamine_lm.serving import bounds
 from dopamine_lm.serving.actors import Actor
 from dopamine_lm.serving.listener import Refusal
 from dopamine_lm.serving.protocol import Call, EndEpisode, GetAction, LogAction, StartEpisode
@@ -82,7 +84,9 @@ class Episodes:
             raise Refusal(409, f"The episode {name!r} is at step {episode.steps}, and this is step {request.step}.")
         step = self._checked(request, episode)
         chosen = self._legal(request.action, step) if isinstance(request, LogAction) else None
-        try:  # the agent's own encoder may still refuse the observation, before replay gets it
+        if request.observation is not None:
+            _encode_texts(episode.actor, step)
+        try:  # the agent's memory may still refuse the observation, before replay gets it
             self._observe(name, episode, step)
             if chosen is not None:
                 chosen = episode.actor.logged(episode.lane, chosen)
@@ -114,26 +118,40 @@ class Episodes:
             raise UserError("action_mask is for numbered actions, and this policy's are texts")
         if request.reward and not episode.steps:
             raise UserError("a reward belongs to the action before it, and the episode has taken none")
+        bounds.require_learnable("the reward", request.reward)
+        bounds.require_short_offer(request.valid_actions or (), self._limits.max_text_length)
+        bounds.require_numbers("the action mask", request.action_mask)
         if not isinstance(request, EndEpisode):
-            return checked_step(spec, (observation, request.reward, False, False, info))
+            return self._cast(observation, request.reward, False, False, info)
         if request.truncated and (observation is None or (spec.lists_actions and request.valid_actions is None)):
             raise UserError("a truncated episode needs its last observation and valid_actions, to value what was cut")
         if observation is None and not episode.steps:
             return TimeStep("", last=True)
         observation = episode.newest.raw_observation if observation is None else observation  # it is never valued
-        step = checked_step(spec, (observation, request.reward, not request.truncated, request.truncated, info))
-        return step._replace(info=logged_info(request.info, self._info_keys))
+        step = self._cast(observation, request.reward, not request.truncated, request.truncated, info)
+        logged = logged_info(request.info, self._info_keys)
+        for key, number in logged.items():
+            bounds.require_learnable(f"info[{key!r}]", number)
+        return step._replace(info=logged)
+
+    def _cast(self, observation: Any, reward: float, terminated: bool, truncated: bool, info: Any) -> TimeStep:
+        bounds.require_numbered_entries(self._spec, observation)
+        step = checked_step(self._spec, (observation, reward, terminated, truncated, info))
+        bounds.require_bounded("the observation", step.observation, self._limits.max_text_length)
+        return step
 
     def _legal(self, action: Any, step: TimeStep) -> Any:
         spec, shown = self._spec, reprlib.repr(action)
         if spec.writes_actions:
             if not isinstance(action, str) or len(action) > spec.longest_action:
                 raise UserError(f"the action {shown} is not a text of {spec.longest_action} characters at most")
+            bounds.require_short("the action", action, self._limits.max_text_length)
             return action
         if step.valid_actions is not None:
             if action not in step.valid_actions:
                 raise UserError(f"the action {shown} is not among valid_actions")
             return step.valid_actions.index(action)
+        bounds.require_numbers("the action", action)
         if not step.allowed(spec)[index := spec.action_index(action)]:
             raise UserError(f"the action {shown} is one that the mask forbids")
         return index
@@ -160,8 +178,8 @@ class Episodes:
         try:
             actions = dict(zip(lanes, actor.act(lanes), strict=True)) if lanes else {}
         except UserError as error:
-            if actor is not self._player:  # replay has what caused it, so the run stops as `train` would
-                raise
+            if actor is not self._player:
+                _require_sound(actor)
             for name in names if len(names) > 1 else ():  # one client's overflow must not fail the others
                 self._act_in(actor, [name])
             if len(names) == 1:
@@ -181,3 +199,19 @@ class Episodes:
         episode, self._ended[name] = self._open.pop(name), None
         if episode.lane is not None:
             episode.actor.cut(episode.lane)
+
+
+def _encode_texts(actor: Actor, step: TimeStep) -> None:
+    """Fills the cache before the episode changes, so a text that the encoder cannot read is an ordinary refusal."""
+    try:
+        actor.policy.task.encode_texts([step])
+    except UserError:
+        raise
+    except Exception as error:  # a user's own encoder can raise anything
+        raise UserError(f"the encoder cannot read this request's texts ({described(error)})") from None
+
+
+def _require_sound(actor: Actor) -> None:
+    """A network that overflows on a blank state too has diverged. No client is at fault, and the run stops."""
+    task: Any = actor.policy.task
+    require_finite(np.asarray(task.network(task.example_states()).q_values))

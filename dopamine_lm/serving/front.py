@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -14,7 +15,8 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from dopamine_lm.envs.external import Server
-from dopamine_lm.serving.listener import Listener, Refusal
+from dopamine_lm.serving.connections import Connection, allow_open_files
+from dopamine_lm.serving.listener import BACKLOG, Listener, Refusal
 from dopamine_lm.serving.protocol import ROUTES, Call, parsed
 
 _SECONDS_BETWEEN_CHECKS = 0.1  # for a signal, while no request comes
@@ -28,19 +30,25 @@ class HttpFront:
         self._arrived: list[Call] = []
         self._batches: queue.SimpleQueue[list[Call]] = queue.SimpleQueue()
         self._is_idle = threading.Event()  # whether the agent's thread waits for requests
+        self._is_ready = asyncio.Event()  # from the first `receive` on. Before it, the run is still being restored.
         self._unanswered: set[asyncio.Future[Any]] = set()
         self._loop, self._is_stopping = asyncio.new_event_loop(), False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        most = self._limits.max_episodes + _SPARE_CONNECTIONS
+        allow_open_files(most + 4 * BACKLOG)  # a backlog is accepted at once, and closed a few turns of the loop later
+        protocol: Any = functools.partial(Connection, set(), most)
         config = uvicorn.Config(
             Starlette(routes=[Route("/{route:path}", self._respond, methods=["GET", "POST"])]),
+            http=protocol,
+            backlog=BACKLOG,
             log_config=None,
             log_level="error",
             lifespan="off",
             ws="none",
             proxy_headers=False,
-            limit_concurrency=self._limits.max_episodes + _SPARE_CONNECTIONS,  # which bounds the bodies in memory
+            limit_concurrency=most + 1,  # which bounds the bodies in memory. It counts the one that it refuses.
             timeout_graceful_shutdown=2,
         )
         server = uvicorn.Server(config)
@@ -56,6 +64,8 @@ class HttpFront:
 
     def receive(self) -> list[Call]:
         """Returns all the requests that wait, or none after a short time."""
+        if not self._is_ready.is_set():
+            self._loop.call_soon_threadsafe(self._is_ready.set)
         if self._batches.empty():
             self._is_idle.set()
         try:
@@ -86,6 +96,7 @@ class HttpFront:
 
     def _refuse_the_rest(self) -> None:
         self._is_stopping = True
+        self._is_ready.set()
         _release(list(self._unanswered))
 
     async def _respond(self, request: Request) -> JSONResponse:
@@ -98,6 +109,8 @@ class HttpFront:
         headers, route = dict(request.headers.items()), request.path_params["route"]
         self._listener.require_allowed(headers)
         if (request.method, route) == ("GET", ""):
+            with request.state.connection.waiting_for_us():
+                await self._is_ready.wait()
             return self._status()
         if request.method != "POST" or route not in ROUTES:
             raise Refusal(404, f"The routes are GET /, and POST /{', /'.join(ROUTES)}.")
@@ -110,7 +123,8 @@ class HttpFront:
             if not self._arrived:
                 self._loop.call_soon(self._gather)
             self._arrived.append(call)
-            await call.answered
+            with request.state.connection.waiting_for_us():
+                await call.answered
             self._unanswered.remove(call.answered)
         if isinstance(call.answer, dict):
             return call.answer

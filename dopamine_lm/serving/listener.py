@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from dopamine_lm.errors import UserError
 
 TOKEN_VARIABLE = "DOPAMINE_LM_TOKEN"  # not a flag, which other users could read in the list of processes
+BACKLOG = 2048  # the connections that may wait to be accepted
 _TOKEN = re.compile(r"[!-~]{16,}")
 
 
@@ -50,7 +51,7 @@ def listening(host: str, port: int, token: str | None) -> Iterator[Listener]:
         raise UserError(f"Other machines can reach --host {host!r}. Put a secret in the variable {TOKEN_VARIABLE}.")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        bound = socket.create_server((host, port), family=family, backlog=2048)
+        bound = socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         raise UserError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
     # Connections inherit this. Without it, each response waits 40 ms for the client to acknowledge its headers.

@@ -61,4 +61,9 @@ def parsed(route: str, body: bytes) -> Call:
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
         place = ".".join(map(str, first["loc"]))[:200] or "The body"
-        raise Refusal(400 if first["type"] == "json_invalid" else 422, f"{place}: {first['msg']}.") from None
+        message = f"{place}: {first['msg']}."
+        if first["type"] != "json_invalid":
+            raise Refusal(422, message) from None
+        if "hex escape" in message:
+            message += " A text may not hold half of a surrogate pair."
+        raise Refusal(400, message) from None
