@@ -1,6 +1,8 @@
 """The games that take written actions, and their scripted partners and players."""
 
+import itertools
 import random
+import re
 import shutil
 
 import chess
@@ -207,4 +209,73 @@ def test_textarenas_reward_comes_at_the_end_and_its_crash_is_an_invalid_move():
     with pytest.raises(UserError, match="Did you mean 'Bandit-v0'"):
         make("TextArena", game="bandit-v0")
     with pytest.raises(UserError, match="for one player"):
-        make("TextArena", game="TicTacToe-v0").reset(seed=0)
+        make("TextArena", game="TicTacToe-v0")
+
+
+def not_offline(*_, **__):
+    pytest.fail("A game went online.")
+
+
+@pytest.mark.full
+def test_each_game_of_textarena_plays_or_is_refused_by_name(monkeypatch):
+    import textarena
+
+    monkeypatch.setattr("nltk.download", not_offline)
+    monkeypatch.setattr("socket.socket.connect", not_offline)
+    played = []
+    refusals = {}
+    for game in textarena.envs.registration.ENV_REGISTRY:
+        if not game.endswith("-v0"):  # the others are these with other settings
+            continue
+        try:
+            env = make("TextArena", game=game)
+        except UserError as error:
+            assert game in str(error)
+            refusals[game.removesuffix("-v0")] = str(error)
+            continue
+        played.append(game)
+        examples = re.findall(r"\[[^\[\]\n]{1,24}\]", env.reset(seed=0)[0])
+        episodes = []
+        for _ in range(2):
+            moves = itertools.chain(examples, itertools.repeat("Pardon?"))
+            episodes.append(play(env, 1, lambda _, moves=moves: next(moves)))
+        assert episodes[0] == episodes[1], game
+        assert all(isinstance(text, str) and text for text, *_ in episodes[0]), game
+        assert np.isfinite(episodes[0][-1][1]), game
+    assert len(played) >= 22
+    assert all("downloads" in refusals[game] for game in ("Hangman", "Wordle", "WordLadder", "WordSearch"))
+    assert all("API" in refusals[game] for game in ("GuessWho", "TwentyQuestions"))
+    assert "syntax error" in refusals["Klondike"]
+    assert "cannot start" in refusals["BabyAiText"]
+    assert "several players" in refusals["Codenames"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("game", "move", "reason", "progress"),
+    [
+        ("Countdown", "[0 1 +]", "Invalid action format", lambda core: core._calculate_progress()),
+        ("Cryptarithm", "[S 9]", "Bad action format", lambda _: 1 / 8),
+        ("Slitherlink", "[h 0 0]", "Bad action format", lambda core: core._progress()),
+        ("ThreeCardMonte", None, "Bad action", lambda _: 0),
+    ],
+)
+def test_textarenas_games_that_swap_their_arguments_give_the_reason_and_the_reward(game, move, reason, progress):
+    env = make("TextArena", game=f"{game}-v0")
+    env.reset(seed=0)
+    if move:
+        text, _, ended, _, _ = env.step(move)
+        assert text and not ended and "invalid" not in text
+    assert f"Reason: {reason}" in env.step("Pardon?")[0]
+    text, reward, ended, _, info = env.step("Pardon?")
+    assert f"Invalid Move: {reason}" in text and ended and info["invalid_move"]
+    assert reward == progress(env.unwrapped._core)
+
+
+@pytest.mark.full
+def test_a_solved_fifteen_puzzle_is_a_win():
+    env = make("TextArena", game="FifteenPuzzle-v0")
+    env.reset(seed=0)
+    env.unwrapped._core.board = [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12], [13, 14, None, 15]]
+    text, reward, ended, _, info = env.step("left")
+    assert "Congratulations" in text and reward == 1 and ended and not info["invalid_move"]
