@@ -75,6 +75,23 @@ def test_a_bad_record_is_named(tmp_path, content, message):
         read(tmp_path, content)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        ("a.csv", "episode,action\n0,1\n", "a table"),
+        ("a.tsv", '"episode"\t"action"\n', "a table"),
+        ("a.csv.gz", gzip.compress(b"episode,action\n", mtime=0), "a table"),
+        ("a.parquet", b"PAR1\x15\xff", "a Parquet table"),
+        ("a.npz", b"PK\3\4\xff", "a file of NumPy arrays"),
+        ("a.hdf5", b"\x89HDF", "an HDF5 file"),
+    ],
+)
+def test_a_file_of_another_kind_is_named_unless_it_holds_json(tmp_path, name, content, kind):
+    with pytest.raises(UserError, match=f"{name} is {kind}. Runner.dataset reads JSON Lines"):
+        read(tmp_path, content, name)
+    assert len(read(tmp_path, LINE, name.removesuffix(".gz"))) == 1
+
+
 def test_a_cut_archive_an_empty_file_and_an_endless_record(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"a\.gz cannot be read"):
         read(tmp_path, gzip.compress(LINE.encode())[:-9], "a.gz")

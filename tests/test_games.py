@@ -91,6 +91,12 @@ def test_a_word_list_as_people_save_it(tmp_path):
     assert make("Wordle", words=tmp_path / "words").reset()[1]["valid_actions"] == ["crane", "stare", "école"]
 
 
+def test_a_table_of_objects_may_have_a_title(tmp_path):
+    (tmp_path / "a.csv").write_text("Animals,\n\nobject,Big?\ncat,no\nwhale,yes\n")
+    with pytest.warns(UserWarning, match="line 3 is the header"):
+        assert "Big?" in make("TwentyQuestions", table=tmp_path / "a.csv").reset(seed=0)[1]["valid_actions"]
+
+
 @pytest.mark.parametrize(
     ("name", "argument", "content", "message"),
     [

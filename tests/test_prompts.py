@@ -1,3 +1,6 @@
+import gzip
+
+import pandas
 import pytest
 
 from dopamine_lm.data.prompts import read_prompts
@@ -25,6 +28,44 @@ def read(tmp_path, name, content, column="prompt"):
 )
 def test_files_as_people_save_them(tmp_path, name, content):
     assert read(tmp_path, name, content) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv.gz", gzip.compress('\ufeffprompt,topic\r\n"Say ""é"", then\r\nstop",a\r\nNA,\r\n'.encode())),
+        ("a.TSV.GZ", gzip.compress('prompt\ttopic\n"Say ""é"", then\nstop"\ta\nNA\t\n'.encode())),
+        ("a.csv", '\ufeffsep=,\r\nprompt,topic\r\n"Say ""é"", then\nstop",a\nNA,\n'),
+        ("a.csv", '"sep=|"\nprompt|topic\n"Say ""é"", then\nstop"|a\nNA|\n'),
+    ],
+    ids=["csv.gz", "tsv.gz", "sep", "another sep"],
+)
+def test_a_table_may_be_gzipped_or_declare_its_delimiter(tmp_path, name, content):
+    assert read(tmp_path, name, content) == ROWS
+
+
+@pytest.mark.parametrize("title", ["Our prompts\n", "Our prompts;\n;\n", 'sep=;\n"Ours; all, new"\n# by Ann\n\n'])
+def test_a_title_above_the_header_is_skipped(tmp_path, title):
+    with pytest.warns(RunWarning, match=f"line {title.count(chr(10)) + 1} is the header"):
+        assert read(tmp_path, "a.csv", f'{title}prompt;topic\n"Say ""é"", then\nstop";a\nNA\n') == ROWS
+
+
+def test_a_header_of_two_lines_is_no_title(tmp_path):
+    assert read(tmp_path, "a.csv", '"the\ntopic",prompt\na,b\n') == [{"the\ntopic": "a", "prompt": "b"}]
+
+
+def test_parquet_gives_the_values_that_json_would(tmp_path):
+    chats = [[{"role": "user", "content": "é", "name": "Ann"}], [{"role": "user", "content": "NA"}]]
+    rows = [
+        {"id": "a", "prompt": chats[0], "answer": 7, "tests": [1, 2]},
+        {"id": "b", "prompt": chats[1], "answer": None, "tests": []},
+    ]
+    pandas.DataFrame(rows).astype({"answer": "Int64"}).set_index("id").to_parquet(tmp_path / "a.parquet")
+    read_back = read_prompts(tmp_path / "a.parquet", "prompt")
+    assert read_back == rows
+    assert type(read_back[0]["answer"]) is int
+    pandas.DataFrame(ROWS, index=[5, 3]).to_parquet(tmp_path / "a.parquet.gzip", compression="gzip")
+    assert read_prompts(tmp_path / "a.parquet.gzip", "prompt") == ROWS
 
 
 @pytest.mark.parametrize(
@@ -57,6 +98,7 @@ def test_a_text_file_has_a_prompt_a_line(tmp_path):
         {"prompt": "one, two"},
         {"prompt": "three\u2028four"},
     ]
+    assert read(tmp_path, "a.txt.gz", gzip.compress(b"one\ntwo\n")) == [{"prompt": "one"}, {"prompt": "two"}]
 
 
 @pytest.mark.parametrize(
@@ -67,6 +109,17 @@ def test_a_text_file_has_a_prompt_a_line(tmp_path):
         *((f"a.{kind}", '"prompt"\n"a"'.encode("utf-16-le"), "Save it as UTF-8") for kind in ("txt", "csv", "jsonl")),
         ("a.csv", "text,topic\na,b\n", r"line 1 \(the header\) needs one column 'prompt'.*prompt_column"),
         ("a.csv", "prompt\nWell, then\n", "line 2: more cells than the header"),
+        ("a.csv", "text,kind\na,prompt\nb,reply\n", r"line 1 \(the header\) needs one column 'prompt'"),
+        ("a.csv", "Ours\n\ntext,topic\na,b\n", r"line 3: more cells than the header, \['Ours'\].*is a title"),
+        ("a.csv", "```csv\nprompt,n\na,1\n```\n", "more cells than the header, ..```csv"),
+        ("a.csv", "sep=,\nprompt\nWell, then\n", "line 3: more cells than the header"),
+        ("a.csv", gzip.compress(b"prompt\na\n", mtime=0), "if it is gzip, end its name in .gz"),
+        ("a.csv.gz", gzip.compress(b"prompt\na\n", mtime=0)[:-9], "cannot be read: Compressed file ended"),
+        ("a.txt.gz", "one\ntwo\n", "cannot be read: Not a gzipped file"),
+        ("a.parquet", "prompt\nnot Parquet at all\n", "cannot be read: .*not a parquet file"),
+        ("a.npz", b"PK\3\4\xff", "is a file of NumPy arrays. Prompts are read from .txt"),
+        ("a.xlsx", b"PK\3\4\xff", "is a spreadsheet. Prompts are read from"),
+        ("a.csv.zip", b"PK\3\4\xff", "is an archive that must be unpacked"),
         ("a.csv", "prompt,a,a\n1,2,3\n", "names a column twice"),
         ("a.csv", 'prompt\n"never closed\nb\n', "is not CSV"),
         ("a.jsonl", '"a"\n\n{"prompt": "b"\n', "line 3, is not JSON"),

@@ -14,10 +14,16 @@ from dopamine_lm.data.chats import Message, as_completion, read_messages
 from dopamine_lm.data.episodes import ACTION, ANYTHING, FLAG, NUMBER, TEXT, Fields, Kind, LoggedEpisode
 from dopamine_lm.data.json_files import read_records
 from dopamine_lm.errors import UserError, import_extra, located
+from dopamine_lm.utils.tables import TABLE_SUFFIXES
+from dopamine_lm.utils.text_files import format_suffix, require_not_binary
 
 Source = str | os.PathLike[str]
 
 _MINARI = "minari:"
+_WHAT_WE_READ = (
+    "Runner.dataset reads JSON Lines or JSON, gzipped or not, and 'minari:ID'. Write a line for each episode, with "
+    "observations, actions, rewards and terminated (docs/offline.md)."
+)
 _TEXT_OR_LIST = Kind("a string or a list of messages", lambda value: isinstance(value, str | list))
 _OFFER = Kind(  # checked by types alone, because a list can be long and recur at every step
     "a list of strings or of whole numbers",
@@ -27,8 +33,27 @@ _OFFER = Kind(  # checked by types alone, because a list can be long and recur a
 
 def read_episodes(source: Source) -> Iterator[LoggedEpisode]:
     minari = minari_dataset(source)
-    records = read_records(Path(source).expanduser(), "data set", lmrl.is_step) if minari is None else _records(minari)
+    records = _from_file(Path(source).expanduser()) if minari is None else _records(minari)
     return lmrl.whole_games(itertools.starmap(_placed_episode, records))
+
+
+def _from_file(path: Path) -> Iterator[tuple[str, Any]]:
+    """JSON is read whatever the file's name, which is used only to explain a file that does not begin as JSON."""
+    records = read_records(path, "data set", lmrl.is_step)
+    try:
+        first = list(itertools.islice(records, 1))
+    except UserError:
+        _refuse_by_name(path)
+        raise
+    if first and not isinstance(first[0][1], dict | list):  # a quoted or numbered header is a JSON value
+        _refuse_by_name(path)
+    return itertools.chain(first, records)
+
+
+def _refuse_by_name(path: Path) -> None:
+    require_not_binary(path, "data set", _WHAT_WE_READ)
+    if format_suffix(path) in TABLE_SUFFIXES:
+        raise UserError(f"The data set {path} is a table. {_WHAT_WE_READ}") from None
 
 
 def _placed_episode(place: str, record: Any) -> LoggedEpisode:

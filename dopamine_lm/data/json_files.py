@@ -4,10 +4,8 @@ The scanner is hand-written because ijson would not open stored data sets whole:
 `collect` can write, into '?', and it refuses NaN and integers over 64 bits. It also reports no line numbers.
 """
 
-import gzip
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from dopamine_lm.errors import UserError
-from dopamine_lm.utils.text_files import require_no_nul
+from dopamine_lm.utils.text_files import READ_ERRORS, opener, require_no_nul, unreadable
 
 LONGEST_RECORD = 2**29  # characters
 _CHUNK = 2**20
@@ -43,12 +41,8 @@ def read_records(
                 yield from _items(scanner) if is_array else [(scanner.place, scanner.value())]
     except UnicodeDecodeError:
         raise UserError(f"The {role} {path} is not UTF-8. Save it so, or if it is gzip, end its name in .gz.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"The {role} {path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-
-
-def opener(path: Path) -> Any:
-    return gzip.open if path.suffix.lower() == ".gz" else open
+    except READ_ERRORS as error:
+        raise unreadable(path, role, error) from None
 
 
 def _items(scanner: "_Scanner") -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Reads prompts and their extra columns, from a list or from a text, JSON Lines or CSV file."""
+"""Reads prompts and their extra columns, from a list or from a text, JSON Lines, CSV or Parquet file."""
 
 import os
 import reprlib
@@ -10,13 +10,14 @@ from dopamine_lm.config.statements import SHIPPED
 from dopamine_lm.data.chats import as_text, is_message, read_prompt
 from dopamine_lm.data.json_files import read_records
 from dopamine_lm.errors import UserError, warn
-from dopamine_lm.utils.tables import read_table
-from dopamine_lm.utils.text_files import read_text
+from dopamine_lm.utils.tables import TABLE_SUFFIXES, read_table
+from dopamine_lm.utils.text_files import format_suffix, read_text, require_not_binary, unreadable
 
 Row = dict[str, Any]  # a "prompt" and any extra columns
 Placed = Iterator[tuple[str, Any]]  # records, each with its location for messages
 
-_TABLES = (".csv", ".tsv")
+_ROLE = "prompt file"
+_WHAT_WE_READ = "Prompts are read from .txt, .jsonl, .json, .csv and .tsv files, gzipped or not, and from .parquet."
 
 
 def read_prompts(source: Any, column: str) -> list[Row]:
@@ -31,7 +32,7 @@ def read_prompts(source: Any, column: str) -> list[Row]:
         )
     rows, blank = [], []
     # An empty string in a list or in JSON may be deliberate, but an empty cell is usually a spreadsheet's leftover.
-    skips_blank = name.lower().endswith(_TABLES)
+    skips_blank = format_suffix(Path(name)) in TABLE_SUFFIXES
     for place, record in records:
         row = _row(place, record, column)
         blank += [] if as_text(row["prompt"]).strip() else [place]
@@ -46,16 +47,43 @@ def read_prompts(source: Any, column: str) -> list[Row]:
 
 def _from_file(path: Path, column: str) -> Placed:
     path = SHIPPED / path if not path.exists() and (SHIPPED / path).is_file() else path
-    name = str(path)
-    if path.suffix.lower() in _TABLES:
+    # pandas's manual names a file that is compressed inside 'df.parquet.gzip'.
+    if path.name.lower().endswith((".parquet", ".pq", ".parquet.gz", ".parquet.gzip")):
+        return _from_parquet(path)
+    require_not_binary(path, _ROLE, _WHAT_WE_READ)
+    if format_suffix(path) in TABLE_SUFFIXES:
         return _from_table(path, column)
-    if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".json", ".ndjson")):
-        return read_records(path, "prompt file", is_message)
-    return ((name, line.strip()) for line in read_text(path, "prompt file").split("\n") if line.strip())
+    if format_suffix(path) in (".jsonl", ".json", ".ndjson"):
+        return read_records(path, _ROLE, is_message)
+    return ((str(path), line.strip()) for line in read_text(path, _ROLE).split("\n") if line.strip())
+
+
+def _from_parquet(path: Path) -> Placed:
+    import pandas
+    import pyarrow
+
+    try:
+        # With Arrow's types, a chat is a list of dicts, and whole numbers stay whole beside a missing one.
+        frame = pandas.read_parquet(path.absolute(), dtype_backend="pyarrow")
+    except (OSError, pyarrow.ArrowException) as error:
+        raise unreadable(path, _ROLE, error) from None
+    if any(frame.index.names):
+        frame = frame.reset_index()
+    for number, record in enumerate(frame.to_dict("records"), start=1):
+        yield f"{path}, row {number}", {name: _without_absent_fields(value) for name, value in record.items()}
+
+
+def _without_absent_fields(value: Any) -> Any:
+    """Parquet gives each message the fields of all the others, as None. A chat template would take them as present."""
+    if isinstance(value, list):
+        return [_without_absent_fields(item) for item in value]
+    if is_message(value):
+        return {name: field for name, field in value.items() if field is not None or name == "content"}
+    return value
 
 
 def _from_table(path: Path, column: str) -> Placed:
-    (place, header), *rows = read_table(path, "prompt file")
+    (place, header), *rows = read_table(path, _ROLE, lambda names: column.lower() in map(str.lower, names))
     _prompt_key(f"{place} (the header)", header, column)
     for place, cells in rows:
         yield place, {name: cell for name, cell in zip(header, cells, strict=True) if name}

@@ -2,17 +2,22 @@
 
 import csv
 import io
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from dopamine_lm.errors import UserError, WarnOnce
-from dopamine_lm.utils.text_files import read_text
+from dopamine_lm.errors import UserError, WarnOnce, warn
+from dopamine_lm.utils.text_files import format_suffix, read_text
 
+TABLE_SUFFIXES = (".csv", ".tsv")
 LONGEST_CELL = 2**29  # characters
+_LONGEST_HEADER = 2**16  # characters that are searched for a column's name, which is within the csv module's limit
+_LONGEST_TITLE = 20  # lines
 
 Rows = Iterator[tuple[int, list[str]]]  # each row's cells, with the number of the line on which the row ends
 
+_SEP_LINE = re.compile(r'"?sep=([,;|\t])"?[ ,;\t]*', re.IGNORECASE)  # by which Excel is told the delimiter
 _QUOTED_CELL = re.compile(r' *"((?:[^"]++|"")*+)"(?=[\t\n])')
 _PLAIN_CELL = re.compile(r"[^\t\n]*")
 _READ_AS_ROWS = (
@@ -25,13 +30,24 @@ _READ_AS_ONE_CELL = (
 )
 
 
-def read_table(path: Path, role: str) -> list[tuple[str, list[str]]]:
-    """Returns the header and the non-empty rows, padded to one width, each with its file and line for messages."""
-    text = read_text(path, role)
-    header = next((line for line in io.StringIO(text) if line.strip(" ,;\t\n")), "").rstrip("\n")
-    is_tsv = path.suffix.lower() == ".tsv"
-    unquoted_header = re.sub(r'"[^"]*"', "", header)
-    delimiter = "\t" if is_tsv and "\t" in header else max("\t,;" if is_tsv else ",;\t", key=unquoted_header.count)
+def read_table(
+    path: Path, role: str, is_header: Callable[[list[str]], bool] = lambda names: True
+) -> list[tuple[str, list[str]]]:
+    """Returns the header and the non-empty rows, padded to one width, each with its file and line for messages.
+
+    Args:
+        is_header: given a line's cells up to its last filled one, says whether they can be the header. A title above
+            the header is skipped.
+    """
+    lines = read_text(path, role).split("\n")
+    declared = None
+    if sep_line := _SEP_LINE.fullmatch(lines[0]):
+        declared = sep_line[1]
+        lines[0] = ""
+    start = _header_index(lines, declared, path, is_header)
+    header = lines[start]
+    delimiter = declared or _delimiter(header, path)
+    text = "\n" * start + "\n".join(lines[start:])  # messages keep the file's line numbers
     by_tabs = delimiter == "\t"
     parsed = _tab_separated(text, header, path) if by_tabs else _comma_separated(text, delimiter, path)
     rows = [(f"{path}, line {line}", cells) for line, cells in parsed if "".join(cells).strip()]
@@ -41,12 +57,44 @@ def read_table(path: Path, role: str) -> list[tuple[str, list[str]]]:
     for place, cells in rows:
         if "".join(cells[width:]).strip():
             raise UserError(
-                f"{place}: more cells than the header, {rows[0][1]}, has. Quote a text that holds {delimiter!r}."
+                f"{place}: more cells than the header, {rows[0][1]}, has. If that is a title, delete it. "
+                f"Otherwise, quote a text that holds {delimiter!r}."
             )
     names = [name.strip() for name in rows[0][1] if name.strip()]
     if len(set(names)) < len(names):
         raise UserError(f"{rows[0][0]}: the header names a column twice.")
     return [(place, [cell.strip() for cell in cells[:width]] + [""] * (width - len(cells))) for place, cells in rows]
+
+
+def _header_index(lines: list[str], declared: str | None, path: Path, is_header: Callable[[list[str]], bool]) -> int:
+    """Returns the first filled line's index, unless that line and those up to a header can only be a title."""
+    filled = (index for index, line in enumerate(lines) if line.strip(" ,;\t"))
+    candidates = list(itertools.islice(filled, _LONGEST_TITLE + 1))
+    widest_above = 0
+    for index in candidates:
+        line = lines[index][:_LONGEST_HEADER]
+        cells = next(csv.reader([line], delimiter=declared or _delimiter(line, path), skipinitialspace=True))
+        names = [cell.strip() for cell in cells]
+        while names and not names[-1]:
+            names.pop()
+        # Below a line that is as wide, this is a row which happens to hold a column's name.
+        if is_header(names) and widest_above < max(2, len(names)):
+            if index != candidates[0]:
+                warn(f"{path}: line {index + 1} is the header, and the lines above it are skipped as a title.")
+            return index
+        # A cell goes on in the next line, or Markdown's closing fence would be read as a row.
+        if line.count('"') % 2 or line.startswith("```"):
+            break
+        widest_above = max(widest_above, sum(map(bool, names)))
+    return candidates[0] if candidates else 0
+
+
+def _delimiter(header: str, path: Path) -> str:
+    is_tsv = format_suffix(path) == ".tsv"
+    if is_tsv and "\t" in header:
+        return "\t"
+    unquoted = re.sub(r'"[^"]*"', "", header)
+    return max("\t,;" if is_tsv else ",;\t", key=unquoted.count)
 
 
 def _comma_separated(text: str, delimiter: str, path: Path) -> Rows:

@@ -1,20 +1,63 @@
-"""Reads a text file that a user wrote."""
+"""Reads a text file that a user wrote, and names the files that are not text."""
 
+import gzip
 import os
+import zlib
+from pathlib import Path
+from typing import Any
 
 from dopamine_lm.errors import UserError
 
+READ_ERRORS = (OSError, EOFError, zlib.error)  # the last two are a damaged gzip file's
+
+_BINARY_KINDS = {
+    "a Parquet table": (".parquet", ".pq"),
+    "an Arrow table": (".arrow", ".feather"),
+    "a spreadsheet": (".xlsx", ".xlsm", ".xls", ".ods", ".numbers"),
+    "a file of NumPy arrays": (".npz", ".npy"),
+    "an HDF5 file": (".h5", ".hdf5"),
+    "a pickle": (".pkl", ".pickle"),
+    "a formatted document": (".docx", ".doc", ".odt", ".rtf", ".pdf"),
+    "an archive that must be unpacked": (".zip", ".tar", ".tgz", ".7z", ".bz2", ".xz", ".zst"),
+}
+
 
 def read_text(path: str | os.PathLike[str], role: str) -> str:
+    """A file whose name ends in .gz is decompressed."""
+    file_path = Path(os.path.expanduser(path))
+    require_not_binary(file_path, role, "Save it as plain text in UTF-8.")
     try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+        with opener(file_path)(file_path, "rt", encoding="utf-8-sig") as file:
             text = file.read()
-    except OSError as error:
-        raise UserError(f"The {role} {path} cannot be read: {error.strerror}.") from None
+    except READ_ERRORS as error:
+        raise unreadable(path, role, error) from None
     except UnicodeDecodeError as error:
-        raise UserError(f"The {role} {path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
+        raise UserError(
+            f"The {role} {path} is not UTF-8 (byte {error.start}). Save it as UTF-8, or if it is gzip, end its name "
+            "in .gz."
+        ) from None
     require_no_nul(text, path, role)
     return text
+
+
+def opener(path: Path) -> Any:
+    return gzip.open if path.suffix.lower() == ".gz" else open
+
+
+def format_suffix(path: Path) -> str:
+    """Returns the suffix that says what a file holds, in lower case: '.csv' for a.CSV and for a.csv.gz."""
+    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
+
+
+def unreadable(path: str | os.PathLike[str], role: str, error: Exception) -> UserError:
+    cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+    return UserError(f"The {role} {path} cannot be read: {cause}.")
+
+
+def require_not_binary(path: Path, role: str, advice: str) -> None:
+    for kind, suffixes in _BINARY_KINDS.items():
+        if format_suffix(path) in suffixes:
+            raise UserError(f"The {role} {path} is {kind}. {advice}")
 
 
 def require_no_nul(text: str, path: str | os.PathLike[str], role: str) -> None:

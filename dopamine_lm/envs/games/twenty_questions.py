@@ -47,7 +47,7 @@ def _guess(name: str) -> str:
 
 
 def read_answers(path: str | os.PathLike[str]) -> dict[str, dict[str, bool]]:
-    (_, (_, *questions)), *rows = read_table(Path(path), "table")
+    (_, (_, *questions)), *rows = read_table(Path(path), "table", is_header=lambda names: len(names) > 1)
     if not rows or not questions or not all(questions):
         raise UserError(f"{path} needs a question over each column but the first, and a row for each object.")
     table = {}
