@@ -1,8 +1,9 @@
 import json
 import shutil
 
+import gymnasium
 import pytest
-from helpers import CARTPOLE, SHORT, cli, flags, python, rows, train
+from helpers import CARTPOLE, SHORT, bindings, cli, flags, python, rows, train
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
@@ -148,6 +149,38 @@ def test_a_python_object_that_a_run_needs_is_named(tmp_path, capsys):
     dlm.Runner(tmp_path, None, create_env, num_iterations=1, training_steps=5, evaluation_episodes=0).run_experiment()
     assert main(["evaluate", f"--base_dir={tmp_path}"]) == 1
     assert "Runner.create_environment_fn. %python.create_env stands for" in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_generate_replies_for_a_dialogue_whose_environment_came_from_python(tmp_path, capsys):
+    class Interview(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Text(200)
+
+        def reset(self, *, seed=None, options=None):
+            return "Ask me.", {}
+
+        def step(self, action):
+            return "Thanks.", float(len(action)), True, False, {}
+
+    settings = {"TransformerEncoder.model_name": "random:16x2", "TransformerEncoder.max_length": 64, "Lora.blocks": 1}
+    settings |= {"Runner.num_iterations": 1, "Runner.training_steps": 2, "Runner.num_envs": 2}
+    settings |= {"Runner.evaluation_episodes": 0, "Decoding.max_new_tokens": 6, "Decoding.temperature": 0.0}
+    dlm.load_gin_configs("dialogue/online.gin", bindings(settings))
+    dlm.Runner(tmp_path, create_environment_fn=Interview).run_experiment()
+
+    def replies(*options):
+        capsys.readouterr()
+        assert main(["generate", f"--base_dir={tmp_path}", "--prompt=Ask me.", *options]) == 0
+        return [json.loads(line)["completion"] for line in capsys.readouterr().out.splitlines()]
+
+    greedy = dlm.load_policy(tmp_path).act("Ask me.")
+    assert greedy and replies() == [greedy]
+    assert len(set(replies("--temperature=1", "--num_samples=3", "--seed=0"))) == 3
+
+
+def test_generate_sends_other_agents_to_what_works_for_them(run, capsys):
+    assert main(["generate", f"--base_dir={run}", "--prompt=Hello"]) == 1
+    assert "writes no text. dopamine_lm.load_policy" in capsys.readouterr().err
 
 
 def test_load_metrics_skips_a_line_that_is_being_written_and_names_a_damaged_one(run, tmp_path):

@@ -1,6 +1,7 @@
 """`dopamine-lm generate`."""
 
 import json
+from typing import Any
 
 from absl import flags
 
@@ -10,9 +11,10 @@ from dopamine_lm.config.settings import report_idle_bindings
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.training.configuration import Config
 
-SUMMARY = "Print a tuned model's completions, as JSON Lines."
+SUMMARY = "Print a tuned model's completions, or a dialogue agent's first replies, as JSON Lines."
 REQUIRED = ("base_dir", "prompt")
 EXAMPLE = "dopamine-lm generate --base_dir runs/lm --prompt 'The film was' --num_samples 3"
+_REPLIES_AT_ONCE = 8
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -33,15 +35,41 @@ def run(values: flags.FlagValues) -> None:
     with api.opened_run(values.base_dir, values.checkpoint, config) as stored:
         from dopamine_lm.training.saved_runs import WritingRun
 
-        if not isinstance(stored, WritingRun):
-            raise UserError(f"{values.base_dir} holds an agent for an environment, not a tuned model. Use evaluate.")
+        is_dialogue = not isinstance(stored, WritingRun)
+        if is_dialogue and not stored.policy.task.spec.writes_actions:
+            raise UserError(
+                f"{values.base_dir} holds an agent that chooses among actions, and writes no text. "
+                "dopamine_lm.load_policy gives its action for an observation, and evaluate plays whole episodes."
+            )
         report_idle_bindings()
-        if values.chat is None and stored.policy.model.tokenizer.has_chat_template:
-            warn("The prompt is continued as plain text. Add --chat to send it as a user's message, or --nochat.")
-        sent = [[{"role": "user", "content": text}] if values.chat else text for text in prompts]
-        model = stored.loaded()
-        completions = model.generate(sent, values.beta, values.seed, values.temperature, values.max_new_tokens)
+        write = _first_replies if is_dialogue else _completions
+        completions = write(stored, prompts, values)
     for prompt, completion in zip(prompts, completions, strict=True):
         record = {"prompt": prompt, "completion": completion}
         readable = json.dumps(record, ensure_ascii=False)
         print(readable if readable.isprintable() and readable == encodable(readable) else json.dumps(record))
+
+
+def _completions(stored: Any, prompts: list[str], values: flags.FlagValues) -> list[str]:
+    if values.chat is None and stored.policy.model.tokenizer.has_chat_template:
+        warn("The prompt is continued as plain text. Add --chat to send it as a user's message, or --nochat.")
+    sent = [[{"role": "user", "content": text}] if values.chat else text for text in prompts]
+    return stored.loaded().generate(sent, values.beta, values.seed, values.temperature, values.max_new_tokens)
+
+
+def _first_replies(stored: Any, openings: list[str], values: flags.FlagValues) -> list[str]:
+    """Each text is an episode's first observation, which the model reads as it did in training."""
+    from dopamine_lm.acting.decoding import Sampler
+    from dopamine_lm.acting.tuned_model import TunedModel
+    from dopamine_lm.envs.time_step import TimeStep
+
+    if values.chat is False:
+        raise UserError("In a dialogue, the prompt is always the user's first message. Leave out --nochat.")
+    prompts = []
+    for opening in openings:
+        conversation = stored.policy.task.new_memory()
+        conversation.see(TimeStep(opening))
+        prompts.append(conversation.prompt)
+    model = TunedModel(Sampler(stored.policy.writer, _REPLIES_AT_ONCE))
+    replies = model.generate(prompts, values.beta, values.seed, values.temperature, values.max_new_tokens)
+    return [reply.strip() for reply in replies]
