@@ -1,13 +1,17 @@
 import csv
 import io
 import json
+import re
 import resource
+import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
 import numpy as np
 import pytest
+from helpers import CHECKOUT
+from PIL import Image
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
@@ -170,6 +174,46 @@ def test_thirty_methods_have_thirty_kinds_of_line(plot, monkeypatch):
     assert len({(line.get_color(), line.get_linestyle(), line.get_marker()) for line in drawn}) == 30
 
 
+@pytest.fixture
+def figures(monkeypatch):
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.append(figure))
+    return drawn
+
+
+def test_smoothing_changes_the_lines_and_their_bands_but_not_the_table(plot, figures):
+    write_run("runs/a_0", [0, 6, 0, 12])
+    write_run("runs/a_1", [2, 8, 2, 14], seed=1)
+    assert plot("runs", "--smooth=3", output="a.png")[0] == plot("runs")[0]
+    (axes,) = figures[0].axes
+    assert axes.lines[0].get_ydata().tolist() == [1, 4, 3, 7]
+    assert axes.collections[0].get_paths()[0].vertices[:, 1].max() == 8
+    assert "moving averages of 3 points" in figures[0].legends[0].get_title().get_text().replace("\n", " ")
+
+
+def test_a_figure_takes_a_size_labels_and_reference_lines_and_can_do_without_a_caption(plot, figures):
+    write_run("runs/pole", [1, 2])
+    write_run("runs/swing", [-3, -4], env="Acrobot-v1")
+    labels = ["--label=Steps -> Agent steps", "--label=CartPole-v1 -> $5 pole", "--label=Evaluation return ->"]
+    references = ["--reference=Acrobot-v1: Rule = -1e2", "--reference=0"]
+    options = ["--panels=tasks", "--nocaption", "--size=3.25x4", *labels, *references]
+    plot("runs", *options, output="a.png")
+    (figure,) = figures
+    assert figure.get_size_inches().tolist() == [3.25, 4]
+    assert figure.axes[0].get_subplotspec().get_geometry()[:2] == (2, 1)
+    levels = {axes.get_title(): [line.get_ydata()[0] for line in axes.lines[1:]] for axes in figure.axes}
+    assert levels == {"$5 pole": [0], "Acrobot-v1": [-100, 0]}
+    assert {(axes.get_xlabel(), axes.get_ylabel()) for axes in figure.axes} == {("Agent steps", "")}
+    assert [text.get_text() for text in figure.legends[0].get_texts()][1:] == ["Rule"]
+    assert not figure.legends[0].get_title().get_text()
+
+
+def test_the_manuals_picture_has_the_shape_that_its_command_draws():
+    script = re.search(r"```sh\ndopamine-lm (.*?)```", (CHECKOUT / "docs/plots.md").read_text("utf-8"), re.DOTALL)
+    assert main(shlex.split(script[1].replace("\\\n", ""))) == 0
+    assert Image.open("classic.png").size == Image.open(CHECKOUT / "docs/classic.png").size
+
+
 def test_a_full_disk_is_named_and_leaves_no_cut_file():
     write_run("run", [1, 2])
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -194,6 +238,12 @@ def test_a_full_disk_is_named_and_leaves_no_cut_file():
         (["run", "--method=other"], "a.png", "There are: 'run'"),
         (["run", "--panels=aggregate"], "a.png", "two tasks"),
         (["run", "--max_steps=1"], "a.png", "No run has logged"),
+        (["run", "--size=800x600"], "a.png", "1 to 50 inches"),
+        (["run", "--size=1x1"], "a.png", "do not fit in 1x1 inches"),
+        (["run", "--label=Return"], "a.png", "--label is 'old -> new'"),
+        (["run", "--label=steps -> Frames"], "a.png", "Did you mean 'Steps'"),
+        (["run", "--reference=Rule = 37,744"], "a.png", "such as 'Solved = 475'"),
+        (["run", "--reference=Pong: 3"], "a.png", "none of the tasks: 'CartPole-v1'"),
         (["curves.json"], "a.png", "as in breakout.json"),
         (["pong.json"], "a.png", "pong.json nests its brackets"),
         (["precious.csv"], "a.png", "neither one of our baselines"),

@@ -23,16 +23,28 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_enum("panels", "all", ["all", "tasks", "aggregate"], "Which to draw.", flag_values=values)
     flags.DEFINE_list("columns", ["final"], f"The table's, among {','.join(_COLUMNS)}.", flag_values=values)
     flags.DEFINE_float("threshold", None, "Adds the steps until the metric first reaches this.", flag_values=values)
+    flags.DEFINE_bool("caption", True, "Say in the figure what its lines and bands are.", flag_values=values)
+    flags.DEFINE_string("size", None, "The figure's width and height in inches, such as 5.5x2.5.", flag_values=values)
+    flags.DEFINE_multi_string("label", [], "'old -> new' renames a title or an axis's label.", flag_values=values)
+    flags.DEFINE_integer("smooth", 1, "Draw each run's mean over this many points.", 1, flag_values=values)
+    flags.DEFINE_multi_string("reference", [], "A level line: '[task:] [name =] score'.", flag_values=values)
 
 
 def run(values: flags.FlagValues, *paths: str) -> None:
-    from dopamine_lm.results import comparison, report, sources
+    from dopamine_lm.results import appearance, comparison, report, sources
 
     if not (paths and values.output):
         raise UserError("Name what to plot and where: dopamine-lm plot DIR... --output FILE")
     columns = list(dict.fromkeys(name.lower() for name in values.columns))
     if not columns or set(columns) - set(_COLUMNS):
         raise UserError(f"--columns takes some of {','.join(_COLUMNS)}, and not {','.join(values.columns)!r}.")
-    compared = comparison.compare(sources.find_curves(paths), values.metric, values.method, values.max_steps)
+    curves = sources.find_curves(paths)
+    compared = comparison.compare(curves, values.metric, values.method, values.max_steps, values.smooth)
+    look = appearance.Appearance(
+        has_caption=values.caption,
+        size=None if values.size is None else appearance.read_size(values.size),
+        labels=dict(map(appearance.read_label, values.label)),
+        references=[appearance.read_reference(text, list(compared.tasks)) for text in values.reference],
+    )
     output = Path(values.output).expanduser()
-    print(encodable(report.write_report(compared, output, values.panels, columns, values.threshold)), end="")
+    print(encodable(report.write_report(compared, output, values.panels, columns, values.threshold, look)), end="")

@@ -26,6 +26,7 @@ class Line(NamedTuple):
     estimate: statistics.Estimate
     runs: int
     traces: list[list[Trace]]  # each task's runs, up to the end of the line
+    smoothed: statistics.Estimate  # for the figure alone
 
 
 Lines = dict[str, Line]  # by method
@@ -39,9 +40,12 @@ class Comparison:
     across_tasks: Lines
     normalisation: str  # names the score normalisation used in `across_tasks`
     aggregated_tasks: int
+    window: int  # how many of a run's points the smoothed lines average
 
 
-def compare(curves: Sequence[Curve], metric: str | None, methods: Sequence[str], max_steps: int | None) -> Comparison:
+def compare(
+    curves: Sequence[Curve], metric: str | None, methods: Sequence[str], max_steps: int | None, window: int = 1
+) -> Comparison:
     """Aggregates the curves. `methods` selects and orders the methods, each as 'name' or 'name -> new name'."""
     curves = _chosen(curves, methods) if methods else curves
     curves = [
@@ -63,7 +67,9 @@ def compare(curves: Sequence[Curve], metric: str | None, methods: Sequence[str],
     if not traces:
         raise UserError(f"No run has logged {metric} in these steps.")
     tasks = {
-        task: {method: _line(statistics.mean, [runs], f"{method} on {task}") for method, runs in by_method.items()}
+        task: {
+            method: _line(statistics.mean, [runs], f"{method} on {task}", window) for method, runs in by_method.items()
+        }
         for task, by_method in traces.items()
     }
     shown = [name for name in dict.fromkeys(c.method for c in curves) if any(name in each for each in tasks.values())]
@@ -79,8 +85,8 @@ def compare(curves: Sequence[Curve], metric: str | None, methods: Sequence[str],
         ]
         if len(set(map(len, normalised))) > 1:
             warn(f"{method} has more runs on some tasks than on others, and those weigh more across tasks.")
-        across_tasks[method] = _line(statistics.interquartile_mean, normalised, f"{method} across tasks")
-    return Comparison(without_controls(metric), shown, tasks, across_tasks, normalisation, len(scales))
+        across_tasks[method] = _line(statistics.interquartile_mean, normalised, f"{method} across tasks", window)
+    return Comparison(without_controls(metric), shown, tasks, across_tasks, normalisation, len(scales), window)
 
 
 def _with_untuned(rows: list[Metrics]) -> list[Metrics]:
@@ -109,7 +115,7 @@ def _metric(curves: Sequence[Curve], asked: str | None) -> str:
     return asked
 
 
-def _line(statistic: statistics.Statistic, tasks: Sequence[Sequence[Trace]], name: str) -> Line:
+def _line(statistic: statistics.Statistic, tasks: Sequence[Sequence[Trace]], name: str, window: int) -> Line:
     """Cuts each task at its shortest run, so that every point of the line aggregates the same runs."""
     logged = [trace[0] for runs in tasks for trace in runs]
     ends = [min(trace[0, -1] for trace in runs) for runs in tasks]
@@ -120,12 +126,25 @@ def _line(statistic: statistics.Statistic, tasks: Sequence[Sequence[Trace]], nam
     start = min(max(steps[0] for steps in logged), max(ends))
     steps = np.unique(np.clip(np.concatenate(logged), start, max(ends)))
     steps = steps[np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS).round().astype(int))]
-    scores = [
-        np.array([np.interp(np.minimum(steps, end), *trace) for trace in runs])
-        for runs, end in zip(tasks, ends, strict=True)
-    ]
+
+    def estimate_with(window: int) -> statistics.Estimate:
+        scores = [
+            np.array([np.interp(np.minimum(steps, end), *_moving_average(trace, window)) for trace in runs])
+            for runs, end in zip(tasks, ends, strict=True)
+        ]
+        return statistics.estimate(statistic, scores)
+
+    estimate = estimate_with(1)
+    smoothed = estimate_with(window) if window > 1 else estimate
     traces = [[_cut(trace, end) for trace in runs] for runs, end in zip(tasks, ends, strict=True)]
-    return Line(steps, statistics.estimate(statistic, scores), len(logged), traces)
+    return Line(steps, estimate, len(logged), traces, smoothed)
+
+
+def _moving_average(trace: Trace, window: int) -> Trace:
+    """Averages each point with those before it, so that a line never rises before its runs did."""
+    if window == 1:
+        return trace
+    return np.stack([trace[0], pandas.Series(trace[1]).rolling(window, min_periods=1).mean()])
 
 
 def _cut(trace: Trace, end: float) -> Trace:

@@ -5,6 +5,7 @@ import itertools
 import math
 import textwrap
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -14,7 +15,8 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from dopamine_lm.errors import UserError, warn
+from dopamine_lm.errors import UserError, did_you_mean, warn
+from dopamine_lm.results.appearance import Appearance, Reference
 from dopamine_lm.results.comparison import Comparison, Lines
 from dopamine_lm.results.fonts import families_for
 
@@ -22,6 +24,7 @@ from dopamine_lm.results.fonts import families_for
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
 _LINES = list(itertools.product(("", "s", "^", "x"), _DASHES, _COLOURS))
+_REFERENCE: dict[str, Any] = {"color": "0.35", "linewidth": 0.9, "linestyle": ":", "zorder": 1.8}  # under the curves
 _METRICS = {"eval_return": "Evaluation return", "train_return": "Training return"}
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -41,64 +44,125 @@ _STYLE: dict[Any, Any] = {
 _PANEL_WIDTH, _PANEL_HEIGHT, _LEGEND_ROW = 3.4, 2.5, 0.2  # inches
 _CHARACTERS_AN_INCH = 13
 
+Styles = dict[str, dict[str, Any]]  # a line's properties, by its name in the legend
 
-def draw(comparison: Comparison, with_tasks: bool, with_aggregate: bool, file_format: str) -> bytes:
+
+def draw(comparison: Comparison, with_tasks: bool, with_aggregate: bool, file_format: str, look: Appearance) -> bytes:
     tasks = comparison.tasks if with_tasks else {}
-    columns = min(len(tasks), 3 if len(tasks) in (3, 5, 6, 9) else 2 if len(tasks) < 5 else 4)
-    heights = [math.ceil(len(tasks) / columns) * _PANEL_HEIGHT] if tasks else []
-    heights += [max(_PANEL_HEIGHT, 0.25 * len(comparison.across_tasks))] * with_aggregate
-    width = max(columns, 2 if with_aggregate else 1.4) * _PANEL_WIDTH
-    if len(comparison.methods) > len(_LINES):
-        raise UserError(f"A figure tells {len(_LINES)} methods apart. Choose with --method, or write only the .csv.")
-    styles = {
-        method: {"color": colour, "linestyle": dashes, "marker": marker}
-        for method, (marker, dashes, colour) in zip(comparison.methods, _LINES, strict=False)
-        if tasks or method in comparison.across_tasks
-    }
-    fonts, missing = families_for("".join([*styles, *tasks, comparison.metric]))
+    if look.references and not tasks:
+        raise UserError("--reference draws in the tasks' panels, which --panels aggregate leaves out.")
+    styles = _method_styles(comparison, with_tasks)
+    reference_styles = _reference_styles(look.references)
+    names = [*styles, *reference_styles]
+    fonts, missing = families_for("".join([*names, *tasks, comparison.metric, *look.labels.values()]))
     if missing and file_format != "svg":  # an SVG is rendered with the viewer's fonts
         warn(f"No installed font has {''.join(sorted(missing))}. Install one, write an .svg, or rename with --method.")
-    labels = [textwrap.fill(method, int(width * _CHARACTERS_AN_INCH) - 8) for method in styles]
-    per_row = max(1, int(width * _CHARACTERS_AN_INCH) // (max(map(len, labels)) + 8))
-    legend_rows = math.ceil(len(labels) / per_row)
-    caption = textwrap.fill(_caption(comparison, with_tasks, with_aggregate), int(width * _CHARACTERS_AN_INCH * 1.2))
+
+    columns = _columns(len(tasks), look.size, with_aggregate)
+    heights = [math.ceil(len(tasks) / columns) * _PANEL_HEIGHT] if tasks else []
+    if with_aggregate:
+        heights.append(max(_PANEL_HEIGHT, 0.25 * len(comparison.across_tasks)))
+    width = look.size[0] if look.size else max(columns, 2 if with_aggregate else 1.4) * _PANEL_WIDTH
+    characters = int(width * _CHARACTERS_AN_INCH)
+    labels = [textwrap.fill(name, characters - 8) for name in names]
+    legend_rows = math.ceil(len(labels) / max(1, characters // (max(map(len, labels)) + 8)))
+    caption = _caption(comparison, with_tasks, with_aggregate) if look.has_caption else ""
+    caption_lines = textwrap.wrap(caption, int(width * _CHARACTERS_AN_INCH * 1.2))
+    height = look.size[1] if look.size else sum(heights) + _LEGEND_ROW * (legend_rows + 1 + len(caption_lines))
+
     with matplotlib.rc_context(_STYLE | {"font.family": fonts}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = Figure(
-            (width, sum(heights) + _LEGEND_ROW * (legend_rows + 2 + caption.count("\n"))), layout="constrained"
-        )
+        if look.size:
+            warnings.filterwarnings("error", "constrained_layout not applied")
+        figure = Figure((width, height), layout="constrained")
         rows = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
         for place, (task, lines) in enumerate(tasks.items()):
             axes = rows[0].add_subplot(math.ceil(len(tasks) / columns), columns, place + 1, title=task)
             _curves(axes, lines, styles)
             axes.set_ylabel("" if place % columns else _METRICS.get(comparison.metric, comparison.metric))
+            for reference in look.references:
+                if reference.task in (None, task):
+                    axes.axhline(reference.score, **reference_styles.get(reference.name, _REFERENCE))
         if with_aggregate:
             _aggregate(rows[-1], comparison, styles)
-        handles = [Line2D([], [], **style) for style in styles.values()]  # type: ignore[arg-type]
-        ncols = math.ceil(len(labels) / legend_rows)
+        _relabel(figure, look.labels)
         figure.legend(
-            handles, labels, loc="outside lower center", ncols=ncols, frameon=False, title=caption, title_fontsize=8
+            [Line2D([], [], **style) for style in (*styles.values(), *reference_styles.values())],
+            labels,
+            loc="outside lower center",
+            ncols=math.ceil(len(labels) / legend_rows),
+            frameon=False,
+            title="\n".join(caption_lines),
+            title_fontsize=8,
         )
         content = io.BytesIO()
-        figure.savefig(content, format=file_format, dpi=200)
+        try:
+            figure.savefig(content, format=file_format, dpi=200)
+        except UserWarning:
+            raise UserError(f"The panels do not fit in {width:g}x{height:g} inches. Give a larger --size.") from None
     return content.getvalue()
+
+
+def _method_styles(comparison: Comparison, with_tasks: bool) -> Styles:
+    if len(comparison.methods) > len(_LINES):
+        raise UserError(f"A figure tells {len(_LINES)} methods apart. Choose with --method, or write only the .csv.")
+    return {
+        method: {"color": colour, "linestyle": dashes, "marker": marker}
+        for method, (marker, dashes, colour) in zip(comparison.methods, _LINES, strict=False)
+        if with_tasks or method in comparison.across_tasks
+    }
+
+
+def _reference_styles(references: Sequence[Reference]) -> Styles:
+    """Lines of one name look alike in all panels. Each further name has one more dot between its dashes."""
+    names = dict.fromkeys(reference.name for reference in references if reference.name)
+    return {name: _REFERENCE | {"linestyle": (0, (5, 2) + (1, 2) * dots)} for dots, name in enumerate(names)}
+
+
+def _columns(tasks: int, size: tuple[float, float] | None, with_aggregate: bool) -> int:
+    if not (size and tasks):
+        return min(tasks, 3 if tasks in (3, 5, 6, 9) else 2 if tasks < 5 else 4)
+
+    def scale_of_panels(columns: int) -> float:
+        rows = math.ceil(tasks / columns) + int(with_aggregate)
+        return min(size[0] / columns / _PANEL_WIDTH, size[1] / rows / _PANEL_HEIGHT)
+
+    return max(range(1, tasks + 1), key=scale_of_panels)
+
+
+def _relabel(figure: Figure, labels: Mapping[str, str]) -> None:
+    texts = [text for axes in figure.axes for text in (axes.title, axes.xaxis.label, axes.yaxis.label)]
+    known = list(dict.fromkeys(text.get_text() for text in texts if text.get_text()))
+    for old in labels:
+        if old not in known:
+            choices = ", ".join(map(repr, known))
+            raise UserError(f"The figure has no title or label {old!r}.{did_you_mean(old, known)} It has: {choices}.")
+    for text in texts:
+        text.set_text(labels.get(text.get_text(), text.get_text()))
 
 
 def _caption(comparison: Comparison, with_tasks: bool, with_aggregate: bool) -> str:
     counts = sorted({line.runs for lines in comparison.tasks.values() for line in lines.values()})
-    runs = f"{counts[0]} to {counts[-1]} runs" if len(counts) > 1 else f"{counts[0]} run{'s' * (counts[0] > 1)}"
-    lines = f"Mean of {runs} for each method and task" if with_tasks else f"{runs} for each method and task"
-    across = ", and their interquartile mean (IQM) across tasks" * with_aggregate
-    return f"{lines}{across}. " + ("Bands are 95% bootstrap intervals." if counts[-1] > 1 else "One run has no band.")
+    how_many = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else str(counts[0])
+    runs = "1 run" if counts == [1] else f"{how_many} runs"
+    caption = f"Mean of {runs} for each method and task" if with_tasks else f"{runs} for each method and task"
+    if with_aggregate:
+        caption += ", and their interquartile mean (IQM) across tasks"
+    if comparison.window > 1:
+        caption += f". Lines are moving averages of {comparison.window} points"
+    bands = "Bands are 95% bootstrap intervals" if counts[-1] > 1 else "One run has no band"
+    return f"{caption}. {bands}."
 
 
 def _curves(axes: Axes, lines: Lines, styles: dict[str, Any]) -> None:
-    for method, (steps, (value, low, high), *_) in lines.items():
+    for method, line in lines.items():
+        steps = line.steps
+        value, low, high = line.smoothed
         marker = styles[method]["marker"] or ("o" if len(steps) == 1 else "")
         axes.plot(steps, value, **styles[method] | {"marker": marker}, markevery=max(1, len(steps) // 8))
         axes.fill_between(steps, low, high, color=styles[method]["color"], alpha=0.18, linewidth=0)
     axes.set(xlabel="Steps", xlim=(0, None))
-    axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator("auto", steps=[1, 2, 5, 10]))
 
 
 def _aggregate(row: SubFigure, comparison: Comparison, styles: dict[str, Any]) -> None:

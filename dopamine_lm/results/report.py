@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dopamine_lm.errors import UserError
+from dopamine_lm.results.appearance import Appearance
 from dopamine_lm.results.comparison import Comparison
 from dopamine_lm.results.figure import draw
 from dopamine_lm.results.table import HEADER, as_csv, as_latex, rows_of
@@ -19,6 +20,7 @@ def write_report(
     panels: str,
     columns: Sequence[str] = ("final",),
     threshold: float | None = None,
+    look: Appearance | None = None,
 ) -> str:
     """Writes a table, or a figure with a CSV table beside it. Returns the table."""
     if (file_format := output.suffix[1:].lower()) not in _FORMATS:
@@ -33,7 +35,7 @@ def write_report(
     contents = {table_file: table.encode(errors="backslashreplace")}
     if table_file != output:
         with_aggregate = panels != "tasks" and bool(comparison.across_tasks)
-        contents[output] = draw(comparison, panels != "aggregate", with_aggregate, file_format)
+        contents[output] = draw(comparison, panels != "aggregate", with_aggregate, file_format, look or Appearance())
     with contextlib.ExitStack() as both:  # neither file appears until both are written
         for path, content in contents.items():
             both.enter_context(written_whole(path)).write_bytes(content)
