@@ -1,6 +1,8 @@
 """How a reward function gets its arguments, and what ClassifierReward scores."""
 
 import asyncio
+import functools
+import json
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ from tiny_models import edit_weights
 import dopamine_lm as dlm
 from dopamine_lm.acting.decoding import Completion
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
+from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.runs.samples import SampleLog
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.tasks.rewards import Reward
 
@@ -181,3 +185,99 @@ def test_a_function_that_raises_is_not_called_again_with_fewer_arguments():
         reward([ROW], [COMPLETION], [[7]])
     assert reward([ROW], [COMPLETION], [[7]]) == [1]
     assert len(calls) == 2 and "completion_ids" in calls[1]
+
+
+def without_wraps(function):
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def with_wraps(function):
+    return functools.wraps(function)(without_wraps(function))
+
+
+def with_a_handler(function, handler=lambda error: None):
+    async def wrapper(*args, **kwargs):
+        handler(None)
+        return await asyncio.to_thread(function, *args, **kwargs)
+
+    return wrapper
+
+
+class Decorator:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def for_trl(completions, weight="9", **kwargs):
+    return digits(completions, [weight])
+
+
+class Judge:
+    @without_wraps
+    def __call__(self, questions, replies):
+        return digits(questions, replies)
+
+
+@pytest.mark.parametrize(
+    "decorate",
+    [lambda each: each, with_wraps, without_wraps, with_a_handler, Decorator, lambda each: Decorator(Decorator(each))],
+)
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda prompts, weight="9", **kw: digits(prompts, kw["completions"], [weight]), 129),
+        (lambda weight="9", **kw: digits(kw["answer"], [weight]), 39),
+        (for_trl, 29),
+        (functools.partial(for_trl, weight="8"), 28),
+        (lambda *args, **kwargs: for_trl(*args, **kwargs), 29),
+        (lambda answer, completions: digits(completions, answer), 23),
+        (lambda prompts, replies, **kw: digits(prompts, replies, kw["answer"]), 123),
+        (lambda questions, replies=None, **kw: digits(questions, replies), 12),
+        (lambda questions, replies: digits(questions, replies), 12),
+        (lambda *args, **kwargs: digits(*args, kwargs["answer"]), 123),
+        (lambda *args, **kwargs: digits(kwargs["completions"]), 2),
+        (Judge(), 12),
+    ],
+)
+def test_a_function_gets_the_same_arguments_under_any_decorator(decorate, function, expected):
+    assert Reward(decorate(function), ["answer"])([ROW], [COMPLETION]) == [expected]
+
+
+def test_a_decorator_that_was_written_for_trl_gets_keywords():
+    @functools.wraps(for_trl)
+    def doubled(prompts, completions, **kwargs):
+        return [2 * each for each in for_trl(completions, **kwargs)]
+
+    assert Reward(doubled, [])([ROW], [COMPLETION]) == [58]
+
+
+def test_the_trainer_state_has_trls_fields():
+    states = []
+    task = Generation(list("abcde"), lambda trainer_state, **kw: states.append(trainer_state) or [0] * 3)
+    vars(task.reward.progress).update(global_step=3, max_steps=6, train_batch_size=2)
+    task.try_reward()
+    assert (states[0].epoch, states[0].num_train_epochs, states[0].is_world_process_zero) == (1.2, 3, True)
+    with pytest.warns(RunWarning, match=r"trainer_state\.log_history, which is always"):
+        assert not states[0].log_history
+
+
+def test_samples_hold_each_extra_and_are_strict_json(tmp_path):
+    def logs(completions, log_extra, **kwargs):
+        for text in completions:
+            log_extra("parsed", [float(text)])
+        return [1, 2]
+
+    odd = {"gap": np.nan, "deep": {(1, 2): [np.float32("inf"), np.array([-np.inf, 1])], np.nan: {"b", "a"}}}
+    task = Generation([{"prompt": "a", **odd}, {"prompt": "b"}], logs)
+    completions = [Completion([], text=text) for text in ("nan", "7")]
+    SampleLog(RunFolder(tmp_path), 1).append(task.samples(task.train, completions, task.score(task.train, completions)))
+    lines = (tmp_path / "samples.jsonl").read_text().splitlines()
+    first, second = (json.loads(line, parse_constant=pytest.fail) for line in lines)
+    assert (first["extra/parsed"], second["extra/parsed"], first["gap"]) == (None, 7, None)
+    assert first["deep"] == {"(1, 2)": [None, [None, 1]], "nan": ["a", "b"]}

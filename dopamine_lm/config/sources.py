@@ -13,6 +13,7 @@ from typing import Any
 
 from dopamine_lm.config import parts, state
 from dopamine_lm.errors import warn
+from dopamine_lm.utils.closures import globals_of
 
 _INSTALLED = [
     Path(each).resolve() for each in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
@@ -91,7 +92,4 @@ def _functions_of(value: Any) -> list[Any]:
 def _referred_to(value: Any) -> Iterator[Any]:
     yield from getattr(value, "__bases__", ())
     for function in _functions_of(value):
-        codes = [function.__code__]
-        for code in codes:
-            codes += filter(inspect.iscode, code.co_consts)
-            yield from (function.__globals__[name] for name in code.co_names if name in function.__globals__)
+        yield from globals_of(function).values()

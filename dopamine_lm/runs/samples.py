@@ -1,12 +1,12 @@
 """samples.jsonl, a line for each scored sample of a run that writes text."""
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
 from dopamine_lm.errors import warn
 from dopamine_lm.runs import files
 from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.utils import strict_json
 
 Sample = dict[str, Any]
 
@@ -31,7 +31,7 @@ class SampleLog:
         lines = []
         for sample in samples:
             if self._every and self._count % self._every == 0:
-                lines.append(json.dumps(sample, default=_plain, skipkeys=True) + "\n")
+                lines.append(strict_json.dumps(sample) + "\n")
             self._count += 1
         if lines:
             files.write_durably(self._path, content := "".join(lines).encode(), "ab")
@@ -42,7 +42,3 @@ class SampleLog:
 
     def restore(self, state: list[int]) -> None:
         self._bytes, self._count = state
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)

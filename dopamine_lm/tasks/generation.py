@@ -55,6 +55,7 @@ class Generation:
         columns = dict.fromkeys(name for row in (*self.train, *self.evaluation) for name in row if name != "prompt")
         self._columns = list(columns)
         self.reward = Reward(reward_fn, self._columns)
+        self.reward.progress.num_prompts = len(self.train)
 
     def try_reward(self) -> list[float | None]:
         rows = [self.train[index % len(self.train)] for index in range(3)]
@@ -84,10 +85,12 @@ class Generation:
 
     def samples(self, rows: Sequence[Row], completions: Sequence[Completion], rewards: Sequence[Any]) -> list[Row]:
         """Returns the lines of samples.jsonl for the last call of `score`."""
+        extras = {name: values for name, values in self.reward.extras.items() if len(values) == len(rows)}
         samples = []
         for index, (row, completion, reward) in enumerate(zip(rows, completions, rewards, strict=True)):
             sample = {"prompt": row["prompt"], "completion": completion.text, "reward": reward, "kl": completion.kl}
             sample |= {name: values[index] for name, values in self.reward.parts.items()}
+            sample |= {f"extra/{name}": values[index] for name, values in extras.items()}
             taken = {"step", "phase", *sample}
             others = {f"column/{name}" if name in taken else name: row[name] for name in row if name != "prompt"}
             samples.append(sample | others)

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import dataclasses
 import functools
 import inspect
 import math
@@ -10,7 +9,7 @@ import numbers
 import re
 import reprlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,18 +20,11 @@ from dopamine_lm.data.prompts import Row
 from dopamine_lm.envs.outcomes import LARGEST_FLOAT32
 from dopamine_lm.errors import EnvironmentCrash, UserError, described
 from dopamine_lm.tasks.reward_arguments import match_arguments
+from dopamine_lm.tasks.trainer_state import TrainerState
 from dopamine_lm.utils.tally import Tally
 
 # While completions are scored, maps each (prompt, completion) to the separator that joins them into readable text.
 separators: ContextValue[Mapping[tuple[str, str], str]] = ContextValue({})
-
-
-@dataclasses.dataclass
-class Progress:
-    """The fields of TRL's `trainer_state` that a curriculum reads. Its steps are batches of completions."""
-
-    global_step: int = 0
-    max_steps: int = 1
 
 
 class Reward:
@@ -56,7 +48,7 @@ class Reward:
             f"{name}_{names[:i].count(name) + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)
         ]
         self.parts: dict[str, list[float | None]] = {}  # by function, what it returned in the last call
-        self.progress = Progress()
+        self.progress = TrainerState()
         # What the functions passed to `log_metric` and `log_extra` in the last call.
         self.metrics, self.extras = Tally(), dict[str, list[Any]]()
 
@@ -84,14 +76,17 @@ class Reward:
         if math.isfinite(value):  # the mean of no samples is NaN, which JSON cannot hold
             self.metrics.add(f"reward/{name}", float(value))
 
+    def _log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self.extras.setdefault(column, []).extend(values)
+
     def _arguments(self, rows: Sequence[Row], texts: Sequence[str], tokens: Sequence[Sequence[int]]) -> dict[str, Any]:
         """Makes new lists for each function, because it may change them."""
         return {
+            **{column: [row.get(column) for row in rows] for column in self._columns},
             "completion_ids": [list(each) for each in tokens],
             "trainer_state": copy.copy(self.progress),
             "log_metric": self._log_metric,
-            "log_extra": lambda column, values: self.extras.update({column: list(values)}),
-            **{column: [row.get(column) for row in rows] for column in self._columns},
+            "log_extra": self._log_extra,
             "prompts": [copy.deepcopy(row["prompt"]) for row in rows],
             "completions": [as_completion(row["prompt"], text) for row, text in zip(rows, texts, strict=True)],
         }
@@ -102,7 +97,7 @@ class Term:
         self._function = function
         self._name = f"The reward function {_name_of(function)}"
         self._columns = columns
-        self._by_position, self._by_keyword = match_arguments(inspect.signature(function), columns)
+        self._by_position, self._by_keyword = match_arguments(function, columns)
 
     def start(self, arguments: Mapping[str, Any]) -> Any:
         """Returns a function that gives the result. Async reward functions run side by side until then."""
