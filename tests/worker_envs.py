@@ -1,5 +1,6 @@
 """Environments and rewards that misbehave in a worker. They import no TensorFlow."""
 
+import asyncio
 import os
 import random
 import sys
@@ -48,3 +49,47 @@ def counts_letters(completions, log_metric, letter="x", folder=None, **others):
     (Path(folder) / f"{os.getpid()}.pid").touch()
     log_metric("constant", 3)
     return [text.count(letter) for text in completions]
+
+
+def paid(completions, log_extra, folder):
+    """Notes each text in the file `paid`. A text can make it wait or hang, or die the first time."""
+    for text in completions:
+        with (folder / "paid").open("a") as file:
+            file.write(text + "\n")
+        if "die" in text and (folder / "paid").read_text().splitlines().count(text) == 1:
+            os._exit(9)
+        time.sleep({"wait": 0.1, "hang": 1000}.get(text[:4], 0))
+    log_extra("text", completions)
+    return [len(text) for text in completions]
+
+
+_one_at_a_time = asyncio.Semaphore()
+
+
+async def paid_in_turn(completions, log_extra, folder):
+    async with _one_at_a_time:
+        return await asyncio.to_thread(paid, completions, log_extra, folder)
+
+
+class Sluggish(gymnasium.Env):
+    """Whatever it does takes a tenth of a second."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self):
+        time.sleep(0.1)
+
+    def reset(self, seed=None):
+        time.sleep(0.1)
+        return 0, {}
+
+    def step(self, action):
+        time.sleep(0.1)
+        return 0, 0.0, False, False, {}
+
+    def close(self):
+        time.sleep(0.1)
+
+
+def is_killed(host):
+    os.kill(os.getpid(), 9)

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -13,10 +13,9 @@ from dopamine_lm.envs.spec import EnvSpec, env_name, stored_spec
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash
 from dopamine_lm.utils.seeding import run_seed, seeded
+from dopamine_lm.workers.host import Host
 from dopamine_lm.workers.pool import Worker, shares
 from dopamine_lm.workers.shipping import Shipment
-
-Objects = dict[Any, Any]
 
 
 class WorkerLanes(Lanes):
@@ -99,37 +98,63 @@ class WorkerLanes(Lanes):
             )
 
 
+class _ReportingLanes(Lanes):
+    """A worker's lanes. They report each call of an environment, because the time limit is for one call."""
+
+    def __init__(self, host: Host, create_env: Callable[[], Any], *settings: Any) -> None:
+        self._host = host
+
+        def create_and_report() -> Any:
+            env = create_env()
+            host.report_progress()
+            return env
+
+        super().__init__(create_and_report, *settings)
+
+    def close(self) -> None:
+        self._closables = self._reporting(self._closables)  # type: ignore[assignment]  # they are only iterated
+        super().close()
+
+    def _checked(self, lane: int, outcome: Any) -> TimeStep:
+        """Follows every reset and every step, in a replay too."""
+        self._host.report_progress()
+        return super()._checked(lane, outcome)
+
+    def _reporting(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            yield item
+            self._host.report_progress()
+
+
 def _plain(action: Any) -> Any:
     return str(action) if isinstance(action, str) else action  # a Reply's class would import TensorFlow there
 
 
-def _build(
-    objects: Objects, key: bool, share: range, shipment: Shipment, seed: int, spec: EnvSpec, *settings: Any
-) -> None:
+def _build(host: Host, key: bool, share: range, shipment: Shipment, seed: int, spec: EnvSpec, *settings: Any) -> None:
     create_env, registration = shipment.unpack()
     if registration:
         gymnasium.registry.setdefault(registration.id, registration)
     with shipment.building(), for_evaluation.set_to(key), stored_spec.set_to(spec), seeded(seed):
-        objects[key] = Lanes(create_env, len(share), *settings)
-    objects[key].first_lane = share.start
+        host.objects[key] = _ReportingLanes(host, create_env, len(share), *settings)
+    host.objects[key].first_lane = share.start
 
 
-def _reset(objects: Objects, key: bool, steps: int, seeds: dict[int, int]) -> dict[int, TimeStep]:
-    objects[key].steps = steps
-    return objects[key].reset_each(seeds)
+def _reset(host: Host, key: bool, steps: int, seeds: dict[int, int]) -> dict[int, TimeStep]:
+    host.objects[key].steps = steps
+    return host.objects[key].reset_each(seeds)
 
 
-def _step(objects: Objects, key: bool, steps: int, actions: dict[int, Any]) -> dict[int, TimeStep]:
-    lanes = objects[key]
+def _step(host: Host, key: bool, steps: int, actions: dict[int, Any]) -> dict[int, TimeStep]:
+    lanes = host.objects[key]
     lanes.steps = steps + lanes.first_lane
     return lanes.step([actions.get(lane) for lane in range(len(lanes))])
 
 
-def _play_again(objects: Objects, key: bool, episodes: dict[int, Episode]) -> list[str] | None:
-    lanes = objects[key]
+def _play_again(host: Host, key: bool, episodes: dict[int, Episode]) -> list[str] | None:
+    lanes = host.objects[key]
     return [lanes.newest[lane].fingerprint() for lane in episodes] if lanes.play_again(episodes) else None
 
 
-def _close(objects: Objects, key: bool) -> None:
-    if key in objects:
-        objects.pop(key).close()
+def _close(host: Host, key: bool) -> None:
+    if key in host.objects:
+        host.objects.pop(key).close()

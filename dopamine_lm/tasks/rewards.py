@@ -10,6 +10,7 @@ import re
 import reprlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -40,11 +41,13 @@ class Reward:
                     "reward_fn must be a function of prompts and completions, or a list of them or of "
                     f"(weight, function) pairs, not {reprlib.repr(reward_fn)}."
                 )
-        self._weights, self._columns = np.array([weight for weight, _ in pairs], float), columns
+        self.weights = np.array([weight for weight, _ in pairs], float)
+        self._columns = columns
         self.functions = [each for _, each in pairs]
         self.terms: list[Any] = [Term(each() if inspect.isclass(each) else each, columns) for _, each in pairs]
-        names = [_name_of(each).strip("<>") for each in self.functions]
-        self._names = [
+        self.columns_taken = [column for column in columns if any(term.takes(column) for term in self.terms)]
+        names = [name_of(each).strip("<>") for each in self.functions]
+        self.names = [
             f"{name}_{names[:i].count(name) + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)
         ]
         self.parts: dict[str, list[float | None]] = {}  # by function, what it returned in the last call
@@ -61,9 +64,9 @@ class Reward:
         values = [term.finish(result, rows, completions) for term, result in zip(self.terms, results, strict=True)]
         self.parts = {
             f"rewards/{name}": [None if math.isnan(each) else each for each in own.tolist()]
-            for name, own in zip(self._names, values, strict=True)
+            for name, own in zip(self.names, values, strict=True)
         }
-        sums, is_unscored = np.nansum(self._weights[:, None] * values, axis=0), np.ravel(np.isnan(values).all(axis=0))
+        sums, is_unscored = np.nansum(self.weights[:, None] * values, axis=0), np.ravel(np.isnan(values).all(axis=0))
         return [None if unscored else total for total, unscored in zip(sums.tolist(), is_unscored, strict=True)]
 
     def tally_parts(self, tally: Tally, prefix: str = "") -> None:
@@ -95,12 +98,15 @@ class Reward:
 class Term:
     def __init__(self, function: Any, columns: Sequence[str]) -> None:
         self._function = function
-        self._name = f"The reward function {_name_of(function)}"
+        self._name = f"The reward function {name_of(function)}"
         self._columns = columns
         self._by_position, self._by_keyword = match_arguments(function, columns)
 
-    def start(self, arguments: Mapping[str, Any]) -> Any:
-        """Returns a function that gives the result. Async reward functions run side by side until then."""
+    def takes(self, name: str) -> bool:
+        return name in self._by_position or name in self._by_keyword.values()
+
+    def start(self, arguments: Mapping[str, Any]) -> Future:
+        """An ordinary function has returned when this does. Async ones run side by side until `finish`."""
         try:
             result = self._call(arguments)
         except Exception as error:
@@ -111,8 +117,10 @@ class Term:
                 ) from None
             raise EnvironmentCrash(f"{self._name} raised {described(error)}") from error
         if inspect.iscoroutine(result):
-            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result
-        return lambda: result
+            return asyncio.run_coroutine_threadsafe(result, _event_loop())
+        returned: Future = Future()
+        returned.set_result(result)
+        return returned
 
     def _call(self, arguments: Mapping[str, Any]) -> Any:
         return self._function(
@@ -120,10 +128,10 @@ class Term:
             **{keyword: arguments[name] for keyword, name in self._by_keyword.items()},
         )
 
-    def finish(self, wait: Any, rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:
+    def finish(self, started: Future, rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:
         """Returns the rewards, with NaN for each None."""
         try:
-            result = wait()
+            result = started.result()
             result = list(result) if isinstance(result, Iterator) else result
         except Exception as error:
             raise EnvironmentCrash(f"{self._name} raised {described(error)}") from error
@@ -146,7 +154,7 @@ class Term:
         return np.where([each is None for each in result], np.nan, values) if is_list else values
 
 
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     function = getattr(function, "func", function)
     return str(getattr(function, "__name__", type(function).__name__))
 

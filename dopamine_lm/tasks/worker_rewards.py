@@ -1,18 +1,34 @@
 """Calls a slow reward function in workers. Each call has one completion, so the count of workers changes nothing."""
 
+import concurrent.futures
+import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dopamine_lm.data.prompts import Row
 from dopamine_lm.tasks.rewards import Term, separators
+from dopamine_lm.workers.host import Host
 from dopamine_lm.workers.pool import Worker, shares
 from dopamine_lm.workers.shipping import Shipment
 
-Logged = tuple[list[tuple[str, float]], list[tuple[str, list[Any]]]]  # the calls of `log_metric` and `log_extra`
+
+@dataclasses.dataclass
+class Scored:
+    """What one call returned, and what it logged."""
+
+    reward: float = np.nan
+    metrics: list[tuple[str, float]] = dataclasses.field(default_factory=list)
+    extras: list[tuple[str, list[Any]]] = dataclasses.field(default_factory=list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((name, float(value)))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self.extras.append((column, list(values)))
 
 
 class WorkerTerm:
@@ -37,17 +53,17 @@ class WorkerTerm:
         ]
         busy = list(zip(self._workers, shares(len(calls), len(self._workers)), strict=False))
         for worker, share in busy:
-            worker.start(_score, self._key, calls[share.start : share.stop], separators.get())
-        results = [each for worker, _ in busy for each in worker.finish("calling the reward function")]
-        extras: dict[str, list[Any]] = {}
-        for _, (metrics, logged) in results:
-            for name, value in metrics:
+            worker.start_calls(_score, {index: calls[index] for index in share}, self._key, separators.get())
+        results: dict[int, Scored] = {}
+        for worker, _ in busy:
+            results |= worker.finish("calling the reward function")
+        in_order = [results[index] for index in range(len(calls))]
+        for scored in in_order:
+            for name, value in scored.metrics:
                 arguments["log_metric"](name, value)
-            for column, values in logged:
-                extras.setdefault(column, []).extend(values)
-        for column, values in extras.items():
-            arguments["log_extra"](column, values)
-        return np.array([reward for reward, _ in results])
+            for column, values in scored.extras:
+                arguments["log_extra"](column, values)
+        return np.array([scored.reward for scored in in_order])
 
     def _build(self, workers: list[Worker]) -> None:
         for worker in workers:
@@ -56,20 +72,28 @@ class WorkerTerm:
             worker.finish("loading the reward function")
 
 
-def _build(objects: dict[Any, Any], key: int, shipment: Shipment, columns: Sequence[str]) -> None:
+def _build(host: Host, key: int, shipment: Shipment, columns: Sequence[str]) -> None:
     function = shipment.unpack()
     with shipment.building():
-        objects[key] = Term(function() if inspect.isclass(function) else function, columns)
+        host.objects[key] = Term(function() if inspect.isclass(function) else function, columns)
 
 
-def _score(objects: dict[Any, Any], key: int, calls: list[Any], between: Any) -> list[tuple[float, Logged]]:
-    term, started = objects[key], []
+def _score(host: Host, calls: dict[int, Any], key: int, between: Any) -> dict[int, Scored]:
+    term = host.objects[key]
+    results = {index: Scored() for index in calls}
+    running: dict[concurrent.futures.Future, int] = {}
+
+    def collect(finished: Iterable[concurrent.futures.Future]) -> None:
+        for future in finished:
+            index = running.pop(future)
+            _, row, text = calls[index]
+            results[index].reward = term.finish(future, [row], [text])[0]
+            host.report_results({index: results[index]})
+
     with separators.set_to(between):
-        for arguments, row, text in calls:  # all before the first result, so that async calls run side by side
-            logged: Logged = ([], [])
-            loggers = {
-                "log_metric": lambda name, value, to=logged[0]: to.append((name, float(value))),
-                "log_extra": lambda column, values, to=logged[1]: to.append((column, list(values))),
-            }
-            started.append((term.start(arguments | loggers), row, text, logged))
-        return [(term.finish(wait, [row], [text])[0], logged) for wait, row, text, logged in started]
+        for index, (arguments, _, _) in calls.items():  # async calls all start now, and run side by side
+            loggers = {"log_metric": results[index].log_metric, "log_extra": results[index].log_extra}
+            running[term.start(arguments | loggers)] = index
+            collect([future for future in running if future.done()])
+        collect(concurrent.futures.as_completed(list(running)))
+    return results

@@ -8,6 +8,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
 import warnings
 from multiprocessing.connection import Connection
@@ -16,17 +17,26 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError, described
+from dopamine_lm.workers.notes import FileNotes, Notes
+
+_SECONDS_BETWEEN_NOTES = 0.05  # so that a fast environment leaves none
 
 
 class Reply(NamedTuple):
     result: Any
     warnings: list[str]
+    has_notes: bool
     failure: tuple[type[Exception], str, str] | None = None  # the error to raise, its message, and the traceback
 
 
 class Host:
-    def __init__(self) -> None:
-        self._objects: dict[Any, Any] = {}
+    """Each function gets it as the first argument. One that calls the user's code more than once reports each call."""
+
+    def __init__(self, notes: Notes) -> None:
+        self.objects: dict[Any, Any] = {}  # they last as long as the process
+        self._notes = notes
+        self._has_notes = False
+        self._heard_at = 0.0
         self._warnings: list[str] = []
         show = warnings.showwarning
 
@@ -38,24 +48,39 @@ class Host:
 
         warnings.showwarning = pass_ours_on
 
+    def report_progress(self) -> None:
+        """Says that a call has returned, so that the next has the whole time limit."""
+        if time.monotonic() - self._heard_at > _SECONDS_BETWEEN_NOTES:
+            self.report_results({})
+
+    def report_results(self, results: dict[int, Any]) -> None:
+        """Also keeps these results, so that their calls are not made again if this worker dies."""
+        self._notes.add(cloudpickle.dumps(results))
+        self._has_notes = True
+        self._heard_at = time.monotonic()
+
     def call(self, message: bytes) -> bytes:
+        self._has_notes = False
+        self._heard_at = time.monotonic()
         try:
             function, arguments = pickle.loads(message)
-            reply = cloudpickle.dumps(Reply(function(self._objects, *arguments), self._warnings))
+            result = function(self, *arguments)
+            reply = cloudpickle.dumps(Reply(result, self._warnings, self._has_notes))
         except Exception as error:
             is_ours = isinstance(error, UserError | EnvironmentCrash)
             kind = next(each for each in type(error).__mro__ if each.__name__ != "ExceptionProxy")  # gin adds those
             text = "".join(traceback.format_exception((is_ours and error.__cause__) or error))
             failure = (kind, str(error)) if is_ours else (EnvironmentCrash, f"A worker raised {described(error)}")
-            reply = cloudpickle.dumps(Reply(None, self._warnings, (*failure, text)))
+            reply = cloudpickle.dumps(Reply(None, self._warnings, self._has_notes, (*failure, text)))
         self._warnings = []
         return reply
 
 
-def serve(descriptor: int) -> None:
+def serve(pipe: int, notes_file: int) -> None:
     """The main function of a worker process."""
     threading.Thread(target=_end_with_the_run, daemon=True).start()
-    connection, host = Connection(descriptor), Host()
+    connection = Connection(pipe)
+    host = Host(FileNotes(notes_file))
     while True:
         try:
             connection.send_bytes(host.call(connection.recv_bytes()))

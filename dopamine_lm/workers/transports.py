@@ -6,16 +6,20 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from typing import Any, Protocol
 
 from dopamine_lm.workers.host import Host
+from dopamine_lm.workers.notes import BoardNotes, FileNotes, Notes
 
 
 class Transport(Protocol):
+    notes: Notes
+
     def send(self, message: bytes) -> None: ...
 
     def receive(self, seconds: float) -> bytes:
-        """Raises EOFError if the worker has died, and TimeoutError if it gives no answer."""
+        """Raises EOFError with the reason if the worker has died, and TimeoutError if it gives no answer."""
 
     def kill(self) -> None: ...
 
@@ -23,11 +27,14 @@ class Transport(Protocol):
 class Process:
     def __init__(self) -> None:
         self._connection, theirs = multiprocessing.Pipe()
+        self._notes_file = tempfile.TemporaryFile()  # noqa: SIM115  (`kill` closes it)
+        self.notes: Notes = FileNotes(self._notes_file.fileno())
+        descriptors = (theirs.fileno(), self._notes_file.fileno())
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-uc", f"from dopamine_lm.workers import host; host.serve({theirs.fileno()})"],
+                [sys.executable, "-uc", f"from dopamine_lm.workers import host; host.serve{descriptors}"],
                 stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # so that Ctrl-C reaches the run alone, which then saves
             )
@@ -40,20 +47,29 @@ class Process:
         try:
             if self._connection.poll(seconds):
                 return self._connection.recv_bytes()
-        except OSError:
-            raise EOFError from None
+        except (OSError, EOFError):
+            raise EOFError(self._how_it_ended()) from None
         raise TimeoutError
 
     def kill(self) -> None:
-        with self._connection, self._process, contextlib.suppress(ProcessLookupError):
+        with self._connection, self._notes_file, self._process, contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _how_it_ended(self) -> str:
+        try:
+            code = self._process.wait(timeout=5)
+        except subprocess.TimeoutExpired:
+            return "it closed its connection"
+        return f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}"
 
 
 class RayActor:
     """Ray ends an actor when the process that made it ends."""
 
-    def __init__(self, ray: Any) -> None:
-        self._ray, self._actor = ray, ray.remote(num_cpus=1)(Host).remote()
+    def __init__(self, ray: Any, board: Any) -> None:
+        self._ray = ray
+        self.notes: Notes = BoardNotes(board)
+        self._actor = ray.remote(num_cpus=1)(Host).remote(self.notes)
 
     def send(self, message: bytes) -> None:
         self._reply = self._actor.call.remote(message)
@@ -63,8 +79,8 @@ class RayActor:
             return self._ray.get(self._reply, timeout=seconds)
         except self._ray.exceptions.GetTimeoutError:
             raise TimeoutError from None
-        except self._ray.exceptions.RayError:
-            raise EOFError from None
+        except self._ray.exceptions.RayError as error:
+            raise EOFError(f"Ray says: {' '.join(str(error).split())}") from None
 
     def kill(self) -> None:
         self._ray.kill(self._actor)
