@@ -1,7 +1,9 @@
 """Finds the source of the user's code that a run uses."""
 
 import contextlib
+import csv
 import functools
+import importlib.metadata
 import inspect
 import site
 import sys
@@ -57,11 +59,28 @@ def users_sources(used: Iterable[Any]) -> dict[str, bytes]:
     return dict(sorted(sources.items()))
 
 
+def is_users_code(module_name: str | None) -> bool:
+    """Whether it is the main program, or a module that is neither installed nor ours."""
+    module = sys.modules.get(module_name or "")
+    return module_name == "__main__" or (module is not None and _is_users(module))
+
+
 def _is_users(module: types.ModuleType) -> bool:
     file = vars(module).get("__file__")
     if not isinstance(file, str) or module.__name__.split(".")[0] in (parts.MODULE, "__main__"):
         return False
-    return not any(Path(file).resolve().is_relative_to(folder) for folder in _INSTALLED)
+    if any(Path(file).resolve().is_relative_to(folder) for folder in _INSTALLED):
+        return False
+    # Packages can be installed elsewhere too: by `pip install --target`, or in a folder that a .pth file names.
+    path = Path(file).absolute()
+    return not any(path.relative_to(folder).as_posix() in _installed_in(folder) for folder in path.parents)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """Returns the files that an installer has put there. An editable install lists none of the project's."""
+    records = [each.read_text("RECORD") or "" for each in importlib.metadata.distributions(path=[str(folder)])]
+    return frozenset(row[0] for record in records for row in csv.reader(record.splitlines()) if row)
 
 
 def _source_of_module(module: types.ModuleType) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""A run's record of the user's code: code.json, and a copy of each version in code/."""
+"""A run's record of the user's code: code.json, and a copy of each version in code/, without its secrets."""
 
 import hashlib
 import json
@@ -10,6 +10,7 @@ from typing import Any
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.runs import files
 from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.utils import masking
 
 Versions = dict[str, tuple[str | None, ...]]  # by module, the hashes that it has had. None is code before any record.
 
@@ -23,8 +24,10 @@ def record_code(folder: RunFolder, sources: Mapping[str, bytes], step: int) -> N
     }
     with folder.writing():
         for name, source in sources.items():
-            versions, digest = record.setdefault(name, []), hashlib.sha256(source).hexdigest()
-            if versions and versions[-1]["sha256"] == digest:
+            versions = record.setdefault(name, [])
+            # Beside the copy, a hash of the whole source would let a password be guessed. And a new key is no edit.
+            digest = hashlib.sha256(masking.masked_source(source, masking.is_secret)).hexdigest()
+            if versions and versions[-1]["sha256"] in (digest, hashlib.sha256(source).hexdigest()):
                 continue
             copy = f"code/{re.sub(r'[^A-Za-z0-9_.]', '', name)[:200]}.{digest[:12]}.py"
             if versions:
@@ -35,7 +38,7 @@ def record_code(folder: RunFolder, sources: Mapping[str, bytes], step: int) -> N
             elif step and not had_record:
                 versions.append({"from_step": 0, "sha256": None, "copy": None})
             (folder.path / "code").mkdir(exist_ok=True)
-            files.replace_atomically(folder.path / copy, source)
+            files.replace_atomically(folder.path / copy, masking.masked_source(source, masking.may_be_secret))
             versions.append({"from_step": step, "sha256": digest, "copy": copy})
         content = json.dumps({name: versions for name, versions in record.items() if versions}, indent=1)
         files.replace_atomically(folder.path / "code.json", content.encode())
