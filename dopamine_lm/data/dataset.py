@@ -19,6 +19,7 @@ from dopamine_lm.data.episodes import LoggedEpisode
 from dopamine_lm.data.formats import Source, minari_dataset, read_episodes
 from dopamine_lm.envs.games.common import text_space
 from dopamine_lm.errors import UserError
+from dopamine_lm.utils.digests import digest_of
 
 MOST_INFERRED_ACTIONS = 2000
 
@@ -55,14 +56,17 @@ class Dataset:
         self.has_rewards = False  # whether any episode has
         self.without_rewards: str | None = None  # the place of the first such episode
         digest = hashlib.sha256()
+        observations_digest = hashlib.sha256()
         for episode in self._episodes():
             self._count(episode)
             digest.update(ascii((episode.actions, episode.rewards, episode.terminated)).encode())
+            observations_digest.update(digest_of((episode.observations, episode.valid_actions)).encode())
         if not self._lengths:
             raise UserError(f"The data set {', '.join(map(str, self._sources))} holds no episodes.")
         if best_fraction < 1:
             self.require_rewards("Dataset.best_fraction")
-        self.digest = digest.hexdigest()  # a continued run must have the same
+        # A continued run must have the same.
+        self.digests = {"data": digest.hexdigest(), "observations": observations_digest.hexdigest()}
 
     def __str__(self) -> str:
         counts = f"{len(self._lengths):,} episodes and {sum(self._lengths):,} transitions"

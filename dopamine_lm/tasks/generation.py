@@ -15,6 +15,7 @@ from dopamine_lm.config.values import Decay
 from dopamine_lm.data.chats import as_key
 from dopamine_lm.data.prompts import Row, read_prompts
 from dopamine_lm.errors import Unbound, UserError, warn
+from dopamine_lm.tasks.reward_record import RewardRecord
 from dopamine_lm.tasks.rewards import Reward, separators
 from dopamine_lm.tasks.worker_rewards import WorkerTerm
 from dopamine_lm.utils.seeding import derive_seed
@@ -56,6 +57,7 @@ class Generation:
         self._columns = list(columns)
         self.reward = Reward(reward_fn, self._columns)
         self.reward.progress.num_prompts = len(self.train)
+        self.reward_record = RewardRecord(self.reward, self.train)
 
     def try_reward(self) -> list[float | None]:
         rows = [self.train[index % len(self.train)] for index in range(3)]

@@ -93,7 +93,7 @@ def build_training(
 ) -> AgentTraining:
     training, held_out = dataset.split(holds_out=setup.evaluator is None)
     stored = saved.training() if saved else {}
-    if stored.get("collector", {}).get("data", dataset.digest) != dataset.digest:
+    if any(stored.get("collector", {}).get(name, digest) != digest for name, digest in dataset.digests.items()):
         raise UserError(f"The run was made with another data set. Restore that {TO_CONTINUE}")
     if not isinstance(setup.dqn.learner.objective.loss, CloningLoss | SupervisedLoss):
         dataset.require_rewards("every loss but CloningLoss and SupervisedLoss")
@@ -107,7 +107,7 @@ def build_training(
     else:
         agent = _with_room_for(training, setup, setup.dqn.offline)
         setup.filler.fill(agent.recorder, dataset.episodes(training), trains=True)
-    collector = DatasetCollector(agent, dataset.digest, math.gcd(training_steps, agent.learner.updates_per_call))
+    collector = DatasetCollector(agent, dataset.digests, math.gcd(training_steps, agent.learner.updates_per_call))
     return AgentTraining(agent, collector, setup.evaluator or on_held_out(dataset, setup), has_epsilon=False)
 
 
@@ -128,15 +128,17 @@ def _with_room_for(subset: Subset, setup: OfflineSetup, make: Callable[[int, boo
 class DatasetCollector:
     """Collects nothing, because replay holds the data set from the start. Each step is one update."""
 
-    def __init__(self, agent: Agent, digest: str, updates_at_once: int) -> None:
-        self._agent, self._digest, self._updates_at_once = agent, digest, updates_at_once
+    def __init__(self, agent: Agent, digests: dict[str, str], updates_at_once: int) -> None:
+        self._agent = agent
+        self._digests = digests
+        self._updates_at_once = updates_at_once
 
     def step(self) -> None:
         self._agent.steps += self._updates_at_once
         self._agent.learn()
 
     def state(self) -> dict[str, Any]:
-        return {"data": self._digest}
+        return dict(self._digests)
 
     def restore(self, state: dict[str, Any]) -> list[str]:
         return []
