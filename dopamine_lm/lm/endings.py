@@ -37,6 +37,10 @@ class Endings:
         place = _first(self._stops, text)
         return text[:place], has_ended or place is not None
 
+    def is_cut(self, tokens: list[int]) -> bool:
+        """Returns whether a completion ran into `Decoding.max_new_tokens` before it ended."""
+        return not self.read(tokens)[1]
+
 
 def _first(stops: Sequence[str], text: str) -> int | None:
     return min((text.index(stop) for stop in stops if stop in text), default=None)

@@ -1,12 +1,24 @@
 """Shows a run's progress on standard error: a progress bar, and a line for each iteration."""
 
 import sys
+import time
+from collections.abc import Sequence
 
 from rich import progress
 from rich.console import Console
 
 from dopamine_lm.errors import for_terminal
 from dopamine_lm.runs.metrics import Metrics
+from dopamine_lm.runs.samples import Sample
+
+# An iteration's line has those of these that the run measures.
+_SHOWN = (
+    *("train_return", "eval_return", "untuned_return", "train_kl", "eval_kl", "eval_cut_share"),
+    *("loss", "eval_loss", "untuned_loss", "eval_agreement", "steps_per_second"),
+)
+_UNTUNED_SHOWN = ("untuned_return", "untuned_cut_share", "untuned_loss", "untuned_agreement")
+_PROMPT_CHARACTERS = 60
+_COMPLETION_CHARACTERS = 160
 
 
 def plain_console() -> Console:
@@ -36,8 +48,11 @@ class Display:
             redirect_stdout=False,
         )
         self._task = self._bar.add_task("steps")
+        self.shows_bar = self._console.is_interactive  # a pipe, a file or a notebook gets it only at the end
+        self.spoke_at = time.monotonic()
 
     def say(self, message: str) -> None:
+        self.spoke_at = time.monotonic()
         self._console.print(for_terminal(message))
 
     def bar(self, steps: int, total: int) -> progress.Progress:
@@ -51,8 +66,25 @@ class Display:
             self._bar.update(self._task, completed=steps)
             self._next_shown = steps + self._stride
 
+    def untuned(self, metrics: Metrics) -> None:
+        if figures := _figures(metrics, _UNTUNED_SHOWN):
+            self.say(f"steps 0  {figures}")
+
     def iteration(self, metrics: Metrics) -> None:
         self._bar.update(self._task, completed=metrics["steps"])
-        shown = ("train_return", "eval_return", "loss", "steps_per_second")
-        figures = "  ".join(f"{name} {metrics[name]:.5g}" for name in shown if metrics.get(name) is not None)
-        self.say(f"iteration {metrics['iteration']}  steps {metrics['steps']}  {figures}")
+        self.say(f"iteration {metrics['iteration']}  steps {metrics['steps']}  {_figures(metrics, _SHOWN)}")
+
+    def sample(self, sample: Sample) -> None:
+        """Shows the end of the prompt, or of a chat's last message, and the beginning of the completion."""
+        prompt = sample["prompt"]
+        prompt = str(prompt[-1].get("content") if isinstance(prompt, list) else prompt)
+        if len(prompt) > _PROMPT_CHARACTERS:
+            prompt = "..." + prompt[-_PROMPT_CHARACTERS:]
+        completion = sample["completion"]
+        if len(completion) > _COMPLETION_CHARACTERS:
+            completion = completion[:_COMPLETION_CHARACTERS] + "..."
+        self.say(f"  {prompt!r} -> {completion!r}  {_figures(sample, ['reward'])}")
+
+
+def _figures(metrics: Metrics, names: Sequence[str]) -> str:
+    return "  ".join(f"{name} {metrics[name]:.5g}" for name in names if metrics.get(name) is not None)

@@ -1,22 +1,44 @@
-"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, which the run honours between two steps."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, and tracks which of the user's code the run waits for."""
 
+import contextlib
+import os
 import signal
 import threading
+import time
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
+
+from dopamine_lm.context import ContextValue
+
+# `timeout`, systemd and a closing terminal each send two signals for one request.
+_ECHO_SECONDS = 1.0
 
 
 class StopRequested(Exception):
     pass
 
 
+class Wait(NamedTuple):
+    """A call of the user's code that has not returned yet."""
+
+    what: str  # as in "waiting for the environment"
+    since: float  # by time.monotonic
+
+
 class StopSignals:
-    """A context manager that records stop signals. A second Ctrl-C stops at once, which is safe as saves are atomic."""
+    """A context manager that records a stop signal, which the run honours between two steps.
+
+    A second signal raises at once. That is safe anywhere, because saves are atomic.
+    """
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
+        self.received_at = 0.0  # by time.monotonic
         self.at_once = False  # set while the user's own loop runs, since it never calls `check`
-        self._outer_handlers: dict[signal.Signals, Any] = {}
+        self.wait: Wait | None = None  # set by `waiting_for`
+        self._outer_handlers: dict[int, Any] = {}
+        self._process = os.getpid()
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
@@ -27,8 +49,7 @@ class StopSignals:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._outer_handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._restore_handlers()
 
     def check(self) -> None:
         if self.received:
@@ -36,12 +57,45 @@ class StopSignals:
 
     def pop_exception(self) -> BaseException:
         """Clears the received signal, and returns the KeyboardInterrupt or SystemExit that corresponds to it."""
-        received, self.received = self.received, None
-        return KeyboardInterrupt() if received == signal.SIGINT else SystemExit(128 + (received or 0))
+        exception = _exception_for(self.received or 0)
+        self.received = None
+        return exception
+
+    def _restore_handlers(self) -> None:
+        for number, handler in self._outer_handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self.received == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.received = self.received or signal.Signals(number)
-        if self.at_once:
-            raise self.pop_exception()
+        if os.getpid() != self._process:  # the user's code has forked, and expects `terminate` to end its child
+            self._restore_handlers()
+            signal.raise_signal(number)
+        elif self.received is None:
+            self.received_at = time.monotonic()
+            self.received = signal.Signals(number)
+            if self.at_once:
+                raise self.pop_exception()
+        elif self.wait or not self._is_echo(number):  # a run that waits can still save
+            raise _exception_for(number)
+
+    def _is_echo(self, number: int) -> bool:
+        is_second_ctrl_c = self.received == number == signal.SIGINT
+        return not is_second_ctrl_c and time.monotonic() - self.received_at < _ECHO_SECONDS
+
+
+run_signals: ContextValue[StopSignals] = ContextValue(StopSignals())  # those of the run in progress
+
+
+@contextlib.contextmanager
+def waiting_for(what: str) -> Iterator[None]:
+    """Marks a call of the user's code, so that the run can say what it waits for if that hangs."""
+    signals = run_signals.get()
+    outer = signals.wait
+    signals.wait = Wait(what, time.monotonic())
+    try:
+        yield
+    finally:
+        signals.wait = outer
+
+
+def _exception_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -10,6 +10,7 @@ from typing import Any
 
 from dopamine_lm.errors import StopTraining, warn
 from dopamine_lm.runs.metrics import Metrics
+from dopamine_lm.runs.stopping import waiting_for
 
 
 @dataclasses.dataclass
@@ -20,6 +21,15 @@ class Run:
     seed: int
     config: dict[str, str]  # each setting's value, as config.gin writes it
     status: str = "running"  # at the end: finished, stopped (by a callback), interrupted or failed
+
+
+@dataclasses.dataclass
+class Answers:
+    """What the callbacks have said of an iteration so far. If one of them fails, the run saves this."""
+
+    count: int = 0  # of the callbacks that have answered
+    added: Metrics = dataclasses.field(default_factory=dict)
+    stops: bool = False
 
 
 @dataclasses.dataclass
@@ -41,22 +51,21 @@ class Callbacks:
                     self.run.status = "failed" if isinstance(error, Exception) else "interrupted"
                 raise
 
-    def after_iteration(self, metrics: Metrics) -> tuple[Metrics, bool]:
-        """Returns the scalars that the callbacks added, and whether one of them has stopped the run."""
-        added: Metrics = {}
-        stops = False
-        for callback in filter(callable, self.callbacks):
+    def after_iteration(self, metrics: Metrics, answers: Answers) -> None:
+        """Calls the callbacks that have not answered yet, and adds what they say to `answers`."""
+        for callback in list(filter(callable, self.callbacks))[answers.count :]:
+            result = None
             try:
-                result = callback(metrics | added)
+                with waiting_for(f"the callback {getattr(callback, '__name__', type(callback).__name__)}"):
+                    result = callback(metrics | answers.added)
             except StopTraining:
-                stops = True
-                continue
+                answers.stops = True
+            answers.count += 1
             for name, value in result.items() if isinstance(result, Mapping) else ():
                 if name not in metrics and isinstance(name, str) and _is_number(value):
-                    added[name] = float(value)
+                    answers.added[name] = float(value)
                 elif value is not metrics.get(name):
                     warn(f"A callback's {name!r} is not logged. It needs a name of its own, and one number.")
-        return added, stops
 
     def _tell(self, callback: Any, event: str) -> None:
         method = getattr(callback, event, None)

@@ -7,11 +7,13 @@ import numpy as np
 
 from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.errors import UserError
+from dopamine_lm.runs.stopping import waiting_for
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.tasks.prompt_batches import PromptBatches
 from dopamine_lm.tasks.turns import Turns
 from dopamine_lm.tasks.writing import Writing
 from dopamine_lm.training.agent import Agent
+from dopamine_lm.training.cut_share import count_cut
 from dopamine_lm.training.evaluation import EpisodeResult
 from dopamine_lm.training.starting import TO_CONTINUE
 from dopamine_lm.utils.seeding import derive_seed
@@ -28,17 +30,22 @@ class CompletionCollector:
     agent: Agent
     seed: int
     batches: int = 0
+    is_whole: bool = False  # whether the run can be saved, after `step` has raised
 
     def step(self) -> None:
         seed, agent = derive_seed(self.seed, "completions", self.batches), self.agent
+        self.is_whole = True  # nothing changes until the batch has its rewards
         rows = self.prompts.draw(self.sampler.batch_size, np.random.default_rng(seed))
         completions = self.sampler.complete([row["prompt"] for row in rows], seed, keeps_prefixes=True)
-        rewards = self.task.score(rows, completions)
+        with waiting_for("the reward function"):
+            rewards = self.task.score(rows, completions)
+        self.is_whole = False
         self.batches += 1
         self.task.reward.progress.global_step = self.batches
         for name, mean in self.task.reward.metrics.pop_means().items():
             agent.tally.add(f"train_{name}", mean)
         self.task.reward.tally_parts(agent.tally, "train_")
+        agent.tally.add("train_cut_share", count_cut(self.sampler, completions), len(completions))
         samples = self.task.samples(rows, completions, rewards)
         for completion, reward, sample in zip(completions, rewards, samples, strict=True):
             agent.steps += self.writing.steps(completion)

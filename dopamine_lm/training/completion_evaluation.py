@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 
 from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.data.chats import as_text
+from dopamine_lm.runs.stopping import waiting_for
 from dopamine_lm.tasks.generation import Generation
+from dopamine_lm.training.cut_share import count_cut
 from dopamine_lm.training.evaluation import EpisodeResult, Evaluation, Evaluator
 from dopamine_lm.utils.tally import with_spreads
 
@@ -25,13 +27,15 @@ def evaluate_completions(
         return Evaluation([], {}, {})
     rows = [task.evaluation[seed % len(task.evaluation)] for seed in seeds]
     completions = sampler.complete([row["prompt"] for row in rows], seeds[0], before_step=before_step)
-    rewards = task.score(rows, completions)
+    with waiting_for("the reward function"):
+        rewards = task.score(rows, completions)
     task.reward.tally_parts(task.reward.metrics)
     scored = list(zip(rewards, completions, strict=True))
     outcomes = [EpisodeResult(reward, len(each.tokens), {}) for reward, each in scored if reward is not None]
     log_likelihood = sum(each.log_likelihood for each in completions) / sum(len(each.tokens) for each in completions)
     metrics = {
         "kl": statistics.fmean(completion.kl for completion in completions),
+        "cut_share": count_cut(sampler, completions) / len(completions),
         "perplexity": math.exp(min(-log_likelihood, 700)),
         **{f"distinct_{n}": distinct_share([completion.tokens for completion in completions], n) for n in (1, 2, 3)},
         **with_spreads(task.reward.metrics.pop_means()),

@@ -5,40 +5,47 @@ from typing import Any
 
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.training.agent import Agent
+from dopamine_lm.training.cut_share import is_cut
 from dopamine_lm.training.lane_collector import LaneCollector
 
 
 class DialogueCollector:
-    """The agent changes only once every lane has answered. So after a crash, the run can save and try again."""
+    """Writing changes nothing, and updates follow the step. So after a failure, the same replies are written."""
 
     def __init__(self, lanes: Lanes, agent: Agent, seed: int, info_keys: Sequence[str]) -> None:
         self._lanes, self._agent, self._episodes = lanes, agent, LaneCollector(lanes, agent, seed, info_keys)
-        self._before_step: dict[str, Any] | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the run can be saved, after `step` has raised."""
+        return self._episodes.is_in_step
 
     def start(self) -> None:
         self._episodes.start()
 
     def step(self) -> None:
-        replies, self._before_step = self._agent.act(), self._episodes.state()
+        agent = self._agent
+        steps_before = agent.steps
+        episodes = list(self._lanes.episodes)  # a lane that ends gets a new one
         prompts = {lane: step.observation for lane, step in self._lanes.newest.items()}
-        steps = self._lanes.step(replies)
-        self._before_step = None
-        for lane, step in steps.items():
-            episode, reply = self._lanes.episodes[lane], replies[lane]
+        self._episodes.begin_step()
+        replies = agent.act()
+        for lane, step in self._episodes.play(replies).items():
+            episode, reply = episodes[lane], replies[lane]
             place = {
-                "step": self._agent.steps + lane + 1,
+                "step": steps_before + lane + 1,
                 "phase": "train",
                 "episode": episode.seed,
                 "turn": len(episode.actions),
             }
             scored = {"prompt": prompts[lane], "completion": str(reply), "reward": step.reward, "kl": reply.kl}
-            self._agent.samples.append(place | scored)
-        self._episodes.observe(replies, steps)
-        self._agent.tally.add("train_kl", sum(reply.kl for reply in replies), len(replies))
-        self._agent.learn()
+            agent.samples.append(place | scored)
+            agent.tally.add("train_cut_share", is_cut(agent.policy, reply))
+        agent.tally.add("train_kl", sum(reply.kl for reply in replies), len(replies))
+        agent.learn()
 
     def state(self) -> dict[str, Any]:
-        return self._before_step or self._episodes.state()
+        return self._episodes.state()
 
     def restore(self, state: dict[str, Any]) -> list[str]:
         return self._episodes.restore(state)

@@ -12,7 +12,9 @@ from dopamine_lm.envs.lanes import Episode, Lanes
 from dopamine_lm.envs.outcomes import logged_info
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import WarnOnce
+from dopamine_lm.runs.stopping import waiting_for
 from dopamine_lm.tasks.transcript import Transcript
+from dopamine_lm.training.cut_share import CutShare
 from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.value_check import ValueCheck
 from dopamine_lm.utils.tally import Tally
@@ -30,9 +32,11 @@ class EpisodeResult:
         trajectory = hash((*fingerprints, *episode.actions)) if fingerprints else None
         return cls(episode.score, len(episode.actions), dict(last.info), trajectory)
 
+    def figures(self, info_keys: Sequence[str]) -> dict[str, float]:
+        return {"return": self.score, "length": self.length, **logged_info(self.last_info, info_keys)}
+
     def add_to(self, tally: Tally, info_keys: Sequence[str]) -> None:
-        figures = {"return": self.score, "length": self.length, **logged_info(self.last_info, info_keys)}
-        for name, value in figures.items():
+        for name, value in self.figures(info_keys).items():
             tally.add(name, value)
 
 
@@ -76,11 +80,11 @@ def on_lanes(dqn: DQNAgent, lanes: Lanes | None, clip_rewards: bool) -> Evaluato
         # Short, because TensorBoard's file gets one in each iteration.
         has_text = policy.task.caches or lanes.spec.writes_actions
         transcript = Transcript(lanes.spec, max_steps=50, max_characters=1000) if has_text else None
-        values = None if lanes.spec.writes_actions else ValueCheck(dqn.learner.gamma, clip_rewards)
+        measure = CutShare(policy) if lanes.spec.writes_actions else ValueCheck(dqn.learner.gamma, clip_rewards)
         watchers = [transcript] if transcript else []
-        outcomes = play_episodes(policy, lanes, seeds, epsilon, min_steps, check, watchers, values)
-        metrics = values.metrics() if values else {}
-        return Evaluation(outcomes, metrics, {} if transcript is None else {"Eval/Transcript": str(transcript)})
+        outcomes = play_episodes(policy, lanes, seeds, epsilon, min_steps, check, watchers, measure)
+        texts = {} if transcript is None else {"Eval/Transcript": str(transcript)}
+        return Evaluation(outcomes, measure.metrics(), texts)
 
     return evaluate
 
@@ -93,12 +97,12 @@ def play_episodes(
     min_steps: int | None = None,
     before_step: StopCheck = lambda: None,
     watchers: Sequence[Watcher] = (),
-    values: ValueCheck | None = None,
+    measure: ValueCheck | CutShare | None = None,
 ) -> list[EpisodeResult]:
     """Plays one episode for each seed. Each lane gets a fixed share, so short episodes are not over-sampled.
 
     With `min_steps`, a lane begins no more episodes once it has played its share of those steps.
-    The `watchers` see the first episode, and `values` all of them.
+    The `watchers` see the first episode, and `measure` all of them.
     """
     rounds = 0
     unplayed = [iter(seeds[lane :: len(lanes)]) for lane in range(len(lanes))]
@@ -113,7 +117,8 @@ def play_episodes(
         if not has_played_enough and (seed := next(unplayed[lane], None)) is not None:
             rngs[lane] = np.random.default_rng([seed, 1])  # the 1 keeps it apart from the environment's stream
             players.begin_episode(lane)
-            fingerprints[lane] = [lanes.reset(lane, seed).fingerprint()]
+            with waiting_for("the environment's reset"):
+                fingerprints[lane] = [lanes.reset(lane, seed).fingerprint()]
 
     for lane in range(len(lanes)):
         begin_next_episode(lane)
@@ -123,13 +128,15 @@ def play_episodes(
         decisions = players.act(seen, rngs)
         rounds += 1
         actions = [decisions[lane].action if lane in decisions else None for lane in range(len(lanes))]
-        for lane, step in lanes.step(actions).items():
+        with waiting_for("the environment"):
+            steps = lanes.step(actions)
+        for lane, step in steps.items():
             episode = lanes.episodes[lane]
             fingerprints[lane].append(step.fingerprint())
             for watcher in watchers if episode.seed == seeds[0] else ():
                 watcher.add(seen[lane], decisions[lane], step)
-            if values:
-                values.add(lane, decisions[lane], step)
+            if measure:
+                measure.add(lane, decisions[lane], step)
             if step.last:
                 outcomes[episode.seed] = EpisodeResult.of(episode, step, fingerprints[lane])
                 begin_next_episode(lane)

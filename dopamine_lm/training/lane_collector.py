@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dopamine_lm.envs.lanes import Episode, Lanes
 from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.runs.stopping import waiting_for
 from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.evaluation import EpisodeResult
 from dopamine_lm.utils.seeding import derive_seed
@@ -15,38 +16,94 @@ from dopamine_lm.utils.seeding import derive_seed
 _PROBE_STEPS, _PROBE_TURNS = 32, 4  # a turn may be a paid call of a partner
 
 
+class _Position(NamedTuple):
+    """Where the lanes stand. It is noted at every step, so it refers to the lists of actions and does not copy them."""
+
+    episodes_begun: int
+    episodes: list[tuple[Episode, int, float]]  # each with its count of actions and its score
+    newest: dict[int, TimeStep]
+
+
 class LaneCollector:
+    """The agent observes a step only once every lane has answered. So if one fails, the run can save and ask again."""
+
     def __init__(self, lanes: Lanes, agent: Agent, seed: int, info_keys: Sequence[str]) -> None:
         self._lanes, self._agent, self._seed, self._info_keys = lanes, agent, seed, info_keys
         self._episodes_begun = 0
+        self._before_step: _Position | None = None
+        self._unanswered: list[int] | None = None  # the actions of a step that failed
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the run can be saved, after `step` has raised."""
+        return self._unanswered is not None and self.is_in_step
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether a step has begun, of which the agent has observed nothing."""
+        return self._before_step is not None
 
     def start(self) -> None:
         for lane, first in self._reset(range(len(self._lanes))).items():
             self._agent.begin(lane, first)
 
     def step(self) -> None:
-        """Takes one step in every lane, while the agent learns from the steps before."""
-        actions = self._agent.act()
+        """Takes one step in every lane, while the agent learns from the steps before.
+
+        Those updates cannot be undone. So after a failure they are finished, and the actions are kept for next time.
+        """
+        actions = self._unanswered or self._agent.act()
+        self._unanswered = None
+        failure = None
         with self._agent.learning():
-            self.observe(actions, self._lanes.step(actions))
+            try:
+                self.begin_step()
+                self.play(actions)
+            except BaseException as error:
+                if not self.is_in_step:
+                    raise
+                failure = error
+        if failure is not None:
+            self._unanswered = actions
+            raise failure
+
+    def begin_step(self) -> None:
+        """Notes the lanes' position, which `state` gives until the agent observes the step."""
+        self._before_step = self._position()
+
+    def play(self, actions: list[Any]) -> dict[int, TimeStep]:
+        with waiting_for("the environment"):
+            steps = self._lanes.step(actions)
+        self.observe(actions, steps)
+        return steps
 
     def observe(self, actions: list[Any], steps: dict[int, TimeStep]) -> None:
         ended = [lane for lane, step in steps.items() if step.last]
-        for lane in ended:
-            EpisodeResult.of(self._lanes.episodes[lane], steps[lane]).add_to(self._agent.episodes, self._info_keys)
+        figures = [EpisodeResult.of(self._lanes.episodes[lane], steps[lane]).figures(self._info_keys) for lane in ended]
         firsts = self._reset(ended) if ended else {}
         self._agent.task.encode_texts(steps.values())
+        self._before_step = None  # from here on, the step cannot be taken again
+        for episode in figures:
+            for name, value in episode.items():
+                self._agent.episodes.add(name, value)
         for lane, step in steps.items():
             self._agent.observe(lane, actions[lane], step)
             if step.last:
                 self._agent.begin(lane, firsts[lane])
 
     def state(self) -> dict[str, Any]:
-        return {
-            "episodes_begun": self._episodes_begun,
-            "episodes": [dataclasses.asdict(episode) for episode in self._lanes.episodes],
-            "fingerprints": [self._lanes.newest[lane].fingerprint() for lane in range(len(self._lanes))],
+        position = self._before_step or self._position()
+        episodes = [Episode(each.seed, each.actions[:count], score) for each, count, score in position.episodes]
+        state = {
+            "episodes_begun": position.episodes_begun,
+            "episodes": [dataclasses.asdict(episode) for episode in episodes],
+            "fingerprints": [position.newest[lane].fingerprint() for lane in range(len(self._lanes))],
         }
+        if self._unanswered:
+            # Acting has moved a recurrent network's state on, with weights that have changed since.
+            hidden = [memory.hidden for memory in self._agent.recorder.memories if self._agent.task.network.core]
+            state["unanswered"] = {"actions": self._unanswered, "hidden": hidden}
+        return state
 
     def restore(self, state: dict[str, Any]) -> list[str]:
         """Plays the open episodes again. If that is not exact, it begins new ones and returns why."""
@@ -60,15 +117,24 @@ class LaneCollector:
         )
         self._lanes.steps = self._agent.steps
         if exact:
+            if "unanswered" in state:
+                self._unanswered = state["unanswered"]["actions"]
+                for memory, hidden in zip(self._agent.recorder.memories, state["unanswered"]["hidden"], strict=False):
+                    memory.hidden = hidden
             return []
         self.start()
         return ["its seed does not determine the environment, so the open episodes were cut and new ones begin"]
+
+    def _position(self) -> _Position:
+        episodes = [(episode, len(episode.actions), episode.score) for episode in self._lanes.episodes]
+        return _Position(self._episodes_begun, episodes, dict(self._lanes.newest))
 
     def _reset(self, lanes: Sequence[int]) -> dict[int, TimeStep]:
         # Each episode has a seed of its own, so that its seed and its actions are all there is to save.
         seeds = {lane: derive_seed(self._seed, "episode", self._episodes_begun + i) for i, lane in enumerate(lanes)}
         self._episodes_begun += len(lanes)
-        return self._lanes.reset_each(seeds)
+        with waiting_for("the environment's reset"):
+            return self._lanes.reset_each(seeds)
 
     def _probe(self) -> list[str]:
         """Plays fixed seeds and actions, to detect unseeded randomness that a short open episode would not show."""

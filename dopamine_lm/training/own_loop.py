@@ -14,6 +14,7 @@ from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.training.agent import Agent
+from dopamine_lm.training.cut_share import is_cut
 from dopamine_lm.training.evaluation import EpisodeResult
 from dopamine_lm.training.experiment import Experiment
 from dopamine_lm.utils.seeding import derive_seed
@@ -24,7 +25,7 @@ class ExternalCollector:
     """Collects the steps that the user's loop hands over, one at each call."""
 
     agent: Agent
-    handed: tuple[int, TimeStep, EpisodeResult] | None = None
+    handed: tuple[Any, TimeStep, EpisodeResult] | None = None
     in_episode: bool = False
 
     def step(self) -> None:
@@ -32,6 +33,8 @@ class ExternalCollector:
         action, step, so_far = self.handed
         with self.agent.learning():
             self.agent.observe(0, action, step)
+        if self.agent.task.spec.writes_actions:
+            self.agent.tally.add("train_cut_share", is_cut(self.agent.policy, action))
         self.in_episode = not step.last
         if step.last:
             so_far.add_to(self.agent.episodes, ())
@@ -111,6 +114,7 @@ class DrivenAgent:
     def open(self) -> Iterator[None]:
         """Internal. Saves the run however the user's block ends, unless a step was left half done."""
         with self._experiment.running():
+            self._experiment.call_waiting_callbacks()
             self._experiment.signals.at_once = True
             try:
                 yield
@@ -119,6 +123,8 @@ class DrivenAgent:
                 is_consistent, self._refusal = self._refusal is None, "its `with` block has ended"
                 if is_consistent:
                     self._experiment.save_progress()
+        if trouble := self._experiment.trouble():
+            self._experiment.say_ending(trouble)
 
     @contextlib.contextmanager
     def _deferring_signals(self) -> Iterator[None]:

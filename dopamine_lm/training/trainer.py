@@ -1,7 +1,7 @@
 """Trains our own Agent, through the methods that an Experiment calls. `ForeignTraining` has them too."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from dopamine_lm.runs.checkpoint import Checkpoint, Snapshot
 from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.runs.samples import Sample
 from dopamine_lm.training.agent import Agent
+from dopamine_lm.training.episode_tally import EpisodeTally
 from dopamine_lm.training.evaluation import Evaluator, StopCheck
 from dopamine_lm.training.foreign_agent import ForeignTraining
 from dopamine_lm.utils.tally import Tally, with_spreads
@@ -22,6 +23,8 @@ _LARGEST_WEIGHT = 2e19  # the product of two overflows float32
 
 
 class Collector(Protocol):
+    """It may also have `is_whole`, which says whether the run can be saved after `step` has raised."""
+
     def step(self) -> None: ...
 
     def state(self) -> dict[str, Any]: ...
@@ -39,7 +42,11 @@ class AgentTraining:
         evaluator: Evaluator,
         has_epsilon: bool = True,
         more_metrics: Callable[[], Metrics] = dict,
+        logged_returns: Sequence[float] = (),
     ) -> None:
+        """`logged_returns` are those of the data set's episodes, in a run that learns from their rewards."""
+        self.logged_returns = logged_returns
+        agent.episodes = EpisodeTally()
         self._more_metrics, self.writes_text = more_metrics, agent.task.spec is None or agent.task.spec.writes_actions
         self.spec, is_epsilon_greedy = agent.task.spec, isinstance(agent.exploration, EpsilonGreedy)
         self._has_epsilon = has_epsilon and is_epsilon_greedy and not self.spec.writes_actions
@@ -53,6 +60,11 @@ class AgentTraining:
     def tally(self) -> Tally:
         """The returns and lengths of the training episodes that have ended."""
         return self.agent.episodes
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the run can be saved, after `advance` has raised."""
+        return getattr(self.collector, "is_whole", False)
 
     def describe(self) -> str:
         """Names the model, for the line that a run starts with."""
@@ -109,7 +121,7 @@ class AgentTraining:
         """Returns the reasons why the resume is not exact."""
         self.agent.task.network.load(checkpoint.policy())
         self.agent.restore(state["agent"], checkpoint.replay_chunks())
-        self.agent.episodes = Tally(state["collector"].get("tally"))
+        self.agent.episodes = EpisodeTally(state["collector"].get("tally"))
         return self.collector.restore(state["collector"])
 
 
