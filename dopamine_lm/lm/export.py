@@ -1,34 +1,38 @@
 """Writes a model, with LoRA adapters merged into its weights, as an ordinary Hugging Face folder."""
 
-import itertools
 import json
+import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 import tensorflow as tf
 
 from dopamine_lm.lm.architectures import read_architecture
 from dopamine_lm.lm.causal_model import LORA_SCALE
 from dopamine_lm.lm.model_files import ModelFiles
-from dopamine_lm.lm.weight_files import INDEX, WeightFiles, pytorch_name
+from dopamine_lm.lm.weight_files import INDEX, OUTPUT_LAYER, WeightFiles, pytorch_name
 from dopamine_lm.utils.output_files import written_whole
+
+_BYTES_PER_WEIGHT = 4
 
 
 def export_merged(files: ModelFiles, adapters: Mapping[str, np.ndarray], output: Path) -> None:
     """The weights are float32, because bfloat16 would round much of the adapters' change away."""
-    tensors, stored = read_architecture(files.name, files.config).tensors, WeightFiles(files)
+    tensors = read_architecture(files.name, files.config).tensors
+    stored = WeightFiles(files)
     adapted = {tensors[name].name: name for name in tensors if f"{name}.a" in adapters}
+    stored_names = {pytorch_name(key): name for name, (_, key) in stored.places.items()}
+    if "output" not in tensors and stored.are_equal(OUTPUT_LAYER, tensors["embeddings"].name):
+        del stored_names[pytorch_name(stored.places[OUTPUT_LAYER][1])]  # the config ties it
 
-    def merged(stored_name: str) -> np.ndarray:
-        value = stored.read(stored_name)
-        value = (tf.cast(value, tf.float32) if value.dtype.is_floating else value).numpy()
-        if name := adapted.get(stored_name):
+    def merged(key: str) -> np.ndarray:
+        value = tf.cast(stored.read(stored_names[key]), tf.float32)
+        if name := adapted.get(stored_names[key]):
             change = LORA_SCALE * adapters[f"{name}.a"] @ adapters[f"{name}.b"]
-            value = value + (change.T if tensors[name].is_transposed else change)
-        return np.asarray(value, order="C")
+            value += change.T if tensors[name].is_transposed else change
+        return np.asarray(value)
 
     with written_whole(output) as folder:
         folder.mkdir()
@@ -37,11 +41,22 @@ def export_merged(files: ModelFiles, adapters: Mapping[str, np.ndarray], output:
                 shutil.copyfile(path, folder / path.name)
         config = {**files.config, "torch_dtype": "float32", "dtype": "float32"}  # transformers 4 and 5 read one each
         (folder / "config.json").write_text(json.dumps(config, indent=2))
-        weight_map, size = dict[str, str](), 0
-        for path, shard in itertools.groupby(stored.places.items(), lambda item: item[1][0]):
-            weights = {pytorch_name(key): merged(name) for name, (_, key) in shard}
-            (folder / path.name).write_bytes(safetensors.numpy.save(weights, {"format": "pt"}))
-            weight_map |= dict.fromkeys(weights, path.name)
-            size += sum(array.nbytes for array in weights.values())
-        if not (folder / "model.safetensors").exists():
-            (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}))
+        shapes = {key: stored.shapes[name] for key, name in stored_names.items()}
+        _write_safetensors(folder / "model.safetensors", shapes, merged)
+
+
+def _write_safetensors(path: Path, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str], np.ndarray]) -> None:
+    """Writes float32 tensors one at a time. The library's own writer needs them all in memory."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for key, shape in shapes.items():
+        end = start + _BYTES_PER_WEIGHT * math.prod(shape)
+        entries[key] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+        start = end
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)  # aligns the tensors
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little"))
+        file.write(header)
+        for key in shapes:
+            file.write(np.ascontiguousarray(read(key), "<f4").data)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import tensorflow as tf
 
@@ -13,6 +14,7 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.lm.model_files import ModelFiles
 
 INDEX = "model.safetensors.index.json"
+OUTPUT_LAYER = "lm_head.weight"
 _AS_PYTORCH = {"_._": ".", "/gamma:0": ".weight", "/embeddings:0": ".weight", "/beta:0": ".bias", ":0": "", "/": "."}
 
 
@@ -35,6 +37,12 @@ class WeightFiles:
         path, key = self.places[name]
         with self._opened(path) as file:
             return tf.reshape(file.get_tensor(key), self.shapes[name])
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Returns whether the files have both tensors, with the same values."""
+        if first not in self.shapes or second not in self.shapes:
+            return False
+        return np.array_equal(self.read(first), self.read(second))
 
     @contextlib.contextmanager
     def _opened(self, path: Path) -> Iterator[Any]:
