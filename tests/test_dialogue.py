@@ -15,6 +15,8 @@ from test_lora import adapted_logits
 
 import dopamine_lm as dlm
 from dopamine_lm.acting.conversation import Conversation
+from dopamine_lm.acting.lora_policy import LoraPolicy
+from dopamine_lm.acting.top_k_policy import TopKPolicy
 from dopamine_lm.cli import main
 from dopamine_lm.data.formats import read_episodes
 from dopamine_lm.envs.lanes import Lanes
@@ -27,6 +29,7 @@ from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.networks.lora import TurnScores
 from dopamine_lm.training.dialogue_collector import DialogueCollector
+from dopamine_lm.training.tuning import untrained_sampler
 
 ONLINE, BYTES = ["dialogue/online.gin"], "random:16x2"
 PASSWORD = {
@@ -348,6 +351,38 @@ def test_the_random_decoder_has_the_weights_that_stored_runs_rely_on():
     model = LanguageModel(2, None, Use.ADAPT, BYTES, None, 0, None, "float32")
     assert model.tokenizer.plain_tokens("a é") == [64, 220, 127, 102]
     assert whole_logits(model.backbone, [64], [65])[0, :3] == pytest.approx([-1.2185, -1.7125, -0.6304], abs=1e-3)
+
+
+def test_the_cache_of_adapted_blocks_lasts_until_an_update_and_copies_no_adapter_to_the_host(monkeypatch):
+    dlm.load_gin_configs(ONLINE, bindings(QUESTIONS | {"DQNAgent.jit_compile": False}))
+    lora, texts = dlm.DQNAgent(dlm.create_environment()).task.network.encoder, [np.arange(prefix_cache.CHUNK_LENGTH)]
+    below, adapter = lora.frozen.read(texts), lora.adapters["1/down.b"]
+    monkeypatch.setattr(type(adapter), "numpy", lambda _: pytest.fail("an adapter was copied"))
+    ((first,),) = lora.tops["adapters"].read(texts, below)
+    assert lora.tops["adapters"].read(texts, below)[0][0] is first
+    adapter.assign_add(tf.ones_like(adapter) * tf.range(16.0))
+    assert (lora.tops["adapters"].read(texts, below)[0][0].states != first.states).numpy().any()
+
+
+@pytest.mark.parametrize("config", ["dialogue/online.gin", "generation/lora.gin", "generation/tune.gin"])
+def test_a_full_gpu_in_a_token_loop_is_reported_as_such(monkeypatch, config):
+    def exhausted(*arguments):
+        raise tf.errors.InternalError(None, None, "Failed copying input tensor: Dst tensor is not initialized.")
+
+    monkeypatch.setattr(LoraPolicy, "_plan", exhausted)
+    monkeypatch.setattr(TopKPolicy, "_start", exhausted)
+    dlm.load_gin_configs(config, bindings(QUESTIONS | {"DQNAgent.jit_compile": False}))
+    if config in ONLINE:
+        dqn = dlm.DQNAgent(dlm.create_environment())
+        calls = [lambda: dqn.policy.act([dqn.task.new_memory()], None, np.random.default_rng(0))]
+    else:
+        sampler = untrained_sampler(1)
+        calls = [lambda: sampler.complete(["go"], 0)]
+        if isinstance(sampler.policy, TopKPolicy):
+            calls.append(lambda: sampler.policy.follow([np.array([1])], [[2]], True, 1))
+    for call in calls:
+        with pytest.raises(UserError, match=r"Out of memory\. Lower Runner\.num_envs"):
+            call()
 
 
 def test_a_reply_fits_the_action_spaces_length():

@@ -1,13 +1,18 @@
 """What a model's JSON files say takes effect, or is refused by name. test_against_pytorch.py has the numbers."""
 
+import tracemalloc
+
+import gin
 import numpy as np
 import pytest
-from tiny_models import WORDS, edit_json
+import safetensors.numpy
+from tiny_models import PIECES, WORDS, edit_json, edit_weights, save_sentencepiece_tokenizer
 
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.lm.backbone import open_backbone
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.endings import Endings
+from dopamine_lm.lm.export import export_merged
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.lm.model_files import find_model
@@ -84,3 +89,54 @@ def test_text_that_the_model_cannot_spell_is_reported(tiny_model):
         model.tokenize("go {")
     with pytest.warns(RunWarning, match="stop_strings holds '}'"):
         Endings(model.tokenizer, ["}"])
+
+
+def test_a_tied_output_layer_that_is_stored_twice_is_loaded_and_exported_once(edited_model, tmp_path):
+    folder = edited_model("qwen3", tie_word_embeddings=True)
+    assert "output" in backbone(folder).model.weights  # it differs from the embeddings, so PyTorch would use it
+    edit_weights(folder, lambda weights: weights | {"lm_head.weight": weights["model.embed_tokens.weight"].copy()})
+    assert "output" not in backbone(folder).model.weights
+    export_merged(find_model(str(folder), None, Use.ADAPT), {}, tmp_path / "exported")
+    stored, exported = (
+        safetensors.numpy.load_file(each / "model.safetensors") for each in (folder, tmp_path / "exported")
+    )
+    del stored["lm_head.weight"]
+    np.testing.assert_equal(exported, stored)
+
+
+def test_an_export_holds_one_tensor_at_a_time(tmp_path):
+    files = find_model("random:128x16", None, Use.ADAPT)
+    tracemalloc.start()
+    export_merged(files, {}, tmp_path / "exported")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < (tmp_path / "exported/model.safetensors").stat().st_size / 4
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "expected"),
+    [
+        ("llama", {"legacy": False}, "<s> a ▁ b </s> ▁ a"),
+        ("llama", {}, "<s> a ▁ b </s> ▁ a"),
+        ("llama", {"legacy": True}, "<s> ▁ a ▁ b </s> ▁ a"),
+        ("mistral", {"legacy": False}, "<s> ▁ a ▁ b </s> ▁ ▁ a"),
+    ],
+)
+def test_llamas_tokenizer_puts_spaces_where_transformers_5_does(edited_model, family, settings, expected):
+    folder = edited_model(family)
+    save_sentencepiece_tokenizer(folder, settings)
+    tokenizer = backbone(folder).tokenizer
+
+    def pieces(text):
+        return " ".join(PIECES[token] for token in tokenizer.whole([{"role": "user", "content": text}]))
+
+    assert pieces("a b") == expected
+    assert pieces("a b<s>") == expected.replace("b", "b < s >")
+
+
+def test_llamas_tokenizer_can_be_read_as_it_was_saved(edited_model):
+    folder = edited_model("llama")
+    save_sentencepiece_tokenizer(folder, {"legacy": False})
+    gin.bind_parameter("LlamaTokenizer.as_saved", True)
+    tokens = backbone(folder).tokenizer.whole([{"role": "user", "content": "b"}])
+    assert " ".join(PIECES[token] for token in tokens) == "<s> ▁ b </s> ▁ ▁ a"

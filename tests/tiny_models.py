@@ -7,6 +7,7 @@ import safetensors.numpy
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "gpt2", "t5")
 POSITIONS = 40
 WORDS = ["[UNK]", "[PAD]", "[END]", "[START]", "go", "north", "south", "red", "blue", "door", "the", "open"]
+PIECES = ["<unk>", "<s>", "</s>", "▁", "a", "b", "<", "s", ">"]
 
 
 DECODERS = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "bloom")
@@ -96,6 +97,21 @@ def save_tokenizer(family, folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "[END]", "unk_token": "[UNK]"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def save_sentencepiece_tokenizer(folder, settings):
+    """Writes one as Llama 2's was saved, with a token for each of PIECES."""
+    import tokenizers
+    from tokenizers import normalizers
+
+    vocabulary = {piece: index for index, piece in enumerate(PIECES)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.add_special_tokens(PIECES[:3])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    named = {"tokenizer_class": "LlamaTokenizer", "unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | settings))
+    (folder / "chat_template.jinja").write_text("<s>{{ messages[0].content }}</s> a")
 
 
 def edit_weights(folder, edit):

@@ -10,9 +10,11 @@ import numpy as np
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import NonNegative, PositiveCount
 from dopamine_lm.data.chats import Prompt, as_key
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, warn
+from dopamine_lm.lm.footprint import LESS_TEXT
 from dopamine_lm.lm.language_model import LanguageModel, Prefix
 from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING, bucket
 from dopamine_lm.utils.seeding import derive_seed
 
@@ -52,14 +54,14 @@ class Request:
     beta: float | None
     batch_size: int
     measures: bool = True  # whether the completions need their KL and log-likelihood
-    keeps_prefixes: bool = False
+    keeps_prefixes: bool = False  # for replay. The prompts must then fit in an update.
     before_step: Callable[[], None] = lambda: None
 
 
 @dataclasses.dataclass
 class Completion:
     prompt: np.ndarray  # token ids
-    truncated: bool = False  # whether the prompt lost its beginning
+    truncated: bool = False  # whether the prompt was cut to fit
     text: str = ""
     separator: str = ""  # the space, if any, that joins the prompt to the text
     tokens: list[int] = dataclasses.field(default_factory=list)
@@ -94,25 +96,40 @@ class Sampler:
         """
         given: dict = {name: value for name, value in changes.items() if value is not None}
         request, times_seen, seeds = dataclasses.replace(self._request, **given), collections.Counter[str](), []
-        completions = [Completion(*self.model.tokenize(prompt, request.max_new_tokens)) for prompt in prompts]
+        completions = self._begun(prompts, request)
         for key in map(as_key, prompts):
             seeds.append([derive_seed(seed, ascii(key), part) for part in range(2)] + [times_seen[key]])
             times_seen[key] += 1
-        for batch in batches(completions, request.batch_size):
+        for batch, rows in batches(self.model, completions, request.batch_size):
             rngs = [np.random.default_rng(seeds[index]) for index in batch]
-            self.policy.write([completions[index] for index in batch], rngs, request)
+            own = [completions[index] for index in batch]
+            with reporting_exhaustion(LESS_TEXT):
+                self.policy.write(own, rngs, dataclasses.replace(request, batch_size=rows))
         for prompt, completion in zip(prompts, completions, strict=True):
             if isinstance(prompt, str) and prompt[-1:].strip() and completion.text[:1].strip():
                 completion.separator = self.model.separator(completion.prompt, completion.tokens)
         return completions
 
+    def _begun(self, prompts: Sequence[Prompt], request: Request) -> list[Completion]:
+        model = self.model
+        limit = model.limit if request.keeps_prefixes else model.backbone.limit
+        room = model.room_for_prompt(limit, request.max_new_tokens)
+        completions = [Completion(*model.tokenize(prompt, room)) for prompt in prompts]
+        # The training prompts are counted where they are drawn.
+        if not request.keeps_prefixes and any(completion.truncated for completion in completions):
+            warn(model.cut_message("Long prompts", limit, room))
+        return completions
 
-def batches(completions: Sequence[Completion], size: int) -> Iterator[list[int]]:
+
+def batches(model: LanguageModel, completions: Sequence[Completion], size: int) -> Iterator[tuple[list[int], int]]:
+    """Yields the indices of prompts of one padded length, and their batch's rows: `size`, if the memory allows."""
     by_length = collections.defaultdict(list)
     for index, completion in enumerate(completions):
         by_length[padded_length(len(completion.prompt))].append(index)
-    for alike in by_length.values():
-        yield from (alike[start : start + size] for start in range(0, len(alike), size))
+    for length, alike in by_length.items():
+        rows = model.rows_at_once(length, size)
+        for start in range(0, len(alike), rows):
+            yield alike[start : start + rows], rows
 
 
 def padded_length(length: int) -> int:

@@ -10,6 +10,8 @@ from dopamine_lm.acting.decoding import Completion, Request
 from dopamine_lm.acting.lora_policy import LoraPolicy
 from dopamine_lm.acting.policy import Options, PolicyTask
 from dopamine_lm.errors import UserError
+from dopamine_lm.lm.footprint import LESS_TEXT
+from dopamine_lm.utils.compiled import reporting_exhaustion
 
 
 class Reply(str):
@@ -49,8 +51,11 @@ class DialoguePolicy:
         rngs: Any = [np.random.default_rng([noise_seed, step, i]) for i in range(len(memories))] if is_training else rng
         completions = [Completion(memory.tokens) for memory in memories]
         batch, batch_rngs = zip(*(pair for pair in zip(completions, rngs, strict=True) if pair[1]), strict=True)
-        request = Request(decoding.max_new_tokens, decoding.temperature, decoding.beta, len(memories), is_training)
-        self.writer.write(list(batch), list(batch_rngs), request)
+        rows = self.writer.model.rows_at_once(max(len(each.prompt) for each in batch), len(memories))
+        request = Request(decoding.max_new_tokens, decoding.temperature, decoding.beta, rows, is_training)
+        with reporting_exhaustion(LESS_TEXT):
+            for start in range(0, len(batch), rows):
+                self.writer.write(list(batch[start : start + rows]), list(batch_rngs[start : start + rows]), request)
         no_values = np.zeros((len(memories), 0))
         return list(map(self._reply, completions)), Options(no_values.astype(bool), step, lambda name: no_values)
 

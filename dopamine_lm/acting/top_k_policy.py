@@ -19,10 +19,12 @@ from dopamine_lm.acting.decoding import (
 from dopamine_lm.acting.token_loop import Writer, token_loop, tokens_per_call
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.endings import Endings
+from dopamine_lm.lm.footprint import LESS_TEXT
 from dopamine_lm.lm.language_model import LanguageModel, Prefix
 from dopamine_lm.networks.distributions import require_finite
 from dopamine_lm.networks.implicit import policy_terms
 from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING
 
 
@@ -59,6 +61,7 @@ class TopKPolicy:
             if request.keeps_prefixes:
                 completion.prefixes.append(Prefix(*prefix))
 
+    @reporting_exhaustion(LESS_TEXT)
     def follow(
         self, prompts: Sequence[np.ndarray], logged: Sequence[list[int]], force_candidate: bool, batch_size: int
     ) -> list[Completion]:
@@ -68,9 +71,9 @@ class TopKPolicy:
             force_candidate: whether a token outside the top k replaces the last candidate. If not, its action is -1.
         """
         completions = [Completion(prompt, tokens=tokens) for prompt, tokens in zip(prompts, logged, strict=True)]
-        for batch in batches(completions, batch_size):
+        for batch, rows in batches(self.model, completions, batch_size):
             own = [completions[index] for index in batch]
-            written = self._blank_rows(batch_size)
+            written = self._blank_rows(rows)
             for row, completion in zip(written, own, strict=False):
                 row[: len(completion.tokens)] = completion.tokens
             longest, index = max(len(each.tokens) for each in own), 0
@@ -78,7 +81,7 @@ class TopKPolicy:
             loop, state = self._start(own, written, no_noise, self.decoding.temperature, 0.0, force_candidate)
             while index < longest:
                 span = tf.constant([index, min(index + tokens_per_call(self.endings), longest)])
-                count, records, state = loop(span, tf.zeros(batch_size, tf.bool), state)
+                count, records, state = loop(span, tf.zeros(rows, tf.bool), state)
                 for _, _, _, log_likelihoods, *prefixes in zip(
                     *(each.numpy()[: int(count)] for each in records), strict=True
                 ):

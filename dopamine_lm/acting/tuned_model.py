@@ -7,7 +7,6 @@ from typing import Any
 from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.config.values import Count, NonNegative, PositiveCount, checked
 from dopamine_lm.data.chats import is_message, read_prompt
-from dopamine_lm.errors import warn
 from dopamine_lm.utils.padding import bucket
 
 
@@ -43,6 +42,4 @@ class TunedModel:
             batch_size=min(self._sampler.batch_size, bucket(len(given), 1)),
             measures=False,
         )
-        if cut := [len(completion.prompt) for completion in completions if completion.truncated]:
-            warn(f"{len(cut)} prompts lost their beginning, to fit in {cut[0]} tokens.")
         return [completion.text for completion in completions]

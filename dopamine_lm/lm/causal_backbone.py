@@ -7,10 +7,12 @@ import tensorflow as tf
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.architectures import Stored, read_architecture
 from dopamine_lm.lm.causal_model import CausalModel, positions_of
-from dopamine_lm.lm.families import Use, length_limit
+from dopamine_lm.lm.families import Use
+from dopamine_lm.lm.footprint import Footprint
+from dopamine_lm.lm.lengths import length_limit
 from dopamine_lm.lm.model_files import ModelFiles, require_room
 from dopamine_lm.lm.tokenizer import Tokenizer
-from dopamine_lm.lm.weight_files import WeightFiles
+from dopamine_lm.lm.weight_files import OUTPUT_LAYER, WeightFiles
 from dopamine_lm.utils.padding import PADDING
 from dopamine_lm.utils.scope import building
 
@@ -25,11 +27,21 @@ class CausalBackbone:
         self.width: int = config.hidden_size
         self.vocabulary_size: int = config.vocab_size
         self.num_layers: int = config.num_hidden_layers
-        self.max_length = length_limit(files.name, max_length, getattr(config, "max_position_embeddings", None))
-        self.tokenizer = Tokenizer(files, config, self.max_length)
         self._compute_dtype = dtype_policy.removeprefix("mixed_")
         self._matrix_dtype = tf.as_dtype(self._compute_dtype if frozen else "float32")
         require_room(files.name, self.architecture.num_weights, self._matrix_dtype.size)
+        heads = self.architecture.heads
+        self.footprint = Footprint(
+            weight_bytes=self.architecture.num_weights * self._matrix_dtype.size,
+            blocks=self.num_layers,
+            width=self.width,
+            heads=heads,
+            key_width=getattr(config, "num_key_value_heads", heads) * self.architecture.head_width,
+            vocabulary_size=self.vocabulary_size,
+        )
+        self.limit = length_limit(files, max_length, getattr(config, "max_position_embeddings", None), self.footprint)
+        self.max_length = self.limit.tokens
+        self.tokenizer = Tokenizer(files, config, self.max_length)
 
     @property
     def token_embeddings(self) -> tf.Variable:
@@ -56,10 +68,12 @@ class CausalBackbone:
     @functools.cached_property
     def model(self) -> CausalModel:
         stored, wanted = WeightFiles(self.files), dict(self.architecture.tensors)
-        if self.files.use in (Use.ENCODE, Use.CLASSIFY):
+        writes = self.files.use not in (Use.ENCODE, Use.CLASSIFY)
+        # Qwen3's files hold the tied output layer a second time.
+        if not writes or stored.are_equal(OUTPUT_LAYER, wanted["embeddings"].name):
             wanted.pop("output", None)
-        elif "lm_head.weight" in stored.shapes:  # PyTorch prefers it to the embeddings, whatever the config says
-            wanted["output"] = wanted["embeddings"]._replace(name="lm_head.weight")
+        elif OUTPUT_LAYER in stored.shapes:  # PyTorch prefers it to the embeddings, whatever the config says
+            wanted["output"] = wanted["embeddings"]._replace(name=OUTPUT_LAYER)
         if self.files.use is Use.CLASSIFY:
             wanted["score"] = Stored("score.weight", (self.config.num_labels, self.width), is_transposed=True)
         if lacking := [each.name for each in wanted.values() if each.name not in stored.shapes]:

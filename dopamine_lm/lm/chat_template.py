@@ -1,8 +1,9 @@
 """Tokenizes chat messages through a model's own template."""
 
+import contextlib
 import datetime
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dopamine_lm.data.chats import Message
@@ -35,10 +36,26 @@ def chat_tokens(
     text, options = text.encode(errors="replace").decode(), {"add_special_tokens": False, "verbose": False}
     if hidden == messages:
         return list(tokenizer(text, split_special_tokens=False, **options)["input_ids"])
-    tokens = []
-    for index, piece in enumerate(spelling.split(text)):  # texts and special tokens, in turn
-        tokens += tokenizer(piece.replace(_BREAK, ""), split_special_tokens=index % 2 == 0, **options)["input_ids"]
+    first, *pieces = (piece.replace(_BREAK, "") for piece in spelling.split(text))
+    tokens = list(tokenizer(first, split_special_tokens=True, **options)["input_ids"])
+    with _within_a_text(tokenizer):
+        for index, piece in enumerate(pieces):  # special tokens and texts, in turn
+            tokens += tokenizer(piece, split_special_tokens=index % 2 == 1, **options)["input_ids"]
     return tokens
+
+
+@contextlib.contextmanager
+def _within_a_text(tokenizer: Any) -> Iterator[None]:
+    """Keeps a tokenizer that puts a space before a text's first word from putting one before each piece."""
+    splitter = tokenizer.backend_tokenizer.pre_tokenizer
+    if getattr(splitter, "prepend_scheme", None) != "first":
+        yield
+        return
+    splitter.prepend_scheme = "never"
+    try:
+        yield
+    finally:
+        splitter.prepend_scheme = "first"
 
 
 def _hidden(value: Any, spelling: re.Pattern[str]) -> Any:

@@ -64,7 +64,6 @@ FAMILIES = {
 
 OVERFLOW_FLOAT16 = ("t5", "gemma3_text", "bloom")
 
-_LONGEST_DEFAULT = 512
 _ACTIVATION_KEYS = ("hidden_act", "activation", "activation_function", "dense_act_fn")
 
 
@@ -75,13 +74,6 @@ def has_tensorflow_class(model_type: str, use: Use) -> bool:
 def families_for(use: Use) -> list[str]:
     """Our own decoder serves every use, wherever transformers has no class."""
     return [kind for kind in {**FAMILIES, **DECODERS} if kind in DECODERS or has_tensorflow_class(kind, use)]
-
-
-def length_limit(name: str, max_length: int | None, positions: int | None) -> int:
-    """Returns the most tokens to read. XLA and GPUs would read past a position table in silence."""
-    if max_length and positions and max_length > positions:
-        raise UserError(f"TransformerEncoder.max_length is {max_length}, and {name} reads {positions} tokens at most.")
-    return max_length or min(_LONGEST_DEFAULT, positions or _LONGEST_DEFAULT)
 
 
 def refuse_for_new_runs(revision: str, message: str) -> None:

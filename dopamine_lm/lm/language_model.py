@@ -11,7 +11,10 @@ from dopamine_lm.errors import UserError, WarnOnce
 from dopamine_lm.lm.backbone import open_backbone, require_layers
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.families import Use
+from dopamine_lm.lm.footprint import Update
+from dopamine_lm.lm.lengths import Limit
 from dopamine_lm.lm.recorded import recorded_model
+from dopamine_lm.lm.truncation import configured_truncation
 
 
 class Prefix(NamedTuple):
@@ -24,7 +27,11 @@ class Prefix(NamedTuple):
 
 
 class LanguageModel:
-    """Takes TransformerEncoder's parameters. `max_length` bounds a prompt, with its completion in a causal model."""
+    """Takes TransformerEncoder's parameters. `max_length` bounds a prompt, with its completion in a causal model.
+
+    Args:
+        update: the sizes of the run's updates, if they pass through the model. Its texts must fit in those too.
+    """
 
     def __init__(
         self,
@@ -36,6 +43,7 @@ class LanguageModel:
         trainable_layers: int | str,
         max_length: int | None,
         dtype_policy: str,
+        update: Update | None = None,
     ) -> None:
         if dtype_policy == "mixed_float16":
             raise UserError("Generation overflows in float16. Set TransformerEncoder.dtype_policy = 'mixed_bfloat16'.")
@@ -47,14 +55,17 @@ class LanguageModel:
         self.warn_once = WarnOnce()
         self.trainable_layers = require_layers(self.backbone, trainable_layers)
         self.decoder = decoder_of(self.backbone)
-        self.max_prompt_tokens = self._room_for_prompt(new_tokens)
+        self.truncation = configured_truncation()
+        self._new_tokens = new_tokens
+        self._update = update and update._replace(blocks=min(update.blocks, self.backbone.num_layers))
+        self.limit = self._limit_in_training()
+        self.max_prompt_tokens = self.room_for_prompt(self.limit, new_tokens)
         if top_k and top_k > self.backbone.vocabulary_size:
             raise UserError(f"Decoding.top_k is {top_k}, and the model has {self.backbone.vocabulary_size} tokens.")
 
-    def tokenize(self, prompt: Prompt, new_tokens: int = 1) -> tuple[np.ndarray, bool]:
-        """Leaves room for the run's own count of new tokens, or for `new_tokens` if that is more."""
-        limit = min(self.max_prompt_tokens, self._room_for_prompt(new_tokens))
-        tokens, truncated = self.tokenizer.tokenize(prompt, limit)
+    def tokenize(self, prompt: Prompt, most_tokens: int | None = None) -> tuple[np.ndarray, bool]:
+        """Returns token ids, and whether any were cut. By default, they fit in training with the run's new tokens."""
+        tokens, truncated = self.truncation.fitted(self.tokenizer, prompt, most_tokens or self.max_prompt_tokens)
         self.warn_of_unknown_words("prompt", as_text(prompt), tokens)
         if isinstance(prompt, str) and self.tokenizer.spells_special_token(prompt):
             fault = f"The prompt {prompt[:80]!r} spells a special token, which is read as plain text."
@@ -73,11 +84,43 @@ class LanguageModel:
         runs_on = not self.backbone.has_encoder and len(decode(end + start)) <= len(decode(end) + decode(start))
         return "" if runs_on else " "
 
-    def _room_for_prompt(self, new_tokens: int) -> int:
-        room = self.backbone.max_length - (0 if self.backbone.has_encoder else new_tokens)
+    def room_for_prompt(self, limit: Limit, new_tokens: int) -> int:
+        """Leaves room for the run's own count of new tokens, or for `new_tokens` if that is more."""
+        new_tokens = max(new_tokens, self._new_tokens)
+        room = limit.tokens - (0 if self.backbone.has_encoder else new_tokens)
         if room < 1:
             raise UserError(
-                f"max_new_tokens is {new_tokens}, which leaves no room for a prompt in {self.backbone.max_length} "
-                "tokens. Lower it, or raise TransformerEncoder.max_length if the model can."
+                f"max_new_tokens is {new_tokens}, which leaves no room for a prompt in {limit.tokens} tokens. "
+                f"{limit.reason}"
             )
         return room
+
+    def room_for_completion(self, prompt_length: int) -> int:
+        """Returns how many logged tokens an update can learn after such a prompt."""
+        room = self.limit.tokens - (0 if self.backbone.has_encoder else prompt_length)
+        if self._update and self._update.logit_copies and not self.limit.is_set:
+            return min(room, max(self._new_tokens, self.backbone.footprint.longest_completion(self._update)))
+        return room
+
+    def rows_at_once(self, prompt_length: int, batch_size: int) -> int:
+        """Returns how many of a batch's prompts the memory holds together."""
+        return max(1, min(batch_size, self.backbone.footprint.rows_at_once(prompt_length)))
+
+    def cut_message(self, prompts: str, limit: Limit | None = None, room: int | None = None) -> str:
+        """Says that these prompts were cut to `room` tokens, and why. The defaults are those of training."""
+        fate = f"{prompts} lose their {self.truncation.lost_part}, to fit in {room or self.max_prompt_tokens} tokens"
+        beside = "" if self.backbone.has_encoder else " beside Decoding.max_new_tokens"
+        return f"{fate}{beside}. {(limit or self.limit).reason}"
+
+    def _limit_in_training(self) -> Limit:
+        limit = self.backbone.limit
+        if limit.is_set or self._update is None:
+            return limit
+        length = self.backbone.footprint.longest_learned(self._update)
+        if length >= limit.tokens:
+            return limit
+        reason = (
+            f"The memory holds an update on about {length} tokens. "
+            "Lower DQNAgent.batch_size for more, or set TransformerEncoder.max_length."
+        )
+        return Limit(length, reason)

@@ -14,6 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.lm.causal_model import Cache, CausalModel, Weights, positions_of
+from dopamine_lm.lm.footprint import LESS_TEXT
+from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING, bucket, close_bucket
 
 CHUNK_LENGTH = 64
@@ -33,6 +35,8 @@ class CachedBlocks:
         most_chunks = min(_MOST_CHUNKS, _MOST_BYTES // (CHUNK_LENGTH * model.cache_bytes_per_token))
         self._chunks = cachetools.LRUCache[bytes, Chunk](max(1, most_chunks))
         self._traced = functools.cache(self._trace)
+        self._cached_adapters = tf.zeros([0])  # the values that the chunks were read with
+        self._compare = tf.function(self._compare_adapters, [tf.TensorSpec([None])], autograph=False)
 
     def run(self, inputs: tf.Tensor, positions: tf.Tensor, cache: Cache | None = None) -> tuple[tf.Tensor, Cache]:
         """Passes a batch through the blocks. The top ones return the model's last hidden states."""
@@ -43,12 +47,20 @@ class CachedBlocks:
 
     def read(self, texts: Sequence[np.ndarray], below: Sequence[list[Chunk]] = ()) -> list[list[Chunk]]:
         """Returns the chunks of each text's tokens. The top blocks need those of the blocks `below`."""
-        version = hashlib.sha256()  # an update of the adapters outdates all that they read before
-        for variable in (self._adapters or {}).values():
-            version.update(variable.numpy())
-        return [self._read(text, below[row] if below else None, version.copy()) for row, text in enumerate(texts)]
+        with reporting_exhaustion(LESS_TEXT):
+            if self._adapters:
+                self._cached_adapters, are_same = self._compare(self._cached_adapters)
+                if not are_same:  # an update outdates all that the adapters read before
+                    self._chunks.clear()
+            return [self._read(text, below[row] if below else None) for row, text in enumerate(texts)]
 
-    def _read(self, text: np.ndarray, below: list[Chunk] | None, digest: Any) -> list[Chunk]:
+    def _compare_adapters(self, earlier: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the adapters' values, and whether they are the earlier ones. Only that answer leaves the device."""
+        values = tf.concat([tf.reshape(variable, [-1]) for variable in tf.nest.flatten(self._adapters)], axis=0)
+        return values, tf.reduce_all(tf.raw_ops.Equal(x=values, y=earlier, incompatible_shape_error=False))
+
+    def _read(self, text: np.ndarray, below: list[Chunk] | None) -> list[Chunk]:
+        digest = hashlib.sha256()
         chunks: list[Chunk] = []
         for start in range(0, len(text), CHUNK_LENGTH):
             own = np.asarray(text[start : start + CHUNK_LENGTH], np.int32)

@@ -3,16 +3,19 @@
 import functools
 from typing import Any
 
+import gin
 import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.data.chats import Message, Prompt
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.chat_template import chat_tokens
+from dopamine_lm.lm.llama_tokenizer import LlamaTokenizer, has_llama_tokenizer
 from dopamine_lm.lm.model_files import GENERATION_CONFIG, ModelFiles
 from dopamine_lm.lm.quiet import quiet_transformers
 
 _TOKENIZED_AT_ONCE = 1024
+_TEMPLATE_TAIL = 3  # a chat's last end of turn is among its last tokens, before a line break or the end of the text
 
 
 class Tokenizer:
@@ -23,6 +26,13 @@ class Tokenizer:
         self._files, self._config = files, config
         # Text that spells a special token stays text. With transformers' classes it is that token, as stored runs need.
         self._as_text = {"split_special_tokens": True} if files.runs_on_own_decoder else {}
+        with gin.config_scope(None):  # one setting for all of a run's models
+            self._llama = LlamaTokenizer() if has_llama_tokenizer(files) else None
+
+    def whole(self, text: Prompt, to_reply: bool = True) -> np.ndarray:
+        """Returns all of a text's token ids. `to_reply` opens the assistant's next message in a chat."""
+        tokens = self._tokens(text) if isinstance(text, str) else self.chat_tokens(text, to_reply)
+        return np.array(tokens or [self._tokenizer.eos_token_id or 0], np.int32)
 
     def tokenize(self, text: Prompt, max_length: int | None = None) -> tuple[np.ndarray, bool]:
         """Returns token ids, and whether the text's beginning was cut to make them fit. A chat awaits a reply."""
@@ -73,9 +83,12 @@ class Tokenizer:
             whole = self.chat_tokens([*prompt, {"role": "assistant", "content": reply}], to_reply=False)
         tokens = whole[len(before) :]
         ends = [index for index, token in enumerate(tokens) if token in self.end_tokens]
-        if whole[: len(before)] != before or not (ends or isinstance(prompt, str)):
+        if whole[: len(before)] == before and (ends or isinstance(prompt, str)):
+            return tokens[: ends[0] + 1] if ends else tokens
+        if isinstance(prompt, str):
             return self.plain_tokens(reply)
-        return tokens[: ends[0] + 1] if ends else tokens
+        # The template writes the prompt otherwise once a reply follows. It still shows which token ends a turn.
+        return self.plain_tokens(reply) + [token for token in whole[-_TEMPLATE_TAIL:] if token in self.end_tokens][:1]
 
     def spells_special_token(self, text: str) -> bool:
         return bool(self._as_text) and any(token in text for token in self.special_tokens)
@@ -124,6 +137,8 @@ class Tokenizer:
                 tokenizer = loader.from_pretrained(self._files.folder, truncation_side="left", **options)
         except Exception as error:  # the tokenizers library raises this very class
             raise UserError(f"{self._files.name} has no usable tokenizer; it needs a tokenizer.json: {error}") from None
+        if self._llama:
+            self._llama.apply_settings(tokenizer, settings)
         # Gemma 3's small models lack an embedding for their last special token, which stands for an image.
         last_special = self._as_text and tokenizer.added_tokens_decoder.get(len(tokenizer) - 1)
         if len(tokenizer) - bool(last_special and last_special.special) > self._config.vocab_size:

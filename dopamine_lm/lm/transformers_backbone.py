@@ -11,7 +11,9 @@ import safetensors
 import tensorflow as tf
 
 from dopamine_lm.errors import UserError
-from dopamine_lm.lm.families import Use, length_limit, refuse_for_new_runs, require_honoured
+from dopamine_lm.lm.families import Use, refuse_for_new_runs, require_honoured
+from dopamine_lm.lm.footprint import Footprint
+from dopamine_lm.lm.lengths import length_limit
 from dopamine_lm.lm.model_files import GENERATION_CONFIG, ModelFiles, require_room
 from dopamine_lm.lm.quiet import quiet_transformers
 from dopamine_lm.lm.tokenizer import Tokenizer
@@ -38,10 +40,20 @@ class TransformersBackbone:
         positions = (
             getattr(self.config, family.positions_key) - family.reserved_positions if family.positions_key else None
         )
-        self.max_length = length_limit(files.name, max_length, positions)
         shapes = WeightFiles(files).shapes
         used = [shape for name, shape in shapes.items() if self.has_encoder or not name.startswith("decoder.")]
-        require_room(files.name, sum(map(math.prod, used)), bytes_per_weight=4)
+        weights = sum(map(math.prod, used))
+        require_room(files.name, weights, bytes_per_weight=4)
+        self.footprint = Footprint(
+            weight_bytes=4 * weights,
+            blocks=self.num_layers,
+            width=self.width,
+            heads=self.config.num_attention_heads,
+            key_width=self.width,
+            vocabulary_size=self.vocabulary_size,
+        )
+        self.limit = length_limit(files, max_length, positions, self.footprint)
+        self.max_length = self.limit.tokens
         self.tokenizer = Tokenizer(files, self.config, self.max_length)
 
     @property

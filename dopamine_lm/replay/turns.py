@@ -7,6 +7,7 @@ import cachetools
 import numpy as np
 
 from dopamine_lm.replay.stores import Stack, join_arrays, split_arrays
+from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING, bucket, close_bucket
 
 _CACHE_BYTES = 2**30
@@ -45,7 +46,8 @@ class TurnStore:
         self._width = width
 
     def batch(self, stacks: Sequence[Stack]) -> EncodedTurn:
-        encoded = {row: self._encoded(turn) for row, (turn,) in enumerate(stacks) if len(turn.tokens)}
+        with reporting_exhaustion("Lower TransformerEncoder.max_length."):
+            encoded = {row: self._encoded(turn) for row, (turn,) in enumerate(stacks) if len(turn.tokens)}
         length = max((len(each.tokens) for each in encoded.values()), default=0)
         written = max((len(each.places) for each in encoded.values()), default=0)
         batch = EncodedTurn(*(np.stack([part] * len(stacks)) for part in blank_turn(self._width, length, written)))

@@ -49,4 +49,4 @@ class PromptBatches:
 
     def _warn_of_cut(self, count: int, how_many: str) -> None:
         if count:
-            warn(f"{how_many} training prompts lose their beginning, to fit in {self._model.max_prompt_tokens} tokens.")
+            warn(self._model.cut_message(f"{how_many} training prompts"))

@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from dopamine_lm.acting.conversation import Conversation
 from dopamine_lm.acting.dialogue_policy import Reply
 from dopamine_lm.acting.lora_policy import LoraPolicy
-from dopamine_lm.data.chats import Prompt
 from dopamine_lm.data.episodes import LoggedEpisode
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError, located, warn
-from dopamine_lm.training.logged_turns import closed_tokens
+from dopamine_lm.training.logged_replies import LoggedReply, lost_ends_message
 
 
 class DialogueFiller:
     steps_per_action = 1
 
     def __init__(self, writer: LoraPolicy) -> None:
-        self._model, self._limit = writer.model, writer.decoding.max_new_tokens
+        self._model = writer.model
+        self._max_new_tokens = writer.decoding.max_new_tokens
         self._closing_tokens, self._long_replies = writer.endings.closing_tokens(), 0
 
     def fill(self, recorder: Any, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
@@ -32,15 +33,17 @@ class DialogueFiller:
                 ):
                     last = turn == len(later) - 1
                     step = TimeStep(seen, reward=reward, terminal=last and episode.terminated, last=last)
-                    recorder.add(0, self._reply(recorder.memories[0].prompt, action.strip()), step)
+                    recorder.add(0, self._reply(recorder.memories[0], action.strip()), step)
         if self._long_replies:
-            warn(f"{self._long_replies} logged replies lose their end. Raise Decoding.max_new_tokens to keep it.")
+            warn(lost_ends_message(self._model, f"{self._long_replies} logged replies"))
         return np.ones(len(recorder.replay), bool)
 
-    def _reply(self, prompt: Prompt, text: str) -> Reply:
+    def _reply(self, memory: Conversation, text: str) -> Reply:
+        prompt = memory.prompt
         if isinstance(prompt, str):  # in a plain transcript, a reply is one line
             prompt, text = "", text.replace("\n", " ")
-        tokens, is_cut = closed_tokens(self._model, prompt, text, self._closing_tokens, self._limit)
+        reply = LoggedReply.of(self._model, prompt, text, self._closing_tokens)
+        tokens, is_cut = reply.within(self._model.room_for_completion(len(memory.tokens)), self._max_new_tokens)
         self._long_replies += is_cut
         return Reply.of(text, tokens)
 

@@ -7,19 +7,26 @@ import numpy as np
 
 from dopamine_lm.acting.recorder import Recorder
 from dopamine_lm.acting.top_k_policy import TopKPolicy
+from dopamine_lm.data.chats import Prompt
 from dopamine_lm.data.episodes import LoggedEpisode
-from dopamine_lm.errors import UserError, warn
+from dopamine_lm.errors import UserError, located, warn
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.tasks.writing import Writing
+from dopamine_lm.training.logged_replies import LoggedReply
 from dopamine_lm.utils.padding import PADDING
 
 _BATCHES_AT_ONCE = 16  # read together, so that prompts of one length can fill their batches
+_MOST_CHARACTERS_IN_A_TOKEN = 16  # on average, over a long text
 
 
 class TokenFiller:
     def __init__(self, writing: Writing, policy: TopKPolicy, batch_size: int) -> None:
         self.steps_per_action, self._batch_size = policy.decoding.max_new_tokens, batch_size
         self._writing, self._policy, self._closing_tokens = writing, policy, policy.endings.closing_tokens()
+
+    def steps_in(self, episodes: Iterable[LoggedEpisode]) -> int:
+        """Counts the tokens. One long reply would make `steps_per_action` for each action far too many."""
+        return sum(len(tokens) for episode in episodes for tokens, _ in self._turns(episode))
 
     def fill(self, recorder: Recorder, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
         policy, unread, long_prompts, long_completions = self._policy, iter(episodes), 0, 0
@@ -39,26 +46,28 @@ class TokenFiller:
                 recorder.add_episode(steps, [max(action, 0) for action in actions])
                 is_candidate += [action >= 0 for action in actions]
         if long_prompts:
-            warn(f"{long_prompts} logged prompts lose their beginning, to fit {policy.model.max_prompt_tokens} tokens.")
+            warn(policy.model.cut_message(f"{long_prompts} logged prompts"))
         if long_completions:
             warn(
                 f"{long_completions} logged completions are longer than Decoding.max_new_tokens, "
-                f"{self.steps_per_action}. They lose their end, and keep their reward."
+                f"{self.steps_per_action}, the most that the head reads. They lose their end, and keep their reward. "
+                f"Unbound, it fits the logs as far as their prompts leave room. {policy.model.limit.reason}"
             )
         return np.array(is_candidate, bool)
 
     def _turns(self, episode: LoggedEpisode) -> list[tuple[list[int], bool]]:
         """Tokenizes each action. A cut dialogue gets one more, empty turn, whose first state is bootstrapped from."""
-        return [self._tokens(episode, action) for action in episode.actions] + [([PADDING], False)] * _goes_on(episode)
-
-    def _tokens(self, episode: LoggedEpisode, action: str) -> tuple[list[int], bool]:
-        """Ends a completion as sampling would have, and returns whether its text had to be cut."""
-        model, limit = self._policy.model, self.steps_per_action
-        tokens = model.tokenizer.plain_tokens(action if episode.is_completion else action.rstrip("\n"))
-        model.warn_of_unknown_words("logged completion", action, tokens)
-        if not (closed := tokens + self._closing_tokens):
-            raise UserError(f"{episode.place}: a completion is empty, and the model has no end token to stand for it.")
-        return closed[:limit], len(tokens) > limit
+        is_chat = episode.is_completion and not isinstance(episode.observations[0], str)
+        prompts: Iterable[Prompt] = episode.prompts() if is_chat else itertools.repeat("")
+        turns = []
+        with located(episode.place):
+            for prompt, action in zip(prompts, episode.actions, strict=False):
+                text = action if episode.is_completion else action.rstrip("\n")
+                reply = LoggedReply.of(self._policy.model, prompt, text, self._closing_tokens)
+                turns.append(reply.within(self.steps_per_action))
+        if _goes_on(episode):
+            turns.append(([PADDING], False))
+        return turns
 
 
 def prompts_of(episode: LoggedEpisode, model: LanguageModel) -> Iterator[tuple[np.ndarray, bool]]:
@@ -75,7 +84,10 @@ def prompts_of(episode: LoggedEpisode, model: LanguageModel) -> Iterator[tuple[n
         tokens, is_cut = model.tokenize(history)
         yield tokens, is_cut
         # Text that no longer fits is dropped for good, which keeps the time linear in a dialogue's length.
-        history = history[-16 * model.max_prompt_tokens if is_cut else 0 :] + _line(action)
+        kept = _MOST_CHARACTERS_IN_A_TOKEN * model.max_prompt_tokens
+        if is_cut and len(history) > 2 * kept:
+            history = history[:kept] + history[-kept:]
+        history += _line(action)
 
 
 def _goes_on(episode: LoggedEpisode) -> bool:

@@ -12,10 +12,11 @@ from dopamine_lm.errors import UserError, located, warn
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.tasks.turns import Turns
+from dopamine_lm.training.logged_replies import LoggedReply, lost_ends_message
 
 
 class TurnFiller:
-    """A supervised completion may be as long as the model reads. A rewarded one ends where sampling would."""
+    """Keeps a prompt and its completion whole, if the model holds them together."""
 
     steps_per_action = 2
 
@@ -34,10 +35,10 @@ class TurnFiller:
                     count, long_prompts = count + 1, long_prompts + turn.truncated
                     long_completions += is_cut
         if long_prompts:
-            warn(f"{long_prompts} logged prompts lose their beginning, to fit {self._model.max_prompt_tokens} tokens.")
+            fate = f"lose their {self._model.truncation.lost_part}, to fit beside their completions"
+            warn(f"{long_prompts} logged prompts {fate}. {self._model.limit.reason}")
         if long_completions:
-            setting = "TransformerEncoder.max_length" if self._is_supervised else "Decoding.max_new_tokens"
-            warn(f"{long_completions} logged completions lose their end. Raise {setting} to keep it.")
+            warn(lost_ends_message(self._model, f"{long_completions} logged completions"))
         return np.ones(count, bool)
 
     def _require_readable(self, episode: LoggedEpisode) -> None:
@@ -50,21 +51,20 @@ class TurnFiller:
             )
 
     def _turn(self, prompt: Prompt, text: str) -> tuple[Completion, bool]:
-        """Returns the turn, and whether its text had to be cut."""
-        model, turn = self._model, Completion(*self._model.tokenize(prompt))
-        room = model.backbone.max_length - len(turn.prompt)
-        limit = room if self._is_supervised else self._turns.decoding.max_new_tokens
-        turn.tokens, is_cut = closed_tokens(model, prompt, text, self._closing_tokens, limit)
+        """Returns the turn, and whether its text had to be cut. Of the two, the prompt gives way first."""
+        model = self._model
+        reply = LoggedReply.of(model, prompt, text, self._closing_tokens)
+        room = max(model.limit.tokens - len(reply.closed), min(model.max_prompt_tokens, model.limit.tokens // 4), 1)
+        turn = Completion(*model.tokenize(prompt, room))
+        sampled = None if self._is_supervised else self._turns.decoding.max_new_tokens
+        turn.tokens, is_cut = reply.within(model.room_for_completion(len(turn.prompt)), sampled)
         return turn, is_cut
 
 
 def closed_tokens(
-    model: LanguageModel, prompt: Prompt, text: str, closing: list[int], limit: int
+    model: LanguageModel, prompt: Prompt, text: str, closing: list[int], max_new_tokens: int
 ) -> tuple[list[int], bool]:
-    """Returns a logged reply's tokens, ended as sampling would end them, and whether its text had to be cut."""
-    tokens = model.tokenizer.reply_tokens(prompt, text)
-    model.warn_of_unknown_words("logged completion", text, tokens)
-    is_closed = bool(tokens) and tokens[-1] in model.tokenizer.end_tokens
-    if not (tokens or closing):
-        raise UserError("a completion is empty, and the model has no end token to stand for it")
-    return (tokens if is_closed else tokens + closing)[:limit], len(tokens) - is_closed > limit
+    """Returns the tokens of a logged reply to a conversation's prompt, and whether its text had to be cut."""
+    reply = LoggedReply.of(model, prompt, text, closing)
+    prompt_length = min(len(model.tokenizer.whole(prompt)), model.max_prompt_tokens)
+    return reply.within(model.room_for_completion(prompt_length), max_new_tokens)
