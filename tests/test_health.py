@@ -117,6 +117,7 @@ def test_cut_completions_are_named_if_they_are_new_or_nothing_is_learned(factor,
 
     assert said(1.0, [1.0, 1.0, 1.0], [0.5, 0.8, 0.9]) == {}  # as a base model that continues a text
     assert said(1.0, [1.0, 1.0, 1.0], [0.5, 0.48, 0.51]) == {"cut": 1}
+    assert said(1.0, [1.0, 1.0, 1.0], [0.1, 0.0, 0.0]) == {"fallen": 0}
     assert said(0.2, [0.6, 0.95, 1.0], [0.6, 0.8, 0.9]) == {"cut": 1}
 
 

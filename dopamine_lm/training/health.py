@@ -243,6 +243,8 @@ def _cut(run: Evidence) -> str | None:
     latest = [returns for each in ("train", "eval") if (returns := Returns.of(last, each))]
     if not (untuned and latest and run.has_had_time):
         return None
+    if _below_untuned(run) or _equal_in_play(run):  # those say better why the return has not risen
+        return None
     if any(returns.mean - untuned.mean > returns.standard_error(untuned) for returns in latest):
         return None
     return (
