@@ -242,15 +242,18 @@ def test_an_encoder_of_the_wrong_kind_is_refused():
         text_agent(ScratchTransformer, Bandit)
 
 
-def test_a_text_has_the_same_bits_in_any_batch():
-    """So a cold cache and a warm one give the same run."""
+def test_a_text_means_the_same_in_any_batch_and_little_is_padded():
+    """Its last bits may differ. test_text_cache.py shows that a run does not rest on them."""
     encoder = TransformerEncoder(MINILM)
     texts = [f"{'take the apple ' * (number % 5)}go to room {number}" for number in range(40)] + ["door " * 90]
-    together = encoder.prepare_all(texts)
-    for text, (embedding, _) in zip(texts, together, strict=True):
-        assert encoder.prepare(text)[0].tobytes() == embedding.tobytes()
-    unpadded = encoder._embed_batch(encoder.backbone.tokenizer.tokenize(texts[1])[0][None])[0]
-    assert together[1][0] == pytest.approx(unpadded.numpy(), abs=1e-5)
+    alone = [encoder.prepare(text)[0] for text in texts]
+    embed_batch = encoder._embed_batch
+    batches = []
+    encoder._embed_batch = lambda batch: batches.append(batch.shape) or embed_batch(batch)
+    together = [embedding for embedding, _ in encoder.prepare_all(texts)]
+    assert np.array(together) == pytest.approx(np.array(alone), abs=1e-5)
+    tokens = sum(len(encoder.backbone.tokenizer.tokenize(text)[0]) for text in texts)
+    assert len(batches) <= 4 and sum(rows * length for rows, length in batches) < 1.25 * tokens
 
 
 def test_the_new_texts_of_a_step_are_one_batch(tiny_model, monkeypatch):

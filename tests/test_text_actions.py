@@ -138,7 +138,7 @@ def test_exploration_draws_each_offered_action_alike_and_replay_shares_a_long_li
     assert set(batch.action_mask.sum(axis=1)) == {1000, 1001}
     assert not batch.next_action_mask[batch.discounts == 0].any()
     assert np.histogram(batch.actions, 4, (0, 1001))[0] == pytest.approx(100, abs=30)
-    assert len(agent.task.caches[0]._groups) < 10
+    assert len(agent.task.caches[0]._training.held_groups) < 10
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Encodes text with a pretrained transformer. A frozen one runs before replay, and a trainable one in each update."""
 
-import collections
-import itertools
 import os
 from typing import Literal
 
@@ -18,11 +16,13 @@ from dopamine_lm.lm.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL
 from dopamine_lm.lm.recorded import recorded_model
 from dopamine_lm.networks.hashing import hash_vector
 from dopamine_lm.networks.pooling import Standardize, masked_mean
-from dopamine_lm.utils.padding import PADDING, close_bucket
+from dopamine_lm.utils.compiled import reporting_exhaustion
+from dopamine_lm.utils.padding import PADDING
 
 DtypePolicy = Literal["float32", "mixed_bfloat16", "mixed_float16"]
 
-_TOKENS_PER_BATCH = 128  # more would waste time on a lone new text, and gain little on many
+_MOST_TOKENS = 2048  # in a batch, which bounds its memory
+_MOST_PADDING = 64  # tokens in a batch; more would cost more than another call does
 _HASH_SHARE = 0.5  # relative to an embedding's spread; about as much as changing one word
 
 
@@ -88,18 +88,13 @@ class TransformerEncoder(keras.layers.Layer):
         return masked_mean(self.backbone.hidden_states(tf.maximum(tokens, 0), mask), mask)
 
     def _embed_all(self, texts: list[np.ndarray]) -> np.ndarray:
-        """A text's length alone decides the shape that it is read in, so its neighbours cannot change its last bits."""
-        embeddings, by_length = np.empty((len(texts), self.backbone.width), np.float32), collections.defaultdict(list)
-        for index, tokens in enumerate(texts):
-            padded = min(8 if len(tokens) <= 8 else close_bucket(len(tokens)), self.backbone.max_length)
-            by_length[padded if 2 * padded <= _TOKENS_PER_BATCH else len(tokens)].append(index)
-        for length, indices in by_length.items():
-            rows = max(1, _TOKENS_PER_BATCH // length)
-            for own in (indices[start : start + rows] for start in range(0, len(indices), rows)):
-                batch = np.full((rows, length), PADDING, np.int32)
-                for row, index in zip(batch, itertools.cycle(own)):
-                    row[: len(texts[index])] = texts[index]
-                embeddings[own] = self._embed_batch(batch).numpy()[: len(own)]
+        embeddings = np.empty((len(texts), self.backbone.width), np.float32)
+        for indices in _batches_by_length([len(tokens) for tokens in texts]):
+            batch = np.full((len(indices), len(texts[indices[0]])), PADDING, np.int32)
+            for row, index in zip(batch, indices, strict=True):
+                row[: len(texts[index])] = texts[index]
+            with reporting_exhaustion("Lower TransformerEncoder.max_length, or use a smaller model."):
+                embeddings[indices] = self._embed_batch(batch).numpy()
         return embeddings
 
     def _is_legible(self, text: str, tokens: np.ndarray) -> bool:
@@ -109,3 +104,19 @@ class TransformerEncoder(keras.layers.Layer):
             advice = f"For other languages, set TransformerEncoder.model_name = '{MULTILINGUAL_MODEL}'."
             self._warn_once(f"The model's vocabulary lacks some of {text[-80:]!r}. Such texts {fate}. {advice}", "unk")
         return is_legible
+
+
+def _batches_by_length(lengths: list[int]) -> list[list[int]]:
+    """Groups the indices of texts of about one length. Each batch begins with its longest."""
+    batches: list[list[int]] = []
+    width = 0
+    padding = 0
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        padding += width - lengths[index]
+        if batches and padding <= _MOST_PADDING and (len(batches[-1]) + 1) * width <= _MOST_TOKENS:
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+            width = lengths[index]
+            padding = 0
+    return batches

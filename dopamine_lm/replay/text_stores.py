@@ -1,4 +1,4 @@
-"""Replay's stores for text. They hold references, which keep the encoded texts in the cache."""
+"""Replay's stores for text. They hold references to the cache's texts, and tell it of each one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from dopamine_lm.replay.stores import Stack, index_states, join_arrays, split_arrays
 from dopamine_lm.replay.text_states import TextState, TextStates, TextTable, batch_text_states, offer_width
-from dopamine_lm.replay.texts import EncodedText, TextCache, batch_features
+from dopamine_lm.replay.texts import EncodedText, TextCache, TextGroup, batch_features, export_texts, import_texts
 
 _STATE_OVERHEAD = 400  # bytes, of its Python objects
 
@@ -26,7 +26,10 @@ class TextStore:
         self._texts = np.full(capacity + 1, self.blank, object)
 
     def put(self, slot: int, observation: EncodedText) -> None:
-        self._texts[slot] = observation
+        overwritten = self._texts[slot]
+        self._texts[slot] = self._cache.hold(observation)
+        if overwritten is not self.blank:  # an unused slot has no reference to give back
+            self._cache.release(overwritten)
 
     def get(self, slot: int) -> EncodedText:
         return self._texts[slot]
@@ -36,11 +39,13 @@ class TextStore:
 
     def export(self, slots: np.ndarray) -> dict[str, Any]:
         table = TextTable()
-        return {"indices": np.array(table.rows(self._texts[slots].tolist()), np.int32), **_exported(table)}
+        indices = np.array(table.rows(self._texts[slots].tolist()), np.int32)
+        return {"indices": indices, **export_texts(table.numbers)}
 
     def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
-        texts = _adopted(exported, self._cache)
-        self._texts[slots] = [texts[index] for index in exported["indices"]]
+        texts = import_texts(exported)
+        for slot, index in zip(slots.tolist(), exported["indices"].tolist(), strict=True):
+            self.put(slot, texts[index])
 
 
 class TextStateStore:
@@ -57,7 +62,20 @@ class TextStateStore:
         self._states = np.empty(capacity + 1, object)
 
     def put(self, slot: int, observation: TextState) -> None:
-        self._states[slot] = observation
+        cache = self._cache
+        overwritten = self._states[slot]
+        self._states[slot] = TextState(
+            cache.hold_group(observation.task),
+            tuple(map(cache.hold, observation.observations)),
+            tuple(map(cache.hold, observation.past_actions)),
+            cache.hold_group(observation.offer),
+            observation.tried,
+        )
+        if overwritten is not None:
+            cache.release_group(overwritten.task)
+            cache.release_group(overwritten.offer)
+            for text in overwritten.observations + overwritten.past_actions:
+                cache.release(text)
 
     def get(self, slot: int) -> TextState:
         return self._states[slot]
@@ -82,28 +100,14 @@ class TextStateStore:
             "tasks_and_offers": np.array([[numbers[each.task], numbers[each.offer]] for each in states], np.int32),
             "tried": join_arrays([each.tried for each in states]),
             "groups": join_arrays([table.group_rows(group) for group in groups]),
-            **_exported(table),
+            **export_texts(table.numbers),
         }
 
     def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
-        texts = _adopted(exported, self._cache)
-        groups = [
-            self._cache.group(tuple(texts[row].text for row in rows)) for rows in split_arrays(exported["groups"])
-        ]
+        texts = import_texts(exported)
+        groups = [TextGroup.of(texts[row] for row in rows) for rows in split_arrays(exported["groups"])]
         columns = (slots, exported["remembered"], exported["tasks_and_offers"], split_arrays(exported["tried"]))
         for slot, remembered, (task, offer), tried in zip(*columns, strict=True):
             observations, past_actions = (tuple(texts[row] for row in rows) for rows in remembered)
-            self._states[slot] = TextState(groups[task], observations, past_actions, groups[offer], tried.copy())
-
-
-def _exported(table: TextTable) -> dict[str, Any]:
-    return {
-        "texts": [text.text for text in table.numbers],
-        "truncated": np.array([text.truncated for text in table.numbers]),
-        **join_arrays([text.features for text in table.numbers]),
-    }
-
-
-def _adopted(exported: dict[str, Any], cache: TextCache) -> list[EncodedText]:
-    saved = zip(exported["texts"], split_arrays(exported), exported["truncated"], strict=True)
-    return [cache.adopt(EncodedText(text, features.copy(), bool(cut))) for text, features, cut in saved]
+            self.put(slot, TextState(groups[task], observations, past_actions, groups[offer], tried.copy()))
+            groups[offer] = self._states[slot].offer  # the cache knows its own copy at once, however long the list

@@ -1,16 +1,22 @@
-"""Encodes each distinct text once."""
+"""Encodes each distinct text once.
+
+A text's last bits depend on the batch that it is encoded in, and so on which other texts were cached. For a run to
+repeat, the cache's contents must follow from training alone. So replay's references are counted, and not left to the
+garbage collector; checkpoints save the rest; and whatever does not train works in an `Overlay`.
+"""
 
 import collections
 import dataclasses
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from dopamine_lm.replay.stores import join_arrays, split_arrays
 from dopamine_lm.utils.padding import PADDING, bucket
 
-RECENT_TEXTS = 4096  # the newest texts stay cached even outside replay, because evaluation stores none
+RECENT_TEXTS = 4096  # the newest texts stay cached even outside replay, which may be small
+_RECENT_GROUPS = 64  # for lanes that play without a replay, and are offered the same lists again
 _SHORTEST_BUCKET = 16
 
 Prepared = tuple[np.ndarray, bool]  # a text's features, and whether it was cut
@@ -30,64 +36,220 @@ class TextGroup:
     texts: tuple[EncodedText, ...]
     truncated: int  # how many of them were too long for the encoder
 
+    @classmethod
+    def of(cls, texts: Iterable[EncodedText]) -> "TextGroup":
+        listed = tuple(texts)
+        return cls(listed, sum(text.truncated for text in listed))
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return tuple(text.text for text in self.texts)
+
+
+def export_texts(texts: Collection[EncodedText]) -> dict[str, Any]:
+    return {
+        "texts": [text.text for text in texts],
+        "truncated": np.array([text.truncated for text in texts]),
+        **join_arrays([text.features for text in texts]),
+    }
+
+
+def import_texts(exported: dict[str, Any]) -> list[EncodedText]:
+    saved = zip(exported["texts"], split_arrays(exported), exported["truncated"], strict=True)
+    return [EncodedText(text, features.copy(), bool(cut)) for text, features, cut in saved]
+
+
+class _Contents:
+    """What a cache has in it. It starts with the blank text, which it never drops."""
+
+    def __init__(self, blank: EncodedText) -> None:
+        self.held = {blank.text: blank}  # what replay's rows refer to
+        self.held_groups: dict[tuple[str, ...], TextGroup] = {}
+        self.references: dict[EncodedText | TextGroup, int] = {blank: 1}
+        self.recent: collections.OrderedDict[str, EncodedText] = collections.OrderedDict()  # oldest first
+        self.recent_groups: collections.OrderedDict[tuple[str, ...], TextGroup] = collections.OrderedDict()
+        self.room = RECENT_TEXTS
+
+    def text(self, text: str) -> EncodedText | None:
+        return self.held.get(text) or self.recent.get(text)
+
+    def group(self, texts: tuple[str, ...]) -> TextGroup | None:
+        return self.held_groups.get(texts) or self.recent_groups.get(texts)
+
 
 class TextCache:
-    """Holds weak references, so a text stays encoded for exactly as long as replay or an episode refers to it."""
+    """Keeps the texts that replay holds, and the most recently encoded ones.
 
-    def __init__(self, encode: Callable[[str], Prepared], encode_all: Callable[..., Any] | None = None) -> None:
+    Args:
+        encode: encodes one text.
+        encode_all: encodes a batch of texts at once, if the encoder can.
+    """
+
+    def __init__(
+        self, encode: Callable[[str], Prepared], encode_all: Callable[[list[str]], list[Prepared]] | None = None
+    ) -> None:
+        self._is_batched = encode_all is not None
         self._encode_all = encode_all or (lambda texts: list(map(encode, texts)))
-        self._alive: weakref.WeakValueDictionary[str, EncodedText] = weakref.WeakValueDictionary()
-        self._recent: collections.deque[EncodedText] = collections.deque(maxlen=RECENT_TEXTS)
-        self._groups: weakref.WeakValueDictionary[tuple[str, ...], TextGroup] = weakref.WeakValueDictionary()
-        self._hits = self._misses = 0
+        self._hits = 0
+        self._misses = 0
         self._expected: set[str] = set()
-        self.blank = self[""]
+        self.blank = self._encode([""])[0]
+        self._training = _Contents(self.blank)
+        self._layers = [self._training]  # all are read, and the first is written
 
     def __getitem__(self, text: str) -> EncodedText:
-        encoded = self._alive.get(text)
-        if encoded is not None:
-            self._hits += text not in self._expected  # it has been counted as a miss
-            self._expected.discard(text)
-            return encoded
-        return self._add([text])[0]
+        encoded = self._find(text)
+        if encoded is None:
+            return self._add([text])[0]
+        self._count_hit(text)
+        return encoded
 
-    def expect(self, texts: Iterable[str]) -> list[EncodedText]:
-        """Encodes the new ones among texts that are about to be looked up, in one batch. Returns those."""
-        new = [text for text in dict.fromkeys(texts) if text not in self._alive]
-        self._expected.update(new)
-        return self._add(new) if new else []
+    def expect(self, texts: Iterable[str]) -> None:
+        """Encodes the new ones among texts that are about to be looked up, in one batch."""
+        distinct = dict.fromkeys(texts)
+        contents = self._layers[0]
+        contents.room = max(contents.room, 2 * len(distinct))  # for this step's texts and the last one's
+        for text in distinct:
+            if text in contents.recent:
+                contents.recent.move_to_end(text)  # or the new ones might push it out
+        if new := [text for text in distinct if self._find(text) is None]:
+            self._expected.update(new)
+            self._add(new)
 
     def group(self, texts: tuple[str, ...]) -> TextGroup:
-        group = self._groups.get(texts)
-        if group is not None:
-            self._hits += len(texts)
-            return group
-        held = self.expect(texts)  # there may be more than the cache keeps of recent ones
-        encoded = tuple(self[text] for text in texts)
-        del held
-        group = TextGroup(encoded, sum(text.truncated for text in encoded))
-        self._groups[tuple(text.text for text in encoded)] = group  # keyed by the cache's own strings, to save memory
+        for contents in self._layers:
+            if group := contents.group(texts):
+                self._hits += len(texts)
+                return group
+        self.expect(texts)
+        group = TextGroup.of(self[text] for text in texts)
+        contents = self._layers[0]
+        contents.recent_groups[texts] = group
+        if len(contents.recent_groups) > _RECENT_GROUPS:
+            contents.recent_groups.popitem(last=False)
         return group
+
+    def hold(self, encoded: EncodedText) -> EncodedText:
+        """Counts a reference from replay, and returns the copy to store. Replay has one copy of each text."""
+        contents = self._layers[0]
+        encoded = contents.held.setdefault(encoded.text, encoded)
+        contents.references[encoded] = contents.references.get(encoded, 0) + 1
+        if encoded.text in contents.recent:
+            contents.recent[encoded.text] = encoded
+        return encoded
+
+    def release(self, encoded: EncodedText) -> None:
+        if self._is_last_reference(encoded):
+            del self._layers[0].held[encoded.text]
+
+    def hold_group(self, group: TextGroup) -> TextGroup:
+        """Like `hold`. A group refers to each of its texts once, however many rows share it."""
+        contents = self._layers[0]
+        contents.recent_groups.clear()  # replay is taking them in, and checkpoints do not save them
+        if group not in contents.references:
+            key = group.key
+            if key not in contents.held_groups:
+                texts = tuple(map(self.hold, group.texts))
+                contents.held_groups[key] = group if texts == group.texts else TextGroup.of(texts)
+            group = contents.held_groups[key]
+        contents.references[group] = contents.references.get(group, 0) + 1
+        return group
+
+    def release_group(self, group: TextGroup) -> None:
+        if self._is_last_reference(group):
+            del self._layers[0].held_groups[group.key]
+            for text in group.texts:
+                self.release(text)
 
     def pop_counts(self) -> tuple[int, int]:
         """Returns the hits and the misses since the last call."""
-        counts, self._hits, self._misses = (self._hits, self._misses), 0, 0
+        counts = (self._hits, self._misses)
+        self._hits = 0
+        self._misses = 0
         self._expected.clear()
         return counts
 
-    def adopt(self, encoded: EncodedText) -> EncodedText:
-        """Takes in a text from a checkpoint, and returns the cache's single copy of it."""
-        return self._alive.setdefault(encoded.text, encoded)
+    def state(self) -> dict[str, Any] | None:
+        """Returns what replay's rows lack. A text that is always encoded alone can as well be encoded again."""
+        if not self._is_batched:
+            return None
+        contents = self._training
+        unheld = [encoded for text, encoded in contents.recent.items() if text not in contents.held]
+        return {
+            "room": contents.room,
+            "recent": list(contents.recent),
+            "unheld": export_texts(unheld) if unheld else None,
+        }
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        """Call once replay is restored."""
+        if state is None:
+            return
+        contents = self._training
+        unheld = {encoded.text: encoded for encoded in import_texts(state["unheld"])} if state["unheld"] else {}
+        contents.room = state["room"]
+        contents.recent.clear()
+        for text in state["recent"]:
+            contents.recent[text] = contents.held.get(text) or unheld[text]
+
+    def _find(self, text: str) -> EncodedText | None:
+        for contents in self._layers:
+            if encoded := contents.text(text):
+                return encoded
+        return None
+
+    def _count_hit(self, text: str) -> None:
+        if text in self._expected:  # it has been counted as a miss
+            self._expected.remove(text)
+        else:
+            self._hits += 1
 
     def _add(self, texts: list[str]) -> list[EncodedText]:
+        added = self._encode(texts)
+        contents = self._layers[0]
+        contents.recent.update(zip(texts, added, strict=True))
+        while len(contents.recent) > contents.room:
+            contents.recent.popitem(last=False)
+        return added
+
+    def _encode(self, texts: list[str]) -> list[EncodedText]:
         self._misses += len(texts)
-        added = []
+        encoded = []
         for text, (features, truncated) in zip(texts, self._encode_all(texts), strict=True):
             dtype = np.int32 if np.issubdtype(np.asarray(features).dtype, np.integer) else np.float32
-            added.append(EncodedText(text, np.array(features, dtype), bool(truncated)))
-            self._alive[text] = added[-1]
-        self._recent.extend(added)
-        return added
+            encoded.append(EncodedText(text, np.array(features, dtype), bool(truncated)))
+        return encoded
+
+    def _is_last_reference(self, held: EncodedText | TextGroup) -> bool:
+        """Takes one reference away."""
+        references = self._layers[0].references
+        references[held] -= 1
+        if references[held]:
+            return False
+        del references[held]
+        return True
+
+
+class Overlay:
+    """A context in which caches write to contents of their own, and leave no trace on training. It can be reentered.
+
+    Args:
+        reads_through: whether the texts of training are found too.
+    """
+
+    def __init__(self, caches: Sequence[TextCache], reads_through: bool) -> None:
+        self._layers = {cache: [_Contents(cache.blank)] for cache in caches}
+        if reads_through:
+            for cache, layers in self._layers.items():
+                layers.append(cache._training)
+
+    def __enter__(self) -> None:
+        for cache, layers in self._layers.items():
+            cache._layers = layers
+
+    def __exit__(self, *error: object) -> None:
+        for cache in self._layers:
+            cache._layers = [cache._training]
 
 
 def batch_features(texts: Sequence[EncodedText]) -> np.ndarray:

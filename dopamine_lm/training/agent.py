@@ -68,6 +68,7 @@ class Agent:
             "tally": self.tally.state(),
             "learner": self.learner.state(),
             "parts": {role: state_of(part) for role, part in self.parts.items()},
+            "text_caches": [cache.state() for cache in self.task.caches],
             **self.recorder.state(),
         }
 
@@ -78,6 +79,8 @@ class Agent:
         self.learner.restore(state["learner"])
         restore_chunks(self.replay, replay_chunks)
         self.replay.restore(state["replay"])
+        for cache, saved in zip(self.task.caches, state["text_caches"], strict=True):
+            cache.restore(saved)
         for role, part in self.parts.items():
             restore_part(part, state["parts"][role])
         self.recorder.restore(state)
