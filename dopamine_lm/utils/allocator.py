@@ -1,4 +1,4 @@
-"""Keeps glibc from handing an update's working memory back to the system after every call."""
+"""Decides when glibc hands memory back to the system: between runs, and not after every update."""
 
 import contextlib
 import ctypes
@@ -18,6 +18,12 @@ def reusing_large_blocks() -> Iterator[None]:
         yield
     finally:
         _tune(_AFTERWARDS)
+
+
+def return_free_memory() -> None:
+    """Hands back the free pages in the middle of the heap too, which glibc never does by itself."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _tune(options: dict[int, int]) -> None:

@@ -3,19 +3,23 @@
 import contextlib
 import functools
 import re
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context, execute, executor
 from tensorflow.python.framework import ops
 
 from dopamine_lm.errors import UserError
+from dopamine_lm.utils.machine_memory import warn_of_few_memory_maps
 
 # Creating a tensor costs as much as copying this many bytes, so smaller arrays are packed into one tensor.
 _PACK_BELOW_BYTES = 200_000
-_HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
+HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 # A GPU reports some failed allocations as an InternalError. The first is TensorFlow's, for a copy to a full device
 # (gpu_util.cc). The others are CUDA's and its libraries', as in CUDA_ERROR_OUT_OF_MEMORY and CUDNN_STATUS_ALLOC_FAILED.
 _EXHAUSTED = re.compile("Dst tensor is not initialized|out.of.memory|ALLOC_FAILED|failed to allocate", re.IGNORECASE)
@@ -38,8 +42,20 @@ def is_exhaustion(error: tf.errors.OpError) -> bool:
     return isinstance(error, tf.errors.ResourceExhaustedError)
 
 
+@contextlib.contextmanager
+def without_stack_traces() -> Iterator[None]:
+    """Traces operations without the Python stack that TensorFlow stores with each. Exceptions keep their tracebacks.
+
+    TensorFlow never frees the graph of a function that XLA has run, and these stacks are most of its size.
+    """
+    with mock.patch.object(pywrap_tf_session, "TF_SetOpStackTrace", lambda operation, stack: None):
+        yield
+
+
 class Compiled:
     """Wraps a function from arrays, or named tuples of them, to a list of tensors. Traces once per set of shapes."""
+
+    running: ClassVar["weakref.WeakSet[Compiled]"] = weakref.WeakSet()  # those that were started, and not awaited yet
 
     def __init__(self, function: Callable[..., list[tf.Tensor]], jit_compile: bool) -> None:
         self._function, self._jit_compile = function, jit_compile
@@ -60,6 +76,7 @@ class Compiled:
     def start(self, *inputs: Any) -> Callable[[], list[np.ndarray]]:
         """Starts the call on a TensorFlow thread, free of the GIL. Returns a function that waits for the outputs."""
         function, tensors = self._prepare(inputs)
+        self.running.add(self)
         # TensorFlow's public API for async execution affects the whole thread, and starts a new worker each time.
         with context.executor_scope(self._background):
             outputs = function(tensors)
@@ -74,6 +91,8 @@ class Compiled:
                 self._background.wait()
             self._background.clear_error()
             raise
+        finally:
+            self.running.discard(self)
 
     @functools.cached_property
     def _background(self) -> Any:
@@ -84,13 +103,14 @@ class Compiled:
         packed = b"".join([array.tobytes() for array in arrays if array.nbytes < _PACK_BELOW_BYTES])
         large = [array for array in arrays if array.nbytes >= _PACK_BELOW_BYTES]
         # tf.constant would run an op to place each tensor. The call moves its inputs to its device anyway.
-        tensors = [ops.EagerTensor(array, _HOST) for array in (np.frombuffer(packed, np.uint8), *large)]
+        tensors = [ops.EagerTensor(array, HOST) for array in (np.frombuffer(packed, np.uint8), *large)]
         shapes = tuple(array.shape for array in arrays)
         if shapes not in self._traces:
             self._traces[shapes] = self._trace(inputs, tensors)
         return self._traces[shapes], tensors
 
     def _trace(self, examples: tuple[Any, ...], tensors: Sequence[tf.Tensor]) -> Any:
+        warn_of_few_memory_maps()
         layouts = [(array.shape, array.dtype, array.nbytes) for array in tf.nest.flatten(examples)]
         structure = tf.nest.map_structure(lambda _: None, examples)  # the trace must not keep the arrays
 
@@ -106,9 +126,12 @@ class Compiled:
             with tf.name_scope("compiled"):  # outside a scope, a layer class named _Block is an invalid name
                 return self._function(*tf.nest.pack_sequence_as(structure, inputs))
 
-        trace = tf.function(unpacking, jit_compile=self._jit_compile, autograph=False).get_concrete_function(*tensors)
+        function = tf.function(unpacking, jit_compile=self._jit_compile, autograph=False)
         if not self._jit_compile:
+            trace = function.get_concrete_function(*tensors)
             return lambda tensors: trace(*tensors)
+        with without_stack_traces():
+            trace = function.get_concrete_function(*tensors)
         # On a small network, the public call's checks take several times as long as XLA's work.
         name, count, captured = trace.name.decode(), len(trace.outputs), trace.captured_inputs
         return lambda tensors, trace=trace: execute.quick_execute(
