@@ -1,14 +1,17 @@
 """Pools that execute a sweep's runs, on this machine's cores or on a Ray cluster."""
 
 import concurrent.futures
+import contextlib
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.sweeps.grid import Job
 from dopamine_lm.sweeps.worker import SECONDS_TO_SAVE, Ending, attempt
+from dopamine_lm.utils.nvidia import visible_gpus
 from dopamine_lm.workers.cluster import connect_to_ray
 
 
@@ -17,9 +20,11 @@ class LocalPool:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._threads, self._stop = cpus_per_run or max(1, cores // runs), threading.Event()
         self._executor = concurrent.futures.ThreadPoolExecutor(max(1, cores // self._threads))
+        self._runs_on_gpu = dict.fromkeys(visible_gpus(), 0)
+        self._lock = threading.Lock()
 
     def submit(self, job: Job) -> concurrent.futures.Future[Ending]:
-        return self._executor.submit(attempt, job, self._threads, Path.cwd(), self._stop)
+        return self._executor.submit(self._attempt, job, Path.cwd())
 
     def ending(self, future: concurrent.futures.Future[Ending]) -> Ending:
         return future.result()
@@ -29,6 +34,25 @@ class LocalPool:
         self._executor.shutdown(wait=False, cancel_futures=True)
         self._stop.set()
         self._executor.shutdown()
+
+    def _attempt(self, job: Job, working_dir: Path) -> Ending:
+        with self._least_busy_gpu() as gpu:
+            return attempt(job, self._threads, working_dir, self._stop, gpu)
+
+    @contextlib.contextmanager
+    def _least_busy_gpu(self) -> Iterator[str | None]:
+        """A run uses the first GPU that it sees, so each is shown only one."""
+        if not self._runs_on_gpu:
+            yield None
+            return
+        with self._lock:
+            gpu = min(self._runs_on_gpu, key=self._runs_on_gpu.__getitem__)
+            self._runs_on_gpu[gpu] += 1
+        try:
+            yield gpu
+        finally:
+            with self._lock:
+                self._runs_on_gpu[gpu] -= 1
 
 
 class RayPool:
@@ -41,11 +65,11 @@ class RayPool:
             warn(f"No node has {cpus_per_run} CPUs and {gpus_per_run:g} GPUs. The runs wait until one joins.")
         # The sweep does the retrying, in the same way for both pools.
         self._attempt = self._ray.remote(num_cpus=cpus_per_run, num_gpus=gpus_per_run, max_retries=0)(attempt)
-        self._hides_gpus = not gpus_per_run
+        self._gpus = None if gpus_per_run else ""  # Ray itself shows a task the GPUs that it asked for
         self._tasks: dict[concurrent.futures.Future[Ending], Any] = {}
 
     def submit(self, job: Job) -> concurrent.futures.Future[Ending]:
-        task = self._attempt.remote(job, self._threads, Path.cwd(), hides_gpus=self._hides_gpus)
+        task = self._attempt.remote(job, self._threads, Path.cwd(), gpus=self._gpus)
         self._tasks[future := task.future()] = task
         return future
 

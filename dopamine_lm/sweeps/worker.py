@@ -25,9 +25,13 @@ class Ending(NamedTuple):
 
 
 def attempt(
-    job: Job, threads: int, working_dir: Path, stop: threading.Event | None = None, hides_gpus: bool = False
+    job: Job, threads: int, working_dir: Path, stop: threading.Event | None = None, gpus: str | None = None
 ) -> Ending:
-    """Trains the job in a subprocess. Ray passes no `stop`: it raises KeyboardInterrupt here, or kills the worker."""
+    """Trains the job in a subprocess. Ray passes no `stop`: it raises KeyboardInterrupt here, or kills the worker.
+
+    Args:
+        gpus: the subprocess's CUDA_VISIBLE_DEVICES. With None, it inherits ours.
+    """
     if not (folder.is_enrolled(job) and working_dir.is_dir()):
         missing = working_dir if folder.is_enrolled(job) else job.folder
         return Ending("failed", f"{socket.gethostname()} cannot see {missing}. Every node needs it at that path.")
@@ -41,9 +45,11 @@ def attempt(
     if stop is None and os.name == "posix":  # an exiting Ray worker kills its children, but not grandchildren
         command = ["sh", "-c", '"$@"; exit $?', "sh", *command]
     variables = {**os.environ, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
-    variables |= {"CUDA_VISIBLE_DEVICES": ""} if hides_gpus else {}
+    if gpus is not None:
+        variables["CUDA_VISIBLE_DEVICES"] = gpus
     with (job.folder / folder.LOG).open("a+", encoding="utf-8", errors="replace") as log:
-        print(f"Starting on {socket.gethostname()}, with {threads} thread(s).", file=log, flush=True)
+        place = f"GPU {gpus} of {socket.gethostname()}" if gpus else socket.gethostname()
+        print(f"Starting on {place}, with {threads} thread(s).", file=log, flush=True)
         began_at = log.tell()
         # start_new_session keeps the terminal's Ctrl-C from the subprocess, so it is told to stop only once, by us.
         with subprocess.Popen(

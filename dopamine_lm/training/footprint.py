@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from dopamine_lm.networks.weights import BYTES_PER_WEIGHT
 from dopamine_lm.tasks.task import Task
+from dopamine_lm.utils.devices import require_device_memory
 from dopamine_lm.utils.machine_memory import require_memory
 
 
@@ -15,6 +16,9 @@ def require_memory_for_updates(task: Task, batch_size: int, batches: int) -> Non
     weights = sum(map(math.prod, shapes))
     state_bytes = sum(array.nbytes for array in tf.nest.flatten(task.example_states()))
     activations = task.activations + sum(shape[-1] for shape in shapes if len(shape) > 1)
-    needed = BYTES_PER_WEIGHT * weights + batch_size * (batches * 2 * state_bytes + 4 * activations)
+    sampled = batch_size * batches * 2 * state_bytes  # drawn on the host, and copied to the device
+    needed = BYTES_PER_WEIGHT * weights + sampled + batch_size * 4 * activations
     claim = f"An update of {weights:,} weights on {batch_size * batches:,} transitions needs at least"
-    require_memory(needed, claim, "Lower DQNAgent.batch_size, or the network's sizes.")
+    advice = "Lower DQNAgent.batch_size, or the network's sizes."
+    require_device_memory(needed, claim, advice)
+    require_memory(sampled, claim, advice)

@@ -1,13 +1,13 @@
-"""Reports the device and the number of threads that TensorFlow uses."""
+"""Reports the device, its memory and the number of threads that TensorFlow uses."""
 
-import contextlib
+import functools
 import os
-import shutil
-import subprocess
 
 import tensorflow as tf
 
 from dopamine_lm.errors import warn
+from dopamine_lm.utils.machine_memory import require_fit, require_memory
+from dopamine_lm.utils.nvidia import installed_gpus, visible_gpus
 
 
 def thread_count() -> int:
@@ -28,13 +28,25 @@ def describe_device() -> str:
 
 def warn_of_unusable_gpu() -> None:
     """TensorFlow falls back to the CPU when CUDA fails to load, and only its log says so."""
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if is_hidden or tf.config.list_physical_devices("GPU") or not shutil.which("nvidia-smi"):
+    if tf.config.list_physical_devices("GPU") or not visible_gpus():
         return
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=10).stdout
-        if listed.startswith("GPU"):
-            warn(
-                f"This machine has {listed.split(' (UUID')[0]}, which TensorFlow could not load, so the run uses the "
-                "CPU. In your clone of dopamine_lm, run: pip install '.[gpu]'"
-            )
+    if installed := installed_gpus():
+        warn(
+            f"This machine has {installed[0]}, which TensorFlow could not load, so the run uses the CPU. "
+            "In your clone of dopamine_lm, run: pip install '.[gpu]'"
+        )
+
+
+def require_device_memory(needed: int, claim: str, advice: str) -> None:
+    """Like `require_memory`, for weights and activations. They live on the first GPU, if there is one."""
+    if gpus := tf.config.list_logical_devices("GPU"):
+        require_fit(needed, _memory_limit(gpus[0].name), "the GPU", claim, advice)
+    else:
+        require_memory(needed, claim, advice)
+
+
+@functools.cache
+def _memory_limit(device: str) -> int:
+    """Returns what TensorFlow may allocate there. Only a session tells, and it shares eager mode's allocators."""
+    with tf.compat.v1.Session(graph=tf.Graph()) as session:
+        return next(each.memory_limit_bytes for each in session.list_devices() if each.name.endswith(device))
