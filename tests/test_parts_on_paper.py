@@ -17,7 +17,7 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.learning.dormancy import ReDo, dormant_share
 from dopamine_lm.learning.loss_math import gaussian_histogram
 from dopamine_lm.learning.losses import QLearningLoss
-from dopamine_lm.learning.optimizers import Adam, AdamW
+from dopamine_lm.learning.optimizers import Adam, AdamW, RMSprop
 from dopamine_lm.learning.q_lambda import QLambdaLoss, lambda_returns
 from dopamine_lm.learning.resets import AnnealReturns, ShrinkAndPerturb
 from dopamine_lm.learning.spr import SPRLoss, prediction_errors
@@ -55,7 +55,7 @@ def test_a_rollouts_returns_stop_at_an_ending_and_bootstrap_at_a_cut(max_steps, 
         def call(self, features):
             return features[:, :1] * 0 + self.bias
 
-    pqn = {"loss": QLambdaLoss(0.5), "sampler": RolloutSampler, "gamma": 0.5, "head": Six}
+    pqn = {"loss": QLambdaLoss(0.5), "sampler": RolloutSampler, "gamma": 0.5, "head": Six, "scale_rewards": False}
     agent, collector = collecting(lambda: Scripted((1, 2, 4)), max_steps=max_steps, **pqn, **NEVER)
     run_steps(agent, collector, 7)
     returns = agent.learner.objective.loss.label_replay(agent.learner, agent.replay)[:7].tolist()
@@ -123,7 +123,7 @@ def test_burn_in_shapes_the_state_and_gets_no_gradient_and_padding_does_neither(
 
 
 def test_training_sees_the_values_that_acting_saw_beyond_the_length_of_the_unroll():
-    memory, greedy = RecurrentMemory(units=3, burn_in=1, length=1), {"epsilon_start": 0}
+    memory, greedy = RecurrentMemory(units=3, burn_in=1, length=1), {"epsilon_start": 0, "scale_observations": False}
     agent, collector = collecting(lambda: Recall(delay=5), memory=memory, **greedy, **NEVER)
     run_steps(agent, collector, 6)
     states = agent.replay.transitions(np.arange(6), 1, 1.0).observations
@@ -169,8 +169,24 @@ def test_a_reset_makes_heads_anew_and_moves_the_rest_halfway():
     assert (spr.head.variables[0].numpy() != first[id(spr.head.variables[0])]).mean() > 0.5
     for name, copy in learner.target.weights().items():
         assert copy == pytest.approx(online.weights()[name] - 3 * name.startswith("encoder"), abs=1e-5)
-    cleared = [not moment.numpy().any() for moment in learner.optimizer._velocities]
-    assert cleared == [id(variable) in heads for variable in learner.trainable] and learner.optimizer.iterations == 0
+    assert not any(moment.numpy().any() for moment in learner.optimizer._momentums + learner.optimizer._velocities)
+    assert learner.optimizer.iterations == 0
+
+
+@pytest.mark.parametrize("optimizer", [AdamW, functools.partial(RMSprop, centered=True, initial_mean_square=1.0)])
+def test_after_a_reset_the_optimizer_steps_as_a_new_one(optimizer):
+    hook = ShrinkAndPerturb(period=10)
+    learner = collecting(Bandit, hooks=[hook], optimizer=optimizer, **NEVER)[0].learner
+
+    def step_from_zero(gradient):
+        filled(learner.trainable, 0)
+        learner.optimizer.apply([tf.fill(each.shape, gradient) for each in learner.trainable], learner.trainable)
+        return [variable.numpy().tolist() for variable in learner.trainable]
+
+    first_step = step_from_zero(0.5)
+    step_from_zero(30.0)
+    hook.after_updates(learner, 9, 10)
+    assert step_from_zero(0.5) == first_step
 
 
 def test_n_and_gamma_move_exponentially_and_begin_again_after_a_reset():

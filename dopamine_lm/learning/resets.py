@@ -1,13 +1,15 @@
 """BBF's two hooks (Schwarzer et al. 2023): resets by shrink and perturb, and schedules for n and gamma."""
 
+from typing import Any
+
 import numpy as np
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Decay, Fraction, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.learner import Learner
-from dopamine_lm.learning.part_state import variables_of
 from dopamine_lm.learning.reinitialization import Reinitializer
+from dopamine_lm.networks.variables import variables_of
 from dopamine_lm.replay.buffer import Replay
 
 
@@ -15,7 +17,8 @@ from dopamine_lm.replay.buffer import Replay
 class ShrinkAndPerturb:
     """Makes the head anew, and moves the other weights part of the way to new ones (Ash and Adams 2020).
 
-    The target network changes likewise, and a loss's attribute `head` counts as a head.
+    The target network changes likewise, and a loss's attribute `head` counts as a head. As in BBF, the optimizer
+    starts afresh for every weight: old moments under a new count of steps would make Adam's steps far too small.
 
     Args:
         period: agent steps between resets.
@@ -30,21 +33,32 @@ class ShrinkAndPerturb:
 
     def begin_training(self, learner: Learner, replay: Replay) -> None:
         self._weights = Reinitializer(learner)
+        # One number fills each variable of a new optimizer. It is not always 0, as with Dopamine's RMSprop.
+        self._optimizer_fills = [np.ravel(variable.numpy())[0] for variable in learner.optimizer.variables]
 
     def after_updates(self, learner: Learner, previous_step: int, step: int) -> None:
         due_at = step - step % self._period
         if not previous_step < due_at <= (self._last_step or step):
             return
-        rng, online, target = np.random.default_rng([learner.seed, step]), learner.online, learner.target
+        self._reset_weights(learner, np.random.default_rng([learner.seed, step]))
+        for variable, fill in zip(learner.optimizer.variables, self._optimizer_fills, strict=True):
+            variable.assign(np.full(variable.shape, fill))
+
+    def _reset_weights(self, learner: Learner, rng: np.random.Generator) -> None:
+        online = learner.online
+        target = learner.target
         heads = set(map(id, variables_of([online.head, getattr(learner.objective.loss, "head", None)])))
         copies = {id(each): target.variables[name] for name, each in online.variables.items()} if target else {}
         for variable in learner.trainable:
-            new, kept = self._weights.draw(variable, rng), 0.0 if id(variable) in heads else self._shrink
-            if id(variable) in heads:
-                self._weights.replace(variable, new)
-            for each in (variable, *([copies[id(variable)]] if id(variable) in copies else [])):
-                each.assign(kept * np.array(each.numpy()) + (1 - kept) * new)
-        learner.optimizer.variables[0].assign(0)  # its count of steps
+            new = self._weights.draw(variable, rng)
+            kept = 0.0 if id(variable) in heads else self._shrink
+            _interpolate(variable, new, kept)
+            if id(variable) in copies:
+                _interpolate(copies[id(variable)], new, kept)
+
+
+def _interpolate(variable: Any, new: np.ndarray, kept: float) -> None:
+    variable.assign(kept * np.array(variable.numpy()) + (1 - kept) * new)
 
 
 @configurable()
