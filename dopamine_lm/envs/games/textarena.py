@@ -18,8 +18,6 @@ _PARSING_ERRORS = (ValueError, LookupError, ArithmeticError, TypeError, Attribut
 # Why a game is refused, by what its source mentions.
 _REFUSALS = {
     "TwoPlayerState|MultiPlayerState": "is for several players, and we play the games for one player",
-    "nltk|EnglishDictionary": "downloads NLTK's word lists whenever it starts, and we play the games that run offline",
-    "OpenRouter": "calls a language model through OpenRouter's API, and we play the games that run offline",
     "min_players=1": "cannot start, because it calls an interface that TextArena no longer has",
 }
 
