@@ -1,7 +1,6 @@
 """`dopamine-lm evaluate`."""
 
 import contextlib
-import json
 import os
 import sys
 
@@ -10,6 +9,7 @@ from absl import flags
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, encodable
 from dopamine_lm.training.configuration import Config
+from dopamine_lm.utils import strict_json
 
 SUMMARY = "Play episodes with a run, or with each run of a sweep, and print the returns as JSON."
 EXAMPLE = "dopamine-lm evaluate --base_dir runs/a --checkpoint best --episodes 100"
@@ -38,4 +38,4 @@ def run(values: flags.FlagValues) -> None:
             return
         if values.transcript:
             print(encodable(result.pop("transcript")), end="\n\n")
-        print(json.dumps(result), flush=True)
+        print(strict_json.dumps(result), flush=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from absl import flags
 
 from dopamine_lm.errors import UserError
+from dopamine_lm.utils import strict_json
 
 SUMMARY = "Train a grid of bindings and seeds, here or on a Ray cluster."
 EXAMPLE = "dopamine-lm sweep --base_dir runs/s --gin_files classic/dqn.gin --grid 'DQNAgent.gamma = [0.9, 0.99]'"
@@ -45,6 +45,6 @@ def run(values: flags.FlagValues) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # Ray prints there when a node dies
         statuses = sweep.run_sweep(base_dir, jobs, create_pool)
     for status in statuses:
-        print(json.dumps(status.summary()))
+        print(strict_json.dumps(status.summary()))
     if failures := sum(status.state == "failed" for status in statuses):
         raise UserError(f"{failures} of {len(jobs)} runs failed. Each one's output is in its folder's {folder.LOG}.")

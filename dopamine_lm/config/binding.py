@@ -14,6 +14,7 @@ from dopamine_lm.config.wrappers import register_wrapper, wrapper_names
 from dopamine_lm.errors import UserError, did_you_mean
 
 PYTHON_OBJECT = "python."  # config.gin writes an object that a Python program passed in as %python.name
+SECRET = f"{PYTHON_OBJECT}masked.secret"  # and this in place of an API key or a password
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,6 +136,11 @@ def _resolve_leaf(value: Any, macros: dict[str, Binding]) -> Any:
             return gin.config.ConfigurableReference(name, called)
         case Macro(name) if name in macros:
             return _resolve(macros[name].value, macros)
+        case Macro(name) if name == SECRET:
+            raise UserError(
+                f"%{name} stands for a key or a password, which a run folder does not hold. Bind that setting again, "
+                "or have your code read the secret from an environment variable."
+            )
         case Macro(name) if name.startswith(PYTHON_OBJECT):
             raise UserError(
                 f"%{name} stands for an object that a Python program passed in. Use that program, "

@@ -14,9 +14,10 @@ import gin
 import numpy as np
 
 from dopamine_lm.config import parts, state
-from dopamine_lm.config.binding import PYTHON_OBJECT, signature_of
-from dopamine_lm.config.statements import Macro, Reference
+from dopamine_lm.config.binding import PYTHON_OBJECT, SECRET, signature_of
+from dopamine_lm.config.statements import Binding, Macro, Reference, read_binding
 from dopamine_lm.errors import UserError, did_you_mean, warn
+from dopamine_lm.utils import masking
 
 Settings = dict[str, str]  # 'scope/Part.parameter' -> its value in gin's syntax
 
@@ -41,6 +42,7 @@ SAFE_TO_CHANGE = frozenset(
         "Server.max_episodes",
         "Server.episode_timeout",
         "Server.max_body_bytes",
+        "Server.max_text_length",
     }
 )
 
@@ -62,7 +64,29 @@ def effective() -> Settings:
             if any(gin.config.iterate_references(passed_by_gin.get(parameter))):
                 value = passed_by_gin[parameter]  # the reference says more than the object made from it
             settings[_name(*key, parameter)] = render(value)
-    return dict(sorted(settings.items()))
+    return without_secrets(dict(sorted(settings.items())))
+
+
+def without_secrets(settings: Settings) -> Settings:
+    """Masks keys and passwords, because settings go into the run folder, into messages and to experiment trackers."""
+    masked = dict(settings)
+    for name, text in settings.items():
+        if not name.endswith(("Generation.prompts", "Generation.eval_prompts")):  # data, which can be long
+            (binding,) = read_binding(f"{name} = {text}")
+            assert isinstance(binding, Binding)
+            if (value := _masked(binding.parameter, binding.value)) != binding.value:
+                masked[name] = render(value)
+    return masked
+
+
+def _masked(name: str, value: Any) -> Any:
+    if isinstance(value, str) and (masking.is_secret(name, value) or masking.without_known_forms(value) != value):
+        return Macro(SECRET)
+    if isinstance(value, dict):
+        return {key: _masked(str(key), item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_masked(name, item) for item in value)
+    return value
 
 
 def as_gin(settings: Settings) -> str:
@@ -80,7 +104,8 @@ def as_gin(settings: Settings) -> str:
 
 def unsafe_differences(stored: Settings, current: Settings) -> list[str]:
     """Describes each changed setting that would turn a continued run into another experiment."""
-    defaults = _defaults(_built_parts())
+    stored = without_secrets(stored)
+    defaults = without_secrets(_defaults(_built_parts()))
     callbacks = re.findall(r"@([\w./]+)", current.get("Runner.callbacks", ""))
     differences = []
     for name, value in current.items():
