@@ -1,13 +1,13 @@
 """Estimates how long a text the memory holds. Attention keeps a score for each pair of tokens, so that grows fast.
 
-The estimates depend on the machine's whole memory and not on what is free, so a run repeats.
+The estimates depend on the device's whole memory and not on what is free, so a run repeats.
 """
 
 import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dopamine_lm.utils import machine_memory
+from dopamine_lm.utils.devices import device_bytes
 from dopamine_lm.utils.padding import bucket, close_bucket
 
 LESS_TEXT = "Lower Runner.num_envs or TransformerEncoder.max_length."  # the advice where memory runs out all the same
@@ -63,7 +63,7 @@ class Footprint:
 
     def _floats(self) -> int:
         """The blocks get half of what the weights leave, and the logits the other half."""
-        return max(0, machine_memory.machine_bytes() - self.weight_bytes) // 2 // _FLOAT_BYTES
+        return max(0, device_bytes() - self.weight_bytes) // 2 // _FLOAT_BYTES
 
 
 def _longest(fits: Callable[[int], bool]) -> int:

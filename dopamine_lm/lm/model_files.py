@@ -15,7 +15,7 @@ from dopamine_lm.lm import hub
 from dopamine_lm.lm.architectures import read_architecture
 from dopamine_lm.lm.families import FAMILIES, Family, Use, families_for, has_tensorflow_class
 from dopamine_lm.lm.random_decoder import PREFIX, random_decoder
-from dopamine_lm.utils.machine_memory import require_memory
+from dopamine_lm.utils.devices import require_device_memory
 
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -145,7 +145,7 @@ def require_room(name: str, weights: int, bytes_per_weight: int) -> None:
     advice = "Use a smaller model."
     if bytes_per_weight > 2:
         advice += " A frozen Llama, Qwen, Gemma or BLOOM takes half under dtype_policy = 'mixed_bfloat16'."
-    require_memory(weights * bytes_per_weight, f"{name} has {weights:,} weights, which {dtype} take", advice)
+    require_device_memory(weights * bytes_per_weight, f"{name} has {weights:,} weights, which {dtype} take", advice)
 
 
 def _read_object(name: str, path: Path) -> dict[str, Any]:

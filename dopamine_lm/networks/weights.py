@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 from keras.initializers import GlorotUniform, VarianceScaling
 
-from dopamine_lm.utils.machine_memory import require_memory
+from dopamine_lm.utils.devices import require_device_memory
 
 BYTES_PER_WEIGHT = 16  # float32 in the online and the target network, the gradient, and one of the optimizer's slots
 
@@ -15,13 +15,13 @@ BYTES_PER_WEIGHT = 16  # float32 in the online and the target network, the gradi
 def kernel_initializer(variance: float | None = None) -> Callable[..., tf.Tensor]:
     """Returns a uniform initializer of variance `variance` / fan-in, or Glorot's if `variance` is None.
 
-    The initializer refuses a kernel that is too large to train in the machine's memory.
+    The initializer refuses a kernel that is too large to train in the device's memory.
     """
     draw = GlorotUniform() if variance is None else VarianceScaling(variance, "fan_in", "uniform")
 
     def initialize(shape: tuple[int, ...], dtype: str | None = None) -> tf.Tensor:
         weights, advice = math.prod(shape), "Lower the network's sizes, such as hidden_sizes."
-        require_memory(BYTES_PER_WEIGHT * weights, f"A layer of {weights:,} weights needs", advice)
+        require_device_memory(BYTES_PER_WEIGHT * weights, f"A layer of {weights:,} weights needs", advice)
         return draw(shape, dtype)
 
     return initialize

@@ -6,6 +6,7 @@ import os
 import tensorflow as tf
 
 from dopamine_lm.errors import warn
+from dopamine_lm.utils import machine_memory
 from dopamine_lm.utils.machine_memory import require_fit, require_memory
 from dopamine_lm.utils.nvidia import installed_gpus, visible_gpus
 
@@ -43,6 +44,12 @@ def require_device_memory(needed: int, claim: str, advice: str) -> None:
         require_fit(needed, _memory_limit(gpus[0].name), "the GPU", claim, advice)
     else:
         require_memory(needed, claim, advice)
+
+
+def device_bytes() -> int:
+    """Returns the memory for weights and activations: the first GPU's, or else the machine's."""
+    gpus = tf.config.list_logical_devices("GPU")
+    return _memory_limit(gpus[0].name) if gpus else machine_memory.machine_bytes()
 
 
 @functools.cache
