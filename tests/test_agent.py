@@ -206,7 +206,7 @@ def test_a_non_finite_update_never_reaches_the_weights(spoil):
         errors = spoil(online(batch.observations).q_values[:, 0])
         return tf.reduce_mean(errors), errors, {}
 
-    agent, collector = learner_of(Bandit, loss=loss)
+    agent, collector = learner_of(Bandit, loss=loss, scale_rewards=False, scale_observations=False)
     before = agent.task.network.weights()
     with pytest.raises(UserError, match=r"at step 20: the loss is .* learning rate"):
         run_steps(agent, collector, 100)

@@ -116,7 +116,7 @@ def test_sampling_and_learning_see_the_same_model_as_a_whole_pass(tuned):
         assert completion.log_likelihood == pytest.approx(log_p[taken].sum(), abs=1e-4)
         assert completion.kl == pytest.approx((np.exp(log_pi) * (log_pi - log_p)).sum(), abs=1e-4)
         advantage = float(values.q_values[row, 0] - values.state_values[row])
-        assert advantage == pytest.approx(0.01 * (log_pi - log_p)[taken].sum(), abs=1e-5)
+        assert advantage == pytest.approx(0.01 * network.scaling.rewards.unit * (log_pi - log_p)[taken].sum(), abs=1e-5)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.5, 3])
@@ -146,7 +146,7 @@ def test_one_prompt_is_one_row_and_may_run_past_the_runs_limit(tuned, monkeypatc
 def test_checkpoints_hold_adapters_and_tokens_alone(tuned):
     names = safetensors.numpy.load_file(max(tuned[0].glob("checkpoints/*/policy.safetensors")))
     prefixes = {"/".join(name.split("/")[:3]) for name in names if not name.startswith("head/")}
-    assert prefixes == {"backbone/adapters/1", "backbone/reference/1"}
+    assert prefixes == {"backbone/adapters/1", "backbone/reference/1", "scaling/rewards"}
     assert all(name.endswith((".a", ".b")) for name in names if name.startswith("backbone"))
     assert max(path.stat().st_size for path in tuned[0].glob("checkpoints/replay/*")) < 100 * 256
 

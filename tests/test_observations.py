@@ -252,9 +252,9 @@ class Mission(Bandit):
 
 @pytest.mark.parametrize("film", [slow(False), True])
 def test_a_task_that_needs_pixels_and_text_together_is_learned(film):
-    encoders = {"say": functools.partial(HashEncoder, 8), "board": functools.partial(SmallCNN, [(4, 3)], ())}
+    encoders = {"say": functools.partial(HashEncoder, 8), "board": functools.partial(SmallCNN, [(16, 3)], ())}
     encoder = functools.partial(DictEncoder, encoders=encoders, hidden_sizes=(32,), film=film)
-    agent, collector = collecting(Mission, lanes=4, encoder=encoder, optimizer=Adam(0.01), **QUICK)
+    agent, collector = collecting(Mission, lanes=4, encoder=encoder, optimizer=Adam(0.003), **QUICK)
     run_steps(agent, collector, 600)
     assert [SavedPolicy(agent.policy).act(Mission().reset(seed=seed)[0]) for seed in range(4)] == [1, 0, 0, 1]
 
@@ -334,8 +334,8 @@ class OwnNormalizer(gymnasium.ObservationWrapper):
 @pytest.mark.parametrize(
     "wrapper", [gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward, OwnNormalizer]
 )
-def test_a_wrapper_with_running_statistics_is_named(wrapper):
-    with pytest.warns(RunWarning, match=f"{wrapper.__name__} keeps running statistics"):
+def test_a_wrapper_with_running_statistics_is_refused_in_favour_of_ours(wrapper):
+    with pytest.raises(UserError, match=f"{wrapper.__name__} keeps running statistics.*DQNAgent.scale_observations"):
         Lanes(lambda: gymnasium.wrappers.TimeLimit(wrapper(Endless()), 9), 1, 9)
     with warnings.catch_warnings(action="error"):
         Lanes(lambda: gymnasium.wrappers.RecordEpisodeStatistics(Endless()), 1, 9)

@@ -183,7 +183,8 @@ def test_an_online_run_starts_from_an_offline_one_and_a_run_collects(cartpole, t
     settings = {**SHORT, "create_environment.name": "CartPole-v1", "MLP.hidden_sizes": (16,)}
     train(tmp_path / "run", settings | {"Runner.init_from": str(offline), "DQNAgent.min_replay_history": 999})
     before, after = (RunFolder(run).checkpoints.policy("latest")[1] for run in (offline, tmp_path / "run"))
-    assert len(after) == 4 and all(np.array_equal(weights, before[name]) for name, weights in after.items())
+    layers = [name for name in after if not name.startswith("scaling/")]  # the statistics go on adapting
+    assert len(layers) == 6 and all(np.array_equal(after[name], before[name]) for name in layers)
     collect(tmp_path / "data", 1, f"--base_dir={offline}")
     logged, policy = json.loads((tmp_path / "data").read_text()), dlm.load_policy(offline)
     assert logged["actions"] == [policy.act(observation) for observation in logged["observations"][:-1]]

@@ -6,7 +6,7 @@ import signal
 import gymnasium
 import numpy as np
 import pytest
-from helpers import SHORT, all_transitions, bindings, rows
+from helpers import SHORT, TESTS, all_transitions, bindings, rows
 from run_contents import assert_same_run, run_contents
 from toy_envs import Alarm, Bandit, Endless, Scripted
 
@@ -107,7 +107,7 @@ def test_a_foreign_agent_learns_and_continues_from_its_bundle(tmp_path):
         (object(), {}, "has no begin_episode or step or end_episode"),
         (Recorder(2), {}, "Recorder's choice: 2 is not an action; they are the numbers 0 to 1"),
         (Recorder(None), {}, "Recorder's choice: None is not an action"),
-        (Recorder(), {"init_from": "elsewhere"}, "init_from cannot set the weights"),
+        (Recorder(), {"init_from": TESTS / "fixtures/format_1"}, "init_from cannot set the weights"),
     ],
 )
 def test_a_foreign_agent_that_does_not_fit_is_named(tmp_path, agent, arguments, message):

@@ -13,6 +13,7 @@ from stored_runs import DATA_SETS, RUNS, behaviour, command, serve
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
 from dopamine_lm.data.formats import read_episodes
+from dopamine_lm.errors import RunWarning
 
 # On a machine unlike the one that made them.
 pytestmark = pytest.mark.filterwarnings("ignore:The run continues validly")
@@ -72,6 +73,16 @@ def test_a_stored_tuned_model_opens_and_continues(enter):
     assert rows("run")[2]["loss"] == pytest.approx(expected["next_loss"], rel=0.05)
 
 
+@pytest.mark.full
+def test_a_stored_run_still_reads_the_last_512_tokens_of_a_prompt(enter):
+    enter("format_2_kinds/lora")
+    for _ in range(2):  # as it was stored, and as today's release saves it
+        with pytest.warns(RunWarning, match="lose their beginning, to fit in 508 tokens"):
+            (completion,) = dlm.load_policy("run")._sampler.complete(["a" * 600 + "b" * 508], 0)
+        assert len(set(completion.prompt)) == 1
+        dlm.train("run", (), "Runner.num_iterations = 2")
+
+
 def test_a_stored_sweep_is_read_and_known_to_be_finished(enter):
     enter("format_1_sweep")
     (run,) = Path().glob("runs/*/seed_0")
@@ -82,8 +93,11 @@ def test_a_stored_sweep_is_read_and_known_to_be_finished(enter):
 
 
 def assert_next_row(expected):
+    # Format 1 also drew the blank prompt of this table, so the run goes on with other completions.
+    drew_others = Path.cwd().match("format_1_kinds/tuned_on_a_table")
     for name, value in expected["next_row"].items():
-        assert rows("run")[1][name] == (value and pytest.approx(value, rel=0.05)), name
+        share = 0.5 if drew_others and name == "loss" else 0.05
+        assert rows("run")[1][name] == (value and pytest.approx(value, rel=share)), name
 
 
 @pytest.mark.parametrize("kind", [kind if kind in QUICK_KINDS else slow(kind) for kind in KINDS])

@@ -14,6 +14,7 @@ from dopamine_lm.errors import UserError, warn
 from dopamine_lm.lm.footprint import LESS_TEXT
 from dopamine_lm.lm.language_model import LanguageModel, Prefix
 from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.networks.scaling import Auto
 from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING, bucket
 from dopamine_lm.utils.seeding import derive_seed
@@ -30,14 +31,15 @@ class Decoding:
         top_k: how many of the model's likeliest tokens are the actions. None, with Lora, is the whole vocabulary.
         temperature: divides the model's own logits. 0 takes the tuned policy's likeliest token.
         beta: a token's probability is the model's times exp(beta * Q). 0 is the untuned model, or ILQL's clone.
-            None, with Lora, is the adapted model as it is.
+            'auto' is 10 for each reward unit, or 16 with twin Q-values. With Lora alone, 'auto' and None are the
+            adapted model as it is.
         stop_strings: the first of these ends a completion, and is no part of it.
     """
 
     max_new_tokens: PositiveCount = 20
     top_k: PositiveCount | None = 40
     temperature: NonNegative = 1.0
-    beta: float | None = 10.0
+    beta: float | Auto | None = "auto"
     stop_strings: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -51,7 +53,7 @@ class Request:
 
     max_new_tokens: int
     temperature: float
-    beta: float | None
+    beta: float | Auto | None
     batch_size: int
     measures: bool = True  # whether the completions need their KL and log-likelihood
     keeps_prefixes: bool = False  # for replay. The prompts must then fit in an update.

@@ -58,8 +58,10 @@ class LoraPolicy:
     def _plan(self, request: Request) -> tuple[Names, float]:
         """Returns the sets of adapters to run, and how strongly the values steer."""
         if "critic" in self._lora.tops:
-            return ("adapters", "critic"), request.beta or 0.0
-        strength = 1.0 if request.beta is None else request.beta * self._lora.kl_weight
+            return ("adapters", "critic"), self.network.tilt(request.beta)
+        strength = 1.0
+        if request.beta is not None and request.beta != "auto":
+            strength = request.beta * self._lora.price_of_a_nat(self.network.scaling.rewards.unit)
         return ("adapters", "reference") if request.measures or strength != 1 else ("adapters",), strength
 
     def _trace(self, names: Names) -> list[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import NonNegative, PositiveCount
 from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.networks.scaling import Auto
 from dopamine_lm.replay.stores import Stack
 from dopamine_lm.replay.text_states import TextState
 from dopamine_lm.replay.texts import TextCache
@@ -27,10 +28,10 @@ class TextMemory:
     Args:
         length: how many observations the network reads, each with the action that led to it.
         repeat_penalty: taken off an action's value, in choosing only, for each time that the episode has taken it
-            at the same observation and offer. A policy that does not loop never pays it.
+            at the same observation and offer. A policy that does not loop never pays it. 'auto' is 0.1 reward units.
     """
 
-    def __init__(self, length: PositiveCount = 4, repeat_penalty: NonNegative = 0.1) -> None:
+    def __init__(self, length: PositiveCount = 4, repeat_penalty: NonNegative | Auto = "auto") -> None:
         self.length, self.repeat_penalty = length, repeat_penalty
 
 

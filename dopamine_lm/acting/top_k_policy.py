@@ -50,7 +50,8 @@ class TopKPolicy:
         noise = np.zeros((rows, limit, self.decoding.top_k or 0))
         if request.temperature:
             noise[: len(batch)] = [rng.gumbel(size=noise.shape[1:]) for rng in rngs]
-        loop, state = self._start(batch, self._blank_rows(rows), noise, request.temperature, request.beta or 0.0, False)
+        tilt = self.network.tilt(request.beta)
+        loop, state = self._start(batch, self._blank_rows(rows), noise, request.temperature, tilt, False)
         for completion, record in Writer(batch, rows, self.endings, request).take_all(loop, state):
             _, action, kl, log_likelihood, *prefix = record
             require_finite_logits(log_likelihood)

@@ -147,7 +147,15 @@ AGENT_PARTS = {
     "rainbow": {"RainbowAgent", "WrappedPrioritizedReplayBuffer"},
     "implicit_quantile": {"ImplicitQuantileAgent", "RainbowAgent", "WrappedPrioritizedReplayBuffer"},
 }
-PROTOCOL = {"DQNAgent.stack_size": 4, "Runner.clip_rewards": True, "Runner.evaluation_steps": 125_000}
+PROTOCOL = {
+    "DQNAgent.stack_size": 4,
+    "DQNAgent.scale_rewards": False,
+    "DQNAgent.scale_observations": False,
+    "QLearningLoss.huber_delta": 1.0,
+    "Categorical.vmax": 10.0,
+    "Runner.clip_rewards": True,
+    "Runner.evaluation_steps": 125_000,
+}
 AGENT_DEFAULTS = {
     "dqn": {**PROTOCOL, **NETWORKS["NatureDQNNetwork"]},
     "rainbow": {

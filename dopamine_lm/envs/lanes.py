@@ -11,10 +11,10 @@ import numpy as np
 
 from dopamine_lm.envs.atari import AtariGame, AtariLanes, StepResult
 from dopamine_lm.envs.outcomes import checked_step
-from dopamine_lm.envs.spec import EnvSpec, env_name, written_version
+from dopamine_lm.envs.spec import EnvSpec, env_name, stored_spec, written_version
 from dopamine_lm.envs.time_step import TimeStep
-from dopamine_lm.envs.wrappers import mask_method, warn_of_running_statistics
-from dopamine_lm.errors import EnvironmentCrash, TurnCrash, UserError, warn
+from dopamine_lm.envs.wrappers import check_for_running_statistics, mask_method
+from dopamine_lm.errors import EnvironmentCrash, UserError, warn
 
 
 @dataclasses.dataclass
@@ -54,7 +54,7 @@ class Lanes:
         """With `writes_actions` None, the actions are written if they are text and the environment lists none."""
         self.env = create_env()
         self.spec = EnvSpec.of(self.env, _lists_no_texts(self.env) if writes_actions is None else writes_actions)
-        warn_of_running_statistics(self.env)
+        check_for_running_statistics(self.env, is_new_run=stored_spec.get() is None)
         self.episodes = [Episode(seed=0) for _ in range(count)]
         self.newest: dict[int, TimeStep] = {}  # by lane
         self.steps = 0  # summed over lanes
@@ -122,9 +122,8 @@ class Lanes:
             try:
                 outcome = next(outcomes)
             except Exception as error:
-                if self.spec.writes_actions:
-                    raise TurnCrash(f"{self._place(lane)}: step({str(action)[:200]!r}) raised {error!r}") from error
-                raise EnvironmentCrash(f"{self._place(lane)}: step raised {error!r}") from error
+                call = f"step({str(action)[:200]!r})" if self.spec.writes_actions else "step"
+                raise EnvironmentCrash(f"{self._place(lane)}: {call} raised {error!r}") from error
             time_steps[lane] = self._checked(lane, outcome)
         return time_steps
 

@@ -71,6 +71,13 @@ def shape_of(layout: Layout) -> tuple[int, ...]:
     return (sum(math.prod(shape_of(part)) for _, part in layout["parts"]),)
 
 
+def are_measured(layout: Layout) -> np.ndarray:
+    """Returns for each number of an array whether it is a measurement, and no part of a one-hot vector."""
+    if layout["kind"] == "joined":
+        return np.concatenate([are_measured(part).ravel() for _, part in layout["parts"]])
+    return np.full(shape_of(layout), layout["kind"] == "array")
+
+
 def blank_observation(layout: Layout) -> Observation:
     if layout["kind"] == "entries":
         return {name: blank_observation(entry) for name, entry in entries_of(layout).items()}

@@ -5,7 +5,9 @@ from typing import Any
 
 import gymnasium
 
-from dopamine_lm.errors import warn
+from dopamine_lm.errors import UserError, warn
+
+_CHANGE_THE_DATA = (gymnasium.ObservationWrapper, gymnasium.RewardWrapper, gymnasium.wrappers.NormalizeReward)
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
@@ -16,18 +18,22 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
     return None
 
 
-def warn_of_running_statistics(env: Any) -> None:
+def check_for_running_statistics(env: Any, is_new_run: bool) -> None:
+    """A wrapper's statistics are not saved, and evaluation has wrappers of its own."""
     for wrapper in layers_of(env):
         if not isinstance(wrapper, gymnasium.Wrapper) or not getattr(wrapper, "update_running_mean", True):
             continue
-        if any(
-            map(_holds_statistics, (wrapper, *(part for part in vars(wrapper).values() if part is not wrapper.env)))
-        ):
-            warn(
-                f"The wrapper {type(wrapper).__name__} keeps running statistics, which are not saved and which "
-                "evaluation does not share. So an evaluated or continued policy sees other observations than it "
-                "trained on, and scaled rewards are not the task's returns. Scale by constants instead."
-            )
+        holders = [wrapper, *(part for part in vars(wrapper).values() if part is not wrapper.env)]
+        if not any(map(_holds_statistics, holders)):
+            continue
+        message = (
+            f"The wrapper {type(wrapper).__name__} keeps running statistics, which are not saved and which evaluation "
+            "does not share. Leave it out: DQNAgent.scale_observations and scale_rewards, which are on by default, do "
+            "that work and keep their statistics with the policy."
+        )
+        if is_new_run and isinstance(wrapper, _CHANGE_THE_DATA):
+            raise UserError(message)
+        warn(message)  # any other wrapper may only be keeping score
 
 
 def _holds_statistics(holder: Any) -> bool:

@@ -23,6 +23,7 @@ from dopamine_lm.networks.distributions import Categorical, HLGauss, ImplicitQua
 from dopamine_lm.networks.implicit import ImplicitHead
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.networks.scaling import Auto, in_units
 from dopamine_lm.replay.windows import Batch
 
 LossOutput = tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]
@@ -33,7 +34,8 @@ class Loss(Protocol):
 
     These are optional: a parameter `step`, which gets the agent's step count as an int64 tensor; an attribute
     `window_length` with a parameter `window`, which gets that many steps as a `Window`; an attribute
-    `needs_target = False`, which saves the target network and makes `target` None; `begin_training`, as a hook has
+    `needs_target = False`, which saves the target network and makes `target` None; `learns_values = False`, if
+    the head's outputs are no returns and must not follow the rewards' scale; `begin_training`, as a hook has
     it; and `label_replay(learner, replay)`, which runs before each round of updates and returns a target for each
     slot of replay. A batch's rewards are then those targets, and its discounts 0.
     """
@@ -52,11 +54,13 @@ class QLearningLoss:
 
     Args:
         double: the online network chooses that action (van Hasselt et al. 2016).
-        huber_delta: where the loss turns from quadratic to linear. None keeps it quadratic.
+        huber_delta: where the loss turns from quadratic to linear. 'auto' is one reward unit, and None never.
         scale: multiplies each transition's loss. At 2, a quadratic loss is the squared error itself.
     """
 
-    def __init__(self, double: bool = False, huber_delta: Positive | None = 1.0, scale: Positive = 1.0) -> None:
+    def __init__(
+        self, double: bool = False, huber_delta: Positive | Auto | None = "auto", scale: Positive = 1.0
+    ) -> None:
         self._double, self._scale = double, scale
         self.huber_delta = huber_delta
 
@@ -85,15 +89,15 @@ class MunchausenLoss:
     """Soft Q-learning that adds the taken action's log-probability to the reward (Vieillard et al. 2020).
 
     Args:
-        temperature: of the target network's softmax policy, the paper's tau.
+        temperature: of the target network's softmax policy, the paper's tau. 'auto' is 0.03 reward units.
         bonus_scale: alpha. At 0 this is soft Q-learning.
-        bonus_limit: the bonus is cut at minus this before it is scaled.
+        bonus_limit: the bonus is cut at minus this before it is scaled. 'auto' is one reward unit.
     """
 
-    temperature: Positive = 0.03
+    temperature: Positive | Auto = "auto"
     bonus_scale: Fraction = 0.9
-    bonus_limit: Positive = 1.0
-    huber_delta: Positive | None = 1.0
+    bonus_limit: Positive | Auto = "auto"
+    huber_delta: Positive | Auto | None = "auto"
 
     def require_head(self, head: Any) -> None:
         if isinstance(distribution := _distribution(self, head), Categorical):
@@ -106,9 +110,11 @@ class MunchausenLoss:
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
         before, after = (target(states, fold_in(seed, 1)) for states in (batch.observations, batch.next_observations))
-        _, log_policy = soft_policy(before.q_values, batch.action_mask, self.temperature)
-        rewards = batch.rewards + self.bonus_scale * tf.maximum(select(log_policy, batch.actions), -self.bonus_limit)
-        next_policy, next_log_policy = soft_policy(after.q_values, batch.next_action_mask, self.temperature)
+        temperature = in_units(self.temperature, 0.03, now.unit)
+        bonus_limit = in_units(self.bonus_limit, 1.0, now.unit)
+        _, log_policy = soft_policy(before.q_values, batch.action_mask, temperature)
+        rewards = batch.rewards + self.bonus_scale * tf.maximum(select(log_policy, batch.actions), -bonus_limit)
+        next_policy, next_log_policy = soft_policy(after.q_values, batch.next_action_mask, temperature)
         next_values = tf.reduce_sum(next_policy[..., None] * (_returns(after) - next_log_policy[..., None]), axis=1)
         targets = rewards[:, None] + batch.discounts[:, None] * next_values
         return _output(now, regression(now, targets, batch, self.huber_delta), batch)
@@ -118,10 +124,11 @@ class MunchausenLoss:
 class SoftQLoss:
     """Regresses on the value of the best policy that pays 1 / beta for each nat of KL to a prior (Fox et al. 2016).
 
-    The prior is the language model's in generation, and elsewhere uniform over the allowed actions.
+    The prior is the language model's in generation, and elsewhere uniform over the allowed actions. A `beta` of
+    'auto' is 10 for each reward unit.
     """
 
-    def __init__(self, beta: Positive = 10.0, huber_delta: Positive | None = None) -> None:
+    def __init__(self, beta: Positive | Auto = "auto", huber_delta: Positive | None = None) -> None:
         self._beta, self.huber_delta = beta, huber_delta
 
     def require_head(self, head: Any) -> None:
@@ -131,7 +138,8 @@ class SoftQLoss:
         now = online(batch.observations, fold_in(seed, 0), training=True)
         after = target(batch.next_observations, fold_in(seed, 1))
         log_prior = tf.zeros_like(after.q_values) if after.log_prior is None else after.log_prior
-        next_values = soft_value(after.q_values, log_prior, batch.next_action_mask, self._beta)
+        beta = in_units(self._beta, 10.0, 1 / now.unit)
+        next_values = soft_value(after.q_values, log_prior, batch.next_action_mask, beta)
         targets = (batch.rewards + batch.discounts * next_values)[:, None]
         return _output(now, regression(now, targets, batch, self.huber_delta), batch)
 
@@ -181,15 +189,16 @@ def _returns(values: Values) -> tf.Tensor:
     return values.q_values[..., None] if values.quantiles is None else values.quantiles
 
 
-def regression(now: Values, targets: tf.Tensor, batch: Batch, delta: float | None) -> tf.Tensor:
-    """Returns the errors [B] of the taken actions' values against equally likely targets, [B, K]."""
+def regression(now: Values, targets: tf.Tensor, batch: Batch, delta: float | Auto | None) -> tf.Tensor:
+    """Returns the errors [B] of the taken actions' values against equally likely targets [B, K], in reward units."""
     taken, targets = select(_returns(now), batch.actions), tf.stop_gradient(targets)
     if now.sigma is not None:
         return _cross_entropy(now, gaussian_histogram(targets[:, 0], now.atoms, now.sigma), batch)
+    knee = None if delta is None else in_units(delta, 1.0, now.unit) / now.unit
     if now.quantiles is None:
-        return huber(targets - taken, delta)[:, 0]
-    assert delta is not None
-    return quantile_huber(taken, now.fractions, targets, delta)
+        return huber((targets - taken) / now.unit, knee)[:, 0]
+    assert knee is not None
+    return quantile_huber(taken / now.unit, now.fractions, targets / now.unit, knee)
 
 
 def _cross_entropy(now: Values, probabilities: tf.Tensor, batch: Batch) -> tf.Tensor:

@@ -23,6 +23,7 @@ class Objective:
     def __init__(self, loss: Loss) -> None:
         self.loss = loss
         self.needs_target = bool(getattr(loss, "needs_target", True))
+        self.learns_values = bool(getattr(loss, "learns_values", True))
         self.window_length = checked(
             "A loss's window_length", PositiveCount | None, getattr(loss, "window_length", None)
         )

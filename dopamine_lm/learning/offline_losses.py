@@ -21,6 +21,7 @@ class CloningLoss:
     """Cross-entropy on the logged action. The head's outputs are logits, which add to a language model's own."""
 
     needs_target = False
+    learns_values = False
     require_head = require_plain_values
 
     def __init__(self) -> None:
@@ -48,7 +49,8 @@ class MonteCarloLoss:
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
         taken = select(now.q_values, batch.actions)
-        errors = huber(batch.rewards - taken, None) + self._cql_weight * _cross_entropy(now.q_values, now, batch)
+        errors = huber((batch.rewards - taken) / now.unit, None)
+        errors += self._cql_weight * _cql_penalty(now.q_values, now, batch)
         return weighted(errors, taken, batch)
 
 
@@ -65,7 +67,7 @@ class CQLLoss:
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
         errors = self._q_learning.errors(now, online, target, batch, seed)
-        errors += self._cql_weight * _cross_entropy(now.q_values, now, batch)
+        errors += self._cql_weight * _cql_penalty(now.q_values, now, batch)
         return weighted(errors, select(now.q_values, batch.actions), batch)
 
 
@@ -91,14 +93,20 @@ class ImplicitQLoss:
         now = online(batch.observations, fold_in(seed, 0), training=True)
         next_values = online(batch.next_observations, fold_in(seed, 1)).state_values
         lagging = tf.minimum(*target(batch.observations, fold_in(seed, 2)).twins)
-        errors = expectile_loss(tf.stop_gradient(select(lagging, batch.actions)) - now.state_values, self._expectile)
+        advantages = tf.stop_gradient(select(lagging, batch.actions)) - now.state_values
+        errors = expectile_loss(advantages / now.unit, self._expectile)
         targets = tf.stop_gradient(batch.rewards + batch.discounts * next_values)
         for twin in now.twins:
-            penalty = self._cql_weight * _cross_entropy(twin, now, batch)
-            errors += huber(targets - select(twin, batch.actions), None) + penalty
+            penalty = self._cql_weight * _cql_penalty(twin, now, batch)
+            errors += huber((targets - select(twin, batch.actions)) / now.unit, None) + penalty
         if now.behaviour_logits is not None:
             errors += _cross_entropy(now.behaviour_logits, now, batch)
         return weighted(errors, select(tf.minimum(*now.twins), batch.actions), batch)
+
+
+def _cql_penalty(q_values: tf.Tensor, now: Values, batch: Batch) -> tf.Tensor:
+    """logsumexp(Q) - Q(logged action) in reward units, so that its weight means the same for any rewards."""
+    return _cross_entropy(q_values / now.unit, now, batch)
 
 
 def _cross_entropy(logits: tf.Tensor, now: Values, batch: Batch) -> tf.Tensor:

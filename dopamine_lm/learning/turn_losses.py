@@ -46,7 +46,7 @@ class PathConsistencyLoss:
         # The same value, with a smaller gradient where the reward fell short. V learns from every turn alike.
         advantage += tf.where(is_short, 1 - self._negative_weight, 0.0) * (tf.stop_gradient(advantage) - advantage)
         q_values = now.state_values + advantage
-        return weighted(tf.square(targets - q_values), q_values, batch)
+        return weighted(tf.square((targets - q_values) / now.unit), q_values, batch)
 
 
 @configurable()
@@ -54,6 +54,7 @@ class SupervisedLoss:
     """The cross-entropy of a completion's tokens, per token of the batch. The prompt's tokens carry no loss."""
 
     needs_target = False
+    learns_values = False
 
     def __init__(self) -> None:
         """It has no settings."""
@@ -113,7 +114,8 @@ class ILQLLoss:
         decays = np.tril(self.trace_decay ** np.abs(places[:, None] - places)).astype(np.float32)
         targets = tf.stop_gradient(tf.where(tokens != PADDING, terms, 0.0) @ decays)
         lagging = tf.stop_gradient(_taken(tf.minimum(*target(batch.observations).twins), tokens))
-        errors = _twin_errors(now, targets, self.cql_weight) + expectile_loss(lagging - values, self.expectile)
+        errors = _twin_errors(now, targets, self.cql_weight)
+        errors += expectile_loss((lagging - values) / now.unit, self.expectile)
         return _with_clone(errors, now, batch)
 
 
@@ -133,11 +135,12 @@ def refuse_cloning(loss: Any) -> None:
 
 
 def _twin_errors(now: Values, targets: tf.Tensor, cql_weight: float) -> tf.Tensor:
-    """Returns [B, T]: each twin's squared error and CQL's penalty, summed."""
+    """Returns [B, T]: each twin's squared error and CQL's penalty, in reward units and summed."""
     errors = []
     for twin in now.twins:
         taken = _taken(twin, now.features.tokens)
-        errors.append(huber(targets - taken, None) + cql_weight * (tf.reduce_logsumexp(twin, axis=-1) - taken))
+        penalty = tf.reduce_logsumexp(twin / now.unit, axis=-1) - taken / now.unit
+        errors.append(huber((targets - taken) / now.unit, None) + cql_weight * penalty)
     return tf.add_n(errors)
 
 

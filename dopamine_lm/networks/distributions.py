@@ -10,6 +10,9 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
+from dopamine_lm.networks.scaling import Auto
+
+_UNSCALED_VMAX = 10.0  # the paper's, for clipped rewards
 
 
 class Values(NamedTuple):
@@ -26,6 +29,7 @@ class Values(NamedTuple):
     behaviour_logits: tf.Tensor | None = None  # [B, A]
     features: Any = None  # [B, F], the head's input, for auxiliary losses
     sigma: tf.Tensor | None = None  # from HLGauss: the deviation by which a target is spread over the atoms
+    unit: Any = 1.0  # the size of a typical reward, in which our losses measure their errors
 
 
 def require_finite(q_values: np.ndarray) -> None:
@@ -37,21 +41,49 @@ def require_finite(q_values: np.ndarray) -> None:
         )
 
 
+class Atoms:
+    """A distribution over evenly spaced returns. An end of their range that the user has not bound follows the data."""
+
+    def __init__(self, need: str, width: int, vmin: float | None, vmax: float | Auto) -> None:
+        self.width = width
+        self._vmin = vmin
+        self._vmax = vmax
+        low, high = self.range(-_UNSCALED_VMAX, _UNSCALED_VMAX)
+        if width < 2 or (vmax != "auto" and low >= high):
+            raise UserError(f"{need} and vmin below vmax, not {width} from {low} to {high}.")
+
+    def range(self, lowest: Any, highest: Any) -> tuple[Any, Any]:
+        """Returns the atoms' ends, given those that would hold the returns."""
+        if self._vmax != "auto":
+            return -self._vmax if self._vmin is None else self._vmin, self._vmax
+        return lowest if self._vmin is None else self._vmin, highest
+
+    def values(self, logits: tf.Tensor, lowest: Any = -_UNSCALED_VMAX, highest: Any = _UNSCALED_VMAX) -> Values:
+        low, high = self.range(lowest, highest)
+        if tf.is_tensor(high):  # the returns so far may all lie below a bound vmin
+            high = tf.where(high > low, high, low + highest - lowest)
+        atoms, sigma = self._spaced(low, high)
+        atoms = tf.cast(atoms, tf.float32)
+        return Values(tf.reduce_sum(tf.nn.softmax(logits) * atoms, axis=-1), logits, atoms, sigma=sigma)
+
+    def _spaced(self, low: Any, high: Any) -> tuple[Any, Any]:
+        """Returns the atoms, and the deviation by which a target is spread over them, if it is."""
+        raise NotImplementedError
+
+
 @configurable()
-class Categorical:
+class Categorical(Atoms):
     """C51 (Bellemare et al. 2017): a distribution over `num_atoms` returns from `vmin` (or -vmax) to `vmax`."""
 
-    def __init__(self, num_atoms: PositiveCount = 51, vmin: float | None = None, vmax: float = 10.0) -> None:
-        self.width, vmin = num_atoms, _lowest("Categorical needs 2 or more atoms", num_atoms, vmin, vmax)
-        self._atoms = np.linspace(vmin, vmax, num_atoms, dtype=np.float32)
+    def __init__(self, num_atoms: PositiveCount = 51, vmin: float | None = None, vmax: float | Auto = "auto") -> None:
+        super().__init__("Categorical needs 2 or more atoms", num_atoms, vmin, vmax)
 
-    def values(self, logits: tf.Tensor) -> Values:
-        atoms = tf.constant(self._atoms)
-        return Values(tf.reduce_sum(tf.nn.softmax(logits) * atoms, axis=-1), logits, atoms)
+    def _spaced(self, low: Any, high: Any) -> tuple[Any, None]:
+        return low + (high - low) / (self.width - 1) * np.arange(self.width, dtype=float), None
 
 
 @configurable()
-class HLGauss:
+class HLGauss(Atoms):
     """Learns the mean return by classification (Farebrother et al. 2024), over equal bins from `vmin` to `vmax`.
 
     Args:
@@ -59,16 +91,19 @@ class HLGauss:
     """
 
     def __init__(
-        self, num_bins: PositiveCount = 51, vmin: float | None = None, vmax: float = 10.0, smoothing: Positive = 0.75
+        self,
+        num_bins: PositiveCount = 51,
+        vmin: float | None = None,
+        vmax: float | Auto = "auto",
+        smoothing: Positive = 0.75,
     ) -> None:
-        vmin = _lowest("HLGauss needs 2 or more bins", num_bins, vmin, vmax)
-        self.width, bin_width = num_bins, (vmax - vmin) / num_bins
-        self._centres = (vmin + bin_width * (np.arange(num_bins) + 0.5)).astype(np.float32)
-        self._sigma = smoothing * bin_width
+        super().__init__("HLGauss needs 2 or more bins", num_bins, vmin, vmax)
+        self._smoothing = smoothing
 
-    def values(self, logits: tf.Tensor) -> Values:
-        centres, sigma = tf.constant(self._centres), tf.constant(self._sigma)
-        return Values(tf.reduce_sum(tf.nn.softmax(logits) * centres, axis=-1), logits, centres, sigma=sigma)
+    def _spaced(self, low: Any, high: Any) -> tuple[Any, tf.Tensor]:
+        bin_width = (high - low) / self.width
+        centres = low + bin_width * (np.arange(self.width) + 0.5)
+        return centres, tf.convert_to_tensor(self._smoothing * bin_width)
 
 
 @configurable()
@@ -110,13 +145,6 @@ class ImplicitQuantiles:
 
     def cosines(self, fractions: tf.Tensor) -> tf.Tensor:
         return tf.cos(fractions[..., None] * (np.arange(1, self.embedding_size + 1, dtype=np.float32) * math.pi))
-
-
-def _lowest(need: str, count: int, vmin: float | None, vmax: float) -> float:
-    vmin = -vmax if vmin is None else vmin
-    if count < 2 or vmin >= vmax:
-        raise UserError(f"{need} and vmin below vmax, not {count} from {vmin} to {vmax}.")
-    return vmin
 
 
 def _midpoints(batch_size: int, count: int) -> tf.Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.convolution import convolve, in_slices
@@ -74,8 +75,8 @@ class MLP(keras.layers.Layer):
         super().__init__()
         if not all(len(pair) == 2 and pair[0] < pair[1] for pair in input_bounds):
             raise UserError(f"MLP.input_bounds must hold pairs (low, high) with low below high, not {input_bounds}.")
-        if (layer_norm or spectral_norm) and not hidden_sizes:
-            raise UserError("MLP.layer_norm and spectral_norm have nothing to normalize: MLP.hidden_sizes is empty.")
+        if not hidden_sizes:  # a method's config may ask for a norm where a task's has no layer for it
+            report_ignored("MLP", ["layer_norm", "spectral_norm"], "MLP.hidden_sizes is empty")
         self.bounds = np.array(input_bounds, np.float32)
         dense = [keras.layers.Dense(size, kernel_initializer=kernel_initializer()) for size in hidden_sizes]
         self.hidden = [SpectralNorm(layer) for layer in dense] if spectral_norm else dense

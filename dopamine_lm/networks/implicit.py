@@ -22,7 +22,10 @@ class ImplicitHead(keras.layers.Layer):
 
     Args:
         beta: how far the Q-values may move the policy from the data's. None drops the clone, and acts on Q alone.
+            It counts Q in reward units, so it means the same for any rewards.
     """
+
+    automatic_beta = 16.0  # on tokens
 
     def __init__(self, num_actions: int, make_head: Callable[[int], Any] = QHead, beta: Positive | None = 16.0) -> None:
         super().__init__(autocast=False)

@@ -20,6 +20,7 @@ from dopamine_lm.lm.causal_model import Weights, positions_of
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.lm.prefix_cache import CachedBlocks, states_of
 from dopamine_lm.networks.distributions import Values
+from dopamine_lm.networks.scaling import Auto, in_units
 from dopamine_lm.replay.turns import EncodedTurn, Turn, blank_turn
 from dopamine_lm.utils.padding import PADDING
 
@@ -35,6 +36,7 @@ class TurnScores(NamedTuple):
     lengths: tf.Tensor  # [B], of the completions
     tokens: Any = None  # [B, T], the completions, padded on the right
     critic_states: Any = ()  # [B, T, W], before each of those tokens, with a critic. Keras 3.10 cannot pass on a None.
+    unit: Any = 1.0  # of rewards. The advantage is in the user's units, and a head puts out reward units.
 
 
 @configurable("model", "jit_compile", "has_critic")
@@ -44,8 +46,10 @@ class Lora(keras.layers.Layer):
     Args:
         has_critic: whether a second set of adapters learns values, so that they do not disturb the policy's.
         blocks: how many of the top blocks adapt. None is 4, or all of a smaller model.
-        kl_weight: training maximizes the reward minus this times the KL to the reference.
+        kl_weight: training maximizes the reward minus this times the KL to the reference. 'auto' is 0.01 reward units.
     """
+
+    takes_unit = True
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class Lora(keras.layers.Layer):
         has_critic: bool,
         rank: PositiveCount = 8,
         blocks: PositiveCount | Literal["all"] | None = None,
-        kl_weight: Positive = 0.01,
+        kl_weight: Positive | Auto = "auto",
     ) -> None:
         super().__init__(autocast=False)
         self.backbone: Any = model.backbone
@@ -112,14 +116,20 @@ class Lora(keras.layers.Layer):
         log_reference = self._traced_log_probability(last[None, np.maximum(blank.places - 1, 0)], written[None])
         return blank._replace(prompt_state=last[start - 1].copy(), log_reference=log_reference.numpy()[0])
 
-    def call(self, turns: EncodedTurn) -> TurnScores:
+    def price_of_a_nat(self, unit: Any) -> Any:
+        return in_units(self.kl_weight, 0.01, unit)
+
+    def call(self, turns: EncodedTurn, unit: Any = 1.0) -> TurnScores:
         is_written = turns.places != PADDING
         written = tf.where(is_written, tf.gather(turns.tokens, tf.maximum(turns.places, 0), batch_dims=1), PADDING)
         states = {name: self._states_before_tokens(turns, name) for name in self._sets}
         log_policy = self._log_probability(states["adapters"], written)
-        advantage = self.kl_weight * (log_policy - turns.log_reference)
+        advantage = self.price_of_a_nat(unit) * (log_policy - turns.log_reference)
         lengths = tf.reduce_sum(tf.cast(is_written, tf.float32), axis=1)
-        return TurnScores(turns.prompt_state, advantage, log_policy, lengths, written, states.get("critic", ()))
+        critic_states = states.get("critic", ())
+        return TurnScores(
+            turns.prompt_state, advantage, log_policy, lengths, written, critic_states, tf.convert_to_tensor(unit)
+        )
 
     def _states_before_tokens(self, turns: EncodedTurn, name: str) -> tf.Tensor:
         model = self.backbone.model  # its blocks are not compiled one by one, because an update is compiled whole
@@ -161,7 +171,7 @@ class TurnHead(keras.layers.Layer):
         if self.hidden:
             features = tf.concat([features, self.hidden(features)], axis=1)
         value = self.state_value(features)
-        return Values(value + scores.advantage[:, None], state_values=value[:, 0])
+        return Values(value + scores.advantage[:, None] / scores.unit, state_values=value[:, 0])
 
 
 def saved_adapters(policy: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:

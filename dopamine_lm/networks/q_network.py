@@ -1,29 +1,35 @@
 """A Q-network is an encoder and a head. This module also states what each of them must do."""
 
+import functools
 import inspect
 import types
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.config.parts import expose_signatures
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, warn
+from dopamine_lm.networks import probing
 from dopamine_lm.networks.combiner import Combiner
-from dopamine_lm.networks.distributions import Values
+from dopamine_lm.networks.distributions import Atoms, Values
+from dopamine_lm.networks.scaling import Auto, Scaling
+from dopamine_lm.networks.variables import Held, is_built_in
 from dopamine_lm.utils.padding import PADDING
 from dopamine_lm.utils.scope import building
 from dopamine_lm.utils.seeding import derive_seed, seeded
+
+_AUTOMATIC_BETA = 10.0
 
 
 class Encoder(Protocol):
     """A Keras 3 layer that can be made without arguments.
 
-    It may also have `backbone_variables`, a dict of `tf.Variable` by name that Keras 3 does not track
-    (those of a Hugging Face model). They are trained, copied to the target network and saved.
+    A `tf.Variable` or a tf_keras layer in its attributes, such as a Hugging Face model, is trained, copied to the
+    target network and saved like its own weights. To choose among those, give it `backbone_variables`, a dict by name.
     """
 
     def call(self, observations: tf.Tensor) -> tf.Tensor:
@@ -70,6 +76,11 @@ class QNetwork:
         core: Callable[[], Any] | None = None,
     ) -> None:
         self._num_actions, self._preprocess, self._seed = num_actions, preprocess, seed
+        self._new = functools.partial(QNetwork, encoder, head, num_actions, preprocess, core=core)
+        self.scaling = Scaling()
+        self.is_copy = False
+        self._value_fields: tuple[str, ...] = ("q_values", "quantiles", "twins", "state_values")
+        self._untracked: list[Held] = []
         expose_signatures(keras.layers.Layer)  # Keras 3 fails on a layer under @gin.configurable otherwise
         with building():
             with seeded(derive_seed(seed, "encoder")):
@@ -87,13 +98,60 @@ class QNetwork:
             )
 
     def build(self, example_states: Any) -> None:
+        self._example = example_states
+        states = tf.nest.map_structure(tf.constant, example_states)
         with building(), seeded(derive_seed(self._seed, "weights")), warnings.catch_warnings():
             # Keras first tries a symbolic call, and warns if that fails. The real call here shows any real fault.
             warnings.filterwarnings("ignore", "`build\\(\\)` was called on layer|Layer .* looks like it has unbuilt")
-            self(tf.nest.map_structure(tf.constant, example_states))
+            self._outputs(states, None, False)
+            if not is_built_in(self.head):
+                self._value_fields = probing.value_outputs(lambda: self._outputs(states, None, False))
+            if not all(map(is_built_in, [*self.encoders, self.head])):
+                self._untracked = probing.untracked_variables(
+                    [self.encoder, self.head],
+                    self.variables.values(),
+                    lambda: self._outputs(states, None, True),
+                    warns=not any(hasattr(each, "backbone_variables") for each in self.encoders),
+                )
+
+    def twin(self, seed: int) -> "QNetwork":
+        """Returns a network of the same layers and scaling, with weights of its own."""
+        twin = self._new(seed)
+        twin.scaling = self.scaling
+        twin.build(self._example)
+        if set(map(id, self.trainable_variables)) & set(map(id, twin.trainable_variables)):
+            warn(
+                f"Each {type(self.encoder).__name__} or {type(self.head).__name__} gets the same variables, so the "
+                "target network does not lag in those. Make them in `__init__`, or freeze them."
+            )
+        return twin
+
+    def copy(self) -> "QNetwork":
+        """Returns a copy that never trains. A part that holds it saves it."""
+        copy = self.twin(self._seed)
+        copy.assign(self)
+        copy.is_copy = True
+        return copy
+
+    def __deepcopy__(self, memo: Any) -> "QNetwork":
+        return self.copy()
+
+    def assign(self, source: "QNetwork") -> None:
+        """Takes the weights of another copy of this network."""
+        for variable, value in zip(self.variables.values(), source.variables.values(), strict=True):
+            variable.assign(value)
 
     def __call__(self, states: Any, seed: tf.Tensor | None = None, training: bool = False) -> Values:
         """Evaluates a batch of states. Without a seed, no noise is added and no fraction is drawn."""
+        fields = self._outputs(states, seed, training)
+        if self.scaling.rewards.is_applied:
+            fields |= self._in_users_units(fields)
+        if fields.keys() <= set(Values._fields):
+            return Values(**fields)
+        return cast(Values, types.SimpleNamespace(**{**Values._field_defaults, **fields}))
+
+    def _outputs(self, states: Any, seed: tf.Tensor | None, training: bool) -> dict[str, Any]:
+        """Returns the encoder's features and all that the head puts out, by name."""
         actions, width = {}, self._num_actions
         if self._preprocess and self.core:
             steps = tf.nest.map_structure(
@@ -102,7 +160,10 @@ class QNetwork:
             features = encoded(self.encoder, self._preprocess(steps), training)
             features = self.core(features, states["hidden"], states["previous_action"])
         elif self._preprocess:
-            features = encoded(self.encoder, self._preprocess(states), training)
+            extras = {}
+            if getattr(self.encoder, "takes_unit", False) and self.scaling.rewards.is_applied:
+                extras["unit"] = self.scaling.rewards.tensors()[0]
+            features = encoded(self.encoder, self._preprocess(states), training, **extras)
         else:
             assert self.combiner is not None
             tables = [encoded(self.encoder, table, training) for table in (states.texts, states.action_texts)]
@@ -110,10 +171,12 @@ class QNetwork:
             actions = {"pairs": pairs, "offered": tf.broadcast_to(states.offer != PADDING, pairs.shape[:2])}
             width = pairs.shape[1]
         output = self.head(features, *[seed][: self._head_takes_seed], training=training, **actions)
-        return output._replace(features=features) if type(output) is Values else self._values(output, features, width)
+        if type(output) is Values:
+            return output._asdict() | {"features": features}
+        return {"features": features, **self._fields_of(output, width)}
 
-    def _values(self, output: Any, features: tf.Tensor, width: int) -> Any:
-        """Gives the output of a user's head all the fields of `Values`, beside its own."""
+    def _fields_of(self, output: Any, width: int) -> dict[str, Any]:
+        """Checks the output of a user's head."""
         fields = {"q_values": output} if tf.is_tensor(output) else output
         if not isinstance(fields, dict):
             fields = output._asdict() if hasattr(output, "_asdict") else getattr(output, "__dict__", {})
@@ -123,7 +186,17 @@ class QNetwork:
                 f"The head {type(self.head).__name__} must return Q-values of the shape [batch, {width}], or a dict "
                 f"that has them as 'q_values'. It returned {shapes}."
             )
-        return types.SimpleNamespace(**{**Values._field_defaults, "features": features, **fields})
+        return fields
+
+    def _in_users_units(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Returns the fields that change as the head's values are scaled to the rewards."""
+        unit, centre, lowest, highest = self.scaling.rewards.tensors()
+        distribution = getattr(self.head, "distribution", None)
+        if isinstance(distribution, Atoms):
+            values = distribution.values(fields["logits"], lowest, highest)
+            return {"unit": unit, "q_values": values.q_values, "atoms": values.atoms, "sigma": values.sigma}
+        outputs = {name: fields[name] for name in self._value_fields if fields.get(name) is not None}
+        return {"unit": unit, **tf.nest.map_structure(lambda each: centre + unit * each, outputs)}
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -138,11 +211,13 @@ class QNetwork:
             for role, layer in layers.items()
             for index, variable in enumerate(layer.variables)
         }
-        return encoder | backbone | named
+        untracked = {f"untracked/{index}": each.variable for index, each in enumerate(self._untracked)}
+        return encoder | backbone | named | untracked
 
     @property
     def trainable_variables(self) -> list[Any]:
-        return [variable for variable in self.variables.values() if variable.trainable]
+        frozen = {id(each.variable) for each in self._untracked if not each.trains}
+        return [variable for variable in self.variables.values() if variable.trainable and id(variable) not in frozen]
 
     @property
     def computes_in_float16(self) -> bool:
@@ -154,8 +229,15 @@ class QNetwork:
         has_entries = is_built_in(self.encoder) and hasattr(self.encoder, "entries")
         return list(self.encoder.entries.values()) if has_entries else [self.encoder]
 
+    def tilt(self, beta: float | Auto | None) -> float:
+        """Returns the factor on the head's own outputs, which are in reward units, that gives exp(beta * Q)."""
+        if beta == "auto":
+            return getattr(self.head, "automatic_beta", _AUTOMATIC_BETA)
+        return (beta or 0.0) * self.scaling.rewards.unit
+
     def weights(self) -> dict[str, np.ndarray]:
-        return {name: np.array(variable.numpy()) for name, variable in self.variables.items()}
+        """Returns the whole policy: the variables, and the statistics by which it scales."""
+        return {name: np.array(variable.numpy()) for name, variable in self.variables.items()} | self.scaling.weights()
 
     def load_matching(self, weights: Mapping[str, np.ndarray]) -> tuple[list[str], list[str]]:
         """Takes each weight whose name and shape fit. Returns the variables that got none, and the unused weights."""
@@ -165,6 +247,8 @@ class QNetwork:
                 variable.assign(unused.pop(name))
             else:
                 unmatched.append(name)
+        for name in self.scaling.load(weights):
+            del unused[name]
         return unmatched, sorted(unused)
 
     def load(self, weights: Mapping[str, np.ndarray]) -> None:
@@ -174,10 +258,6 @@ class QNetwork:
                 f"The saved weights do not fit the configured network: {', '.join(misfits[:5])} "
                 "are missing, left over or of another shape."
             )
-
-
-def is_built_in(layer: Any) -> bool:
-    return type(layer).__module__.startswith("dopamine_lm.")
 
 
 def make_layer(setting: str, factory: Callable[..., Any], *arguments: Any) -> Any:

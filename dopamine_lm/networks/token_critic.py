@@ -24,6 +24,8 @@ class TokenCritic(keras.layers.Layer):
             (Fujimoto et al. 2019). The Q-values of tokens that the data lacks are arbitrary.
     """
 
+    automatic_beta = 16.0
+
     def __init__(
         self, num_actions: int, model: LanguageModel, hidden_size: PositiveCount = 256, min_probability: Decay = 0.01
     ) -> None:

@@ -6,7 +6,7 @@ have all happened or their episode has ended. Rows never change, so a checkpoint
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,15 @@ _BYTES_PER_ROW = 32  # beside the observation and its mask
 class _OpenEpisode:
     newest: int  # the slot of its last observation
     waiting: list[int]  # the slots of the steps whose windows are not complete yet
+
+
+class Steps(NamedTuple):
+    """Rows of the `steps` ring, oldest first."""
+
+    slots: np.ndarray
+    previous: np.ndarray  # the slot of the observation before, or the capacity where an episode begins
+    rewards: np.ndarray
+    terminals: np.ndarray
 
 
 class Replay:
@@ -117,6 +126,24 @@ class Replay:
         seen, steps, valid = (np.moveaxis(array, 0, -2) for array in (seen, steps, valid))
         rewards, terminals = self._rewards.take(steps) * valid, self._terminals.take(steps) & valid
         return Window(self._states(seen), self._masks(seen), self._actions.take(steps), rewards, terminals, valid)
+
+    def steps(self, rows: range) -> Steps:
+        slots = np.arange(rows.start, rows.stop) % self.capacity
+        return Steps(slots, self._previous[slots], self._rewards[slots], self._terminals[slots])
+
+    def largest_reward(self, rows: range) -> float:
+        return float(abs(self._rewards.take(np.arange(rows.start, rows.stop) % self.capacity)).max())
+
+    def observations(self, slots: np.ndarray, path: tuple[str, ...]) -> np.ndarray:
+        """Returns the array at this path in each of these observations."""
+        store: Any = self._store
+        for name in path:
+            store = store.entry(name)
+        return store.take(slots)
+
+    def newest_slots(self) -> set[int]:
+        """Returns the slot of each lane's newest observation."""
+        return {episode.newest for episode in self._lanes}
 
     def following(self, slots: np.ndarray) -> np.ndarray:
         """Returns, for each of these windows, the index of the one that begins a step later in its episode, or -1."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Fraction
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, warn
 from dopamine_lm.replay.sum_tree import SumTree
 
 _SMALLEST_ERROR = 1e-10  # keeps every transition reachable, and its weight finite
@@ -55,6 +55,7 @@ class RolloutSampler:
 
     def __init__(self) -> None:
         self._rollout, self._undealt = range(0), np.zeros(0, np.int64)
+        self.skips_overwritten = False  # a server sets it, because episodes that clients abandon take up rows too
 
     def allocate(self, capacity: int) -> None:
         self._capacity = capacity
@@ -64,10 +65,14 @@ class RolloutSampler:
         if live.stop > self._rollout.stop:
             self._rollout, self._undealt = range(self._rollout.stop, live.stop), self._undealt[:0]
         if self._rollout.start < live.start:
-            raise UserError(
-                f"DQNAgent.replay_capacity, {self._capacity:,}, cannot hold a rollout of {len(self._rollout):,} steps. "
-                "Make it more than twice DQNAgent.update_period plus min_replay_history."
-            )
+            if not self.skips_overwritten:
+                raise UserError(
+                    f"DQNAgent.replay_capacity, {self._capacity:,}, cannot hold a rollout of {len(self._rollout):,} "
+                    "steps. Make it more than twice DQNAgent.update_period plus min_replay_history."
+                )
+            warn("Steps of a rollout were overwritten before they were learned from. Raise DQNAgent.replay_capacity.")
+            self._rollout = live
+            self._undealt = self._undealt[:0]
         return np.arange(self._rollout.start, self._rollout.stop) % self._capacity
 
     def sample(self, live: range, shape: tuple[int, int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

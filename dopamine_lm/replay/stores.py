@@ -120,6 +120,9 @@ class DictStore:
         self._stores = stores
         self.blank = {name: store.blank for name, store in stores.items()}
 
+    def entry(self, name: str) -> Store:
+        return self._stores[name]
+
     def batch(self, stacks: Sequence[Stack]) -> dict[str, Any]:
         return {
             name: store.batch([[frame[name] for frame in stack] for stack in stacks])

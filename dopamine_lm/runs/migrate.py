@@ -17,6 +17,7 @@ from dopamine_lm.config.settings import Settings
 from dopamine_lm.errors import warn
 from dopamine_lm.runs import bundles
 from dopamine_lm.runs.checkpoint import FORMAT_VERSION, Checkpoint, Chunks, oldest_first
+from dopamine_lm.utils.padding import PADDING
 
 Manifest = dict[str, Any]
 State = dict[str, Any]
@@ -25,6 +26,13 @@ Weights = dict[str, np.ndarray]
 # A run that began in one of these formats, or before it, keeps these settings: our defaults and configs have moved on.
 _INHERITED = {
     1: ("create_environment.kwargs", "DQNAgent.encoder", "DQNAgent.image_format", ".ema_overwrite_frequency"),
+    2: (
+        *("DQNAgent.scale_rewards", "DQNAgent.scale_observations"),
+        *("QLearningLoss.huber_delta", "Categorical.vmax", "HLGauss.vmax", "TextMemory.repeat_penalty"),
+        *("MunchausenLoss.temperature", "MunchausenLoss.bonus_limit", "MunchausenLoss.huber_delta"),
+        *("SoftQLoss.beta", "Decoding.beta", "Lora.kl_weight", "MLP.layer_norm", "CQLLoss.cql_weight"),
+        *("Truncation.default_length", "Truncation.keeps_opening", "LlamaTokenizer.as_saved"),
+    ),
 }
 _NEVER = 2**31 - 1  # a period that no run reaches
 
@@ -38,8 +46,12 @@ def inherited(stored: Settings, began_in: int) -> Settings:
 def settings(stored: Settings, began_in: int) -> Settings:
     """Adds the settings that say what the run's release did without being told."""
     added: Settings = {}
+    if began_in <= 2 and "DQNAgent.gamma" in stored:
+        added |= {"DQNAgent.scale_rewards": "False", "DQNAgent.scale_observations": "False"}
     if began_in == 1:
         added |= _default_encoder(stored) | _raw_atari(stored) | _idle_averages(stored)
+    if began_in <= 2:
+        added |= _short_texts(stored)
     return stored | added
 
 
@@ -66,6 +78,8 @@ def weights(stored: Mapping[str, np.ndarray], manifest: Mapping[str, Any], netwo
             by_path = "/".join(["head", *variable.path.split("/")[-2:]])  # as format 1 named a user's head's
             if by_path in migrated:
                 migrated[name] = migrated.pop(by_path)
+        if name.startswith("untracked/"):  # it was neither trained nor saved
+            migrated[name] = variable.numpy()
     return migrated
 
 
@@ -94,7 +108,8 @@ class _OldCheckpoint(Checkpoint):
         return weights(super().policy(), self.manifest, self.agent.task.network)
 
     def training(self) -> State:
-        state: State = {"untuned": {}, "stopped_under": None, "samples": [0, 0]} | super().training()
+        state: State = {"untuned": {}, "stopped_under": None, "samples": [0, 0], "health": {"values": None, "said": []}}
+        state |= super().training()
         if "agent" not in state:  # the user's own agent saved itself
             return state
         state["collector"].setdefault("tally", {})
@@ -107,7 +122,11 @@ class _OldCheckpoint(Checkpoint):
         return state
 
     def replay_chunks(self) -> Chunks:
-        return self._replay[1]
+        chunks = self._replay[1]
+        blank = self.agent.task.new_store().blank
+        if "Decoding.top_k" in self.manifest["settings"] and isinstance(blank, dict):
+            return {name: functools.partial(_with_prompts_as, blank, read) for name, read in chunks.items()}
+        return chunks
 
     @functools.cached_property
     def _replay(self) -> tuple[State, Chunks]:
@@ -137,12 +156,29 @@ class _OldCheckpoint(Checkpoint):
         if "parts" not in stored:  # format 1 saved one part, and only the memories of text games
             state["parts"]["exploration"]["own"] = bundles.encode(stored.get("repeats") or [], "repeats")
             state["memories"] = stored.get("memories") or [None] * len(stored["replay"]["lanes"])
+        for role, part in fresh["parts"].items():
+            own = state["parts"][role]
+            own["variables"] = _among(own["variables"], part["variables"])
         if fresh["learner"]["target"]:
             learner["target"] = weights(learner["target"] or self.policy(), self.manifest, self.agent.task.network)
         if len(learner["optimizer"]) < len(fresh["learner"]["optimizer"]):
             warn("This run has variables that its release did not train. They now do, and the optimizer starts afresh.")
             learner["optimizer"] = fresh["learner"]["optimizer"]
         return state
+
+
+def _among(stored: list[np.ndarray], fresh: list[np.ndarray]) -> list[np.ndarray]:
+    """Today we find more of a part's variables, in the same order. Those that were not saved keep their first value."""
+    waiting = list(stored)
+    merged = [waiting.pop(0) if waiting and waiting[0].shape == each.shape else each for each in fresh]
+    return stored if waiting else merged
+
+
+def _short_texts(stored: Settings) -> Settings:
+    """Up to format 2, a model read 512 tokens, lost a longer text's beginning, and took tokenizer.json as it was."""
+    if not any(name.endswith(".model_name") for name in stored):
+        return {}
+    return {"Truncation.default_length": "512", "Truncation.keeps_opening": "False", "LlamaTokenizer.as_saved": "True"}
 
 
 def _default_encoder(stored: Settings) -> Settings:
@@ -177,6 +213,17 @@ def _with_entries(read: Any, sizes: list[int]) -> dict[str, Any]:
     chunk = read()
     if "rows" in chunk:
         chunk["entries"] = [{"rows": rows} for rows in np.split(chunk.pop("rows"), np.cumsum(sizes), axis=1)]
+    return chunk
+
+
+def _with_prompts_as(blank: dict[str, np.ndarray], read: Any) -> dict[str, Any]:
+    """With trainable layers, a state's last entry is its prompt, padded to the longest that its release read."""
+    chunk = read()
+    if "entries" in chunk:
+        prompts = chunk["entries"][-1]["rows"]
+        length = len(blank["context"])
+        padded = np.pad(prompts, [(0, 0), (length, 0)], constant_values=PADDING)
+        chunk["entries"][-1] = {"rows": padded[:, -length:]}
     return chunk
 
 

@@ -36,6 +36,10 @@ def control_task(spec: EnvSpec, settings: TaskSettings, seed: int, core: Callabl
 
     leaves = getattr(reader, "entries", {None: reader})
     texts = {name: leaf.cache for name, leaf in leaves.items() if isinstance(leaf, TextEntry)}
+    for name, leaf in leaves.items():
+        if isinstance(leaf, ArrayEntry) and leaf.scale:
+            path = ("observation",) if core else ()  # a recurrent state holds more
+            network.scaling.observations[path if name is None else (*path, name)] = leaf.scale
     blanks = [leaf.new_store().blank for leaf in leaves.values() if isinstance(leaf, ArrayEntry)]
     if not any(blank.ndim == 3 for blank in blanks):
         report_ignored("DQNAgent", ["image_format"], "the observations hold no image with channels")
@@ -102,13 +106,14 @@ class _OneVector:
 
 def _reader_and_encoder(spec: EnvSpec, settings: TaskSettings) -> tuple[Any, Callable[[], Any]]:
     encoder, kind = settings.encoder, getattr(settings.encoder, "func", settings.encoder)
+    reading = (settings.image_format, settings.scale_observations)
     if spec.layout["kind"] != "entries":
         if _is_one_of(kind, DictEncoder):
             raise UserError("DictEncoder needs a Dict or Tuple with an image or a text. Set DQNAgent.encoder = None.")
-        entry = entry_for(spec.layout, settings.image_format)
+        entry = entry_for(spec.layout, *reading)
         return entry, encoder or entry.default_encoder
 
-    entries = {name: entry_for(each, settings.image_format) for name, each in entries_of(spec.layout).items()}
+    entries = {name: entry_for(each, *reading) for name, each in entries_of(spec.layout).items()}
     defaults: dict[str, Any] = {name: entry.default_encoder for name, entry in entries.items()}
     if encoder is None or _is_one_of(kind, DictEncoder):
         return _EachEntry(entries), functools.partial(encoder or DictEncoder, defaults)

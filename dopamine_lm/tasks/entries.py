@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dopamine_lm.envs.observations import SMALLEST_SCREEN, Layout, blank_observation, is_image
+from dopamine_lm.envs.observations import SMALLEST_SCREEN, Layout, are_measured, blank_observation, is_image
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.networks.cross import CrossEncoder
 from dopamine_lm.networks.encoders import MLP, NatureCNN, stack_last
 from dopamine_lm.networks.q_network import TextEncoder, is_built_in
+from dopamine_lm.networks.scaling import ObservationScale
 from dopamine_lm.networks.small_cnn import SmallCNN
 from dopamine_lm.networks.transformer import TransformerEncoder
 from dopamine_lm.replay.stores import Store, array_store
@@ -39,12 +40,15 @@ class TextEntry:
 
 
 class ArrayEntry:
-    """Our own encoders get images with their channels last, and a board scaled from its bounds to [0, 1].
+    """Our own encoders get images with their channels last, and a board scaled from its bounds to [0, 1], and
+    floats standardized.
 
     A user's encoder gets an array as the environment gave it, unless `image_format` says that its channels are first.
     """
 
-    def __init__(self, layout: Layout, image_format: str | None) -> None:
+    def __init__(self, layout: Layout, image_format: str | None, scales: bool = False) -> None:
+        self.scale: ObservationScale | None = None
+        self._scales = scales
         self.is_image = is_image(layout)
         self._layout, self._image_format = layout, image_format
         self._blank = np.asarray(blank_observation(layout))
@@ -80,6 +84,8 @@ class ArrayEntry:
             )
         if is_built_in(encoder) and not self._categories and self._layout.get("bounds") != [0, 255]:
             self._bounds = self._layout.get("bounds")
+        if (has_units := self._numbers_with_units(encoder)).any():
+            self.scale = ObservationScale(has_units, self._scales)
 
     def encode(self, array: np.ndarray) -> np.ndarray:
         array = self._channels_last(array)
@@ -100,7 +106,17 @@ class ArrayEntry:
         if self._bounds:
             low, high = self._bounds
             states = (tf.cast(states, tf.float32) - low) / max(high - low, 1)
-        return stack_last(states)
+        return stack_last(self.scale(states) if self.scale else states)
+
+    def _numbers_with_units(self, encoder: Any) -> np.ndarray:
+        """An MLP's are each on their own, and an image's are its channels. Pixels and symbols have none."""
+        is_board = self._layout.get("grid") and self.default_encoder is SmallCNN
+        if not is_built_in(encoder) or self._blank.dtype == np.uint8 or is_board or self._categories:
+            return np.array(False)
+        shape = self._channels_last(self._blank).shape
+        if not isinstance(encoder, MLP):
+            return np.ones(shape[2:], bool)
+        return np.array(False) if len(encoder.bounds) else are_measured(self._layout).reshape(shape)
 
     def _has_channels_first(self) -> bool:
         if self._blank.ndim == 4:  # a stack of colour images, as Gymnasium makes it
@@ -113,8 +129,8 @@ class ArrayEntry:
         return np.ascontiguousarray(np.moveaxis(array, 0, -1)).reshape(*array.shape[1:3], -1)
 
 
-def entry_for(layout: Layout, image_format: str | None) -> TextEntry | ArrayEntry:
-    return TextEntry() if layout["kind"] == "text" else ArrayEntry(layout, image_format)
+def entry_for(layout: Layout, image_format: str | None, scales: bool) -> TextEntry | ArrayEntry:
+    return TextEntry() if layout["kind"] == "text" else ArrayEntry(layout, image_format, scales)
 
 
 def text_cache(encoder: Any) -> TextCache:

@@ -21,6 +21,7 @@ def create_task(spaces: EnvSpec | Writing | Turns, settings: TaskSettings, seed:
     with building(), seeded(seed):  # a transformer loads here, and would draw from the caller's `random`
         kinds: dict[type, Callable[..., Task]] = {Writing: writing_task, Turns: turns_task, EnvSpec: _played}
         task = kinds[type(spaces)](spaces, settings, seed)
+        task.network.scaling.rewards.adapts = settings.scale_rewards
         task.network.build(task.example_states())
     return task
 

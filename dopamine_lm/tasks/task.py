@@ -12,6 +12,7 @@ from dopamine_lm.acting.policy import Policy
 from dopamine_lm.acting.recorder import Recorder
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.networks.scaling import Auto, in_units
 from dopamine_lm.replay.stores import Stack, Store
 from dopamine_lm.replay.text_states import offer_width
 from dopamine_lm.replay.texts import TextCache
@@ -26,6 +27,8 @@ class TaskSettings(NamedTuple):
     stack_size: int
     image_format: str | None
     jit_compile: bool
+    scale_rewards: bool = True
+    scale_observations: bool = True
 
 
 @dataclasses.dataclass
@@ -40,7 +43,7 @@ class Task:
     supports: frozenset[str] = frozenset()  # which of DQNAgent's optional parts make sense here
     caches: Sequence[TextCache] = ()
     texts_of: Sequence[Callable[[TimeStep], Iterable[str]]] = ()  # for each cache, what a memory will ask of it
-    repeat_penalty: float = 0.0
+    repeat_penalty: float | Auto = 0.0
     activations: int = 0  # the numbers that a transition needs in an update, where its weights do not show them
     encode_tensors: Callable[[Any], Any] | None = None  # what a memory does to arrays, for an exported graph
     new_policy: Callable[..., Any] = Policy
@@ -68,7 +71,9 @@ class Task:
             cache.expect(text for step in steps for text in texts_of(step))
 
     def penalties(self, states: Any) -> np.ndarray | float:
-        return self.repeat_penalty * states.tried[..., 1] if self.repeat_penalty else 0.0
+        if not self.repeat_penalty:
+            return 0.0
+        return in_units(self.repeat_penalty, 0.1, self.network.scaling.rewards.unit) * states.tried[..., 1]
 
     def truncated_texts(self, stack: Stack) -> int:
         """Counts the texts of the newest observation that were too long for their encoder."""

@@ -67,6 +67,7 @@ class Agent:
             "rng": self.rng.bit_generator.state,
             "tally": self.tally.state(),
             "learner": self.learner.state(),
+            "scaler": self.updater.scaler.state(),
             "parts": {role: state_of(part) for role, part in self.parts.items()},
             "text_caches": [cache.state() for cache in self.task.caches],
             **self.recorder.state(),
@@ -77,6 +78,7 @@ class Agent:
         self.rng.bit_generator.state = state["rng"]
         self.tally = Tally(state["tally"])
         self.learner.restore(state["learner"])
+        self.updater.scaler.restore(state["scaler"])
         restore_chunks(self.replay, replay_chunks)
         self.replay.restore(state["replay"])
         for cache, saved in zip(self.task.caches, state["text_caches"], strict=True):

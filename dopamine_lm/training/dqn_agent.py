@@ -82,6 +82,8 @@ class DQNAgent:
         exploration: Any = None,
         hooks: Sequence[Any] = (),
         image_format: Literal["channels_first", "channels_last"] | None = None,
+        scale_rewards: bool = True,
+        scale_observations: bool = True,
     ) -> None:
         self.epsilon_eval, self.batch_size, self.jit_compile = epsilon_eval, batch_size, jit_compile
         self._seed, self._capacity, self._novelty_bonus = run_seed.get(), replay_capacity, novelty_bonus
@@ -89,7 +91,9 @@ class DQNAgent:
         self._agent: Agent | None = None
 
         spaces = environment if isinstance(environment, Writing | Turns) else EnvSpec.of(environment, encoder is Lora)
-        shaping = TaskSettings(encoder, head, memory, stack_size, image_format, jit_compile)
+        shaping = TaskSettings(
+            encoder, head, memory, stack_size, image_format, jit_compile, scale_rewards, scale_observations
+        )
         self.task = task = create_task(spaces, shaping, self._seed)
         for name, is_used in zip(_NEEDS, (augmentation, novelty_bonus, longest_random_repeat > 1), strict=True):
             if is_used and name not in task.supports:
@@ -115,8 +119,7 @@ class DQNAgent:
             }
             objective, target = Objective(self._parts["loss"]), None
             if objective.needs_target:
-                target = task.new_network(derive_seed(self._seed, "target"))
-                target.build(task.example_states())
+                target = task.network.twin(derive_seed(self._seed, "target"))
                 self._hooks.insert(0, TargetSync(target_update_period, target_update_rate))
             else:
                 unused = ("target_update_period", "target_update_rate")
@@ -146,6 +149,7 @@ class DQNAgent:
         Each count of updates in one call is compiled. Where the steps come unevenly, `call_sizes` limits those counts.
         """
         replay = self._replay(self._capacity, self._sampler, self.learner)
+        self.learner.begin_training(replay)
         novelty = ActionNovelty(self._novelty_bonus) if self._novelty_bonus else None
         recorder = self.task.new_recorder(replay, self.task.new_memory, clip_rewards, novelty)
         return self._assemble(recorder, self._schedule, call_sizes)
@@ -157,6 +161,7 @@ class DQNAgent:
     def recorder_for(self, observations: int, clip_rewards: bool, sampler: Any = None) -> Recorder:
         capacity = max(observations, 2 * (self.task.stack_size + self.learner.window_length))
         replay = self._replay(capacity, sampler or UniformSampler(), self.learner)
+        self.learner.begin_training(replay)
         return self.task.new_recorder(replay, self.task.new_memory, clip_rewards, None)
 
     def _assemble(self, recorder: Recorder, schedule: UpdateSchedule, call_sizes: Sequence[int] = ()) -> Agent:

@@ -10,6 +10,7 @@ from dopamine_lm.learning.part_state import restore_part
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.chunks import restore_chunks
 from dopamine_lm.replay.samplers import UniformSampler
+from dopamine_lm.replay.texts import Overlay
 from dopamine_lm.runs import migrate
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
@@ -45,6 +46,7 @@ def fork(training: AgentTraining, source: str | os.PathLike[str], now: Settings)
         # A data set fills replay itself, and a rollout is learned from once.
         if now["Runner.dataset"] == "None" and not hasattr(agent.replay.sampler, "rollout"):
             agent.replay.take_over(_stored_replay(agent, checkpoint, state["replay"]))
+            agent.updater.scaler.skip_to_end()
             if start := getattr(training.collector, "start", None):
                 start()  # again, because the lanes' first rows may have been overwritten
 
@@ -66,7 +68,8 @@ def _stored_replay(agent: Agent, checkpoint: Checkpoint, state: dict[str, Any]) 
     sizes = {"num_actions": task.num_actions, "stack_size": task.stack_size, "window_length": 1}
     replay = Replay(task.new_store(), UniformSampler(), capacity=state["capacity"], **sizes)
     try:
-        restore_chunks(replay, checkpoint.replay_chunks())
+        with Overlay(task.caches, reads_through=False):  # this replay is dropped, and must hold no text of training
+            restore_chunks(replay, checkpoint.replay_chunks())
     except (ValueError, KeyError) as error:
         raise UserError(f"its replay holds states of another shape ({error})") from None
     replay.restore(state)

@@ -10,6 +10,7 @@ from dopamine_lm.learning.objective import Sample
 from dopamine_lm.networks.distributions import Values, require_finite
 from dopamine_lm.networks.implicit import policy_terms
 from dopamine_lm.networks.lora import Lora
+from dopamine_lm.networks.scaling import Auto
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.evaluation import Evaluation, StopCheck
@@ -24,7 +25,7 @@ class HeldOutEvaluator:
         beta: the tilt of a language model's probabilities, or None for a policy that is greedy in its values.
     """
 
-    def __init__(self, agent: DQNAgent, replay: Replay, is_possible: np.ndarray, beta: float | None) -> None:
+    def __init__(self, agent: DQNAgent, replay: Replay, is_possible: np.ndarray, beta: float | Auto | None) -> None:
         self._agent, self._replay, self._is_possible, self._beta = agent, replay, is_possible, beta
         self._scored = Compiled(self._score, agent.jit_compile)
 
@@ -58,4 +59,4 @@ class HeldOutEvaluator:
         if self._beta is None:
             return [errors, values.q_values]
         clone, q_values = policy_terms(values)
-        return [errors, values.log_prior + clone + self._beta * q_values]
+        return [errors, values.log_prior + clone + self._agent.task.network.tilt(self._beta) * q_values / values.unit]

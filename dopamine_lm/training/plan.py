@@ -51,8 +51,11 @@ class Plan:
     def most_evaluation_episodes(self) -> int:
         return self.evaluation_episodes if self.evaluation_steps is None else self.evaluation_steps
 
-    def report_what_is_ignored(self) -> None:
-        """For a run that steps lanes of its own. Under a server or a user's own loop, `num_envs` limits nothing."""
+    def check_for_own_lanes(self) -> None:
+        """Refuses what does not fit the lanes, and names what has no effect.
+
+        Under a server or a user's own loop, `num_envs` limits nothing, so those do not call it.
+        """
         self._require_fit_with_lanes()
         if not self.num_workers:
             report_ignored("Runner", ["worker_timeout"], "Runner.num_workers is 0")

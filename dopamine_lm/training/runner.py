@@ -26,9 +26,10 @@ from dopamine_lm.training.experiment import Experiment
 from dopamine_lm.training.forking import fork
 from dopamine_lm.training.own_loop import DrivenAgent, ExternalCollector
 from dopamine_lm.training.plan import Plan
-from dopamine_lm.training.starting import initialize_weights, require_same_experiment
+from dopamine_lm.training.starting import inherit_norms, initialize_weights, require_same_experiment
 from dopamine_lm.training.trainer import AgentTraining, Training
 from dopamine_lm.utils.backend import require_eager_tensorflow
+from dopamine_lm.utils.leftovers import free_leftovers
 from dopamine_lm.utils.seeding import seeded
 from dopamine_lm.workers.pool import started_workers
 
@@ -81,7 +82,7 @@ class Runner:
         """Trains until the last iteration has ended. It is safe to call again."""
         plan = self._plan
         with contextlib.ExitStack() as resources, self._opened(resources) as assembly:
-            plan.report_what_is_ignored()
+            plan.check_for_own_lanes()
             workers = started_workers(plan.num_workers, plan.ray_address, plan.worker_timeout)
             assembly.workers = resources.enter_context(workers)
             self._experiment(assembly, assembly.training()).run()
@@ -118,7 +119,7 @@ class Runner:
     def dry_run(self) -> str:
         """Builds and checks all that training would, writes nothing, and returns the text of config.gin."""
         with contextlib.ExitStack() as resources, self._opened(resources, claims=False) as assembly:
-            self._plan.report_what_is_ignored()
+            self._plan.check_for_own_lanes()
             return settings.as_gin(self._checked(assembly, assembly.training()))
 
     def run_served(self, new_training: Callable[..., Training], declared_env: Callable[[], Any]) -> None:
@@ -136,12 +137,15 @@ class Runner:
     def _opened(self, resources: contextlib.ExitStack, claims: bool = True) -> Iterator[Assembly]:
         """Locks the folder until `resources` close, and runs the block under the run's configuration."""
         require_eager_tensorflow()
+        free_leftovers()
         folder = RunFolder(self._base_dir)
         if claims:
             resources.enter_context(folder.locked())
         folder.require_ours()
         checkpoint = folder.resume()
         with state.isolated(self._config), as_stored(folder, checkpoint.manifest if checkpoint else None):
+            if source := self._plan.init_from or self._plan.fork_from:
+                inherit_norms(source, checkpoint)
             settings.forget_built_parts(but=("Runner", "create_runner"))
             seed = (parts.resumed_value("Runner", "seed") or 0) if self._plan.seed is None else self._plan.seed
             parts.record("Runner", "seed", seed)

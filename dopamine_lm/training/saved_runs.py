@@ -38,6 +38,7 @@ from dopamine_lm.training.recording import Record, played, sampled, write_datase
 from dopamine_lm.training.runner import Runner
 from dopamine_lm.training.tuning import untrained_sampler, uses_lora
 from dopamine_lm.training.video import Video
+from dopamine_lm.utils.leftovers import free_leftovers
 from dopamine_lm.utils.seeding import derive_seed, seeded
 
 _DEFAULT_EPISODES = 10  # for a run that had no evaluation
@@ -118,6 +119,7 @@ class WritingRun(NamedTuple):
 
 
 def restore(manifest: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> AgentRun | WritingRun:
+    free_leftovers()
     if manifest["settings"].get("Runner.generation", "None") != "None":
         sampler = untrained_sampler(_runner("num_envs"))
         sampler.network.load(migrate.weights(weights, manifest, sampler.network))
@@ -169,7 +171,7 @@ def collect(
 
 def export(weights: Mapping[str, np.ndarray], output: Path) -> None:
     decoding, model = Decoding(), bound_arguments(TransformerEncoder, "model_name", "revision")
-    if decoding.beta is not None or decoding.stop_strings:
+    if decoding.beta not in (None, "auto") or decoding.stop_strings:
         warn("An exported model is the adapted one as it is, without Decoding.beta and Decoding.stop_strings.")
     export_merged(recorded_model("TransformerEncoder", **model, use=Use.ADAPT), saved_adapters(weights), output)
 

@@ -45,6 +45,7 @@ def build_training(task: Generation, batch_size: int, seed: int, clip_rewards: b
     refuse_cloning(dqn.learner.objective.loss)
     settings.report_ignored("DQNAgent", SAMPLING_IGNORES, "generation explores by sampling")
     task.reward.progress.max_steps = math.ceil(steps / batch_size / (1 if uses_lora() else decoding.max_new_tokens))
+    task.reward.progress.train_batch_size = batch_size
     agent = dqn.online(clip_rewards, call_sizes=[1])
     collector = CompletionCollector(task, prompts, writing, sampler, agent, seed)
     return AgentTraining(agent, collector, on_prompts(task, sampler), has_epsilon=False)
@@ -67,7 +68,11 @@ def untrained_sampler(batch_size: int) -> Sampler:
     decoding, model = decoding_and_model(uses_lora())
     writing = Turns(model, decoding) if uses_lora() else Writing(model, decoding, 1)  # only replay reads the length
     shaping = TaskSettings(
-        **_layers(model), memory=None, stack_size=1, image_format=None, jit_compile=_agent("jit_compile")
+        **_layers(model),
+        memory=None,
+        stack_size=1,
+        image_format=None,
+        **parts.bound_arguments(DQNAgent, "jit_compile", "scale_rewards"),
     )
     task = create_task(writing, shaping)
     return _sampler(writing, task.network, batch_size)
