@@ -1,11 +1,14 @@
-"""Lists the public surface, a line for each thing that a user's program can rely on.
+"""Lists the public surface: a line for each name that the manual shows, and that a user's program can rely on.
 
 With a release installed: python tests/public_surface.py > tests/fixtures/public_surface.txt
+
+Defaults are left out. A release may improve one, and runs/migrate.py keeps stored runs as they were.
 """
 
 import dataclasses
 import importlib.metadata
 import inspect
+import re
 from pathlib import Path
 
 import gymnasium
@@ -16,7 +19,7 @@ from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.acting.tuned_model import TunedModel
 from dopamine_lm.cli.dispatch import COMMANDS
 from dopamine_lm.compat import vocabulary
-from dopamine_lm.config import parts, settings, state
+from dopamine_lm.config import parts, state
 from dopamine_lm.config.statements import shipped_configs
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.training.callbacks import Run
@@ -25,49 +28,49 @@ from dopamine_lm.training.own_loop import DrivenAgent
 # What public functions return, or pass to a user's part, under names that do not depend on our classes'.
 METHODS = {
     "Runner": (dlm.Runner, ["run_experiment", "open_agent"]),
-    "ClassifierReward": (dlm.ClassifierReward, ["__call__"]),
-    "Loss": (dlm.Loss, ["__call__"]),
-    "Encoder": (dlm.Encoder, ["call"]),
-    "TextEncoder": (dlm.TextEncoder, ["call", "prepare"]),
+    "ClassifierReward": (dlm.ClassifierReward, ["__call__", "of_each_label"]),
     "policy": (SavedPolicy, ["reset", "act", "q_values", "inspect"]),
     "PolicyClient": (dlm.PolicyClient, ["start_episode", "get_action", "log_action", "log_returns", "end_episode"]),
     "tuned_model": (TunedModel, ["generate"]),
     "open_agent": (DrivenAgent, ["begin_episode", "step", "end_episode", "steps", "finished"]),
 }
+NETWORK_OUTPUTS = ("q_values", "features", "logits", "atoms", "quantiles", "fractions")
 
 
-def parameters(label, function):
+def parameters(label, function, by_position=False):
     yield label
     function = function.__init__ if inspect.isclass(function) else function
     listed = inspect.signature(function).parameters.values() if callable(function) else ()
     for place, each in enumerate(each for each in listed if each.name != "self"):
-        position = "keyword" if each.kind is each.KEYWORD_ONLY else f"argument {place}"
-        default = "" if each.default is each.empty else f" = {settings.render(each.default)}"
-        yield f"{label}: {position}, {each.name}{default}".replace(str(Path(dlm.__file__).parents[1]), "")
+        has_place = by_position and each.kind is not each.KEYWORD_ONLY
+        yield f"{label}: argument {place}, {each.name}" if has_place else f"{label}: {each.name}"
 
 
 def surface():
+    """Yields more than is public. `shown` says which of it the manual shows."""
     dlm.load_gin_configs()
     for name in dlm.__all__:
         has_no_constructor = name in ("Batch", "Encoder", "Loss", "StopTraining", "TextEncoder")
-        yield from parameters(f"python {name}", None if has_no_constructor else getattr(dlm, name))
+        yield from parameters(f"python {name}", None if has_no_constructor else getattr(dlm, name), by_position=True)
     for owner, (kind, names) in METHODS.items():
         for name in names:
-            yield from parameters(f"python {owner}.{name}", getattr(kind, name))
-    for name, kind in {"Batch": dlm.Batch, "network_output": Values}.items():
-        yield from (f"python {name}: field {place}, {field}" for place, field in enumerate(kind._fields))
+            yield from parameters(f"python {owner}.{name}", getattr(kind, name), by_position=True)
+    yield from (f"python Batch: {field}" for field in dlm.Batch._fields)
+    yield from (f"python network_output: {field}" for field in Values._fields if field in NETWORK_OUTPUTS)
     yield from (f"python callback's run: {field.name}" for field in dataclasses.fields(Run))
 
     for name, command in COMMANDS.items():
         values = flags.FlagValues()
         command.define_flags(values)
         yield f"command {name}"
-        yield from (f"command {name} --{flag} = {values[flag].default!r}" for flag in values)
+        yield from (f"command {name} --{flag}" for flag in values)
 
-    for selector, part in state.registry.items():
+    for part in dict(state.registry.items()).values():
         if part.module == parts.MODULE:
-            yield from parameters(f"gin {selector}", part.wrapped)
+            inputs = tuple(f": {name}" for name in part.denylist)
+            yield from (line for line in parameters(f"gin {part.name}", part.wrapped) if not line.endswith(inputs))
     yield from (f"config {name}" for name in shipped_configs())
+    # The manual promises that Dopamine's own files run, so it need not spell out each of their names.
     yield from (f"dopamine import {name}" for name in vocabulary.MODULES)
     yield from (f"dopamine %{name.removeprefix('gym_lib.')}" for name in vocabulary.CONSTANTS)
     yield from (f"dopamine @{name}" for name in vocabulary.NAMES)
@@ -79,5 +82,15 @@ def surface():
     yield from (f"extra {name}" for name in importlib.metadata.metadata("dopamine_lm").get_all("Provides-Extra"))
 
 
+def shown(line, manual):
+    name = re.split(r"[ .]", line.removesuffix(".gin"))[-1].removeprefix("dopamine_lm/").removesuffix("-v0")
+    takes_kerass_arguments = line.startswith(("gin Adam:", "gin RMSprop:"))
+    is_promised_whole = line.startswith("dopamine ") or takes_kerass_arguments or name == "__call__"
+    return is_promised_whole or bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", manual))
+
+
 if __name__ == "__main__":
-    print("\n".join(sorted(surface())))
+    checkout = Path(dlm.__file__).parents[1]
+    pages = [checkout / "README.md", *checkout.glob("docs/*.md")]
+    text = "\n".join(page.read_text(encoding="utf-8") for page in pages)
+    print("\n".join(sorted(line for line in surface() if shown(line, text))))
