@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from dopamine_lm.training.runner import Runner as Runner
     from dopamine_lm.training.runner import create_runner as create_runner
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, because TensorFlow takes seconds to load.
 _HOMES = {

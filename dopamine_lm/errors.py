@@ -26,10 +26,6 @@ class EnvironmentCrash(RuntimeError):
     """The user's environment or reward function raised an exception, which is this one's `__cause__`."""
 
 
-class TurnCrash(EnvironmentCrash):
-    """It happened in answer to a written action, which leaves the run in a state that can be saved."""
-
-
 class StopTraining(Exception):
     """A callback raises this to end a run early. The run saves, and counts as finished."""
 

@@ -14,6 +14,7 @@ MAY_DIFFER = ("steps_per_second", "cache_hits", "cache_misses")
 def run_contents(folder):
     checkpoint = RunFolder.existing(folder).resume()
     training = checkpoint.training()
+    training["collector"].get("reward", {}).pop("held", None)  # such as a reward function's count of its failures
     return {
         "policy": checkpoint.policy(),
         "agent": training["agent"],  # target network, optimizer, generators, priorities

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from helpers import train
 
+import dopamine_lm as dlm
 from dopamine_lm.config.sources import users_sources
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.runs.code_record import record_code
@@ -108,6 +109,28 @@ def test_counters_addresses_keys_and_columns_that_no_function_takes_are_no_chang
         return task([Judge(api_key=key), functools.partial(near, **keys)])
 
     assert with_keys("hunter2").reward_record.state() == with_keys("hunter3").reward_record.state()
+
+
+@pytest.mark.full
+def test_a_tuning_run_counts_epochs_and_continues_only_under_its_reward(tiny_model, tmp_path):
+    epochs = []
+
+    def reward(completions, answer, trainer_state, target):
+        epochs.append(trainer_state.epoch)
+        return [len(text) * target for text in completions]
+
+    def tune(iterations, answer="1", target=1):
+        settings = {"Runner.num_envs": 4, "Runner.num_iterations": iterations, "Runner.training_steps": 4}
+        settings |= {"Decoding.max_new_tokens": 1, "Decoding.top_k": 8, "Runner.evaluation_episodes": 0}
+        prompts = tmp_path / "prompts.csv"
+        prompts.write_text(f"prompt,answer\ngo,{answer}\nopen,{answer}\n")
+        dlm.tune(tmp_path / "run", tiny_model("gpt2"), prompts, functools.partial(reward, target=target), settings)
+
+    tune(1)
+    with pytest.raises(UserError, match=r"another reward: reward\.target was 1 and is 2; .* column 'answer' has"):
+        tune(2, "2", 2)
+    tune(2)
+    assert epochs[-1] == 2
 
 
 @pytest.mark.parametrize("change", [{"observations": [[0], [2]]}, {"valid_actions": [[1], [0, 1]]}])

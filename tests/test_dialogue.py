@@ -127,12 +127,14 @@ def test_without_bootstrapping_the_first_message_gets_no_credit(tiny_model, tmp_
 def test_old_turns_are_dropped_and_the_first_message_stays(tiny_model):
     texts = ["task", "a", "one", "b", "two ", "c", "three\n", "d", "four"]
     assert conversation(BYTES, 99, None, *texts) == "task\na\none\nb\ntwo\nc\nthree\nd\nfour\n"
-    assert conversation(BYTES, 30, None, *texts) == "task\nc\nthree\nd\nfour\n"
+    with pytest.warns(RunWarning, match="loses its oldest turns. TransformerEncoder.max_length is 30"):
+        assert conversation(BYTES, 30, None, *texts) == "task\nc\nthree\nd\nfour\n"
     assert conversation(BYTES, 99, 1, *texts) == "task\nd\nfour\n"
     assert conversation(BYTES, 99, 0, *texts) == "four\n"
     with pytest.warns(RunWarning, match="misses their middle"):
         assert conversation(BYTES, 12, None, "task", "a", "x" * 10**5 + "end") == "task\nxend\n"
-    chat = conversation(tiny_model("llama"), 18, None, "open", "red", "north", "blue", "south")
+    with pytest.warns(RunWarning, match="loses its oldest turns"):
+        chat = conversation(tiny_model("llama"), 18, None, "open", "red", "north", "blue", "south")
     assert chat == "[START] go open [END] [START] the blue [END] [START] go south [END] [START] the"
 
 

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
 PRIORITIES = CARTPOLE | {"DQNAgent.sampler": "@PrioritizedSampler", "DQNAgent.longest_random_repeat": 3}
 PRIORITIES |= {"DQNAgent.update_period": 2}  # so that every step has updates under way
+PRIORITIES |= {"DQNAgent.hooks": "[@ReDo]", "ReDo.period": 46, "ReDo.threshold": 1.0}  # it reads replay as a step fails
 RECURRENT = CARTPOLE | {"DQNAgent.memory": "@RecurrentMemory", "RecurrentMemory.units": 4, "DQNAgent.update_period": 2}
 RECURRENT |= {"RecurrentMemory.burn_in": 1, "RecurrentMemory.length": 2}
 
@@ -90,7 +91,7 @@ def test_a_run_saves_when_its_environment_fails_and_continues_exactly(tmp_path, 
         return saved_steps(tmp_path / "cut")
 
     run("whole")
-    assert fail("step", 48, EnvironmentCrash) == 46  # in the second lane, at a copy to the target network
+    assert fail("step", 48, EnvironmentCrash) == 46  # in the second lane
     assert "Saved at step 46. The same command continues from there." in capsys.readouterr().err
     assert fail("nan", 3, UserError) == 48
     assert fail("hang", 4, SystemExit) == 50

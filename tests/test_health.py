@@ -183,6 +183,13 @@ def test_logs_without_any_reward_are_named_and_the_line_has_the_held_out_figures
     assert f"eval_loss {row['eval_loss']:.5g}  eval_agreement {row['eval_agreement']:.5g}" in capsys.readouterr().err
 
 
+def test_a_policy_far_below_its_logs_is_named(tmp_path):
+    settings = write_logs(tmp_path / "logs.jsonl", [5, 6] * 10) | {"create_environment.name": "toy/Souring-v0"}
+    Souring.steps = 0
+    with pytest.warns(RunWarning, match=r"The policy's return, .*, is far below its data set's 5\.5:"):
+        train(tmp_path / "run", settings | {"MLP.hidden_sizes": (4,)}, ["offline/cloning.gin"])
+
+
 @pytest.mark.full
 def test_values_that_leave_the_possible_range_are_named(tmp_path):
     def runaway(online, target, batch, seed):

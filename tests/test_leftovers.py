@@ -8,7 +8,10 @@ import weakref
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import CARTPOLE, train
+from run_contents import assert_same_run
 
+import dopamine_lm as dlm
 from dopamine_lm.errors import RunWarning
 from dopamine_lm.utils import leftovers, machine_memory
 from dopamine_lm.utils.compiled import Compiled
@@ -106,3 +109,15 @@ def test_a_process_is_told_before_it_runs_out_of_memory_maps(frees_at_once, tmp_
     monkeypatch.setattr(machine_memory, "_MEMORY_MAP_LIMIT", tmp_path / "limit")
     with pytest.warns(RunWarning, match=r"memory maps that Linux allows.*will crash.*vm\.max_map_count"):
         Compiled(lambda x: [x], jit_compile=True)(ONES)
+
+
+@pytest.mark.full
+def test_run_after_run_takes_no_more_memory_maps_and_is_the_same_run(frees_at_once, tmp_path):
+    counts = []
+    for number in range(5):
+        train(tmp_path / str(number), CARTPOLE)
+        counts.append(memory_map_count())
+    assert counts[-1] - counts[1] < 30
+    assert_same_run(tmp_path / "4", tmp_path / "0")
+    dlm.load_policy(tmp_path / "0")
+    assert memory_map_count() < counts[-1]

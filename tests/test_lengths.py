@@ -1,16 +1,20 @@
 """Long prompts and logged replies: what the model and the memory hold is whole, and past that the opening stays."""
 
 import json
+import warnings
 
 import numpy as np
 import pytest
-from helpers import bindings, live_slots, slow
+from helpers import bindings, live_slots, slow, train
 from test_decoder import user
 from test_lora import BRIEF, LORA, tune
 from tiny_models import WORDS, edit_json
 
 import dopamine_lm as dlm
+from dopamine_lm.acting.conversation import Conversation
+from dopamine_lm.acting.model_partner import ModelPartner
 from dopamine_lm.data.dataset import Dataset
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import RunWarning
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.tasks.language import decoding_and_model
@@ -135,7 +139,6 @@ def test_the_system_message_of_a_long_chat_is_learned_from(roomy, tmp_path):
     assert completions[0].log_likelihood != completions[1].log_likelihood
 
 
-@pytest.mark.filterwarnings("ignore:Decoding.max_new_tokens is 32")
 @pytest.mark.parametrize("config", ["generation/lora.gin", slow("dialogue/cloning.gin")])
 def test_logged_replies_that_differ_in_their_last_word_are_learned_whole(roomy, tmp_path, config):
     replies = {"door " * 58 + "red": 1, "door " * 58 + "blue": 0}
@@ -145,6 +148,7 @@ def test_logged_replies_that_differ_in_their_last_word_are_learned_whole(roomy, 
         else {"prompt": user("go"), "completion": text}
         for text in replies
     ]
+    warnings.filterwarnings("ignore", "Decoding.max_new_tokens is 32")
     configure(roomy, {"Decoding.max_new_tokens": 32}, [config])
     agent = filled(
         tmp_path / "data", [each | {"reward": replies[text]} for each, text in zip(records, replies, strict=True)]
@@ -176,3 +180,64 @@ def test_the_top_k_head_closes_a_logged_chats_reply_as_the_template_does(edited_
     agent = filled(tmp_path / "data", [{"prompt": user("go"), "completion": "red", "reward": 1}])
     batch = agent.replay.transitions(live_slots(agent.replay), 1, 1)
     assert words(batch.observations["candidates"][np.arange(2), 0, batch.actions]) == "red [END]"
+
+
+def test_a_conversation_keeps_a_system_message_that_fills_most_of_the_model(tiny_model):
+    conversation = Conversation(model_of(tiny_model("llama")), None)
+    with pytest.warns(RunWarning, match="misses their middle"):
+        conversation.see(TimeStep([{"role": "system", "content": "blue " * 25 + "door"}, *user("red " * 99)]))
+    assert words(conversation.tokens) == f"[START] go {'blue ' * 25}door [END] [START] go {'red ' * 4}{TAIL}"
+
+
+def test_a_reward_model_reads_a_long_chat_whole_and_then_keeps_its_opening(edited_model):
+    chats = [[{"role": "system", "content": word}, *user("door " * 600)] for word in ("red", "blue")]
+    reward = dlm.ClassifierReward(edited_model("llama-classifier", max_position_embeddings=8192), "LABEL_0")
+    first, second = reward(chats, [assistant("go")] * 2)
+    assert first != second
+    reward = dlm.ClassifierReward(edited_model("llama-classifier"), "LABEL_0")
+    with pytest.warns(RunWarning, match="loses its middle.* only 40 positions"):
+        first, second = reward(chats, [assistant("go")] * 2)
+    assert first != second
+
+
+def test_a_partner_reads_a_long_chat_whole(roomy, monkeypatch):
+    partner, read = ModelPartner(roomy, max_new_tokens=1), []
+    begin = partner._writer._begin
+    monkeypatch.setattr(partner._writer, "_begin", lambda prompt, room: read.append(prompt) or begin(prompt, room))
+    partner(SYSTEM + user("red " * 600))
+    assert words(read[0][read[0] >= 0]) == f"{HEAD} {'red ' * 600}{TAIL}"
+
+
+@pytest.mark.full
+def test_the_top_k_head_holds_the_longest_logged_reply_and_replay_only_the_tokens_there_are(roomy, tmp_path):
+    texts = ["door " * 58 + "red", "blue"]
+    configure(roomy, {"Decoding.top_k": 2}, ["generation/tune.gin", "offline/ilql.gin"])
+    replay = filled(tmp_path / "data", [{"prompt": "go", "completion": text, "reward": 1} for text in texts]).replay
+    batch = replay.transitions(live_slots(replay), 1, 1)
+    taken = batch.observations["candidates"][np.arange(len(replay)), 0, batch.actions]
+    assert words(taken) == f"{texts[0]} [END] blue [END]" and replay.capacity == 64
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("config", ["dialogue/cloning.gin", "generation/lora.gin"])
+def test_a_clone_writes_replies_as_long_as_its_logs_and_passes_that_on(tmp_path, config):
+    reply = "The quick brown fox jumps over 42 lazy dogs."
+    data = tmp_path / "data.jsonl"
+    data.write_text(json.dumps({"prompt": "Say it:", "completion": reply}))
+    model = {"TransformerEncoder.model_name": "random:64x1", "Lora.rank": 32, "DQNAgent.batch_size": 2}
+    settings = model | {"Runner.dataset": str(data), "Runner.training_steps": 200, "Adam.learning_rate": 3e-3}
+    settings |= {"Decoding.temperature": 0, "Runner.evaluation_episodes": 0}
+    for iterations in (1, 2):
+        train(tmp_path / "clone", settings | {"Runner.num_iterations": iterations}, [config])
+    policy = dlm.load_policy(tmp_path / "clone")
+    assert (policy.act("Say it:") if "dialogue" in config else policy.generate("Say it:")[0]) == reply
+    start = bindings(model | BRIEF | {"Runner.init_from": str(tmp_path / "clone")})
+    dlm.tune(
+        tmp_path / "online",
+        "random:64x1",
+        ["a"],
+        lambda prompts, completions: list(map(len, completions)),
+        start,
+        gin_files=LORA,
+    )
+    assert "Decoding.max_new_tokens = 45" in (tmp_path / "online/config.gin").read_text()

@@ -1,5 +1,6 @@
 """The server's bookkeeping, without HTTP: what reaches replay, and what is refused."""
 
+import functools
 import random
 import shutil
 import time
@@ -12,9 +13,13 @@ from served import NUMBER, TEXT, Served
 
 import dopamine_lm as dlm
 from dopamine_lm.envs.external import Server, space_of
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import RunWarning, UserError
+from dopamine_lm.learning.losses import QLearningLoss
 from dopamine_lm.networks.hashing import HashEncoder
+from dopamine_lm.replay.samplers import PrioritizedSampler, RolloutSampler, UniformSampler
 from dopamine_lm.serving.listener import Refusal
+
+UNSCALED = {"scale_rewards": False, "scale_observations": False}
 
 
 def test_a_request_that_is_sent_again_has_one_effect():
@@ -83,6 +88,36 @@ def test_small_large_and_shifted_numbers_are_accepted():
         served("get_action", step=step, observation=[1.8e12 + step], reward=reward)
     served("end_episode", step=4, info={"won": 1, "nanoseconds": 1.8e18})
     assert served.agent.steps == 4 and served.agent.episodes.state()["return"] == [1e-4 + 1e4 - 1e12, 1]
+
+
+@pytest.mark.parametrize("sampler", [slow(UniformSampler), PrioritizedSampler])
+def test_a_step_that_overflows_the_update_stops_neither_the_run_nor_its_restart(sampler):
+    parts = {"sampler": sampler, "loss": functools.partial(QLearningLoss, huber_delta=None)}
+    served = Served(min_replay_history=0, update_period=1, batch_size=4, **parts, **UNSCALED)
+    with pytest.warns(RunWarning, match="overflow float32 are skipped"):
+        for episode in range(40):
+            served("start_episode", str(episode))
+            served("get_action", str(episode), step=0, observation=[1 if episode else 1e15])
+            served("end_episode", str(episode), step=1, reward=1 if episode else -1e15)
+            served.agent.learn()
+            if episode == 1:
+                served.restart()
+    total, applied = served.agent.tally.state()["loss"]
+    assert np.isfinite(total) and 25 < applied < 40 and applied == served.agent.learner.optimizer.iterations
+
+
+def test_abandoned_episodes_that_overwrite_a_rollout_do_not_stop_the_run():
+    served = Served(sampler=RolloutSampler, replay_capacity=32, min_replay_history=0, update_period=2)
+    for episode in range(40):
+        served("start_episode", str(episode))
+        served("get_action", str(episode), step=0, observation=[1])
+        if episode in (0, 39):
+            served("end_episode", str(episode), step=1, reward=episode)
+        else:
+            served.episodes._cut(str(episode))
+    with pytest.warns(RunWarning, match="overwritten"):
+        served.agent.learn()
+    assert served.rewards() == [39] and served.agent.learner.updates == 1
 
 
 class Lexicon(HashEncoder):
@@ -217,7 +252,7 @@ def magnify_inputs(served):
 
 
 def test_an_overflow_in_acting_cuts_its_episode_and_stops_only_a_run_that_has_diverged():
-    served = Served(epsilon_start=0.0)
+    served = Served(epsilon_start=0.0, **UNSCALED)
     magnify_inputs(served)
     served.batch(*[("start_episode", {"episode": name}) for name in "ab"])
     good, bad = served.batch(
@@ -232,7 +267,7 @@ def test_an_overflow_in_acting_cuts_its_episode_and_stops_only_a_run_that_has_di
 
 
 def test_an_evaluation_is_not_learned_from_and_an_overflow_fails_it_alone():
-    served = Served()
+    served = Served(**UNSCALED)
     for variable in served.agent.task.network.trainable_variables:
         variable.assign(np.ones(variable.shape))
     magnify_inputs(served)
@@ -287,6 +322,7 @@ def test_written_texts(tiny_model, training_enabled):
         first, logged = served.agent.samples
         assert (first["episode"], first["turn"], first["prompt"], first["reward"]) == ("a", 1, "open", 1)
         assert [logged[name] for name in ("turn", "prompt", "completion", "kl")] == [2, "door", "red", None]
+        assert served.agent.tally.count("train_cut_share") == 1
 
 
 def test_dialogues_reach_replay_in_any_order_and_survive_a_text_that_the_template_refuses(tiny_model, tmp_path):

@@ -1,10 +1,12 @@
 """A run repeats to the bit although a text's encoding depends on its batch. Here it does so on any processor."""
 
+import json
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import SHORT, collecting, run_steps, slow, train
-from run_contents import assert_same_run
+from run_contents import assert_same_run, run_contents
 from toy_envs import Toy
 
 from dopamine_lm.networks.hashing import HashEncoder, hash_vector
@@ -69,6 +71,49 @@ def test_a_resume_is_exact_whatever_a_batch_does_to_a_text(tmp_path, kind):
     train(tmp_path / "whole", KINDS[kind])
     train(tmp_path / "resumed", {**KINDS[kind], "Runner.num_iterations": 2})
     train(tmp_path / "resumed", KINDS[kind])
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("kind", ["numbered", slow("listed")])
+def test_evaluation_leaves_no_trace_in_the_texts_of_training(tmp_path, kind):
+    train(tmp_path / "much", KINDS[kind])
+    train(tmp_path / "none", {**KINDS[kind], "Runner.evaluation_episodes": 0})
+    much = run_contents(tmp_path / "much")
+    none = run_contents(tmp_path / "none")
+    for part in ("policy", "agent", "replay"):
+        np.testing.assert_equal(much[part], none[part])
+
+
+@pytest.mark.full
+def test_a_fork_resumes_exactly(tmp_path):
+    train(tmp_path / "source", SETTINGS)
+    settings = {**SETTINGS, "Runner.fork_from": str(tmp_path / "source")}
+    train(tmp_path / "whole", settings, seed=1)
+    train(tmp_path / "resumed", {**settings, "Runner.num_iterations": 1}, seed=1)
+    train(tmp_path / "resumed", settings, seed=1)
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+
+
+@pytest.mark.full
+def test_a_run_on_logs_resumes_with_the_same_held_out_figures(tmp_path):
+    rng = np.random.default_rng(0)
+    with (tmp_path / "logs.jsonl").open("w") as logs:
+        for _ in range(20):
+            words = [f"word {number}" for number in rng.integers(WORDS, size=9)]
+            offers = [words[3:6], words[6:], []]
+            episode = {"observations": words[:3], "valid_actions": offers, "actions": [words[3], words[6]]}
+            print(json.dumps({**episode, "rewards": [0, 1], "terminated": True}), file=logs)
+    settings = {
+        "Runner.dataset": str(tmp_path / "logs.jsonl"),
+        "Runner.num_iterations": 2,
+        "Runner.training_steps": 8,
+        "DQNAgent.encoder": "@HashEncoder",
+        "HashEncoder.width": 8,
+        "Combiner.width": 8,
+    }
+    train(tmp_path / "whole", settings, ["offline/cql.gin"])
+    train(tmp_path / "resumed", {**settings, "Runner.num_iterations": 1}, ["offline/cql.gin"])
+    train(tmp_path / "resumed", settings, ["offline/cql.gin"])
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
 
 

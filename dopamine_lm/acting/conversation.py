@@ -72,23 +72,20 @@ class Conversation:
         self._tokenize()
 
     def _tokenize(self) -> None:
-        tokenizer, limit = self._model.tokenizer, self._model.max_prompt_tokens
-        while len(tokens := tokenizer.tokenize(self.prompt, UNCUT)[0]) > limit and len(self._turns) > 1:
+        model = self._model
+        limit = model.max_prompt_tokens
+        while len(tokens := model.tokenizer.whole(self.prompt)) > limit and len(self._turns) > 1:
             # Half go at once, so that the beginning stays the same for a while, and its cache is reused.
             self._turns = self._turns[len(self._turns) // 2 :]
+            model.warn_once(f"A conversation over {limit} tokens loses its oldest turns. {model.limit.reason}")
         if len(tokens) > limit:
-            self._model.warn_once(
+            model.warn_once(
                 f"The first message and the newest turn exceed {limit} tokens, so the model misses their middle. "
-                "Raise TransformerEncoder.max_length."
+                f"{model.limit.reason}"
             )
-        self.tokens = both_ends(tokens, limit)
+        self.tokens = model.truncation.without_middle(model.tokenizer, self.prompt, tokens, limit)
 
 
 def as_prompt(tokenizer: Tokenizer, messages: list[Message]) -> Prompt:
     """A model without a chat template reads a plain transcript, in which each message ends its line."""
     return messages if tokenizer.has_chat_template else "".join(f"{each['content'].rstrip()}\n" for each in messages)
-
-
-def both_ends(tokens: np.ndarray, limit: int) -> np.ndarray:
-    """Cuts out the middle of a text that has more than `limit` tokens."""
-    return np.delete(tokens, slice(limit // 2, limit // 2 + max(0, len(tokens) - limit)))

@@ -10,6 +10,7 @@ from dopamine_lm.acting.exploration import EpsilonGreedy
 from dopamine_lm.acting.memory import Memory
 from dopamine_lm.acting.policy import Policy
 from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.replay.texts import Overlay
 
 
 class Decision(NamedTuple):
@@ -25,6 +26,7 @@ class Players:
     def __init__(self, policy: Policy, lanes: int = 1, epsilon: float = 0.0) -> None:
         self._policy, self._exploration = policy, EpsilonGreedy(lambda step: epsilon, policy.temperature)
         self._memories = [policy.task.new_memory() for _ in range(lanes)]
+        self._own_texts = Overlay(policy.task.caches, reads_through=True)
 
     def begin_episode(self, lane: int) -> None:
         self._memories[lane] = self._policy.task.new_memory()
@@ -35,7 +37,8 @@ class Players:
 
     def act(self, steps: Mapping[int, TimeStep], rngs: Mapping[int, np.random.Generator]) -> dict[int, Decision]:
         """Answers the newest step of each lane in play, with that lane's generator."""
-        self._policy.task.encode_texts(steps.values())
+        with self._own_texts:
+            self._policy.task.encode_texts(steps.values())
         seen = {lane: self._after(lane, step) for lane, step in steps.items()}
         lanes, spare = range(len(self._memories)), next(iter(seen.values()))
         memories = [seen.get(lane, spare) for lane in lanes]
@@ -51,5 +54,6 @@ class Players:
     def _after(self, lane: int, step: TimeStep) -> Memory:
         """Returns a copy, so that a step which is refused leaves no trace."""
         memory = copy.copy(self._memories[lane])
-        memory.see(step)
+        with self._own_texts:
+            memory.see(step)
         return memory

@@ -73,6 +73,11 @@ class Dataset:
         unread = f" Its fields {reprlib.repr(sorted(self._unread))} are not read." if self._unread else ""
         return f"The data set has {counts}, with a mean return of {statistics.fmean(self._returns):.5g}.{unread}"
 
+    @property
+    def returns(self) -> Sequence[float]:
+        """Those of all its episodes, or none if an episode has no reward."""
+        return () if self.without_rewards else self._returns
+
     def require_rewards(self, user: str) -> None:
         if self.without_rewards:
             raise UserError(f"{self.without_rewards}: the record has no reward, which {user} needs.")

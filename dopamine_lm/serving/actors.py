@@ -10,8 +10,12 @@ from dopamine_lm.acting.dialogue_policy import Reply
 from dopamine_lm.acting.exploration import EpsilonGreedy
 from dopamine_lm.acting.policy import Exploration, Options, Policy
 from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.replay.samplers import RolloutSampler
+from dopamine_lm.replay.texts import Overlay
 from dopamine_lm.training.agent import Agent
+from dopamine_lm.training.cut_share import is_cut
 from dopamine_lm.training.evaluation import EpisodeResult
+from dopamine_lm.training.logged_replies import lost_ends_message
 from dopamine_lm.training.logged_turns import closed_tokens
 from dopamine_lm.utils.padding import bucket
 
@@ -40,6 +44,9 @@ class Learning:
     def __init__(self, agent: Agent, info_keys: Sequence[str]) -> None:
         self.agent, self.lanes, self._info_keys = agent, set[int](), info_keys
         self.policy = agent.policy
+        agent.learner.skips_overflows = True
+        if isinstance(agent.replay.sampler, RolloutSampler):
+            agent.replay.sampler.skips_overwritten = True
         self._turns: dict[int, dict[str, Any]] = {}  # by lane, what samples.jsonl says of the turn in play
         self._rows_between_renewals, self._renewed_at = agent.replay.capacity // _RENEWALS, 0
         # So that a step in every lane, and a copy of every stack, are a small part of the ring.
@@ -59,6 +66,8 @@ class Learning:
         if self.agent.task.spec.writes_actions:
             turn, scored = self._turns[lane], {"completion": str(action), "reward": step.reward, "kl": action.kl}
             self.agent.samples.append({"step": self.agent.steps, "phase": "train", **turn, **scored})
+            if action.kl is not None:  # the model wrote it
+                self.agent.tally.add("train_cut_share", is_cut(self.policy, action))
             turn |= {"turn": turn["turn"] + 1, "prompt": step.observation}
 
     def act(self, lanes: list[int]) -> list[Any]:
@@ -76,7 +85,7 @@ class Learning:
         closing, limit = writer.endings.closing_tokens(), writer.decoding.max_new_tokens
         tokens, is_cut = closed_tokens(writer.model, prompt, action, closing, limit)
         if is_cut:
-            writer.model.warn_once("Logged replies lose their end. Raise Decoding.max_new_tokens to keep it.")
+            writer.model.warn_once(lost_ends_message(writer.model, "Long logged replies"))
         return Reply.of(action, tokens, kl=None)
 
     def end(self, lane: int, result: EpisodeResult) -> None:
@@ -106,17 +115,20 @@ class Playing:
         self._exploration = EpsilonGreedy(lambda step: epsilon, policy.temperature)
         self._memories: dict[int, Any] = {}
         self._rng = np.random.default_rng()
+        self._own_texts = Overlay(policy.task.caches, reads_through=True)
 
     def begin(self, name: str, first: TimeStep) -> int:
         lane, memory = _first_free(self._memories), self.policy.task.new_memory()
-        memory.see(first)
+        with self._own_texts:
+            memory.see(first)
         self._memories[lane] = memory
         return lane
 
     def observe(self, lane: int, action: Any, step: TimeStep) -> None:
         if not step.last:
             self._memories[lane].took(action)
-            self._memories[lane].see(step)
+            with self._own_texts:
+                self._memories[lane].see(step)
 
     def act(self, lanes: list[int]) -> list[Any]:
         memories = _padded(self.policy, [self._memories[lane] for lane in lanes])

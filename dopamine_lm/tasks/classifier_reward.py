@@ -14,7 +14,9 @@ from dopamine_lm.lm.backbone import open_backbone
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import SENTIMENT_MODEL
 from dopamine_lm.lm.recorded import recorded_model
+from dopamine_lm.lm.truncation import configured_truncation
 from dopamine_lm.tasks.rewards import separators
+from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING
 
 _CLASSIFIED_AT_ONCE = 16
@@ -59,6 +61,7 @@ class ClassifierReward:
                 "completion as one. Set ClassifierReward.as_pair to True or False."
             )
         self._scores = tf.function(self._score, [tf.TensorSpec([None, 2, None], tf.int32)], autograph=False)
+        self._truncation = configured_truncation()
         self._warn_once = WarnOnce()
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[float]:
@@ -67,28 +70,33 @@ class ClassifierReward:
     def of_each_label(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[list[float]]:
         """Returns for each completion the scores of all the model's labels, in the model's order."""
         inputs, scores = [self._tokenize(*texts) for texts in zip(prompts, completions, strict=True)], []
-        for start in range(0, len(inputs), _CLASSIFIED_AT_ONCE):
-            batch = inputs[start : start + _CLASSIFIED_AT_ONCE]
+        rows_that_fit = self._backbone.footprint.rows_at_once(max((each.shape[1] for each in inputs), default=1))
+        rows = max(1, min(_CLASSIFIED_AT_ONCE, rows_that_fit))
+        for start in range(0, len(inputs), rows):
+            batch = inputs[start : start + rows]
             longest = max(each.shape[1] for each in batch)
             padded = [np.pad(each, [(0, 0), (0, longest - each.shape[1])], constant_values=PADDING) for each in batch]
-            scores += self._scores(np.stack(padded)).numpy().tolist()
+            with reporting_exhaustion("Lower Truncation.default_length, or use a smaller ClassifierReward.model_name."):
+                scores += self._scores(np.stack(padded)).numpy().tolist()
         return scores
 
     def _tokenize(self, prompt: Prompt, completion: Prompt) -> np.ndarray:
         """Returns [2, length]: the token ids, and their types."""
         tokenizer, limit = self._backbone.tokenizer, self._backbone.max_length
+        lost_part = "beginning"
         if self._as_pair:
             tokens, types, truncated = tokenizer.tokenize_pair(as_text(prompt), as_text(completion))
         elif self._has_template and self._with_prompt and isinstance(prompt, list) and isinstance(completion, list):
-            whole = tokenizer.chat_tokens(prompt + completion, to_reply=False)
-            tokens, truncated = np.array(whole[-limit:], np.int32), len(whole) > limit
+            tokens, truncated = self._truncation.fitted(tokenizer, prompt + completion, limit, to_reply=False)
+            lost_part = self._truncation.lost_part
             types = np.zeros_like(tokens)
         else:
             text = _joined(prompt, as_text(completion)) if self._with_prompt else as_text(completion)
             tokens, truncated = tokenizer.tokenize(text)
             types = np.zeros_like(tokens)
         if truncated:
-            self._warn_once(f"ClassifierReward reads {limit} tokens, and a longer text loses its beginning.")
+            fate = f"ClassifierReward reads {limit} tokens, and a longer text loses its {lost_part}."
+            self._warn_once(f"{fate} {self._backbone.limit.reason}")
         return np.stack([tokens, types])
 
     def _score(self, inputs: tf.Tensor) -> tf.Tensor:

@@ -26,6 +26,7 @@ from dopamine_lm.training.evaluation import on_lanes
 from dopamine_lm.training.foreign_agent import ForeignTraining
 from dopamine_lm.training.lane_collector import LaneCollector
 from dopamine_lm.training.plan import Plan
+from dopamine_lm.training.starting import keep_new_tokens_of
 from dopamine_lm.training.trainer import AgentTraining, Training
 from dopamine_lm.training.tuning import build_training, uses_lora
 from dopamine_lm.utils.seeding import seeded
@@ -44,6 +45,9 @@ class Assembly:
 
     def training(self) -> Training:
         plan = self.plan
+        source = plan.init_from or plan.fork_from
+        if source is not None and self.saved is None:
+            keep_new_tokens_of(source)
         with seeded(self.seed):
             if plan.dataset is not None:
                 return self._offline(Dataset(plan.dataset))

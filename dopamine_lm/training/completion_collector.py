@@ -58,10 +58,12 @@ class CompletionCollector:
         agent.learn()
 
     def state(self) -> dict[str, Any]:
-        return {"batches": self.batches, "prompts": self.task.digest}
+        return {"batches": self.batches, "prompts": self.task.digest, "reward": self.task.reward_record.state()}
 
     def restore(self, state: dict[str, Any]) -> list[str]:
         if state.get("prompts", self.task.digest) != self.task.digest:
             raise UserError(f"The run was made with other prompts. Restore them {TO_CONTINUE}")
+        if "reward" in state and (differences := self.task.reward_record.restore(state["reward"])):
+            raise UserError(f"The run was made with another reward: {'; '.join(differences)}. Restore it {TO_CONTINUE}")
         self.batches = self.task.reward.progress.global_step = state["batches"]
         return []

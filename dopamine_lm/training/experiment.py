@@ -68,11 +68,11 @@ class Experiment:
         state = checkpoint.training()
         self._history = [Entry(*entry) for entry in state["history"]]
         self._training_seconds = state["training_seconds"]
-        self._untuned, self._stopped_under = state.get("untuned", {}), state.get("stopped_under")
-        self._samples.restore(state.get("samples", [0, 0]))
+        self._untuned = state["untuned"]
+        self._stopped_under = state["stopped_under"]
+        self._samples.restore(state["samples"])
         self._answers = Answers(**state["answers"]) if "answers" in state else None
-        if "health" in state:
-            self._health.restore(state["health"])
+        self._health.restore(state["health"])
         self._saved_at = checkpoint.manifest["steps"]
         self._display.say(f"Continuing {self._folder.path} from step {self._saved_at}.")
         machine = _machine()

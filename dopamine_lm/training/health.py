@@ -296,12 +296,11 @@ def _possible_values(agent: Agent) -> tuple[float, float] | None:
     """Returns the lowest and highest Q-value that replay's rewards allow, or None if the loss learns no values."""
     if not len(agent.replay) or isinstance(agent.learner.objective.loss, CloningLoss | SupervisedLoss):
         return None
-    count = len(agent.replay.live_rows("steps"))
-    rewards = agent.replay._rewards[:count].astype(float)
-    is_terminal = agent.replay._terminals[:count]
-    values = rewards[is_terminal]  # nothing follows these
+    steps = agent.replay.steps(agent.replay.live_rows("steps"))
+    rewards = steps.rewards.astype(float)
+    values = rewards[steps.terminals]  # nothing follows these
     if agent.task.spec is not None or not values.size:  # a completion has no other reward
         gamma = agent.learner.gamma
-        horizon = 1 / (1 - gamma) if gamma < 1 else count / max(1, len(values))
-        values = np.concatenate([[0.0], values, horizon * rewards[~is_terminal]])
+        horizon = 1 / (1 - gamma) if gamma < 1 else len(rewards) / max(1, len(values))
+        values = np.concatenate([[0.0], values, horizon * rewards[~steps.terminals]])
     return float(values.min()), float(values.max())

@@ -54,18 +54,14 @@ class LaneCollector:
         """
         actions = self._unanswered or self._agent.act()
         self._unanswered = None
-        failure = None
-        with self._agent.learning():
-            try:
+        try:
+            with self._agent.learning():
                 self.begin_step()
                 self.play(actions)
-            except BaseException as error:
-                if not self.is_in_step:
-                    raise
-                failure = error
-        if failure is not None:
-            self._unanswered = actions
-            raise failure
+        except BaseException:
+            if self._agent.updater.hooks_due_since is not None:  # so the updates have been finished
+                self._unanswered = actions
+            raise
 
     def begin_step(self) -> None:
         """Notes the lanes' position, which `state` gives until the agent observes the step."""
@@ -102,7 +98,8 @@ class LaneCollector:
         if self._unanswered:
             # Acting has moved a recurrent network's state on, with weights that have changed since.
             hidden = [memory.hidden for memory in self._agent.recorder.memories if self._agent.task.network.core]
-            state["unanswered"] = {"actions": self._unanswered, "hidden": hidden}
+            since = self._agent.updater.hooks_due_since
+            state["unanswered"] = {"actions": self._unanswered, "hidden": hidden, "hooks_due_since": since}
         return state
 
     def restore(self, state: dict[str, Any]) -> list[str]:
@@ -116,6 +113,8 @@ class LaneCollector:
             and self._lanes.episodes == episodes
         )
         self._lanes.steps = self._agent.steps
+        if "unanswered" in state:
+            self._agent.updater.hooks_due_since = state["unanswered"]["hooks_due_since"]
         if exact:
             if "unanswered" in state:
                 self._unanswered = state["unanswered"]["actions"]

@@ -13,6 +13,8 @@ from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import Unbound, UserError
 from dopamine_lm.learning.offline_losses import CloningLoss
 from dopamine_lm.learning.turn_losses import SupervisedLoss
+from dopamine_lm.networks.scaling import Auto
+from dopamine_lm.replay.texts import Overlay
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.progress import Display
 from dopamine_lm.tasks.language import decoding_and_model
@@ -25,6 +27,7 @@ from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.evaluation import Evaluator, on_lanes
 from dopamine_lm.training.held_out import HeldOutEvaluator
 from dopamine_lm.training.logged_dialogues import DialogueFiller
+from dopamine_lm.training.logged_replies import fit_new_tokens
 from dopamine_lm.training.logged_steps import StepFiller
 from dopamine_lm.training.logged_tokens import TokenFiller, prompts_of
 from dopamine_lm.training.logged_turns import TurnFiller
@@ -49,12 +52,14 @@ class OfflineSetup(NamedTuple):
     filler: Filler
     clip_rewards: bool
     evaluator: Evaluator | None  # with None, the run evaluates on held-out episodes
-    beta: float | None = None  # Decoding.beta, where a head tilts a language model
+    beta: float | Auto | None = None  # Decoding.beta, where a head tilts a language model
 
 
 def setup_for_steps(
     dataset: Dataset, lanes: Lanes | None, build: Callable[[Any], Any], clip_rewards: bool
 ) -> OfflineSetup:
+    if tuning.uses_lora():
+        fit_new_tokens(dataset.episodes(dataset.split(holds_out=False)[0]), uses_lora=True, in_dialogue=True)
     dqn = build(dataset.spaces() if lanes is None else lanes.env)
     if not isinstance(dqn, DQNAgent):
         raise UserError(f"Runner.dataset needs a DQNAgent, and create_agent_fn returned {dqn!r}.")
@@ -72,6 +77,7 @@ def setup_for_tokens(
         task.try_reward()
     except Unbound:
         task = None
+    fit_new_tokens(dataset.episodes(dataset.split(holds_out=False)[0]), tuning.uses_lora())
     decoding, model = decoding_and_model(tuning.uses_lora())
     filler: Filler
     if tuning.uses_lora():
@@ -105,22 +111,28 @@ def build_training(
     if "agent" in stored:  # a checkpoint has its replay
         agent = setup.dqn.offline(stored["agent"]["replay"]["capacity"], setup.clip_rewards)
     else:
-        agent = _with_room_for(training, setup, setup.dqn.offline)
+        agent = _with_room_for(dataset, training, setup, setup.dqn.offline)
         setup.filler.fill(agent.recorder, dataset.episodes(training), trains=True)
     collector = DatasetCollector(agent, dataset.digests, math.gcd(training_steps, agent.learner.updates_per_call))
-    return AgentTraining(agent, collector, setup.evaluator or on_held_out(dataset, setup), has_epsilon=False)
+    evaluator = setup.evaluator or on_held_out(dataset, setup)
+    return AgentTraining(agent, collector, evaluator, has_epsilon=False, logged_returns=dataset.returns)
 
 
 def on_held_out(dataset: Dataset, setup: OfflineSetup) -> Evaluator:
     _, held_out = dataset.split(holds_out=True)
-    recorder = _with_room_for(held_out, setup, setup.dqn.recorder_for)
-    is_possible = setup.filler.fill(recorder, dataset.episodes(held_out), trains=False)
+    recorder = _with_room_for(dataset, held_out, setup, setup.dqn.recorder_for)
+    with Overlay(setup.dqn.task.caches, reads_through=False):  # on a resume, training's texts are not restored yet
+        is_possible = setup.filler.fill(recorder, dataset.episodes(held_out), trains=False)
     return HeldOutEvaluator(setup.dqn, recorder.replay, is_possible, setup.beta)
 
 
-def _with_room_for(subset: Subset, setup: OfflineSetup, make: Callable[[int, bool], T]) -> T:
+def _with_room_for(dataset: Dataset, subset: Subset, setup: OfflineSetup, make: Callable[[int, bool], T]) -> T:
+    if isinstance(setup.filler, TokenFiller):
+        steps = setup.filler.steps_in(dataset.episodes(subset))
+    else:
+        steps = subset.transitions * setup.filler.steps_per_action
     try:
-        return make(subset.episodes + subset.transitions * setup.filler.steps_per_action, setup.clip_rewards)
+        return make(subset.episodes + steps, setup.clip_rewards)
     except TooLarge as error:
         raise UserError(f"{error.figures} Replay holds the whole data set, so use a smaller one.") from None
 

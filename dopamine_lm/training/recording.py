@@ -12,13 +12,13 @@ from dopamine_lm.acting.decoding import Sampler
 from dopamine_lm.acting.players import Players
 from dopamine_lm.acting.policy import Policy
 from dopamine_lm.config.values import checked
-from dopamine_lm.data.json_files import opener
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.spec import EnvSpec, env_name
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash, UserError
 from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.utils.output_files import written_whole
+from dopamine_lm.utils.text_files import opener
 
 Record = dict[str, Any]
 

@@ -121,7 +121,7 @@ class AgentTraining:
         """Returns the reasons why the resume is not exact."""
         self.agent.task.network.load(checkpoint.policy())
         self.agent.restore(state["agent"], checkpoint.replay_chunks())
-        self.agent.episodes = EpisodeTally(state["collector"].get("tally"))
+        self.agent.episodes = EpisodeTally(state["collector"]["tally"])
         return self.collector.restore(state["collector"])
 
 
