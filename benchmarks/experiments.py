@@ -193,7 +193,24 @@ REPEAT_PREVIOUS = Experiment(
     100,
     changes={"DQNAgent.gamma": "0.5", "Runner.num_iterations": "4"},
 )
+OWN_UNITS = {task.lower(): f"benchmarks.own_units:{task}-v0" for task in ("Inventory", "Incubator", "Bearing")}
+
+
+def from_a_rules_logs(task: str, method: str) -> Experiment:
+    recipe = "--scripted --epsilon 0.2 " + shlex.join(as_flags({"create_environment.name": f'"{OWN_UNITS[task]}"'}))
+    changes = {"Runner.dataset": json.dumps(f"$DATA/{task}.jsonl.gz")}
+    seeds = 3 if task == "inventory" else 1
+    preparation = (collect(task, 300, recipe),)
+    return Experiment(f"offline/{method}.gin", OWN_UNITS[task], seeds, 500, changes=changes, preparation=preparation)
+
+
 EXPERIMENTS = {
+    **{
+        f"{task}/{agent}": Experiment(f"classic/{agent}.gin", name, 3 if task == "inventory" else 1, 500)
+        for task, name in OWN_UNITS.items()
+        for agent in ("dqn", "rainbow", "pqn")
+    },
+    **{f"{task}/{method}": from_a_rules_logs(task, method) for task in OWN_UNITS for method in ("cql", "implicit")},
     **{
         f"minatar_{game.lower()}/{agent}": Experiment(
             f"minatar/{agent}.gin", f"MinAtar/{game}-v1", 3 if game == "Breakout" else 1, 128, changes=UNEVALUATED

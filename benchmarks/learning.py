@@ -32,6 +32,11 @@ def dopamine_lm(arguments: list[str], places: dict[str, Path]) -> str:
     return output.getvalue()
 
 
+def rounded(value: float, decimals: int) -> float:
+    """Keeps more decimals of a small number."""
+    return round(value, decimals) if abs(value) >= 0.1 else float(f"{value:.3g}")
+
+
 def prepare(arguments: list[str], places: dict[str, Path]) -> dict | None:
     """Returns the summary of a data set, which is collected once for all the runs that use it."""
     if arguments[0] != "collect":
@@ -53,7 +58,7 @@ def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
     train = ["train", *files, *as_flags(experiment.bindings), "--seed", str(seed), "--base_dir", "$RUN"]
     evaluate = ["evaluate", "--episodes", str(experiment.episodes), "--checkpoint", experiment.checkpoint]
     evaluate += [*as_flags(experiment.final_bindings), "--base_dir", "$RUN"]
-    evaluate += ["--trust_code"] * (":" in experiment.environment)  # which names a module to import
+    evaluate += ["--trust_code"] * (":" in (experiment.environment or ""))  # which names a module to import
     dopamine_lm(train, places)
     final = json.loads(dopamine_lm(evaluate, places))
     shown = {"RUN": "run", "DATA": "data", "WORDS": "lmrl_wordle_431.txt"}
@@ -73,12 +78,12 @@ def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
         "command": " && ".join(shlex.join(["dopamine-lm", *command]) for command in commands),
         "cores": len(os.sched_getaffinity(0)),
         "training_seconds": round(seconds),
-        "final_return": round(final["mean_return"], 3),
+        "final_return": rounded(final["mean_return"], 3),
         "final_length": round(statistics.mean(final["lengths"]), 1),
         "final_episodes": experiment.episodes,
         **{f"final_{key}": round(value, 3) for key, value in others.items()},
         **({"data": data} if data else {}),
-        **{column: [row[column] and round(row[column], 2) for row in rows] for column in curve},
+        **{column: [row[column] and rounded(row[column], 2) for row in rows] for column in curve},
     }
     path = CHECKOUT / f"baselines/{name}_{seed}.json"
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -25,13 +25,13 @@ def main(task: str, split: str, rate: str, seed: str, *calls: str) -> None:
     def evaluate_off_the_clock(experiment: Experiment, *arguments):
         nonlocal clock_zero
         began = time.time()
-        evaluation = evaluate(experiment, *arguments)
+        metrics, evaluation = evaluate(experiment, *arguments)
         point = {"calls": experiment._training.steps, "seconds": began - clock_zero}
         point |= {"reward": sum(each.score for each in evaluation.outcomes) / EVALUATED, "kl": evaluation.metrics["kl"]}
         samples = [line.rpartition(" -> ")[2] for line in evaluation.texts["Eval/Samples"].split("\n")]
         print(json.dumps(point | {"samples": samples}), flush=True)
         clock_zero += time.time() - began
-        return evaluation
+        return metrics, evaluation
 
     Experiment._evaluate = evaluate_off_the_clock
     settings = {
