@@ -153,6 +153,7 @@ class _OldCheckpoint(Checkpoint):
         fresh = self.agent.state()
         state = fresh | stored
         state["learner"] = learner = fresh["learner"] | stored["learner"]
+        state["parts"] = fresh["parts"] | stored.get("parts", {})
         if "parts" not in stored:  # format 1 saved one part, and only the memories of text games
             state["parts"]["exploration"]["own"] = bundles.encode(stored.get("repeats") or [], "repeats")
             state["memories"] = stored.get("memories") or [None] * len(stored["replay"]["lanes"])

@@ -114,6 +114,7 @@ class DQNAgent:
                 "exploration": _optional(exploration, "exploration", "choose")
                 or EpsilonGreedy(epsilon, temperature, longest_random_repeat),
                 "augmentation": _optional(augmentation, "augmentation", "augment"),
+                "sampler": [self._sampler],  # for its variables alone, because replay saves its state
                 "rate_schedule": _optional(learning_rate_schedule, "learning_rate_schedule", "factor"),
                 **{f"hook_{index}": hook for index, hook in enumerate(self._hooks)},
             }
