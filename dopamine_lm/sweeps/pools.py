@@ -79,7 +79,8 @@ class RayPool:
         except self._ray.exceptions.RayTaskError as error:
             return Ending("failed", str(error).strip().rpartition("\n")[2])
         except self._ray.exceptions.RayError as error:
-            return Ending("died", f"Ray lost its worker ({type(error).__name__}).")
+            reason = " ".join(str(error).split())
+            return Ending("died", f"Ray lost its worker ({type(error).__name__}: {reason})")
 
     def close(self) -> None:
         for future, task in reversed(self._tasks.items()):  # queued tasks first, or they would take the freed slots
