@@ -1,17 +1,20 @@
 """The defaults work in any units, and what a user sees or binds stays in the user's."""
 
 import json
+import warnings
 
 import gin
 import gymnasium
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import SHORT, bindings, collect, flags, rows, slow, train
+from helpers import SHORT, bindings, collect, collecting, flags, rows, run_steps, slow, train
 from run_contents import assert_same_run
-from toy_envs import Bandit, Endless, Fork, Toy
+from served import Served
+from toy_envs import Bandit, Endless, Fork, Scripted, Toy
 
 import dopamine_lm as dlm
+from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.cli import main
 from dopamine_lm.envs.observations import are_measured, layout_of
 from dopamine_lm.errors import RunWarning
@@ -279,6 +282,35 @@ def test_the_statistics_resume_bit_for_bit(tmp_path):
     for name, iterations in (("whole", 3), ("cut", 1), ("cut", 2), ("cut", 3)):
         train(tmp_path / name, settings | {"Runner.num_iterations": iterations, "Runner.training_steps": 50})
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_a_reward_that_drowns_the_others_is_named():
+    def play(last_reward):
+        agent, collector = collecting(lambda: Scripted([0.01] * 50 + [last_reward]), min_replay_history=999)
+        run_steps(agent, collector, 150)
+
+    with warnings.catch_warnings(action="error", category=RunWarning):
+        play(10)
+    with pytest.warns(RunWarning, match=r"up to 1e\+09, drown the usual ones of about 0.01"):
+        play(-1e9)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("reward", [1e-4, 1e4])
+def test_a_served_run_learns_in_any_units(reward):
+    env = InUnits(reward=reward, gains=GAINS, offsets=OFFSETS)
+    schedule = {"min_replay_history": 64, "update_period": 1, "target_update_period": 32, "epsilon_train": 0.5}
+    served = Served(env.observation_space, env.action_space, gamma=0.9, replay_capacity=4000, **schedule)
+    for episode in map(str, range(600)):
+        served("start_episode", episode)
+        observation, paid = env.reset(seed=int(episode))[0], {}
+        for step in range(2):
+            action = served("get_action", episode, step=step, observation=observation.tolist(), **paid)["action"]
+            observation, paid["reward"], *_ = env.step(action)
+        served("end_episode", episode, step=2, **paid)
+        served.agent.learn()
+    q_values = [SavedPolicy(served.dqn.policy).q_values(env.reset(seed=cue)[0]) / reward for cue in (0, 1)]
+    assert np.array(q_values) == pytest.approx(np.array([[0.9, 0.27], [0.27, 0.9]]), abs=0.25)
 
 
 @gin.configurable

@@ -1,14 +1,20 @@
 """Keeps a network's scaling up to date with the steps that reach replay."""
 
+import math
 from typing import Any
+
+import numpy as np
 
 from dopamine_lm.errors import WarnOnce
 from dopamine_lm.learning.learner import Learner
 from dopamine_lm.networks.distributions import Atoms
 from dopamine_lm.replay.buffer import Replay, Steps
+from dopamine_lm.utils.tally import Tally
 
 _MOST_WAITING = 1024  # rows. Taking in each step alone would slow a small network.
 _FEWEST_WAITING_SHARE = 1 / 8  # of the rows so far
+_DROWNING_RATIO = 1e4  # of the unit to the usual reward, which a network then cannot resolve
+_FEWEST_PAID = 100  # rewards other than 0, before one of them is usual
 
 
 class Scaler:
@@ -22,6 +28,7 @@ class Scaler:
         self._atoms = distribution if isinstance(distribution, Atoms) else None
         self._taken = 0  # the count of replay's rows that the statistics hold
         self._largest_reward = 0.0
+        self._paid = Tally()  # the logarithms of the sizes of the rewards other than 0
         self._open: dict[int, tuple[float, float]] = {}  # by an episode's newest slot: Σ γᵗ r and Σ γᵗ, backwards
         self._warn_once = WarnOnce()
 
@@ -41,11 +48,13 @@ class Scaler:
 
     def state(self) -> dict[str, Any]:
         episodes = [[slot, *sums] for slot, sums in self._open.items()]
-        return {"taken": self._taken, "largest_reward": self._largest_reward, "open": episodes}
+        rewards = {"largest_reward": self._largest_reward, "paid": self._paid.state()}
+        return {"taken": self._taken, **rewards, "open": episodes}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._taken = state["taken"]
         self._largest_reward = state["largest_reward"]
+        self._paid = Tally(state["paid"])
         self._open = {slot: (total, weight) for slot, total, weight in state["open"]}
 
     @property
@@ -73,6 +82,7 @@ class Scaler:
         returns = self._returns(steps) if self._atoms else []
         scale.add(steps.rewards[has_reward], steps.terminals[has_reward], self._learner.gamma, returns)
         self._largest_reward = max(self._largest_reward, float(abs(steps.rewards).max()))
+        self._warn_of_outliers(steps.rewards[steps.rewards != 0])
         if self._atoms and scale.returns:
             self._warn_of_clipping(self._atoms, *scale.returns)
 
@@ -96,9 +106,23 @@ class Scaler:
                     returns.append(total / weight / (1 - gamma))
         return returns
 
+    def _warn_of_outliers(self, rewards: np.ndarray) -> None:
+        self._paid.add("log", float(np.log(abs(rewards), dtype=float).sum()), len(rewards))
+        total, count = self._paid.state()["log"]
+        if count < _FEWEST_PAID:
+            return
+        usual = math.exp(total / count)
+        if self._scaling.rewards.unit > _DROWNING_RATIO * usual:
+            self._warn_once(
+                f"A few rewards, up to {self._largest_reward:.3g}, drown the usual ones of about {usual:.3g}, "
+                "which the agent can then hardly learn from: try making the largest 100 times the usual at most.",
+                topic="outliers",
+            )
+
     def _warn_of_clipping(self, atoms: Atoms, lowest: float, highest: float) -> None:
         vmin, vmax = atoms.range(lowest, highest)
-        if highest - vmax > abs(vmax - vmin) or (highest < vmin - abs(vmax - vmin) / 2):
+        width = abs(vmax - vmin)
+        if highest > vmax + width or highest < vmin - width / 2:  # the worst returns matter less to the policy
             self._warn_once(
                 f"Discounted returns have run from {lowest:.3g} to {highest:.3g}, far beyond the atoms from {vmin:.3g} "
                 f"to {vmax:.3g}, so try {type(atoms).__name__}.vmax = 'auto' without a vmin.",
