@@ -28,6 +28,7 @@ _INHERITED = {
     1: ("create_environment.kwargs", "DQNAgent.encoder", "DQNAgent.image_format", ".ema_overwrite_frequency"),
     2: (
         *("DQNAgent.scale_rewards", "DQNAgent.scale_observations"),
+        *("DQNAgent.epsilon_train", "DQNAgent.epsilon_decay_period"),
         *("QLearningLoss.huber_delta", "Categorical.vmax", "HLGauss.vmax", "TextMemory.repeat_penalty"),
         *("MunchausenLoss.temperature", "MunchausenLoss.bonus_limit", "MunchausenLoss.huber_delta"),
         *("SoftQLoss.beta", "Decoding.beta", "Lora.kl_weight", "MLP.layer_norm", "CQLLoss.cql_weight"),
