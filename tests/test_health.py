@@ -91,8 +91,9 @@ def test_the_inventorys_diverged_runs_are_named_early(factor):
 
     cql = said([2.6e3, 4.1e5, 1.5e7, 6.3e7, 1.1e8], [-99_309, -99_525, -98_982, -20_227, -19_851])
     implicit = said([4.8e3, 5.0e4, 4.7e5, 3.8e6, 1.2e7], [-99_309, -99_525, -98_982, -98_223, -97_946])
-    assert (cql, implicit) == ({"fallen": 1, "diverged": 2}, {"fallen": 1, "diverged": 3})
+    assert (cql, implicit) == ({"fallen": 2, "diverged": 2}, {"fallen": 2, "diverged": 3})
     assert said([2.6e3, 1e4, 2e4, 3e4, 3e4], [-99_309, 20_000, 33_000, 32_000, 34_455]) == {}
+    assert said([2.6e3, 1e4, 2e4, 3e4, 3e4], [26_927, 17_015, 36_164, 36_204, 36_244]) == {}
 
 
 @pytest.mark.parametrize(("factor", "shift"), UNITS)

@@ -92,11 +92,14 @@ def test_a_stored_sweep_is_read_and_known_to_be_finished(enter):
     assert dlm.load_metrics("runs")[["DQNAgent.gamma", "steps"]].to_numpy().tolist() == [[0.5, 100]]
 
 
+def draws_other_prompts():
+    """Format 1 also drew the blank prompt of this table, so the run goes on with other completions."""
+    return Path.cwd().match("format_1_kinds/tuned_on_a_table")
+
+
 def assert_next_row(expected):
-    # Format 1 also drew the blank prompt of this table, so the run goes on with other completions.
-    drew_others = Path.cwd().match("format_1_kinds/tuned_on_a_table")
     for name, value in expected["next_row"].items():
-        share = 0.5 if drew_others and name == "loss" else 0.05
+        share = 0.5 if draws_other_prompts() and name in ("loss", "train_return") else 0.05
         assert rows("run")[1][name] == (value and pytest.approx(value, rel=share)), name
 
 
@@ -121,7 +124,7 @@ def test_each_kind_of_stored_run_evaluates_and_continues_by_its_own_config(enter
     expected = enter(kind)
     if "returns" in expected:
         returns = command("evaluate", "--base_dir=run", "--episodes=2", "--trust_code")["returns"]
-        assert returns == pytest.approx(expected["returns"], abs=1e-4)
+        assert returns == pytest.approx(expected["returns"], abs=0.05 if draws_other_prompts() else 1e-4)
     dlm.train("run", (), "Runner.num_iterations = 2", trust_code=True)
     assert_next_row(expected)
 

@@ -198,14 +198,14 @@ def test_an_online_run_starts_with_the_policy_that_was_learned_from_logs(method,
     units = {"reward": 1e4, "gains": GAINS, "offsets": OFFSETS}
     collect(tmp_path / "logs.jsonl", 100, *flags(in_units(**units)))
     logged = {"Runner.dataset": str(tmp_path / "logs.jsonl"), "Runner.num_iterations": 1, "Runner.training_steps": 320}
-    train(tmp_path / "logged", logged, ["classic/dqn.gin", f"offline/{method}.gin"])
+    train(tmp_path / "logged", in_units(**units) | logged, ["classic/dqn.gin", f"offline/{method}.gin"])
     idle = in_units(**units) | {"Runner.init_from": str(tmp_path / "logged"), "Runner.training_steps": 16}
     for iterations in (1, 2):
         train(tmp_path / "online", idle | {"Runner.num_iterations": iterations}, ["classic/dqn.gin"])
     before, after = (fork_values(tmp_path / name, **units) for name in ("logged", "online"))
     if method == "cloning":  # its logits become values, in the reward's unit
         before *= 1e4
-    assert after == pytest.approx(before, abs=0.1 * np.abs(before).max())
+    assert after == pytest.approx(before, abs=0.1 * float(np.abs(before).max()))
 
 
 @pytest.mark.full

@@ -176,6 +176,8 @@ def _below_logs(run: Evidence) -> str | None:
     """Not for a language model, which may gain much from texts that it cannot match."""
     if run.logged is None or run.writes_text:
         return None
+    if not run.has_ended and 2 * run.rows[-1]["steps"] < run.planned_steps:  # it dips while values spread backwards
+        return None
     curve = _curve(run.rows, "eval")
     if not _stays_far_below(curve, run.logged, run.has_ended):
         return None
