@@ -31,9 +31,9 @@ def write(path: Path, kind: str, transitions: int) -> None:
 
 def read(path: str, kind: str) -> None:
     import dopamine_lm as dlm
-    from dopamine_lm.data.dataset import Dataset
-    from dopamine_lm.networks.hashing import HashEncoder
-    from dopamine_lm.training import offline as assembly
+    from dopamine_lm.offline import source as assembly
+    from dopamine_lm.offline.dataset import Dataset
+    from dopamine_lm.text.hashing import HashEncoder
 
     def build(spaces: object) -> dlm.DQNAgent:
         return dlm.DQNAgent(spaces, replay_capacity=10, encoder=HashEncoder if kind == "text" else None)

@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 import dopamine_lm as dlm
+from dopamine_lm.core.sources import LaneCollector
 from dopamine_lm.envs.lanes import Lanes
-from dopamine_lm.training.lane_collector import LaneCollector
 from dopamine_lm.utils.allocator import reusing_large_blocks
 
 COMMON = ["DQNAgent.min_replay_history = 128", "DQNAgent.epsilon_decay_period = 0", "DQNAgent.batch_size = 32"]

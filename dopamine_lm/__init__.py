@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dopamine_lm.envs import games as _games
+from dopamine_lm import games as _games
 
 if TYPE_CHECKING:
     from dopamine_lm.api import evaluate as evaluate
@@ -11,34 +11,34 @@ if TYPE_CHECKING:
     from dopamine_lm.api import load_policy as load_policy
     from dopamine_lm.api import train as train
     from dopamine_lm.api import tune as tune
+    from dopamine_lm.core.dqn_agent import DQNAgent as DQNAgent
+    from dopamine_lm.core.runner import Runner as Runner
+    from dopamine_lm.core.runner import create_runner as create_runner
     from dopamine_lm.envs.factory import create_environment as create_environment
     from dopamine_lm.errors import StopTraining as StopTraining
     from dopamine_lm.learning.losses import Loss as Loss
     from dopamine_lm.networks.q_network import Encoder as Encoder
     from dopamine_lm.networks.q_network import TextEncoder as TextEncoder
-    from dopamine_lm.replay.windows import Batch as Batch
+    from dopamine_lm.replay.batches import Batch as Batch
     from dopamine_lm.results.sources import load_metrics as load_metrics
     from dopamine_lm.serving.client import PolicyClient as PolicyClient
-    from dopamine_lm.tasks.classifier_reward import ClassifierReward as ClassifierReward
-    from dopamine_lm.training.dqn_agent import DQNAgent as DQNAgent
-    from dopamine_lm.training.runner import Runner as Runner
-    from dopamine_lm.training.runner import create_runner as create_runner
+    from dopamine_lm.writing.rewards.classifier import ClassifierReward as ClassifierReward
 
 __version__ = "0.3.0"
 
 # Imported on first use, because TensorFlow takes seconds to load.
 _HOMES = {
-    "Batch": "replay.windows",
-    "ClassifierReward": "tasks.classifier_reward",
-    "DQNAgent": "training.dqn_agent",
+    "Batch": "replay.batches",
+    "ClassifierReward": "writing.rewards.classifier",
+    "DQNAgent": "core.dqn_agent",
     "Encoder": "networks.q_network",
     "Loss": "learning.losses",
     "PolicyClient": "serving.client",
-    "Runner": "training.runner",
+    "Runner": "core.runner",
     "StopTraining": "errors",
     "TextEncoder": "networks.q_network",
     "create_environment": "envs.factory",
-    "create_runner": "training.runner",
+    "create_runner": "core.runner",
     "evaluate": "api",
     "load_gin_configs": "api",
     "load_metrics": "results.sources",
@@ -54,7 +54,7 @@ _games.register()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _HOMES[name].startswith(("learning", "networks", "tasks", "training")):
+    if _HOMES[name].startswith(("learning", "networks", "core", "writing")):
         importlib.import_module(f"{__name__}.utils.backend").require_eager_tensorflow()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 

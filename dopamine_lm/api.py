@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, cast
 from dopamine_lm.config.settings import report_idle_bindings
 from dopamine_lm.config.statements import Bindings, Files
 from dopamine_lm.config.values import Count, PositiveCount, checked
+from dopamine_lm.configuration import Config, as_stored
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.runs.folder import RunFolder, runs_in
 from dopamine_lm.sweeps.folder import point_of
-from dopamine_lm.training.configuration import Config, as_stored
 
 if TYPE_CHECKING:
     import pandas
 
-    from dopamine_lm.acting.saved_policy import SavedPolicy
-    from dopamine_lm.acting.tuned_model import TunedModel
-    from dopamine_lm.training.runner import Runner
-    from dopamine_lm.training.saved_runs import AgentRun, WritingRun
+    from dopamine_lm.core.runner import Runner
+    from dopamine_lm.core.saved_policy import SavedPolicy
+    from dopamine_lm.stored_runs import AgentRun, WritingRun
+    from dopamine_lm.writing.tuned_model import TunedModel
 
 Path = str | os.PathLike[str]
 
@@ -60,7 +60,7 @@ def configured_runner(base_dir: Path, config: Config, has_files: bool) -> Iterat
     folder = RunFolder(base_dir)
     stored = folder.read_config() if folder.holds_run() and not has_files and folder.checkpoints.any_saved() else []
     with config.in_force(stored):
-        from dopamine_lm.training.runner import create_runner
+        from dopamine_lm.core.runner import create_runner
 
         yield create_runner(base_dir)
 
@@ -94,8 +94,8 @@ def tune(
     }
     task = {name: value for name, value in {**task, "reward_fn": reward_fn}.items() if value is not None}
     with config.in_force():
-        from dopamine_lm.tasks.generation import Generation
-        from dopamine_lm.training.runner import Runner
+        from dopamine_lm.core.runner import Runner
+        from dopamine_lm.writing.generation import Generation
 
         Runner(base_dir, generation=functools.partial(Generation, **task)).with_callbacks(callbacks).run_experiment()
     return cast("TunedModel", load_policy(base_dir))
@@ -122,7 +122,7 @@ def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> Non
     head = manifest["settings"].get("DQNAgent.head")
     if head == "@TurnHead":
         with config.in_force(folder.read_config()), as_stored(folder, manifest):
-            from dopamine_lm.training import saved_runs
+            from dopamine_lm import stored_runs as saved_runs
 
             saved_runs.export(weights, path)
     elif head == "@TokenCritic" or manifest["settings"].get("Runner.generation", "None") != "None":
@@ -173,7 +173,7 @@ def evaluations(
             warn(f"{folder.path} has no checkpoint yet, and is left out.")
             continue
         with opened_run(folder.path, checkpoint, config) as run:
-            from dopamine_lm.training import saved_runs
+            from dopamine_lm import stored_runs as saved_runs
 
             result = saved_runs.evaluate(run, episodes, seed, transcribe, pathlib.Path(video) if video else None)
             report_idle_bindings()
@@ -191,6 +191,6 @@ def opened_run(base_dir: Path, checkpoint: str | int, config: Config) -> Iterato
     if foreign := manifest.get("foreign_agent"):
         raise UserError(f"{folder.path} was trained by your own {foreign}, so it holds no policy that we can load.")
     with config.in_force(folder.read_config()), as_stored(folder, manifest):
-        from dopamine_lm.training import saved_runs
+        from dopamine_lm import stored_runs as saved_runs
 
         yield saved_runs.restore(manifest, weights)

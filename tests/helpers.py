@@ -11,8 +11,8 @@ import pytest
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import dispatch
+from dopamine_lm.core.sources import LaneCollector
 from dopamine_lm.envs.lanes import Lanes
-from dopamine_lm.training.lane_collector import LaneCollector
 
 TESTS = Path(__file__).parent
 CHECKOUT = TESTS.parent

@@ -25,10 +25,10 @@ import gin
 
 import dopamine_lm as dlm
 from dopamine_lm.config import state, statements
-from dopamine_lm.data.dataset import Dataset
-from dopamine_lm.data.formats import read_episodes
-from dopamine_lm.data.prompts import read_prompts
+from dopamine_lm.offline.dataset import Dataset
+from dopamine_lm.offline.formats import read_episodes
 from dopamine_lm.sweeps.grid import Plan
+from dopamine_lm.writing.prompts import read_prompts
 
 CHARACTERS = "ab1 é北😀,;\t\n\"'\\#%@[]{}=-\u00a0\u201c\u2028"
 SPLINTERS = [

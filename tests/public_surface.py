@@ -15,15 +15,15 @@ import gymnasium
 from absl import flags
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import SavedPolicy
-from dopamine_lm.acting.tuned_model import TunedModel
 from dopamine_lm.cli.dispatch import COMMANDS
 from dopamine_lm.compat import vocabulary
 from dopamine_lm.config import parts, state
 from dopamine_lm.config.statements import shipped_configs
+from dopamine_lm.core.callbacks import Run
+from dopamine_lm.core.own_loop import DrivenAgent
+from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.networks.distributions import Values
-from dopamine_lm.training.callbacks import Run
-from dopamine_lm.training.own_loop import DrivenAgent
+from dopamine_lm.writing.tuned_model import TunedModel
 
 # What public functions return, or pass to a user's part, under names that do not depend on our classes'.
 METHODS = {

@@ -10,8 +10,8 @@ from helpers import all_transitions, collecting, q_values, run_steps, slow
 from toy_envs import Bandit, Endless, Scripted
 
 from dopamine_lm.acting.exploration import EpsilonGreedy
-from dopamine_lm.acting.policy import Options
-from dopamine_lm.acting.saved_policy import SavedPolicy
+from dopamine_lm.core.policy import Options
+from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.objective import Sample
 from dopamine_lm.learning.optimizers import Adam, RMSprop

@@ -14,7 +14,7 @@ from dopamine_lm.config.sources import users_sources
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.runs.code_record import record_code
 from dopamine_lm.runs.folder import RunFolder
-from dopamine_lm.tasks.generation import Generation
+from dopamine_lm.writing.generation import Generation
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

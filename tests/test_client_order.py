@@ -13,9 +13,9 @@ from served import NUMBER, TEXT, Served
 from tiny_models import WORDS
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.text_memory import TextMemory
-from dopamine_lm.networks.hashing import HashEncoder
 from dopamine_lm.networks.recurrent import RecurrentMemory
+from dopamine_lm.text.hashing import HashEncoder
+from dopamine_lm.text.memory import TextMemory
 
 PACES = [30, 10, 3, 1]  # of the clients: how likely each is to send the next request
 ACTIONS = spaces.Discrete(3)

@@ -14,12 +14,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy_envs import Menu, Recall, Scripted
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.cli import main
 from dopamine_lm.cli.dispatch import COMMANDS
+from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.hashing import HashEncoder
 from dopamine_lm.networks.recurrent import RecurrentMemory
+from dopamine_lm.text.hashing import HashEncoder
 
 
 class Tracker:

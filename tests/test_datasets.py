@@ -10,10 +10,10 @@ import pytest
 from helpers import bindings, cli, flags
 
 import dopamine_lm as dlm
-from dopamine_lm.data import json_files
-from dopamine_lm.data.dataset import Dataset
-from dopamine_lm.data.formats import read_episodes
 from dopamine_lm.errors import UserError
+from dopamine_lm.offline.dataset import Dataset
+from dopamine_lm.offline.formats import read_episodes
+from dopamine_lm.utils import json_files
 
 GOOD = {"observations": ["é", "b", "c"], "actions": ["x", "y"], "rewards": [0.0, 1.0], "terminated": True}
 LINE = json.dumps(GOOD, ensure_ascii=False)

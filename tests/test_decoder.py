@@ -8,13 +8,13 @@ import tensorflow as tf
 import tiny_models
 from helpers import SHORT, rows, slow, stepped_logits, train
 
-from dopamine_lm.data.prompts import read_prompts
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.backbone import open_backbone
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import CHAT_MODEL, find_model
 from dopamine_lm.utils import machine_memory
+from dopamine_lm.writing.prompts import read_prompts
 
 
 def opened(folder, use=Use.GENERATE, policy="float32"):

@@ -14,22 +14,22 @@ from test_decoder import opened, user, whole_logits
 from test_lora import adapted_logits
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.conversation import Conversation
-from dopamine_lm.acting.lora_policy import LoraPolicy
-from dopamine_lm.acting.top_k_policy import TopKPolicy
 from dopamine_lm.cli import main
-from dopamine_lm.data.formats import read_episodes
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
-from dopamine_lm.learning.turn_losses import ILQLLoss, TokenReturnLoss
 from dopamine_lm.lm import prefix_cache
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.networks.distributions import Values
-from dopamine_lm.networks.lora import TurnScores
+from dopamine_lm.offline.formats import read_episodes
 from dopamine_lm.training.dialogue_collector import DialogueCollector
 from dopamine_lm.training.tuning import untrained_sampler
+from dopamine_lm.writing.lora.conversation import Conversation
+from dopamine_lm.writing.lora.generator import LoraPolicy
+from dopamine_lm.writing.lora.losses import ILQLLoss, TokenReturnLoss
+from dopamine_lm.writing.lora.network import TurnScores
+from dopamine_lm.writing.top_k.generator import TopKPolicy
 
 ONLINE, BYTES = ["dialogue/online.gin"], "random:16x2"
 PASSWORD = {

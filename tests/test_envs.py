@@ -9,10 +9,10 @@ from helpers import all_transitions, collecting
 from toy_envs import Bandit, Endless, Faulty, Scripted
 
 import dopamine_lm as dlm
-from dopamine_lm.envs.games import maze
+from dopamine_lm.core.evaluation import play_episodes
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
-from dopamine_lm.training.evaluation import play_episodes
+from dopamine_lm.games import maze
 
 
 def one_after_another(*envs):

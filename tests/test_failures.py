@@ -14,13 +14,13 @@ from helpers import CARTPOLE, bindings, rows, slow
 from run_contents import assert_same_run
 
 import dopamine_lm as dlm
+from dopamine_lm.core.experiment import Experiment
 from dopamine_lm.errors import EnvironmentCrash, UserError
 from dopamine_lm.runs import stopping
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.heartbeat import Heartbeat
 from dopamine_lm.runs.progress import Display
 from dopamine_lm.runs.stopping import StopSignals, run_signals, waiting_for
-from dopamine_lm.training.experiment import Experiment
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

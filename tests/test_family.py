@@ -8,7 +8,7 @@ from helpers import bindings, collecting, run_steps, slow
 from toy_envs import Fork
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import SavedPolicy
+from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.utils.seeding import seeded
 
 QUICK = {

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import dopamine_lm as dlm
-from dopamine_lm.envs.games import twenty_questions, wordle
 from dopamine_lm.errors import UserError
+from dopamine_lm.games import twenty_questions, wordle
 
 
 def make(name, **kwargs):

@@ -13,13 +13,13 @@ from run_contents import assert_same_run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.decoding import padded_left
 from dopamine_lm.cli import main
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
-from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.tasks.prompt_batches import PromptBatches
-from dopamine_lm.training.completion_evaluation import distinct_share
 from dopamine_lm.training.tuning import build_training
+from dopamine_lm.writing.decoding import padded_left
+from dopamine_lm.writing.evaluation import distinct_share
+from dopamine_lm.writing.generation import Generation
 
 PROMPTS = [{"prompt": "go north", "wanted": "red"}, {"prompt": "open the door", "wanted": "blue"}]
 SMALL = {

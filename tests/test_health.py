@@ -9,8 +9,8 @@ from helpers import CARTPOLE, CHECKOUT, bindings, rows, train
 from toy_envs import Toy
 
 import dopamine_lm as dlm
+from dopamine_lm.core.health import Evidence, Returns, diagnose
 from dopamine_lm.errors import RunWarning
-from dopamine_lm.training.health import Evidence, Returns, diagnose
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

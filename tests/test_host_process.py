@@ -12,9 +12,9 @@ from helpers import CARTPOLE, SHORT, bindings, python, rows, slow, train
 from toy_envs import Bandit
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import SavedPolicy
+from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.transformer import TransformerEncoder
+from dopamine_lm.text.transformer import TransformerEncoder
 
 PROMPTS = ("open the red door", "go north")
 

@@ -32,7 +32,7 @@ def test_an_installed_copy_trains_with_its_shipped_configs_from_any_directory(tm
     assert sorted(path.relative_to(configs).as_posix() for path in configs.rglob("*.gin")) == shipped_configs()
     arguments = ["train", "--base_dir=run", "--gin_files=classic/dqn.gin", *flags(SHORT)]
     result = python("-v", site / "bin/dopamine-lm", *arguments, cwd=tmp_path, PYTHONPATH=str(site))
-    assert result.returncode == 0 and str(site / "dopamine_lm/training/runner.py") in result.stderr
+    assert result.returncode == 0 and str(site / "dopamine_lm/core/runner.py") in result.stderr
     assert rows(tmp_path / "run")[-1]["updates"] > 0
     arguments = ["plot", "run", "baselines/cartpole/dqn", "baselines/roadrunner", "--output=figure.png"]
     result = python(site / "bin/dopamine-lm", *arguments, cwd=tmp_path, PYTHONPATH=str(site))

@@ -11,15 +11,16 @@ from test_lora import BRIEF, LORA, tune
 from tiny_models import WORDS, edit_json
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.conversation import Conversation
-from dopamine_lm.acting.model_partner import ModelPartner
-from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import RunWarning
-from dopamine_lm.tasks.generation import Generation
-from dopamine_lm.tasks.language import decoding_and_model
-from dopamine_lm.training import offline, tuning
+from dopamine_lm.offline import source as offline
+from dopamine_lm.offline.dataset import Dataset
+from dopamine_lm.training import tuning
 from dopamine_lm.utils import machine_memory
+from dopamine_lm.writing.generation import Generation
+from dopamine_lm.writing.lora.conversation import Conversation
+from dopamine_lm.writing.partner import ModelPartner
+from dopamine_lm.writing.task import decoding_and_model
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

@@ -13,14 +13,14 @@ from test_decoder import opened, user, whole_logits
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
-from dopamine_lm.data.formats import read_episodes
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.learning.turn_losses import PathConsistencyLoss, SupervisedLoss
 from dopamine_lm.lm.causal_model import positions_of
 from dopamine_lm.networks.distributions import Values
-from dopamine_lm.networks.lora import TurnScores
-from dopamine_lm.replay import turns
-from dopamine_lm.replay.turns import Turn, TurnStore
+from dopamine_lm.offline.formats import read_episodes
+from dopamine_lm.writing.lora import store as turns
+from dopamine_lm.writing.lora.losses import PathConsistencyLoss, SupervisedLoss
+from dopamine_lm.writing.lora.network import TurnScores
+from dopamine_lm.writing.lora.store import Turn, TurnStore
 
 LORA = ["generation/lora.gin"]
 PROMPTS = [{"prompt": user("north"), "wanted": "red"}, {"prompt": user("open the door"), "wanted": "blue"}]

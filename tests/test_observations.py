@@ -30,7 +30,8 @@ from toy_envs import Bandit, Endless
 
 import dopamine_lm as dlm
 from dopamine_lm import api
-from dopamine_lm.acting.saved_policy import SavedPolicy
+from dopamine_lm.configuration import Config
+from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.envs.time_step import TimeStep
@@ -38,9 +39,8 @@ from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.learning.optimizers import Adam
 from dopamine_lm.networks.dict_encoder import DictEncoder
 from dopamine_lm.networks.encoders import MLP, NatureCNN
-from dopamine_lm.networks.hashing import HashEncoder
 from dopamine_lm.networks.small_cnn import SmallCNN
-from dopamine_lm.training.configuration import Config
+from dopamine_lm.text.hashing import HashEncoder
 
 QUICK = {"min_replay_history": 16, "update_period": 2, "epsilon_decay_period": 100, "epsilon_train": 0.5}
 PIXELS, SPEED = spaces.Box(0, 255, (40, 40, 3), np.uint8), spaces.Box(-1, 1, (2,))

@@ -11,16 +11,16 @@ from helpers import SHORT, all_transitions, bindings, collect, collecting, flags
 from run_contents import assert_same_run
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.decoding import Sampler
-from dopamine_lm.data.dataset import Dataset
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.learning.offline_losses import CloningLoss, CQLLoss, ImplicitQLoss, MonteCarloLoss
 from dopamine_lm.lm.language_model import Prefix
 from dopamine_lm.networks.distributions import Values
+from dopamine_lm.offline import source as assembly
+from dopamine_lm.offline.dataset import Dataset
+from dopamine_lm.offline.losses import CloningLoss, CQLLoss, ImplicitQLoss, MonteCarloLoss
 from dopamine_lm.runs.folder import RunFolder
-from dopamine_lm.tasks.generation import Generation
-from dopamine_lm.training import offline as assembly
 from dopamine_lm.utils.seeding import derive_seed
+from dopamine_lm.writing.decoding import Sampler
+from dopamine_lm.writing.generation import Generation
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -128,7 +128,7 @@ def test_each_method_learns_what_it_should(tmp_path, method, as_text):
     [("Taxi-v4", {"stack_size": 2}), ("Blackjack-v1", {}), ("dopamine_lm/TextNav-v0", {"encoder": "hash"})],
 )
 def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, arguments):
-    from dopamine_lm.networks.hashing import HashEncoder
+    from dopamine_lm.text.hashing import HashEncoder
 
     arguments = {"update_horizon": 3, **{key: HashEncoder if v == "hash" else v for key, v in arguments.items()}}
     collect(tmp_path / "data", 1, *flags({"create_environment.name": name, "Runner.max_steps_per_episode": 9}))

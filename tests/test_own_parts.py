@@ -15,8 +15,8 @@ from toy_envs import Bandit, Fork, Menu
 
 import dopamine_lm as dlm
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.networks.hashing import HashEncoder
 from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.text.hashing import HashEncoder
 
 OWN = [
     "import own_parts",

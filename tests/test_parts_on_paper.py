@@ -11,7 +11,7 @@ from helpers import collecting, run_steps
 from toy_envs import Bandit, Endless, Fork, Recall, Scripted
 
 from dopamine_lm.acting.players import Decision
-from dopamine_lm.acting.saved_policy import SavedPolicy
+from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.dormancy import ReDo, dormant_share
@@ -26,8 +26,8 @@ from dopamine_lm.networks.encoders import MLP, NatureCNN
 from dopamine_lm.networks.heads import QHead
 from dopamine_lm.networks.recurrent import EPISODE_START, FIRST_ACTION, PADDING, RecurrentCore, RecurrentMemory
 from dopamine_lm.networks.small_cnn import SmallCNN
+from dopamine_lm.replay.batches import Batch
 from dopamine_lm.replay.samplers import RolloutSampler
-from dopamine_lm.replay.windows import Batch
 from dopamine_lm.training.value_check import ValueCheck
 
 SMALL = {"encoder": functools.partial(MLP, (4,)), "batch_size": 4, "jit_compile": False}

@@ -3,9 +3,9 @@ import gzip
 import pandas
 import pytest
 
-from dopamine_lm.data.prompts import read_prompts
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.tasks.generation import Generation
+from dopamine_lm.writing.generation import Generation
+from dopamine_lm.writing.prompts import read_prompts
 
 ROWS = [{"prompt": 'Say "é", then\nstop', "topic": "a"}, {"prompt": "NA", "topic": ""}]
 

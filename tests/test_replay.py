@@ -3,12 +3,13 @@ import pytest
 from helpers import live_slots
 
 from dopamine_lm.errors import UserError
-from dopamine_lm.replay import chunks, stores, texts
+from dopamine_lm.replay import chunks, stores
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.samplers import PrioritizedSampler, UniformSampler
 from dopamine_lm.replay.sum_tree import SumTree
-from dopamine_lm.replay.text_stores import TextStore
 from dopamine_lm.runs.files import pack, unpack
+from dopamine_lm.text import cache as texts
+from dopamine_lm.text.stores import TextStore
 from dopamine_lm.utils import machine_memory as memory
 
 

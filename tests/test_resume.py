@@ -12,11 +12,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy_envs import Alarm
 
 import dopamine_lm as dlm
+from dopamine_lm.core import experiment
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.metrics import MetricsLog
 from dopamine_lm.runs.stopping import StopSignals
-from dopamine_lm.training import experiment
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

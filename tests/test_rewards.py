@@ -10,12 +10,12 @@ import tensorflow as tf
 from tiny_models import edit_weights
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.decoding import Completion
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.samples import SampleLog
-from dopamine_lm.tasks.generation import Generation
-from dopamine_lm.tasks.rewards import Reward
+from dopamine_lm.writing.decoding import Completion
+from dopamine_lm.writing.generation import Generation
+from dopamine_lm.writing.rewards.functions import Reward
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

@@ -7,8 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy_envs import Endless
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.config.statements import shipped_configs
+from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.runs.folder import RunFolder
 

@@ -15,9 +15,9 @@ import dopamine_lm as dlm
 from dopamine_lm.envs.external import Server, space_of
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.learning.losses import QLearningLoss
-from dopamine_lm.networks.hashing import HashEncoder
 from dopamine_lm.replay.samplers import PrioritizedSampler, RolloutSampler, UniformSampler
 from dopamine_lm.serving.listener import Refusal
+from dopamine_lm.text.hashing import HashEncoder
 
 UNSCALED = {"scale_rewards": False, "scale_observations": False}
 

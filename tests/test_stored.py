@@ -12,8 +12,8 @@ from stored_runs import DATA_SETS, RUNS, behaviour, command, serve
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
-from dopamine_lm.data.formats import read_episodes
 from dopamine_lm.errors import RunWarning
+from dopamine_lm.offline.formats import read_episodes
 
 # On a machine unlike the one that made them.
 pytestmark = pytest.mark.filterwarnings("ignore:The run continues validly")

@@ -9,14 +9,14 @@ from tiny_models import edit_json, edit_weights
 from toy_envs import Bandit, NovelText
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import SavedPolicy
+from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.optimizers import Adam
 from dopamine_lm.lm.tokenizer import Tokenizer
 from dopamine_lm.networks.encoders import MLP
-from dopamine_lm.networks.scratch import ScratchTransformer
-from dopamine_lm.networks.transformer import TransformerEncoder
+from dopamine_lm.text.scratch import ScratchTransformer
+from dopamine_lm.text.transformer import TransformerEncoder
 
 PROMPTS = ("open the red door", "go north")
 HUB_MODELS = (

@@ -12,22 +12,22 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from toy_envs import Bandit, Corridor, Menu, Offering
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import SavedPolicy
-from dopamine_lm.acting.text_memory import TextMemory
+from dopamine_lm.core.evaluation import play_episodes
+from dopamine_lm.core.saved_policy import SavedPolicy
+from dopamine_lm.core.transcript import Transcript
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.learning.losses import MunchausenLoss, QLearningLoss
 from dopamine_lm.learning.optimizers import Adam
-from dopamine_lm.networks.cross import CrossEncoder
 from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles
-from dopamine_lm.networks.hashing import HashEncoder, hash_vector
 from dopamine_lm.networks.heads import QHead
-from dopamine_lm.networks.scratch import ScratchTransformer
-from dopamine_lm.networks.transformer import TransformerEncoder
 from dopamine_lm.replay.samplers import PrioritizedSampler
-from dopamine_lm.tasks.transcript import Transcript
-from dopamine_lm.training.evaluation import play_episodes
+from dopamine_lm.text.cross import CrossEncoder
+from dopamine_lm.text.hashing import HashEncoder, hash_vector
+from dopamine_lm.text.memory import TextMemory
+from dopamine_lm.text.scratch import ScratchTransformer
+from dopamine_lm.text.transformer import TransformerEncoder
 
 HASH = functools.partial(HashEncoder, 16)
 SMALL = {**SHORT, "DQNAgent.encoder": "@HashEncoder", "HashEncoder.width": 16, "Combiner.width": 16}

@@ -9,9 +9,9 @@ from helpers import SHORT, collecting, run_steps, slow, train
 from run_contents import assert_same_run, run_contents
 from toy_envs import Toy
 
-from dopamine_lm.networks.hashing import HashEncoder, hash_vector
-from dopamine_lm.replay import texts
-from dopamine_lm.replay.texts import Overlay, TextCache
+from dopamine_lm.text import cache as texts
+from dopamine_lm.text.cache import Overlay, TextCache
+from dopamine_lm.text.hashing import HashEncoder, hash_vector
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

@@ -14,8 +14,8 @@ from served import Served
 from toy_envs import Bandit, Endless, Fork, Scripted, Toy
 
 import dopamine_lm as dlm
-from dopamine_lm.acting.saved_policy import SavedPolicy
 from dopamine_lm.cli import main
+from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.envs.observations import are_measured, layout_of
 from dopamine_lm.errors import RunWarning
 from dopamine_lm.learning import losses

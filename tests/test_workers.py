@@ -16,8 +16,8 @@ from run_contents import assert_same_run
 import dopamine_lm as dlm
 from dopamine_lm.envs.worker_lanes import WorkerLanes
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
-from dopamine_lm.tasks.generation import Generation
 from dopamine_lm.workers.pool import started_workers
+from dopamine_lm.writing.generation import Generation
 
 LANES = CARTPOLE | {"Runner.num_envs": 4, "create_environment.wrappers": "[@Mishap]", "Mishap.folder": "."}
 

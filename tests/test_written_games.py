@@ -12,11 +12,11 @@ import pytest
 from helpers import slow
 
 import dopamine_lm  # noqa: F401
-from dopamine_lm.envs.games.car_buyer import Buyer, prices
-from dopamine_lm.envs.games.guess_my_city import Cities
-from dopamine_lm.envs.games.twenty_questions import OUR_TABLE
-from dopamine_lm.envs.games.written_twenty_questions import Objects
 from dopamine_lm.errors import RunWarning, UserError
+from dopamine_lm.games.car_buyer import Buyer, prices
+from dopamine_lm.games.guess_my_city import Cities
+from dopamine_lm.games.twenty_questions import OUR_TABLE
+from dopamine_lm.games.written_twenty_questions import Objects
 
 RANDOM = {"opponent": "random"}
 JUNK = ["", " \n", "\x00", "\ud800", "--", "0000", "{0}%s", "[" * 9999, "9" * 9999, "$1," * 9999, "[%s]" % ("7" * 9999)]

@@ -15,8 +15,8 @@ import psutil
 from tuning_tasks import BLOCKS, EVALUATED, MODEL, NEW_TOKENS, RANK, TASKS, prompts
 
 import dopamine_lm as dlm
-from dopamine_lm.tasks.generation import Generation
-from dopamine_lm.training.experiment import Experiment
+from dopamine_lm.core.experiment import Experiment
+from dopamine_lm.writing.generation import Generation
 
 
 def main(task: str, split: str, rate: str, seed: str, *calls: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dopamine_lm.acting.policy import Options
+from dopamine_lm.core.policy import Options
 
 EPSILON_GREEDY_SETTINGS = ("epsilon_start", "epsilon_train", "epsilon_decay_period", "longest_random_repeat")
 

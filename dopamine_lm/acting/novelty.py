@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from dopamine_lm.acting.text_memory import TextHistory
+from dopamine_lm.text.memory import TextHistory
 
 _COUNTERS = 2**16  # texts are hashed to these, so that memory stays flat
 

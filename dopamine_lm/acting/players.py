@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dopamine_lm.acting.exploration import EpsilonGreedy
-from dopamine_lm.acting.memory import Memory
-from dopamine_lm.acting.policy import Policy
+from dopamine_lm.core.memory import Memory
+from dopamine_lm.core.policy import Policy
 from dopamine_lm.envs.time_step import TimeStep
-from dopamine_lm.replay.texts import Overlay
+from dopamine_lm.text.cache import Overlay
 
 
 class Decision(NamedTuple):

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dopamine_lm.acting.memory import Memory
 from dopamine_lm.acting.novelty import ActionNovelty
+from dopamine_lm.core.memory import Memory
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.replay.buffer import Replay
 

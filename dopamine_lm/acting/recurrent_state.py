@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dopamine_lm.acting.memory import Memory
+from dopamine_lm.core.memory import Memory
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.networks.recurrent import EPISODE_START, FIRST_ACTION
 from dopamine_lm.replay.stores import Stack

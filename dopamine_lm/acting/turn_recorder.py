@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dopamine_lm.acting.conversation import Conversation
-from dopamine_lm.acting.dialogue_policy import Reply
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.replay.buffer import Replay
-from dopamine_lm.replay.turns import Turn, TurnStore
+from dopamine_lm.writing.lora.conversation import Conversation
+from dopamine_lm.writing.lora.policy import Reply
+from dopamine_lm.writing.lora.store import Turn, TurnStore
 
 
 @dataclasses.dataclass

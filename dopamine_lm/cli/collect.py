@@ -10,8 +10,8 @@ from absl import flags
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags
 from dopamine_lm.config.settings import report_idle_bindings
+from dopamine_lm.configuration import Config
 from dopamine_lm.errors import UserError
-from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Write a data set: from a run, a scripted policy or random play."
 REQUIRED = ("output",)
@@ -37,7 +37,7 @@ def run(values: flags.FlagValues) -> None:
     config = Config.read(values.gin_files, values.gin_bindings, values.trust_code)
     source = api.opened_run(values.base_dir, values.checkpoint, config) if values.base_dir else config.in_force()
     with contextlib.redirect_stdout(sys.stderr), source as stored:
-        from dopamine_lm.training import saved_runs
+        from dopamine_lm import stored_runs as saved_runs
 
         summary = saved_runs.collect(stored, path, values.episodes, values.seed, values.scripted, values.epsilon)
         if not any(each.origin.file for each in config.given):  # a file's bindings for training are no mistake here

@@ -8,7 +8,7 @@ from absl import flags
 
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, encodable
-from dopamine_lm.training.configuration import Config
+from dopamine_lm.configuration import Config
 from dopamine_lm.utils import strict_json
 
 SUMMARY = "Play episodes with a run, or with each run of a sweep, and print the returns as JSON."

@@ -4,7 +4,7 @@ from absl import flags
 
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, encodable
-from dopamine_lm.training.configuration import Config
+from dopamine_lm.configuration import Config
 
 SUMMARY = "Write a run's policy as a SavedModel, or its tuned model as a Hugging Face folder."
 REQUIRED = ("base_dir", "output")

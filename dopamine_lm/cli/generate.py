@@ -8,8 +8,8 @@ from absl import flags
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags, encodable
 from dopamine_lm.config.settings import report_idle_bindings
+from dopamine_lm.configuration import Config
 from dopamine_lm.errors import UserError, warn
-from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Print a tuned model's completions, or a dialogue agent's first replies, as JSON Lines."
 REQUIRED = ("base_dir", "prompt")
@@ -33,7 +33,7 @@ def run(values: flags.FlagValues) -> None:
     prompts = [prompt for prompt in values.prompt for _ in range(values.num_samples)]
     config = Config.read((), values.gin_bindings, values.trust_code)
     with api.opened_run(values.base_dir, values.checkpoint, config) as stored:
-        from dopamine_lm.training.saved_runs import WritingRun
+        from dopamine_lm.stored_runs import WritingRun
 
         is_dialogue = not isinstance(stored, WritingRun)
         if is_dialogue and not stored.policy.task.spec.writes_actions:
@@ -59,9 +59,9 @@ def _completions(stored: Any, prompts: list[str], values: flags.FlagValues) -> l
 
 def _first_replies(stored: Any, openings: list[str], values: flags.FlagValues) -> list[str]:
     """Each text is an episode's first observation, which the model reads as it did in training."""
-    from dopamine_lm.acting.decoding import Sampler
-    from dopamine_lm.acting.tuned_model import TunedModel
     from dopamine_lm.envs.time_step import TimeStep
+    from dopamine_lm.writing.decoding import Sampler
+    from dopamine_lm.writing.tuned_model import TunedModel
 
     if values.chat is False:
         raise UserError("In a dialogue, the prompt is always the user's first message. Leave out --nochat.")

@@ -6,9 +6,9 @@ from absl import flags
 
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_checkpoint_flag, define_run_flags
+from dopamine_lm.configuration import Config
 from dopamine_lm.errors import UserError, import_extra
 from dopamine_lm.serving.listener import TOKEN_VARIABLE, Listener, listening
-from dopamine_lm.training.configuration import Config
 
 SUMMARY = "Answer programs that ask for actions over HTTP, and learn from their rewards."
 REQUIRED = ("base_dir", "port")
@@ -46,7 +46,7 @@ def _train(values: flags.FlagValues, config: Config, listener: Listener) -> None
 def _serve_stored(values: flags.FlagValues, config: Config, listener: Listener) -> None:
     with api.opened_run(values.base_dir, values.checkpoint, config) as stored:
         from dopamine_lm.serving import server
-        from dopamine_lm.training.saved_runs import AgentRun
+        from dopamine_lm.stored_runs import AgentRun
 
         if not isinstance(stored, AgentRun):
             raise UserError(f"{values.base_dir} tunes a model on prompts, and has no episodes. Use generate or export.")

@@ -4,8 +4,8 @@ from absl import flags
 
 from dopamine_lm.config import parts, settings, state
 from dopamine_lm.config.binding import signature_of
+from dopamine_lm.configuration import Config
 from dopamine_lm.errors import UserError, did_you_mean
-from dopamine_lm.training.configuration import Config
 
 SUMMARY = "List the gin settings with their defaults, or those whose names hold a word."
 PATHS = "[WORD...]"

@@ -4,7 +4,7 @@ from absl import flags
 
 from dopamine_lm import api
 from dopamine_lm.cli.common import define_run_flags, encodable
-from dopamine_lm.training.configuration import Config
+from dopamine_lm.configuration import Config
 
 SUMMARY = "Train an agent, or continue a run."
 EXAMPLE = "dopamine-lm train --base_dir runs/a --gin_files classic/dqn.gin --gin_bindings 'Runner.num_iterations = 2'"

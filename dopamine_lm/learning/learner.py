@@ -13,14 +13,14 @@ from dopamine_lm.errors import UserError, warn
 from dopamine_lm.learning.augmentation import RandomShift, augmented
 from dopamine_lm.learning.objective import Objective, Sample
 from dopamine_lm.learning.optimizers import require_honoured
-from dopamine_lm.learning.turn_losses import require_turn_loss
-from dopamine_lm.networks.lora import Lora
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.variables import held_by, is_built_in
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.utils.compiled import Compiled
 from dopamine_lm.utils.scope import building
 from dopamine_lm.utils.seeding import seeded
+from dopamine_lm.writing.lora.losses import require_turn_loss
+from dopamine_lm.writing.lora.network import Lora
 
 UpdateResult = tuple[np.ndarray, dict[str, np.ndarray]]  # for U updates: the errors [U, B], and metrics [U] by name
 Gradients = tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]  # with the errors, and the metrics as one vector

@@ -20,11 +20,11 @@ from dopamine_lm.learning.loss_math import (
     soft_value,
 )
 from dopamine_lm.networks.distributions import Categorical, HLGauss, ImplicitQuantiles, Quantiles, Values
-from dopamine_lm.networks.implicit import ImplicitHead
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.scaling import Auto, in_units
-from dopamine_lm.replay.windows import Batch
+from dopamine_lm.offline.implicit import ImplicitHead
+from dopamine_lm.replay.batches import Batch
 
 LossOutput = tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from dopamine_lm.config.values import PositiveCount, checked
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.losses import Loss, LossOutput
-from dopamine_lm.replay.windows import Batch, Window
+from dopamine_lm.replay.batches import Batch, Window
 
 
 class Sample(NamedTuple):

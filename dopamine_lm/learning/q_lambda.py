@@ -14,9 +14,9 @@ from dopamine_lm.learning.loss_math import greedy_actions, select
 from dopamine_lm.learning.losses import LossOutput, regression, require_mean_values, weighted
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.replay.batches import Batch
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.samplers import RolloutSampler
-from dopamine_lm.replay.windows import Batch
 from dopamine_lm.utils.compiled import Compiled
 
 

@@ -14,7 +14,7 @@ from dopamine_lm.learning.losses import LossOutput, QLearningLoss
 from dopamine_lm.learning.objective import Objective, Sample
 from dopamine_lm.networks.encoders import flattened, renormalized
 from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.replay.windows import Batch, Window
+from dopamine_lm.replay.batches import Batch, Window
 
 
 @configurable()

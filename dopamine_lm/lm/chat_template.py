@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dopamine_lm.data.chats import Message
 from dopamine_lm.errors import UserError
+from dopamine_lm.lm.chats import Message
 
 _BREAK = "\ufdd0"  # a Unicode noncharacter, which hides a special token's spelling while the template is rendered
 # Some templates write today's date, and a run that continues tomorrow must read the same tokens.

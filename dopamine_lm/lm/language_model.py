@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dopamine_lm.data.chats import Prompt, as_text
 from dopamine_lm.errors import UserError, WarnOnce
 from dopamine_lm.lm.backbone import open_backbone, require_layers
+from dopamine_lm.lm.chats import Prompt, as_text
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.footprint import Update

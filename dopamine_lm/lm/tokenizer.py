@@ -7,9 +7,9 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from dopamine_lm.data.chats import Message, Prompt
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.chat_template import chat_tokens
+from dopamine_lm.lm.chats import Message, Prompt
 from dopamine_lm.lm.llama_tokenizer import LlamaTokenizer, has_llama_tokenizer
 from dopamine_lm.lm.model_files import GENERATION_CONFIG, ModelFiles
 from dopamine_lm.lm.quiet import quiet_transformers

@@ -8,7 +8,7 @@ import numpy as np
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
-from dopamine_lm.data.chats import Message, Prompt
+from dopamine_lm.lm.chats import Message, Prompt
 from dopamine_lm.lm.tokenizer import Tokenizer
 
 

@@ -14,10 +14,10 @@ import tensorflow as tf
 from dopamine_lm.config.parts import expose_signatures
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.networks import probing
-from dopamine_lm.networks.combiner import Combiner
 from dopamine_lm.networks.distributions import Atoms, Values
 from dopamine_lm.networks.scaling import Auto, Scaling
 from dopamine_lm.networks.variables import Held, is_built_in
+from dopamine_lm.text.network import Combiner
 from dopamine_lm.utils.padding import PADDING
 from dopamine_lm.utils.scope import building
 from dopamine_lm.utils.seeding import derive_seed, seeded

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dopamine_lm.errors import UserError
+from dopamine_lm.replay.batches import Batch, Window
 from dopamine_lm.replay.samplers import Sampler
 from dopamine_lm.replay.stores import Store, index_states
-from dopamine_lm.replay.windows import Batch, Window
 from dopamine_lm.utils.machine_memory import machine_bytes, require_memory
 
 _BYTES_PER_ROW = 32  # beside the observation and its mask

@@ -14,6 +14,7 @@ import pandas
 
 from dopamine_lm.config import statements
 from dopamine_lm.config.settings import SAFE_TO_CHANGE, defaults_of, render
+from dopamine_lm.configuration import Config
 from dopamine_lm.errors import UserError, did_you_mean, warn
 from dopamine_lm.results.curves import Curve, read_json, task_name
 from dopamine_lm.runs import migrate
@@ -23,7 +24,6 @@ from dopamine_lm.runs.folder import RunFolder, runs_in
 from dopamine_lm.runs.metrics import Metrics, read_metrics
 from dopamine_lm.sweeps.folder import point_of
 from dopamine_lm.sweeps.grid import Point, describe
-from dopamine_lm.training.configuration import Config
 from dopamine_lm.utils.text_files import read_text
 
 Source = str | os.PathLike[str]

@@ -6,18 +6,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dopamine_lm.acting.dialogue_policy import Reply
 from dopamine_lm.acting.exploration import EpsilonGreedy
-from dopamine_lm.acting.policy import Exploration, Options, Policy
+from dopamine_lm.core.agent import Agent
+from dopamine_lm.core.evaluation import EpisodeResult
+from dopamine_lm.core.policy import Exploration, Options, Policy
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.replay.samplers import RolloutSampler
-from dopamine_lm.replay.texts import Overlay
-from dopamine_lm.training.agent import Agent
+from dopamine_lm.text.cache import Overlay
 from dopamine_lm.training.cut_share import is_cut
-from dopamine_lm.training.evaluation import EpisodeResult
-from dopamine_lm.training.logged_replies import lost_ends_message
-from dopamine_lm.training.logged_turns import closed_tokens
 from dopamine_lm.utils.padding import bucket
+from dopamine_lm.writing.logged_replies import lost_ends_message
+from dopamine_lm.writing.lora.logs import closed_tokens
+from dopamine_lm.writing.lora.policy import Reply
 
 _RENEWALS = 8  # how often the open episodes are looked at, while replay's ring goes round once
 

@@ -9,6 +9,7 @@ from typing import Any
 import cachetools
 import numpy as np
 
+from dopamine_lm.core.evaluation import EpisodeResult
 from dopamine_lm.envs.external import Server
 from dopamine_lm.envs.outcomes import checked_step, logged_info
 from dopamine_lm.envs.spec import EnvSpec
@@ -19,7 +20,6 @@ from dopamine_lm.serving import bounds
 from dopamine_lm.serving.actors import Actor
 from dopamine_lm.serving.listener import Refusal
 from dopamine_lm.serving.protocol import Call, EndEpisode, GetAction, LogAction, StartEpisode
-from dopamine_lm.training.evaluation import EpisodeResult
 
 _REMEMBERED_ENDINGS = 10_000
 

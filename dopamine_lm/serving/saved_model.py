@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dopamine_lm.acting.policy import Policy
+from dopamine_lm.core.policy import Policy
 from dopamine_lm.envs.observations import Layout
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError

@@ -6,9 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from dopamine_lm.acting.policy import Policy
 from dopamine_lm.config import settings
 from dopamine_lm.config.parts import bound_arguments
+from dopamine_lm.core.dqn_agent import DQNAgent
+from dopamine_lm.core.evaluation import Evaluation
+from dopamine_lm.core.policy import Policy
+from dopamine_lm.core.runner import Runner
 from dopamine_lm.envs.external import Server
 from dopamine_lm.errors import UserError
 from dopamine_lm.runs.stopping import StopSignals
@@ -16,9 +19,6 @@ from dopamine_lm.serving.actors import Learning, Playing
 from dopamine_lm.serving.episodes import Episodes
 from dopamine_lm.serving.front import HttpFront
 from dopamine_lm.serving.listener import Listener
-from dopamine_lm.training.dqn_agent import DQNAgent
-from dopamine_lm.training.evaluation import Evaluation
-from dopamine_lm.training.runner import Runner
 from dopamine_lm.training.trainer import AgentTraining
 
 

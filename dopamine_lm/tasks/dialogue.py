@@ -4,15 +4,15 @@ import dataclasses
 import functools
 from typing import Any
 
-from dopamine_lm.acting.conversation import Conversation, Dialogue
-from dopamine_lm.acting.dialogue_policy import DialoguePolicy
-from dopamine_lm.acting.lora_policy import LoraPolicy
 from dopamine_lm.acting.turn_recorder import TurnRecorder
 from dopamine_lm.config.settings import report_ignored
+from dopamine_lm.core.task import Task, TaskSettings
 from dopamine_lm.envs.spec import EnvSpec
-from dopamine_lm.tasks.language import SAMPLING_IGNORES, decoding_and_model
-from dopamine_lm.tasks.task import Task, TaskSettings
-from dopamine_lm.tasks.turns import Turns, turns_task
+from dopamine_lm.writing.lora.conversation import Conversation, Dialogue
+from dopamine_lm.writing.lora.generator import LoraPolicy
+from dopamine_lm.writing.lora.policy import DialoguePolicy
+from dopamine_lm.writing.lora.task import Turns, turns_task
+from dopamine_lm.writing.task import SAMPLING_IGNORES, decoding_and_model
 
 
 def dialogue_task(spec: EnvSpec, settings: TaskSettings, seed: int) -> Task:

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
+from dopamine_lm.core.control import control_task
+from dopamine_lm.core.recurrent import recurrent_task
+from dopamine_lm.core.task import Task, TaskSettings
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.recurrent import RecurrentMemory
-from dopamine_lm.tasks.control import control_task
 from dopamine_lm.tasks.dialogue import dialogue_task
-from dopamine_lm.tasks.recurrent import recurrent_task
-from dopamine_lm.tasks.task import Task, TaskSettings
-from dopamine_lm.tasks.text_game import text_game_task
-from dopamine_lm.tasks.turns import Turns, turns_task
-from dopamine_lm.tasks.writing import Writing, writing_task
+from dopamine_lm.text.task import text_game_task
 from dopamine_lm.utils.scope import building
 from dopamine_lm.utils.seeding import seeded
+from dopamine_lm.writing.lora.task import Turns, turns_task
+from dopamine_lm.writing.top_k.task import Writing, writing_task
 
 
 def create_task(spaces: EnvSpec | Writing | Turns, settings: TaskSettings, seed: int = 0) -> Task:

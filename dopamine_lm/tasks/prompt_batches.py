@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dopamine_lm.acting.decoding import padded_length
-from dopamine_lm.data.prompts import Row
 from dopamine_lm.errors import warn
 from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.writing.decoding import padded_length
+from dopamine_lm.writing.prompts import Row
 
 _MOST_TOKENIZED_AT_START = 4096
 _BATCHES_IN_A_POOL = 8

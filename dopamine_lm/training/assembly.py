@@ -10,27 +10,27 @@ import gymnasium
 import tensorflow as tf
 
 from dopamine_lm.config import parts, settings
-from dopamine_lm.data.dataset import Dataset
+from dopamine_lm.core.dqn_agent import DQNAgent
+from dopamine_lm.core.evaluation import on_lanes
+from dopamine_lm.core.foreign_agent import ForeignTraining
+from dopamine_lm.core.sources import LaneCollector
+from dopamine_lm.core.starting import keep_new_tokens_of
 from dopamine_lm.envs.factory import for_evaluation
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.worker_lanes import WorkerLanes
 from dopamine_lm.envs.wrappers import layers_of
 from dopamine_lm.errors import Unbound, UserError, warn
-from dopamine_lm.learning.turn_losses import refuse_cloning
+from dopamine_lm.offline import source as offline
+from dopamine_lm.offline.dataset import Dataset
 from dopamine_lm.runs.checkpoint import Checkpoint
 from dopamine_lm.runs.folder import RunFolder
-from dopamine_lm.training import offline
 from dopamine_lm.training.dialogue_collector import DialogueCollector
-from dopamine_lm.training.dqn_agent import DQNAgent
-from dopamine_lm.training.evaluation import on_lanes
-from dopamine_lm.training.foreign_agent import ForeignTraining
-from dopamine_lm.training.lane_collector import LaneCollector
 from dopamine_lm.training.plan import Plan
-from dopamine_lm.training.starting import keep_new_tokens_of
 from dopamine_lm.training.trainer import AgentTraining, Training
 from dopamine_lm.training.tuning import build_training, uses_lora
 from dopamine_lm.utils.seeding import seeded
 from dopamine_lm.workers.pool import Worker
+from dopamine_lm.writing.lora.losses import refuse_cloning
 
 
 @dataclasses.dataclass

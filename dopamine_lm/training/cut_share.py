@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import cast
 
-from dopamine_lm.acting.decoding import Completion, Sampler
-from dopamine_lm.acting.dialogue_policy import DialoguePolicy, Reply
-from dopamine_lm.acting.lora_policy import LoraPolicy
 from dopamine_lm.acting.players import Decision
-from dopamine_lm.acting.policy import Policy
-from dopamine_lm.acting.top_k_policy import TopKPolicy
+from dopamine_lm.core.policy import Policy
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.utils.tally import Tally
+from dopamine_lm.writing.decoding import Completion, Sampler
+from dopamine_lm.writing.lora.generator import LoraPolicy
+from dopamine_lm.writing.lora.policy import DialoguePolicy, Reply
+from dopamine_lm.writing.top_k.generator import TopKPolicy
 
 
 def count_cut(sampler: Sampler, completions: Sequence[Completion]) -> int:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dopamine_lm.core.agent import Agent
+from dopamine_lm.core.sources import LaneCollector
 from dopamine_lm.envs.lanes import Lanes
-from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.cut_share import is_cut
-from dopamine_lm.training.lane_collector import LaneCollector
 
 
 class DialogueCollector:

@@ -4,8 +4,8 @@ import math
 
 import tensorflow as tf
 
+from dopamine_lm.core.task import Task
 from dopamine_lm.networks.weights import BYTES_PER_WEIGHT
-from dopamine_lm.tasks.task import Task
 from dopamine_lm.utils.devices import require_device_memory
 from dopamine_lm.utils.machine_memory import require_memory
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from dopamine_lm.acting.conversation import Conversation
-from dopamine_lm.acting.dialogue_policy import Reply
-from dopamine_lm.acting.lora_policy import LoraPolicy
-from dopamine_lm.data.episodes import LoggedEpisode
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError, located, warn
-from dopamine_lm.training.logged_replies import LoggedReply, lost_ends_message
+from dopamine_lm.offline.episodes import LoggedEpisode
+from dopamine_lm.writing.logged_replies import LoggedReply, lost_ends_message
+from dopamine_lm.writing.lora.conversation import Conversation
+from dopamine_lm.writing.lora.generator import LoraPolicy
+from dopamine_lm.writing.lora.policy import Reply
 
 
 class DialogueFiller:

@@ -7,16 +7,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from dopamine_lm.acting.exploration import EpsilonGreedy
+from dopamine_lm.core.agent import Agent
+from dopamine_lm.core.evaluation import Evaluator, StopCheck
+from dopamine_lm.core.foreign_agent import ForeignTraining
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.dormancy import dormant_share
 from dopamine_lm.replay.chunks import live_chunks
 from dopamine_lm.runs.checkpoint import Checkpoint, Snapshot
 from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.runs.samples import Sample
-from dopamine_lm.training.agent import Agent
 from dopamine_lm.training.episode_tally import EpisodeTally
-from dopamine_lm.training.evaluation import Evaluator, StopCheck
-from dopamine_lm.training.foreign_agent import ForeignTraining
 from dopamine_lm.utils.tally import Tally, with_spreads
 
 _LARGEST_WEIGHT = 2e19  # the product of two overflows float32

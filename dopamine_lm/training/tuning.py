@@ -4,29 +4,29 @@ import functools
 import math
 from typing import Any
 
-from dopamine_lm.acting.decoding import Sampler
-from dopamine_lm.acting.lora_policy import LoraPolicy
-from dopamine_lm.acting.top_k_policy import TopKPolicy
 from dopamine_lm.config import parts, settings
+from dopamine_lm.core.dqn_agent import DQNAgent
+from dopamine_lm.core.task import TaskSettings
 from dopamine_lm.errors import warn
 from dopamine_lm.learning.losses import QLearningLoss
-from dopamine_lm.learning.turn_losses import PathConsistencyLoss, SupervisedLoss, refuse_cloning
 from dopamine_lm.lm.language_model import LanguageModel
-from dopamine_lm.networks.implicit import ImplicitHead
-from dopamine_lm.networks.lora import Lora, TurnHead
 from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.networks.token_values import PrefixEncoder, TokenHead
+from dopamine_lm.offline.implicit import ImplicitHead
 from dopamine_lm.tasks.factory import create_task
-from dopamine_lm.tasks.generation import Generation
-from dopamine_lm.tasks.language import SAMPLING_IGNORES, decoding_and_model
 from dopamine_lm.tasks.prompt_batches import PromptBatches
-from dopamine_lm.tasks.task import TaskSettings
-from dopamine_lm.tasks.turns import Turns
-from dopamine_lm.tasks.writing import Writing
-from dopamine_lm.training.completion_collector import CompletionCollector
-from dopamine_lm.training.completion_evaluation import on_prompts
-from dopamine_lm.training.dqn_agent import DQNAgent
 from dopamine_lm.training.trainer import AgentTraining
+from dopamine_lm.writing.decoding import Sampler
+from dopamine_lm.writing.evaluation import on_prompts
+from dopamine_lm.writing.generation import Generation
+from dopamine_lm.writing.lora.generator import LoraPolicy
+from dopamine_lm.writing.lora.losses import PathConsistencyLoss, SupervisedLoss, refuse_cloning
+from dopamine_lm.writing.lora.network import Lora, TurnHead
+from dopamine_lm.writing.lora.task import Turns
+from dopamine_lm.writing.source import CompletionCollector
+from dopamine_lm.writing.task import SAMPLING_IGNORES, decoding_and_model
+from dopamine_lm.writing.top_k.generator import TopKPolicy
+from dopamine_lm.writing.top_k.network import PrefixEncoder, TokenHead
+from dopamine_lm.writing.top_k.task import Writing
 
 
 def uses_lora() -> bool:

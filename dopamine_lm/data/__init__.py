@@ -1,1 +1,0 @@
-"""Reads prompts and logged episodes."""

@@ -1,0 +1,1 @@
+"""Learning from logs: data sets, their losses, and collecting them."""

@@ -1,0 +1,159 @@
+"""A data set: checked and counted in one pass, and split into what trains and what is held out."""
+
+import functools
+import hashlib
+import itertools
+import math
+import reprlib
+import statistics
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import Decay, PositiveFraction
+from dopamine_lm.errors import UserError
+from dopamine_lm.games.common import text_space
+from dopamine_lm.offline.episodes import LoggedEpisode
+from dopamine_lm.offline.formats import Source, minari_dataset, read_episodes
+from dopamine_lm.utils.digests import digest_of
+
+MOST_INFERRED_ACTIONS = 2000
+
+
+class Subset(NamedTuple):
+    """Some of a data set's episodes."""
+
+    chosen: np.ndarray  # a bool for each episode
+    transitions: int
+
+    @property
+    def episodes(self) -> int:
+        return int(self.chosen.sum())
+
+
+@configurable("source")
+class Dataset:
+    """The data that `Runner.dataset` names: files, or 'minari:ID'. It keeps only a few numbers for each episode.
+
+    Args:
+        best_fraction: keeps this share of the episodes, by their return, and all that tie with the last one kept.
+        held_out_fraction: the share of those that evaluates, when there is no environment or reward function.
+    """
+
+    def __init__(
+        self, source: Source | Sequence[Source], best_fraction: PositiveFraction = 1.0, held_out_fraction: Decay = 0.1
+    ) -> None:
+        self._sources: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
+        self._best_fraction, self._held_out_fraction = best_fraction, held_out_fraction
+        self._returns: list[float] = []
+        self._lengths: list[int] = []
+        self._actions: set[Any] = set()
+        self._unread: set[str] = set()
+        self.has_rewards = False  # whether any episode has
+        self.without_rewards: str | None = None  # the place of the first such episode
+        digest = hashlib.sha256()
+        observations_digest = hashlib.sha256()
+        for episode in self._episodes():
+            self._count(episode)
+            digest.update(ascii((episode.actions, episode.rewards, episode.terminated)).encode())
+            observations_digest.update(digest_of((episode.observations, episode.valid_actions)).encode())
+        if not self._lengths:
+            raise UserError(f"The data set {', '.join(map(str, self._sources))} holds no episodes.")
+        if best_fraction < 1:
+            self.require_rewards("Dataset.best_fraction")
+        # A continued run must have the same.
+        self.digests = {"data": digest.hexdigest(), "observations": observations_digest.hexdigest()}
+
+    def __str__(self) -> str:
+        counts = f"{len(self._lengths):,} episodes and {sum(self._lengths):,} transitions"
+        unread = f" Its fields {reprlib.repr(sorted(self._unread))} are not read." if self._unread else ""
+        return f"The data set has {counts}, with a mean return of {statistics.fmean(self._returns):.5g}.{unread}"
+
+    @property
+    def returns(self) -> Sequence[float]:
+        """Those of all its episodes, or none if an episode has no reward."""
+        return () if self.without_rewards else self._returns
+
+    def require_rewards(self, user: str) -> None:
+        if self.without_rewards:
+            raise UserError(f"{self.without_rewards}: the record has no reward, which {user} needs.")
+
+    def split(self, holds_out: bool) -> tuple[Subset, Subset]:
+        """Returns the training episodes and the held-out ones, which are evenly spaced and the same for every seed."""
+        returns, lengths = np.array(self._returns), np.array(self._lengths)
+        kept = returns >= np.sort(returns)[-max(1, math.ceil(round(self._best_fraction * len(returns), 6)))]
+        due = np.floor(np.cumsum(kept) * self._held_out_fraction * holds_out + 1e-9)
+        held_out = np.diff(due, prepend=0) > 0
+        training = kept & ~held_out
+        return Subset(training, int(lengths[training].sum())), Subset(held_out, int(lengths[held_out].sum()))
+
+    def episodes(self, share: Subset) -> Iterator[LoggedEpisode]:
+        count = 0
+        for count, episode in enumerate(self._episodes(), start=1):
+            if count > len(self._lengths) or len(episode.actions) != self._lengths[count - 1]:
+                raise UserError(f"{episode.place}: the data set changed while it was read.")
+            if share.chosen[count - 1]:
+                yield episode
+        if count < len(self._lengths):
+            raise UserError("The data set grew shorter while it was read.")
+
+    @functools.cached_property
+    def action_texts(self) -> tuple[str, ...]:
+        """All the data's actions, which are on offer at every step of an episode that lists no valid actions."""
+        if len(self._actions) > MOST_INFERRED_ACTIONS:
+            raise UserError(
+                f"The data set has over {MOST_INFERRED_ACTIONS:,} distinct actions and no valid_actions to choose "
+                "among. Add that field, or learn to write the actions, with dialogue/ilql.gin."
+            )
+        return tuple(sorted({action.strip() for action in self._actions if isinstance(action, str)}))
+
+    def spaces(self) -> Any:
+        """Infers the spaces for a run without an environment, from the first observation and the actions' range."""
+        if (declared := minari_dataset(self._sources[0])) is not None:
+            return declared
+        first = next(self._episodes())
+        observation = first.observations[0]
+        if isinstance(first.actions[0], list):
+            raise UserError(f"{first.place}: actions[0] is a list. MultiDiscrete actions need create_environment.name.")
+        try:
+            shape = (
+                None if isinstance(observation, str) or first.is_completion else np.array(observation, np.float32).shape
+            )
+        except (TypeError, ValueError, OverflowError):
+            raise UserError(
+                f"{first.place}: observations[0] is neither a string nor an array of numbers. "
+                "Other kinds need create_environment.name."
+            ) from None
+        return types.SimpleNamespace(
+            observation_space=text_space() if shape is None else gymnasium.spaces.Box(-np.inf, np.inf, shape),
+            action_space=text_space() if isinstance(first.actions[0], str) else self._numbered_actions(),
+        )
+
+    def _numbered_actions(self) -> gymnasium.spaces.Discrete:
+        numbers = [int(action) for action in self._actions if not isinstance(action, str)]
+        start = min(0, *numbers)
+        if max(numbers) - start >= MOST_INFERRED_ACTIONS:
+            raise UserError(
+                f"The data set's actions run from {min(numbers)} to {max(numbers)}. "
+                f"Over {MOST_INFERRED_ACTIONS:,} need create_environment.name."
+            )
+        return gymnasium.spaces.Discrete(max(numbers) - start + 1, start=start)
+
+    def _count(self, episode: LoggedEpisode) -> None:
+        self._returns.append(sum(episode.rewards))
+        self._lengths.append(len(episode.actions))
+        self._unread.update(episode.unread_fields)
+        self.has_rewards |= episode.has_rewards
+        if not episode.has_rewards:
+            self.without_rewards = self.without_rewards or episode.place
+        if len(self._actions) <= MOST_INFERRED_ACTIONS:
+            offers = () if isinstance(episode.actions[0], str) else episode.valid_actions or ()
+            self._actions.update(each for each in itertools.chain(episode.actions, *offers) if type(each) is not list)
+
+    def _episodes(self) -> Iterator[LoggedEpisode]:
+        for source in self._sources:
+            yield from read_episodes(source)

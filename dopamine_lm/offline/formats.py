@@ -1,0 +1,166 @@
+"""Reads logged episodes from our files, LMRL-Gym's, or Minari."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dopamine_lm.errors import UserError, import_extra, located
+from dopamine_lm.lm.chats import Message, as_completion, read_messages
+from dopamine_lm.offline import lmrl
+from dopamine_lm.offline.episodes import ACTION, ANYTHING, FLAG, NUMBER, TEXT, Fields, Kind, LoggedEpisode
+from dopamine_lm.utils.json_files import read_records
+from dopamine_lm.utils.tables import TABLE_SUFFIXES
+from dopamine_lm.utils.text_files import format_suffix, require_not_binary
+
+Source = str | os.PathLike[str]
+
+_MINARI = "minari:"
+_WHAT_WE_READ = (
+    "Runner.dataset reads JSON Lines or JSON, gzipped or not, and 'minari:ID'. Write a line for each episode, with "
+    "observations, actions, rewards and terminated (docs/offline.md)."
+)
+_TEXT_OR_LIST = Kind("a string or a list of messages", lambda value: isinstance(value, str | list))
+_OFFER = Kind(  # checked by types alone, because a list can be long and recur at every step
+    "a list of strings or of whole numbers",
+    lambda value: type(value) is list and set(map(type, value)) in (set(), {str}, {int}, {list}),
+)
+
+
+def read_episodes(source: Source) -> Iterator[LoggedEpisode]:
+    minari = minari_dataset(source)
+    records = _from_file(Path(source).expanduser()) if minari is None else _records(minari)
+    return lmrl.whole_games(itertools.starmap(_placed_episode, records))
+
+
+def _from_file(path: Path) -> Iterator[tuple[str, Any]]:
+    """JSON is read whatever the file's name, which is used only to explain a file that does not begin as JSON."""
+    records = read_records(path, "data set", lmrl.is_step)
+    try:
+        first = list(itertools.islice(records, 1))
+    except UserError:
+        _refuse_by_name(path)
+        raise
+    if first and not isinstance(first[0][1], dict | list):  # a quoted or numbered header is a JSON value
+        _refuse_by_name(path)
+    return itertools.chain(first, records)
+
+
+def _refuse_by_name(path: Path) -> None:
+    require_not_binary(path, "data set", _WHAT_WE_READ)
+    if format_suffix(path) in TABLE_SUFFIXES:
+        raise UserError(f"The data set {path} is a table. {_WHAT_WE_READ}") from None
+
+
+def _placed_episode(place: str, record: Any) -> LoggedEpisode:
+    with located(place):
+        if isinstance(record, list):
+            return dataclasses.replace(lmrl.from_steps(record), place=place)
+        return dataclasses.replace(_episode(fields := Fields(record)), place=place, unread_fields=fields.unread)
+
+
+def _episode(fields: Fields) -> LoggedEpisode:
+    if "observations" in fields or "actions" in fields:
+        return _from_ours(fields)
+    if "completion" in fields or ("prompt" in fields and "messages" not in fields):
+        return _from_completion(fields)
+    for mark, read in lmrl.READERS.items():
+        if mark in fields:
+            return read(fields)
+    if "messages" in fields:
+        return _from_chat([], read_messages("messages", fields.one("messages", ANYTHING)), fields)
+    raise UserError(
+        f"the fields {fields} are of no format that we read. An episode has observations, actions, rewards and "
+        "terminated; a completion has prompt, completion and reward; a chat has messages"
+    )
+
+
+def _from_completion(fields: Fields) -> LoggedEpisode:
+    prompt, completion = fields.one("prompt", _TEXT_OR_LIST), fields.one("completion", _TEXT_OR_LIST)
+    if isinstance(prompt, str):
+        return _with_reward([prompt, ""], [fields.one("completion", TEXT)], fields)
+    replies = as_completion(prompt, completion) if isinstance(completion, str) else completion
+    return _from_chat(read_messages("prompt", prompt), read_messages("completion", replies), fields)
+
+
+def _from_chat(context: list[Message], messages: list[Message], fields: Fields) -> LoggedEpisode:
+    """The assistant's messages after the context are the actions, except one that opens the chat."""
+    observations, actions = [context], []
+    for message in messages:
+        if message["role"] == "assistant" and observations[0]:
+            if message.get("tool_calls"):
+                raise UserError("an assistant's message has tool_calls, and only its content could be learned")
+            actions.append(message["content"])
+            observations.append([])
+        observations[-1].append(message)
+    if not actions:
+        raise UserError("the chat has no reply of the assistant to learn from")
+    return _with_reward(observations, actions, fields)
+
+
+def _with_reward(observations: list[Any], actions: list[str], fields: Fields) -> LoggedEpisode:
+    """A `reward` belongs to the last reply. A chat may also have `rewards`, or a `reward` in the replies' messages."""
+    given = [[0.0] * (len(actions) - 1) + [fields.one("reward", NUMBER)]] if "reward" in fields else []
+    if not isinstance(observations[0], str):
+        replies = [Fields(messages[0], "messages.") for messages in observations[1:]]
+        if any("reward" in reply for reply in replies):
+            given.append([reply.one("reward", NUMBER) if "reward" in reply else 0.0 for reply in replies])
+        if any(
+            message.get("reward") for messages in observations for message in messages if message["role"] != "assistant"
+        ):
+            raise UserError("only an assistant's message can have a reward")
+        given += [fields.each("rewards", NUMBER, len(actions))] if "rewards" in fields else []
+    if len(given) > 1:
+        raise UserError(
+            "the chat has its rewards in more than one place. Keep reward, rewards or those in the messages"
+        )
+    rewards = [float(reward) or 0.0 for reward in (given[0] if given else [0.0] * len(actions))]
+    return LoggedEpisode(observations, actions, rewards, True, has_rewards=bool(given), is_completion=True)
+
+
+def _from_ours(fields: Fields) -> LoggedEpisode:
+    actions = fields.each("actions", ACTION)
+    if not actions:
+        raise UserError("the field actions is empty")
+    return LoggedEpisode(
+        fields.each("observations", ANYTHING, len(actions) + 1),
+        actions,
+        list(map(float, fields.each("rewards", NUMBER, len(actions)))),
+        bool(fields.one("terminated", FLAG)),
+        fields.each("valid_actions", _OFFER, len(actions) + 1) if "valid_actions" in fields else None,
+    )
+
+
+def minari_dataset(source: Source) -> Any:
+    """Returns None for a file."""
+    if not (isinstance(source, str) and source.startswith(_MINARI)):
+        return None
+    try:
+        return import_extra("minari", "minari").load_dataset(source.removeprefix(_MINARI))
+    except (FileNotFoundError, ValueError, ImportError) as error:
+        raise UserError(f"Runner.dataset, {source!r}: {error}") from None
+
+
+def _records(dataset: Any) -> Iterator[tuple[str, Any]]:
+    for episode in dataset.iterate_episodes():
+        record = {
+            "observations": list(_by_step(episode.observations)),
+            "actions": [action.tolist() if hasattr(action, "tolist") else action for action in episode.actions],
+            "rewards": episode.rewards.tolist(),
+            "terminated": bool(episode.terminations[-1:].any()),
+        }
+        if isinstance(episode.infos, dict) and (masks := episode.infos.get("action_mask")) is not None:
+            first_action = int(getattr(dataset.action_space, "start", 0))
+            record["valid_actions"] = [(np.flatnonzero(mask) + first_action).tolist() for mask in masks]
+        yield f"{_MINARI}{dataset.id}, episode {episode.id}", record
+
+
+def _by_step(column: Any) -> Iterator[Any]:
+    """Minari keeps a Dict or Tuple observation as a column for each part."""
+    if isinstance(column, dict):
+        return map(dict, map(zip, itertools.repeat(column), _by_step(tuple(column.values()))))
+    return zip(*map(_by_step, column), strict=True) if isinstance(column, tuple) else iter(column)

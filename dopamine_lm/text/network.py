@@ -1,0 +1,84 @@
+"""Combines the encoded texts of a state into state features, and state-action features for each valid action."""
+
+import keras
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import Decay, PositiveCount
+from dopamine_lm.networks.noise import fold_in
+from dopamine_lm.networks.pooling import Standardize, masked_mean
+from dopamine_lm.text.states import TextStates
+from dopamine_lm.utils.padding import PADDING
+
+
+@configurable()
+class Combiner(keras.layers.Layer):
+    """Embeds state and action separately, as in DRRN (He et al. 2016), and joins them by a product and a sum.
+
+    The dense layers run once for each distinct text, so an offered action adds no matrix product of its own.
+
+    Args:
+        width: the number of units in each layer.
+        dropout: the dropout rate on the encoder's features during updates.
+    """
+
+    def __init__(self, width: PositiveCount = 128, dropout: Decay = 0.0) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.standardize_texts = Standardize(adapts=True, name="standardize_texts")
+        self.standardize_actions = Standardize(adapts=True, name="standardize_actions")
+        self.read_text = keras.layers.Dense(width, "relu", name="read_text")
+        self.read_action = keras.layers.Dense(width, "relu", name="read_action")
+        self.read_state = keras.layers.Dense(width, name="read_state")
+        self.state_norm = keras.layers.LayerNormalization(name="state_norm")
+        self.state_terms = keras.layers.Dense(2 * width, name="state_terms")
+        self.action_terms = keras.layers.Dense(2 * width, name="action_terms")
+        self.relation_term = keras.layers.Dense(width, use_bias=False, name="relation_term")
+
+    def call(
+        self,
+        texts: tf.Tensor,
+        action_texts: tf.Tensor,
+        states: TextStates,
+        seed: tf.Tensor | None = None,
+        training: bool = False,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Takes the encoded state and action texts. Returns features of states [B, width] and pairs [B, A, width]."""
+        relations = _relations(texts, action_texts, states)
+        # Observations and actions differ more between the two kinds than within them, so each is standardized apart.
+        # The statistics adapt only for a frozen encoder: a running average would lag behind a trainable one's features.
+        adapts = training and states.texts.dtype.is_floating
+        texts = self.standardize_texts(texts, training=adapts)
+        action_texts = self.standardize_actions(action_texts, training=adapts)
+        if training and self.dropout and seed is not None:
+            texts = tf.nn.experimental.stateless_dropout(texts, self.dropout, fold_in(seed, 1), "philox")
+            action_texts = tf.nn.experimental.stateless_dropout(action_texts, self.dropout, fold_in(seed, 2), "philox")
+        texts, action_texts = self.read_text(texts), self.read_action(action_texts)
+
+        task = masked_mean(_rows(texts, states.task), states.task != PADDING)
+        pieces = [task[:, None], _rows(texts, states.observations), _rows(action_texts, states.past_actions)]
+        joined = tf.reshape(tf.concat(pieces, axis=1), [task.shape[0], -1])
+        state = tf.nn.relu(self.state_norm(self.read_state(joined)))
+
+        state_sum, state_factor = tf.split(self.state_terms(state)[:, None], 2, axis=-1)
+        action_sum, action_factor = tf.split(_rows(self.action_terms(action_texts), states.offer), 2, axis=-1)
+        return state, tf.nn.relu(state_sum + action_sum + state_factor * action_factor + self.relation_term(relations))
+
+
+def _relations(texts: tf.Tensor, action_texts: tf.Tensor, states: TextStates) -> tf.Tensor:
+    """Returns features that carry over to unseen words: each action's cosines with the state's texts, and its uses."""
+    texts, action_texts = (tf.math.l2_normalize(table, axis=-1) for table in (texts, action_texts))
+    to_texts = tf.matmul(texts, action_texts, transpose_b=True)
+    to_past = tf.matmul(_rows(action_texts, states.past_actions), action_texts, transpose_b=True)
+    to_task = tf.where(states.task[..., None] != PADDING, _rows(to_texts, states.task), -1.0)
+    cosines = [tf.reduce_max(to_task, axis=1, keepdims=True), _rows(to_texts, states.observations), to_past]
+    every, offer = tf.concat(cosines, axis=1), tf.maximum(states.offer, 0)
+    offered = (
+        tf.gather(every, offer[0], axis=2) if offer.shape[0] == 1 else tf.gather(every, offer, axis=2, batch_dims=1)
+    )
+    tried = states.tried
+    return tf.concat([tf.transpose(offered, [0, 2, 1]), tf.minimum(tried, 1.0), tf.math.log1p(tried)], axis=-1)
+
+
+def _rows(table: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
+    return tf.gather(table, tf.maximum(numbers, 0))

@@ -1,0 +1,90 @@
+"""Tokenizes logged replies, and lets a policy that learns from them write replies as long."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dopamine_lm.config import state
+from dopamine_lm.errors import UserError, located, warn
+from dopamine_lm.lm.chats import Prompt
+from dopamine_lm.lm.endings import Endings
+from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.offline.episodes import LoggedEpisode
+from dopamine_lm.writing.decoding import Decoding
+from dopamine_lm.writing.lora.conversation import as_prompt
+from dopamine_lm.writing.task import MAX_NEW_TOKENS, decoding_and_model, set_default_new_tokens
+
+
+class LoggedReply(NamedTuple):
+    closed: list[int]  # the text's tokens, and then those that end it
+    length: int  # of the text's alone
+
+    @classmethod
+    def of(cls, model: LanguageModel, prompt: Prompt, text: str, closing: list[int]) -> "LoggedReply":
+        """A reply in a chat ends as the template ends a turn. Any other ends with `closing`."""
+        tokens = model.tokenizer.reply_tokens(prompt, text)
+        model.warn_of_unknown_words("logged completion", text, tokens)
+        if tokens and tokens[-1] in model.tokenizer.end_tokens:
+            return cls(tokens, len(tokens) - 1)
+        if not (tokens or closing):
+            raise UserError("a completion is empty, and the model has no end token to stand for it")
+        return cls(tokens + closing, len(tokens))
+
+    def within(self, room: int, max_new_tokens: int | None = None) -> tuple[list[int], bool]:
+        """Returns the tokens that fit, and whether the text had to be cut.
+
+        A text that fills `max_new_tokens` gets no ending past it, because sampling may have stopped it there.
+        """
+        if max_new_tokens and self.length <= max_new_tokens:
+            room = min(room, max_new_tokens)
+        return self.closed[:room], self.length > room
+
+
+def lost_ends_message(model: LanguageModel, replies: str) -> str:
+    by_logits = model.room_for_completion(0) < model.limit.tokens
+    advice = " The memory bounds a reply's own length too. Lower DQNAgent.batch_size for more." if by_logits else ""
+    return f"{replies} lose their end. {model.limit.reason}{advice}"
+
+
+def fit_new_tokens(episodes: Iterable[LoggedEpisode], uses_lora: bool, in_dialogue: bool = False) -> None:
+    """Raises the default of Decoding.max_new_tokens to the longest logged reply. Call it before the agent is built."""
+    if MAX_NEW_TOKENS in state.resumed:  # a stored run keeps its own
+        return
+    decoding, model = decoding_and_model(uses_lora)
+    tokenizer = model.tokenizer
+    is_transcript = in_dialogue and not tokenizer.has_chat_template
+    closing = Endings(tokenizer, decoding.stop_strings, ends_with_line=is_transcript).closing_tokens()
+    longest_prompt = longest_reply = 0
+    for episode in episodes:
+        with located(episode.place):
+            for prompt, text in _turns(model, episode, in_dialogue):
+                # Only Lora's completions are tokenized together with a plain prompt.
+                is_apart = isinstance(prompt, str) and (in_dialogue or not uses_lora)
+                reply = LoggedReply.of(model, "" if is_apart else prompt, text, closing)
+                longest_prompt = max(longest_prompt, len(tokenizer.whole(prompt)))
+                if reply.length > decoding.max_new_tokens:
+                    longest_reply = max(longest_reply, len(reply.closed))
+    if not longest_reply:
+        return
+    # Each new token takes a place from every prompt, so long prompts keep half.
+    room = model.room_for_completion(min(longest_prompt, model.limit.tokens // 2))
+    wanted = max(decoding.max_new_tokens, min(longest_reply, room))
+    set_default_new_tokens(wanted)
+    count = Decoding().max_new_tokens
+    if uses_lora and count < wanted:
+        warn(
+            f"{MAX_NEW_TOKENS} is {count}, and the logs have replies of {longest_reply} tokens. Unbound, it fits them."
+        )
+
+
+def _turns(model: LanguageModel, episode: LoggedEpisode, in_dialogue: bool) -> Iterator[tuple[Prompt, str]]:
+    """Yields each reply with its prompt. In an episode that is one observation, as old turns can be dropped."""
+    prompts = episode.prompts() if episode.is_completion else episode.observations
+    for prompt, text in zip(prompts, episode.actions, strict=False):
+        is_text = isinstance(text, str) and (episode.is_completion or isinstance(prompt, str))
+        if not is_text:  # which the filler refuses
+            return
+        if in_dialogue:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            yield as_prompt(model.tokenizer, messages), text.strip()
+        else:
+            yield prompt, text if episode.is_completion else text.rstrip("\n")

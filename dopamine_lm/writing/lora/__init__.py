@@ -1,0 +1,1 @@
+"""Tunes the model's own weights, through LoRA adapters. A step is a whole turn."""

@@ -1,0 +1,167 @@
+"""The losses of a run with Lora, whose transitions are whole turns. B is the batch size and T a turn's tokens."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import Fraction, NonNegative, PositiveFraction
+from dopamine_lm.errors import UserError
+from dopamine_lm.learning.loss_math import expectile_loss, huber
+from dopamine_lm.learning.losses import LossOutput, weighted
+from dopamine_lm.networks.distributions import Values
+from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.replay.batches import Batch
+from dopamine_lm.utils.padding import PADDING
+from dopamine_lm.writing.lora.critic import TokenCritic
+from dopamine_lm.writing.lora.network import TurnHead, TurnScores
+
+
+@configurable()
+class PathConsistencyLoss:
+    """The squared gap in V(s) + kl_weight * (log π - log p) = reward + gamma * V(s') (Nachum et al. 2017).
+
+    The policy that maximizes the return minus kl_weight * KL closes it for every turn, whoever wrote that turn.
+
+    Args:
+        negative_weight: how much the adapters learn from a turn that earned less than its Q-value. At 1, pushing down
+            old failures moves probability to text that was never tried, and training can collapse. Below 1, gaps that
+            cannot close, as with noisy rewards, leave the policy leaning towards the turns that did well.
+    """
+
+    def __init__(self, negative_weight: PositiveFraction = 0.1) -> None:
+        self._negative_weight = negative_weight
+
+    def require_head(self, head: Any) -> None:
+        _require_head(self, head, TurnHead, "generation/lora.gin or dialogue/online.gin")
+
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        now = online(batch.observations, training=True)
+        next_values = target(batch.next_observations).state_values  # which runs none of the model's blocks
+        targets, advantage = batch.rewards + batch.discounts * next_values, now.features.advantage
+        is_short = targets < now.q_values[:, 0]
+        # The same value, with a smaller gradient where the reward fell short. V learns from every turn alike.
+        advantage += tf.where(is_short, 1 - self._negative_weight, 0.0) * (tf.stop_gradient(advantage) - advantage)
+        q_values = now.state_values + advantage
+        return weighted(tf.square((targets - q_values) / now.unit), q_values, batch)
+
+
+@configurable()
+class SupervisedLoss:
+    """The cross-entropy of a completion's tokens, per token of the batch. The prompt's tokens carry no loss."""
+
+    needs_target = False
+    learns_values = False
+
+    def __init__(self) -> None:
+        """It has no settings."""
+
+    def require_head(self, head: Any) -> None:
+        _require_head(self, head, TurnHead, "generation/lora.gin or dialogue/cloning.gin")
+
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        scores = online(batch.observations, training=True).features
+        errors = _per_token(-scores.log_policy, scores)
+        return tf.reduce_mean(batch.weights * errors), errors, {}
+
+
+@configurable()
+@dataclasses.dataclass(eq=False)
+class TokenReturnLoss:
+    """Monte Carlo returns: each token's Q-value regresses on the rewards of the next `update_horizon` turns."""
+
+    cql_weight: NonNegative = 0.01
+    needs_target = False
+
+    def require_head(self, head: Any) -> None:
+        _require_head(self, head, TokenCritic, "dialogue/monte_carlo.gin")
+
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        now = online(batch.observations, training=True)
+        return _with_clone(_twin_errors(now, batch.rewards[:, None], self.cql_weight), now, batch)
+
+
+@configurable()
+@dataclasses.dataclass(eq=False)
+class ILQLLoss:
+    """Twin Q-values regress on the next token's V, and V on an expectile of the smaller target Q (Snell et al. 2023).
+
+    A turn's last token gets its reward, and is the only one that is discounted.
+
+    Args:
+        expectile: 0.5 values the data's own policy, and near 1 the best token that the data has.
+        trace_decay: λ of a λ-return within the turn. At 0, a value needs a backup for each token that it crosses.
+    """
+
+    expectile: Fraction = 0.7
+    cql_weight: NonNegative = 0.01
+    trace_decay: Fraction = 0.0
+
+    def require_head(self, head: Any) -> None:
+        _require_head(self, head, TokenCritic, "dialogue/ilql.gin")
+
+    def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        now = online(batch.observations, training=True)
+        tokens, values = now.features.tokens, now.state_values
+        next_values = tf.gather(online(batch.next_observations).state_values, 0, axis=1)
+        after_turn = batch.rewards + batch.discounts * next_values
+        is_last = tf.pad(tokens[:, 1:], [[0, 0], [0, 1]], constant_values=PADDING) == PADDING
+        terms = tf.where(is_last, after_turn[:, None], (1 - self.trace_decay) * tf.roll(values, -1, axis=1))
+        places = np.arange(tokens.shape[1])
+        decays = np.tril(self.trace_decay ** np.abs(places[:, None] - places)).astype(np.float32)
+        targets = tf.stop_gradient(tf.where(tokens != PADDING, terms, 0.0) @ decays)
+        lagging = tf.stop_gradient(_taken(tf.minimum(*target(batch.observations).twins), tokens))
+        errors = _twin_errors(now, targets, self.cql_weight)
+        errors += expectile_loss((lagging - values) / now.unit, self.expectile)
+        return _with_clone(errors, now, batch)
+
+
+def require_turn_loss(loss: Any) -> None:
+    """Our other losses need a choice of actions, and would learn nothing. A user's own loss may do anything."""
+    kind = loss if inspect.isfunction(loss) else type(loss)
+    if kind.__module__.startswith("dopamine_lm.") and kind.__module__ != __name__:
+        raise UserError(
+            f"{kind.__name__} cannot train Lora. Use @PathConsistencyLoss or @SupervisedLoss, or a config in dialogue/."
+        )
+
+
+def refuse_cloning(loss: Any) -> None:
+    """Call for a run that learns from its own play."""
+    if isinstance(loss, SupervisedLoss | TokenReturnLoss | ILQLLoss):
+        raise UserError(f"{type(loss).__name__} needs a Runner.dataset. Without one, the model would copy itself.")
+
+
+def _twin_errors(now: Values, targets: tf.Tensor, cql_weight: float) -> tf.Tensor:
+    """Returns [B, T]: each twin's squared error and CQL's penalty, in reward units and summed."""
+    errors = []
+    for twin in now.twins:
+        taken = _taken(twin, now.features.tokens)
+        penalty = tf.reduce_logsumexp(twin / now.unit, axis=-1) - taken / now.unit
+        errors.append(huber((targets - taken) / now.unit, None) + cql_weight * penalty)
+    return tf.add_n(errors)
+
+
+def _with_clone(token_errors: tf.Tensor, now: Values, batch: Batch) -> LossOutput:
+    """Adds the cloning loss, which trains the other set of adapters."""
+    scores = now.features
+    critic_errors = tf.reduce_sum(tf.where(scores.tokens != PADDING, token_errors, 0.0), axis=1)
+    cloning_errors = _per_token(-scores.log_policy, scores)
+    loss, errors, metrics = weighted(_per_token(critic_errors, scores) + cloning_errors, now.q_values[:, 0], batch)
+    return loss, errors, metrics | {"cloning_loss": tf.reduce_mean(cloning_errors)}
+
+
+def _per_token(sums: tf.Tensor, scores: TurnScores) -> tf.Tensor:
+    """Dividing by each turn's own length would make short replies likelier than they are in the data."""
+    return sums / tf.reduce_mean(scores.lengths)
+
+
+def _taken(values: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
+    return tf.gather(values, tf.maximum(tokens, 0), batch_dims=2)
+
+
+def _require_head(loss: Any, head: Any, kind: type, configs: str) -> None:
+    if not isinstance(head, kind):
+        raise UserError(f"{type(loss).__name__} trains LoRA adapters, with a {kind.__name__}. Use {configs}.")

@@ -1,0 +1,183 @@
+"""A language model as its own Q-function, tuned through LoRA adapters (Hu et al. 2022).
+
+With π the adapted model and p the reference, Q(s, a) = V(s) + kl_weight * (log π(a|s) - log p(a|s)). Here the
+action is a whole turn. B is the batch size, T the count of its tokens, and W the model's width.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.values import Count, Positive, PositiveCount
+from dopamine_lm.errors import UserError
+from dopamine_lm.lm.architectures import LINEAR_LAYERS
+from dopamine_lm.lm.causal_model import Weights, positions_of
+from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.lm.prefix_cache import CachedBlocks, states_of
+from dopamine_lm.networks.distributions import Values
+from dopamine_lm.networks.scaling import Auto, in_units
+from dopamine_lm.utils.padding import PADDING
+from dopamine_lm.writing.lora.store import EncodedTurn, Turn, blank_turn
+
+_DEFAULT_BLOCKS = 4
+
+
+class TurnScores(NamedTuple):
+    """A loss finds these in the network's `features`."""
+
+    prompt_state: tf.Tensor  # [B, W]
+    advantage: tf.Tensor  # [B], kl_weight * (log π - log p)
+    log_policy: tf.Tensor  # [B], log π of the completion
+    lengths: tf.Tensor  # [B], of the completions
+    tokens: Any = None  # [B, T], the completions, padded on the right
+    critic_states: Any = ()  # [B, T, W], before each of those tokens, with a critic. Keras 3.10 cannot pass on a None.
+    unit: Any = 1.0  # of rewards. The advantage is in the user's units, and a head puts out reward units.
+
+
+@configurable("model", "jit_compile", "has_critic")
+class Lora(keras.layers.Layer):
+    """Adapts every linear layer of the top blocks.
+
+    Args:
+        has_critic: whether a second set of adapters learns values, so that they do not disturb the policy's.
+        blocks: how many of the top blocks adapt. None is 4, or all of a smaller model.
+        kl_weight: training maximizes the reward minus this times the KL to the reference. 'auto' is 0.01 reward units.
+    """
+
+    takes_unit = True
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        jit_compile: bool,
+        has_critic: bool,
+        rank: PositiveCount = 8,
+        blocks: PositiveCount | Literal["all"] | None = None,
+        kl_weight: Positive | Auto = "auto",
+    ) -> None:
+        super().__init__(autocast=False)
+        self.backbone: Any = model.backbone
+        total, self.kl_weight = self.backbone.num_layers, kl_weight
+        count = total if isinstance(blocks, str) else blocks or min(total, _DEFAULT_BLOCKS)
+        if count > total:
+            raise UserError(f"Lora.blocks is {count}, and {self.backbone.name} has {total}.")
+        if rank > self.backbone.width:
+            raise UserError(f"Lora.rank is {rank}, and {self.backbone.name} is only {self.backbone.width} wide.")
+        self._adapted_blocks, self._sets = range(total - count, total), ("adapters", *["critic"] * has_critic)
+        self._variables_by_name: dict[str, tf.Variable] = {}
+        for name in (f"{block}/{layer}" for block in self._adapted_blocks for layer in LINEAR_LAYERS):
+            if (kernel := self.backbone.model.weights.get(name)) is not None:
+                (inputs, outputs), bound = kernel.shape, kernel.shape[0] ** -0.5  # PEFT's initialization
+                self._add(f"{name}.a", keras.initializers.RandomUniform(-bound, bound)((inputs, rank)))
+                self._add(f"{name}.b", tf.zeros((rank, outputs)))
+        self.frozen = CachedBlocks(self.backbone.model, range(total - count), None, jit_compile)
+        self.tops = {
+            name: CachedBlocks(self.backbone.model, self._adapted_blocks, self._set(name), jit_compile)
+            for name in (*self._sets, "reference")
+        }
+        specs = [tf.TensorSpec([1, None, self.backbone.width]), tf.TensorSpec([1, None], tf.int32)]
+        self._traced_log_probability = tf.function(self._log_probability, specs, autograph=False)
+
+    @property
+    def backbone_variables(self) -> dict[str, tf.Variable]:
+        return dict(self._variables_by_name)
+
+    @property
+    def adapters(self) -> Weights:
+        return self._set("adapters")
+
+    @property
+    def reference(self) -> Weights:
+        """Adapters that never train. They change nothing, unless the run began from another run's."""
+        return self._set("reference")
+
+    def start_from(self, adapters: Mapping[str, np.ndarray]) -> None:
+        """Makes these adapters both the start and the reference."""
+        own, reference = self.adapters, self.reference
+        for name, value in adapters.items():
+            if name not in own or own[name].shape != value.shape:
+                raise UserError("its adapters do not fit. Use the same Lora.rank, and at least as many Lora.blocks")
+            own[name].assign(value)
+            reference[name].assign(value)
+
+    def encode(self, turn: Turn) -> EncodedTurn:
+        """Runs what is frozen. The result depends on this turn alone, down to its last bits."""
+        length, start = len(turn.tokens), turn.prompt_length
+        blank, below = blank_turn(self.backbone.width, length, length - start), self.frozen.read([turn.tokens])
+        blank.tokens[:length], blank.places[: length - start] = turn.tokens, np.arange(start, length)
+        blank.states[:length] = states_of(below[0], length)
+        last = states_of(self.tops["reference"].read([turn.tokens], below)[0], length)
+        written = np.where(blank.places == PADDING, PADDING, blank.tokens[blank.places])
+        log_reference = self._traced_log_probability(last[None, np.maximum(blank.places - 1, 0)], written[None])
+        return blank._replace(prompt_state=last[start - 1].copy(), log_reference=log_reference.numpy()[0])
+
+    def price_of_a_nat(self, unit: Any) -> Any:
+        return in_units(self.kl_weight, 0.01, unit)
+
+    def call(self, turns: EncodedTurn, unit: Any = 1.0) -> TurnScores:
+        is_written = turns.places != PADDING
+        written = tf.where(is_written, tf.gather(turns.tokens, tf.maximum(turns.places, 0), batch_dims=1), PADDING)
+        states = {name: self._states_before_tokens(turns, name) for name in self._sets}
+        log_policy = self._log_probability(states["adapters"], written)
+        advantage = self.price_of_a_nat(unit) * (log_policy - turns.log_reference)
+        lengths = tf.reduce_sum(tf.cast(is_written, tf.float32), axis=1)
+        critic_states = states.get("critic", ())
+        return TurnScores(
+            turns.prompt_state, advantage, log_policy, lengths, written, critic_states, tf.convert_to_tensor(unit)
+        )
+
+    def _states_before_tokens(self, turns: EncodedTurn, name: str) -> tf.Tensor:
+        model = self.backbone.model  # its blocks are not compiled one by one, because an update is compiled whole
+        positions, before = positions_of(turns.tokens), tf.maximum(turns.places - 1, 0)
+        states, _ = model.run(turns.states, positions, None, self._adapted_blocks, self._set(name), places=before)
+        return model.final_states(states)
+
+    def _log_probability(self, before: tf.Tensor, written: tf.Tensor) -> tf.Tensor:
+        """Sums over the [B, T] written tokens. Each is predicted by the hidden state `before` it."""
+        logits = self.backbone.model.logits(tf.reshape(before, [-1, self.backbone.width]))
+        surprise = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.reshape(tf.maximum(written, 0), [-1]), logits)
+        return -tf.reduce_sum(tf.where(written != PADDING, tf.reshape(surprise, tf.shape(written)), 0.0), axis=1)
+
+    def _set(self, name: str) -> Weights:
+        return _under(f"{name}/", self._variables_by_name)
+
+    def _add(self, name: str, value: tf.Tensor) -> None:
+        for learner in self._sets:
+            self._variables_by_name[f"{learner}/{name}"] = tf.Variable(value)
+        self._variables_by_name[f"reference/{name}"] = tf.Variable(tf.zeros_like(value), trainable=False)
+
+
+@configurable("num_actions")
+class TurnHead(keras.layers.Layer):
+    """Adds the prompt's value V to the advantage. The turn that was written is the state's only action.
+
+    Args:
+        hidden_size: of a layer that V reads beside the reference's last hidden state. With 0, V is linear.
+    """
+
+    def __init__(self, num_actions: int, hidden_size: Count = 0) -> None:
+        super().__init__(autocast=False)
+        self.hidden = keras.layers.Dense(hidden_size, "relu", name="hidden") if hidden_size else None
+        self.state_value = keras.layers.Dense(num_actions, kernel_initializer="zeros", name="state_value")
+
+    def call(self, scores: TurnScores) -> Values:
+        # At this length, a step of Adam moves V by about the same amount in a model of any width.
+        features = tf.math.l2_normalize(scores.prompt_state, axis=1) * 32 / math.sqrt(scores.prompt_state.shape[1])
+        if self.hidden:
+            features = tf.concat([features, self.hidden(features)], axis=1)
+        value = self.state_value(features)
+        return Values(value + scores.advantage[:, None] / scores.unit, state_values=value[:, 0])
+
+
+def saved_adapters(policy: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    """Picks the adapters out of a checkpoint's weights. A run without Lora has none."""
+    return _under("backbone/adapters/", policy)
+
+
+def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}

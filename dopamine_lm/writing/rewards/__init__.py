@@ -1,0 +1,1 @@
+"""Calls the user's reward functions, and records what they depend on."""

@@ -1,0 +1,167 @@
+"""Calls the user's reward functions, which may be written for TRL, and checks what they return."""
+
+import asyncio
+import copy
+import functools
+import inspect
+import math
+import numbers
+import re
+import reprlib
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from dopamine_lm.context import ContextValue
+from dopamine_lm.envs.outcomes import LARGEST_FLOAT32
+from dopamine_lm.errors import EnvironmentCrash, UserError, described
+from dopamine_lm.lm.chats import as_completion, as_text
+from dopamine_lm.utils.tally import Tally
+from dopamine_lm.writing.prompts import Row
+from dopamine_lm.writing.rewards.arguments import match_arguments
+from dopamine_lm.writing.rewards.trainer_state import TrainerState
+
+# While completions are scored, maps each (prompt, completion) to the separator that joins them into readable text.
+separators: ContextValue[Mapping[tuple[str, str], str]] = ContextValue({})
+
+
+class Reward:
+    """Scores completions with one reward function, or with the sum of a list of them or of (weight, function) pairs."""
+
+    def __init__(self, reward_fn: Any, columns: Sequence[str]) -> None:
+        listed = reward_fn if isinstance(reward_fn, list | tuple) and reward_fn else [reward_fn]
+        pairs = [(1.0, each) if callable(each) else each for each in listed]
+        for pair in pairs:
+            is_pair = isinstance(pair, list | tuple) and len(pair) == 2
+            if not (is_pair and isinstance(pair[0], numbers.Real) and math.isfinite(pair[0]) and callable(pair[1])):
+                raise UserError(
+                    "reward_fn must be a function of prompts and completions, or a list of them or of "
+                    f"(weight, function) pairs, not {reprlib.repr(reward_fn)}."
+                )
+        self.weights = np.array([weight for weight, _ in pairs], float)
+        self._columns = columns
+        self.functions = [each for _, each in pairs]
+        self.terms: list[Any] = [Term(each() if inspect.isclass(each) else each, columns) for _, each in pairs]
+        self.columns_taken = [column for column in columns if any(term.takes(column) for term in self.terms)]
+        names = [name_of(each).strip("<>") for each in self.functions]
+        self.names = [
+            f"{name}_{names[:i].count(name) + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)
+        ]
+        self.parts: dict[str, list[float | None]] = {}  # by function, what it returned in the last call
+        self.progress = TrainerState()
+        # What the functions passed to `log_metric` and `log_extra` in the last call.
+        self.metrics, self.extras = Tally(), dict[str, list[Any]]()
+
+    def __call__(
+        self, rows: Sequence[Row], completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
+    ) -> list[float | None]:
+        """A function's None adds nothing. Where all give None, so does this."""
+        self.metrics, self.extras = Tally(), {}
+        results = [term.start(self._arguments(rows, completions, tokens)) for term in self.terms]
+        values = [term.finish(result, rows, completions) for term, result in zip(self.terms, results, strict=True)]
+        self.parts = {
+            f"rewards/{name}": [None if math.isnan(each) else each for each in own.tolist()]
+            for name, own in zip(self.names, values, strict=True)
+        }
+        sums, is_unscored = np.nansum(self.weights[:, None] * values, axis=0), np.ravel(np.isnan(values).all(axis=0))
+        return [None if unscored else total for total, unscored in zip(sums.tolist(), is_unscored, strict=True)]
+
+    def tally_parts(self, tally: Tally, prefix: str = "") -> None:
+        for name, values in self.parts.items():
+            for value in values:
+                if value is not None:
+                    tally.add_with_spread(prefix + name, value)
+
+    def _log_metric(self, name: str, value: float) -> None:
+        if math.isfinite(value):  # the mean of no samples is NaN, which JSON cannot hold
+            self.metrics.add(f"reward/{name}", float(value))
+
+    def _log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self.extras.setdefault(column, []).extend(values)
+
+    def _arguments(self, rows: Sequence[Row], texts: Sequence[str], tokens: Sequence[Sequence[int]]) -> dict[str, Any]:
+        """Makes new lists for each function, because it may change them."""
+        return {
+            **{column: [row.get(column) for row in rows] for column in self._columns},
+            "completion_ids": [list(each) for each in tokens],
+            "trainer_state": copy.copy(self.progress),
+            "log_metric": self._log_metric,
+            "log_extra": self._log_extra,
+            "prompts": [copy.deepcopy(row["prompt"]) for row in rows],
+            "completions": [as_completion(row["prompt"], text) for row, text in zip(rows, texts, strict=True)],
+        }
+
+
+class Term:
+    def __init__(self, function: Any, columns: Sequence[str]) -> None:
+        self._function = function
+        self._name = f"The reward function {name_of(function)}"
+        self._columns = columns
+        self._by_position, self._by_keyword = match_arguments(function, columns)
+
+    def takes(self, name: str) -> bool:
+        return name in self._by_position or name in self._by_keyword.values()
+
+    def start(self, arguments: Mapping[str, Any]) -> Future:
+        """An ordinary function has returned when this does. Async ones run side by side until `finish`."""
+        try:
+            result = self._call(arguments)
+        except Exception as error:
+            if isinstance(error, TypeError) and re.search("(positional|keyword-only) argument", str(error)):
+                raise UserError(
+                    f"{self._name} must take prompts, completions, and any of the prompts' other columns "
+                    f"({', '.join(self._columns) or 'there are none'}): {str(error).splitlines()[0]}."
+                ) from None
+            raise EnvironmentCrash(f"{self._name} raised {described(error)}") from error
+        if inspect.iscoroutine(result):
+            return asyncio.run_coroutine_threadsafe(result, _event_loop())
+        returned: Future = Future()
+        returned.set_result(result)
+        return returned
+
+    def _call(self, arguments: Mapping[str, Any]) -> Any:
+        return self._function(
+            *(arguments[name] for name in self._by_position),
+            **{keyword: arguments[name] for keyword, name in self._by_keyword.items()},
+        )
+
+    def finish(self, started: Future, rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:
+        """Returns the rewards, with NaN for each None."""
+        try:
+            result = started.result()
+            result = list(result) if isinstance(result, Iterator) else result
+        except Exception as error:
+            raise EnvironmentCrash(f"{self._name} raised {described(error)}") from error
+        is_list = isinstance(result, list | tuple) or getattr(result, "dtype", None) == np.dtype(object)
+        try:
+            values = np.asarray([0 if each is None else each for each in result] if is_list else result)
+        except (ValueError, TypeError):
+            values = np.asarray(None)
+        if values.dtype.kind not in "biuf" or values.ndim == 0:
+            raise UserError(f"{self._name} must return a list of numbers, and returned {reprlib.repr(result)}.")
+        if values.shape not in ((len(rows),), (len(rows), 1)):
+            given = f"{len(values)} rewards" if values.ndim == 1 else f"the shape {values.shape}"
+            raise UserError(f"{self._name} returned the wrong length: {given} for {len(rows)} completions.")
+        values = values.astype(np.float64).ravel()
+        for index in np.flatnonzero(~(np.abs(values) <= LARGEST_FLOAT32)).tolist():
+            raise UserError(
+                f"{self._name} returned {'NaN' if np.isnan(values[index]) else values[index]} for the prompt "
+                f"{reprlib.repr(as_text(rows[index]['prompt']))} and the completion {completions[index]!r}."
+            )
+        return np.where([each is None for each in result], np.nan, values) if is_list else values
+
+
+def name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop, because an async client is tied to its first. On a thread, because a notebook runs its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

@@ -1,0 +1,1 @@
+"""Steers a frozen model among its likeliest tokens, with a small head. A step is a token."""
