@@ -31,19 +31,18 @@ def write(path: Path, kind: str, transitions: int) -> None:
 
 def read(path: str, kind: str) -> None:
     import dopamine_lm as dlm
-    from dopamine_lm.offline import source as assembly
-    from dopamine_lm.offline.dataset import Dataset
     from dopamine_lm.text.hashing import HashEncoder
 
-    def build(spaces: object) -> dlm.DQNAgent:
+    def build(sess: None, spaces: object, summary_writer: object) -> dlm.DQNAgent:
         return dlm.DQNAgent(spaces, replay_capacity=10, encoder=HashEncoder if kind == "text" else None)
 
     def peak_megabytes() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
-    start, at_start = time.perf_counter(), peak_megabytes()
-    dataset = Dataset(path)
-    assembly.build_training(dataset, assembly.setup_for_steps(dataset, None, build, False), 1, None)
+    runner = dlm.Runner(f"{path}.run", build, dataset=path)
+    start = time.perf_counter()
+    at_start = peak_megabytes()
+    runner.dry_run()
     print(f"{time.perf_counter() - start:.1f} s, {peak_megabytes() - at_start:.0f} MB")
 
 

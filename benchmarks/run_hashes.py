@@ -26,7 +26,7 @@ from helpers import bindings, flags, rows  # noqa: E402
 MODELS = str(TESTS / "fixtures/models")
 VARYING_METRICS = ("steps_per_second", "cache_hits", "cache_misses")
 COMPLETIONS = [{"prompt": "go north", "completion": " the door" * (n % 4), "reward": n % 3} for n in range(20)]
-CHATS = [{"prompt": [{"role": "user", "content": "go"}], "completion": "north " * (n % 7 + 1)} for n in range(20)]
+UNSCORED = [{"prompt": "go", "completion": "north " * (n % 7 + 1)} for n in range(20)]
 CARTPOLE_LOGS = [
     {"observations": [[n, 0, 1, 0], [0, n, 0, 1], [1, 1, 0, n]], "actions": [n % 2, 1], "rewards": [1, n]}
     | {"terminated": bool(n % 3)}
@@ -56,10 +56,10 @@ RUNS = {kind: run for kind, run in stored.RUNS.items() if kind not in REFUSED_TO
         {},
     ),
     "novelty": changed("text_actions", {"DQNAgent.novelty_bonus": 0.5}),
-    "cloned_chats": (
+    "cloned_completions": (
         ["generation/lora.gin"],
-        stored.OFFLINE | stored.LORA | {"Runner.dataset": "chats.jsonl"},
-        {"chats.jsonl": lines(CHATS)},
+        stored.OFFLINE | stored.LORA | {"Runner.dataset": "unscored.jsonl"},
+        {"unscored.jsonl": lines(UNSCORED)},
     ),
     "rewarded_completions": (
         ["generation/lora.gin"],
@@ -81,7 +81,7 @@ RUNS = {kind: run for kind, run in stored.RUNS.items() if kind not in REFUSED_TO
     ),
     "forked": changed("rainbow", {"Runner.fork_from": "../rainbow/run"}),
     "started_from_weights": changed("rainbow", {"Runner.init_from": "../rainbow/run"}),
-    "started_from_adapters": changed("dialogue", {"Runner.init_from": "../cloned_chats/run"}),
+    "started_from_adapters": changed("dialogue", {"Runner.init_from": "../cloned_completions/run"}),
 }
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 import dopamine_lm as dlm
-from dopamine_lm.core.sources import LaneCollector
+from dopamine_lm.core.sources import LaneSource
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.utils.allocator import reusing_large_blocks
 
@@ -49,9 +49,10 @@ def measure(name: str) -> None:
     config, bindings, lane_count, rounds, multiply_adds = CASES[name]
     dlm.load_gin_configs([config], [*COMMON, *bindings])
     lanes = Lanes(dlm.create_environment, lane_count, 27_000)
-    agent = dlm.DQNAgent(lanes.env).online()
-    collector = LaneCollector(lanes, agent, 0, ())
-    collector.start()
+    agent = dlm.DQNAgent(lanes.env)
+    agent.start_online()
+    source = LaneSource(agent, lanes)
+    source.start()
     seconds: dict[str, list[float]] = collections.defaultdict(list)
 
     def timed(label: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,7 +73,7 @@ def measure(name: str) -> None:
         ("replay", agent.replay, "transitions"),
     ):
         setattr(owner, method, timed(label, getattr(owner, method)))
-    one_round = timed("all", collector.step)
+    one_round = timed("all", source.step)
     for timed_rounds in (20, rounds):  # the first ones compile
         seconds.clear()
         for _ in range(timed_rounds):

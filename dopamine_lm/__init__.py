@@ -1,9 +1,8 @@
 """Q-learning on pixels and language. The names in `__all__` are the public Python surface."""
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
-
-from dopamine_lm import games as _games
 
 if TYPE_CHECKING:
     from dopamine_lm.api import evaluate as evaluate
@@ -11,7 +10,7 @@ if TYPE_CHECKING:
     from dopamine_lm.api import load_policy as load_policy
     from dopamine_lm.api import train as train
     from dopamine_lm.api import tune as tune
-    from dopamine_lm.core.dqn_agent import DQNAgent as DQNAgent
+    from dopamine_lm.core.agent import DQNAgent as DQNAgent
     from dopamine_lm.core.runner import Runner as Runner
     from dopamine_lm.core.runner import create_runner as create_runner
     from dopamine_lm.envs.factory import create_environment as create_environment
@@ -30,7 +29,7 @@ __version__ = "0.3.0"
 _HOMES = {
     "Batch": "replay.batches",
     "ClassifierReward": "writing.rewards.classifier",
-    "DQNAgent": "core.dqn_agent",
+    "DQNAgent": "core.agent",
     "Encoder": "networks.q_network",
     "Loss": "learning.losses",
     "PolicyClient": "serving.client",
@@ -48,7 +47,8 @@ _HOMES = {
 }
 __all__ = list(_HOMES)
 
-_games.register()
+if importlib.util.find_spec(f"{__name__}.games"):
+    importlib.import_module(f"{__name__}.games").register()
 
 
 def __getattr__(name: str) -> Any:
@@ -56,6 +56,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _HOMES[name].startswith(("learning", "networks", "core", "writing")):
         importlib.import_module(f"{__name__}.utils.backend").require_eager_tensorflow()
+    if _HOMES[name].startswith(("core", "writing")):
+        importlib.import_module(f"{__name__}.plugins").load_plugins()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

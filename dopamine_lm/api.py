@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from dopamine_lm.config.settings import report_idle_bindings
 from dopamine_lm.config.statements import Bindings, Files
 from dopamine_lm.config.values import Count, PositiveCount, checked
-from dopamine_lm.configuration import Config, as_stored
+from dopamine_lm.configuration import Config
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.runs.folder import RunFolder, runs_in
 from dopamine_lm.sweeps.folder import point_of
@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 
     from dopamine_lm.core.runner import Runner
     from dopamine_lm.core.saved_policy import SavedPolicy
-    from dopamine_lm.stored_runs import AgentRun, WritingRun
-    from dopamine_lm.writing.tuned_model import TunedModel
+    from dopamine_lm.core.task import Task
+    from dopamine_lm.stored.run import StoredRun
+    from dopamine_lm.writing.sampling import TunedModel
 
 Path = str | os.PathLike[str]
 
@@ -111,7 +112,7 @@ def load_policy(
         trust_code: whether to import the modules that the run's config.gin names.
     """
     with opened_run(base_dir, checkpoint, Config(trust_code=trust_code)) as run:
-        return run.loaded()
+        return run.for_user()
 
 
 def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> None:
@@ -121,11 +122,11 @@ def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> Non
     manifest, weights = folder.policy(checkpoint)
     head = manifest["settings"].get("DQNAgent.head")
     if head == "@TurnHead":
-        with config.in_force(folder.read_config()), as_stored(folder, manifest):
-            from dopamine_lm import stored_runs as saved_runs
+        with _as_stored(folder, manifest, config):
+            from dopamine_lm.stored.prompts import export_tuned_model
 
-            saved_runs.export(weights, path)
-    elif head == "@TokenCritic" or manifest["settings"].get("Runner.generation", "None") != "None":
+            export_tuned_model(weights, path)
+    elif head == "@TokenCritic" or manifest["environment"] is None:
         raise UserError(
             f"{folder.path} steers a model with a head of ours, which no Hugging Face folder can express. A run of "
             "generation/lora.gin, dialogue/online.gin or dialogue/cloning.gin tunes the model's own weights, and can "
@@ -135,7 +136,7 @@ def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> Non
         with opened_run(base_dir, checkpoint, config) as run:
             from dopamine_lm.serving.saved_model import export_saved_model
 
-            export_saved_model(cast("AgentRun", run).policy, path)
+            export_saved_model(cast("Task", run.task), path)
         if manifest["settings"].get("create_environment.wrappers", "()") not in ("()", "[]"):
             warn("The model reads observations as create_environment.wrappers give them. It holds no wrapper.")
 
@@ -173,9 +174,7 @@ def evaluations(
             warn(f"{folder.path} has no checkpoint yet, and is left out.")
             continue
         with opened_run(folder.path, checkpoint, config) as run:
-            from dopamine_lm import stored_runs as saved_runs
-
-            result = saved_runs.evaluate(run, episodes, seed, transcribe, pathlib.Path(video) if video else None)
+            result = run.evaluate(episodes, seed, transcribe, pathlib.Path(video) if video else None)
             report_idle_bindings()
         if not root.holds_run():
             manifest = folder.policy(checkpoint)[0]
@@ -185,12 +184,40 @@ def evaluations(
 
 
 @contextlib.contextmanager
-def opened_run(base_dir: Path, checkpoint: str | int, config: Config) -> Iterator["AgentRun | WritingRun"]:
+def opened_run(base_dir: Path, checkpoint: str | int, config: Config) -> Iterator["StoredRun"]:
     folder = RunFolder.existing(base_dir)
     manifest, weights = folder.policy(checkpoint)
     if foreign := manifest.get("foreign_agent"):
         raise UserError(f"{folder.path} was trained by your own {foreign}, so it holds no policy that we can load.")
-    with config.in_force(folder.read_config()), as_stored(folder, manifest):
-        from dopamine_lm import stored_runs as saved_runs
+    with _as_stored(folder, manifest, config):
+        run = _empty_run(on_prompts=manifest["environment"] is None)
+        run.load(manifest, weights)
+        yield run
 
-        yield saved_runs.restore(manifest, weights)
+
+@contextlib.contextmanager
+def untrained_run(config: Config) -> Iterator["StoredRun"]:
+    """Yields what collects by a configuration alone."""
+    with config.in_force():
+        from dopamine_lm.stored.run import runner_for_playing
+
+        yield _empty_run(on_prompts=runner_for_playing().generation is not None)
+
+
+def _empty_run(on_prompts: bool) -> "StoredRun":
+    if on_prompts:
+        from dopamine_lm.stored.prompts import PromptRun
+
+        return PromptRun()
+    from dopamine_lm.stored.episodes import EpisodeRun
+
+    return EpisodeRun()
+
+
+@contextlib.contextmanager
+def _as_stored(folder: RunFolder, manifest: dict[str, Any], config: Config) -> Iterator[None]:
+    with config.in_force(folder.read_config()):
+        from dopamine_lm.core.starting import as_stored
+
+        with as_stored(folder, manifest):
+            yield

@@ -2,34 +2,18 @@
 
 import contextlib
 import dataclasses
-import importlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from dopamine_lm.compat.recognition import without_dopamines_imports
 from dopamine_lm.compat.translation import in_our_names
 from dopamine_lm.config import state, statements, user_code
-from dopamine_lm.config.binding import inherit, replace_config, run_imports
+from dopamine_lm.config.binding import replace_config, run_imports
 from dopamine_lm.config.statements import Bindings, Files, Import, Statement
 from dopamine_lm.config.values import Count, checked
 from dopamine_lm.config.wrappers import wrapper_names
-from dopamine_lm.envs.spec import EnvSpec, stored_spec
-from dopamine_lm.errors import warned
-from dopamine_lm.runs import migrate
-from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.context import set_to
+from dopamine_lm.plugins import load_plugins
 from dopamine_lm.utils.backend import require_eager_tensorflow
-
-
-@contextlib.contextmanager
-def as_stored(folder: RunFolder, manifest: Mapping[str, Any] | None) -> Iterator[None]:
-    """Runs a block that builds a run's parts. They get what the run inherits, and read by its stored spaces."""
-    spec = None
-    if manifest:
-        state.resumed.update(manifest["settings"])
-        inherit(migrate.inherited(manifest["settings"], folder.began_in), str(folder.path))
-        spec = manifest["environment"] and EnvSpec(**manifest["environment"])
-    with stored_spec.set_to(spec), warned.set_to(set()):
-        yield
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +36,7 @@ class Config:
     def install(self, stored: Sequence[Statement] = ()) -> None:
         """Makes a run's stored statements, and then the given ones, gin's whole configuration."""
         require_eager_tensorflow()
-        importlib.import_module("dopamine_lm.core.runner")  # registers every gin name
+        load_plugins()
         run_imports(without_dopamines_imports(self.given), stored)
         replace_config(in_our_names(self.given, stored), stored)
 
@@ -62,6 +46,6 @@ class Config:
         named = {each.module if isinstance(each, Import) else str(each.value).rpartition(":")[0] for each in self.given}
         named |= {name.rpartition(".")[0] for name in wrapper_names(self.given)}
         allowed = frozenset(named) if stored and not self.trust_code else None
-        with state.isolated(), user_code.only_modules.set_to(allowed):
+        with state.isolated(), set_to(user_code.only_modules, allowed):
             self.install(stored)
             yield

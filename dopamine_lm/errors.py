@@ -6,12 +6,11 @@ import importlib
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
-from dopamine_lm.context import ContextValue
-
 # The warnings already given for the open run. Its components are often built twice or more, and would repeat them.
-warned: ContextValue[set[str] | None] = ContextValue(None)
+warned: ContextVar[set[str] | None] = ContextVar("warned", default=None)
 
 
 class UserError(ValueError):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import dispatch
-from dopamine_lm.core.sources import LaneCollector
+from dopamine_lm.core.sources import LaneSource
 from dopamine_lm.envs.lanes import Lanes
 
 TESTS = Path(__file__).parent
@@ -79,17 +80,25 @@ def cli(*arguments, **options):
 
 
 def collecting(create_env, *, lanes=1, max_steps=1000, clip_rewards=False, **agent_arguments):
-    """Returns an agent and a started collector, without a Runner."""
+    """Returns an agent and its started source, without a Runner."""
     envs = Lanes(create_env, lanes, max_steps)
-    agent = dlm.DQNAgent(envs.env, **{"replay_capacity": 1000, **agent_arguments}).online(clip_rewards)
-    collector = LaneCollector(envs, agent, 0, ())
-    collector.start()
-    return agent, collector
+    agent = dlm.DQNAgent(envs.env, **{"replay_capacity": 1000, **agent_arguments})
+    agent.start_online(clip_rewards)
+    source = LaneSource(agent, envs)
+    source.start()
+    return agent, source
 
 
-def run_steps(agent, collector, steps):
+def source_of(**runner_arguments):
+    """Builds the source of a run under the loaded configuration, and trains nothing."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as resources:
+        runner = dlm.Runner(folder, **runner_arguments)
+        return resources.enter_context(runner._opened(resources, claims=False))._source()
+
+
+def run_steps(agent, source, steps):
     while agent.steps < steps:
-        collector.step()
+        source.step()
     agent.learn()
 
 
@@ -98,12 +107,12 @@ def live_slots(replay):
 
 
 def all_transitions(agent):
-    return agent.replay.transitions(live_slots(agent.replay), agent.learner.horizon, agent.learner.gamma)
+    return agent.learner.read(agent.replay, live_slots(agent.replay), None).batch
 
 
 def q_values(agent, *stacks):
     """What the online network says of these states, in one batch."""
-    return agent.policy._compiled("q_values")(agent.task.batch(stacks))[0]
+    return agent.policy._compiled("q_values")(agent.task.new_store().batch(stacks))[0]
 
 
 def seen(memory, step):

@@ -8,38 +8,42 @@ from gymnasium import spaces
 from helpers import all_transitions
 
 import dopamine_lm as dlm
-from dopamine_lm.envs.external import ExternalEnv, Server
+from dopamine_lm.envs.external import ExternalEnv
 from dopamine_lm.replay.chunks import live_chunks
-from dopamine_lm.serving.actors import Learning, Playing
-from dopamine_lm.serving.episodes import Episodes
 from dopamine_lm.serving.listener import Refusal
 from dopamine_lm.serving.protocol import parsed
-from dopamine_lm.serving.server import ClientCollector
+from dopamine_lm.serving.server import ClientSource
+from dopamine_lm.serving.settings import Server
 
 NUMBER, TEXT = spaces.Box(-np.inf, np.inf, (1,)), spaces.Text(20)
 
 
 class Served:
     def __init__(self, observation_space=NUMBER, action_space=None, limits=None, **arguments):
-        env = ExternalEnv(observation_space, action_space or spaces.Discrete(3))
-        self.dqn = dlm.DQNAgent(env, **{"replay_capacity": 400, "gamma": 0.5, **arguments})
+        self.env = ExternalEnv(observation_space, action_space or spaces.Discrete(3))
+        self.arguments = {"replay_capacity": 400, "gamma": 0.5, **arguments}
         self.limits = limits or Server()
         self.begin_anew()
 
     def begin_anew(self):
-        """Empties replay, and keeps the network."""
-        self.agent = self.dqn.online()
-        self.playing = Playing(self.dqn.policy, 0.0, keeps_results=True)
-        self.learning = Learning(self.agent, ["won"])
-        self.episodes = Episodes(self.dqn.task.spec, self.learning, self.playing, self.limits, ["won"])
-        self.collector = ClientCollector(self.learning, self.episodes, None)
+        """Makes a new agent, with the same first weights."""
+        self.agent = dlm.DQNAgent(self.env, **self.arguments)
+        self.agent.start_online()
+        self.source = ClientSource(self.agent, self.limits, ["won"])
+        self.playing, self.learning, self.episodes = (
+            self.source.playing,
+            self.source.learning,
+            self.source.open_episodes,
+        )
 
     def restart(self):
-        agent_state, collector_state = copy.deepcopy([self.agent.state(), self.collector.state()])
+        agent_state, source_state = copy.deepcopy([self.agent.state(), self.source.state()])
         chunks = live_chunks(self.agent.replay, ())
+        weights = self.agent.task.network.weights()
         self.begin_anew()
+        self.agent.task.network.load(weights)
         self.agent.restore(agent_state, chunks)
-        self.collector.restore(collector_state)
+        self.source.restore_state(source_state)
 
     def batch(self, *requests):
         calls = [parsed(route, json.dumps(body).encode()) for route, body in requests]

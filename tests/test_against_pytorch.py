@@ -87,7 +87,7 @@ def test_pytorch_reads_an_exported_folder_and_gives_the_tuned_models_logits(tmp_
         run, output = tmp_path / f"run_{number}", tmp_path / str(number)
         model = tune(run, source, BRIEF, ["go north"], lambda prompts, completions: list(map(len, completions)))
         assert main(["export", f"--base_dir={run}", f"--output={output}"]) == 0
-        tokens = model._sampler.model.tokenize(TINY_TEXTS[1] if name in SIZES else "".join(REAL_TEXTS))[0].tolist()
+        tokens = model._sampler.task.model.tokenize(TINY_TEXTS[1] if name in SIZES else "".join(REAL_TEXTS))[0].tolist()
         tuned, untuned = (each[-1 - len(DECODED) :, :999] for each in adapted_logits(model, tokens + DECODED))
         assert np.abs(tuned - untuned).max() > 0.05
         arguments, expected = [*arguments, name, output], [*expected, (name, output, tuned)]

@@ -9,15 +9,13 @@ from gymnasium import spaces
 from helpers import all_transitions, collecting, q_values, run_steps, slow
 from toy_envs import Bandit, Endless, Scripted
 
-from dopamine_lm.acting.exploration import EpsilonGreedy
-from dopamine_lm.core.policy import Options
+from dopamine_lm.core.policy import EpsilonGreedy, Options
 from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.errors import UserError
-from dopamine_lm.learning.objective import Sample
-from dopamine_lm.learning.optimizers import Adam, RMSprop
-from dopamine_lm.learning.schedules import LinearDecay
+from dopamine_lm.learning.optimizers import Adam, LinearDecay, RMSprop
 from dopamine_lm.networks.encoders import MLP
 from dopamine_lm.networks.heads import QHead
+from dopamine_lm.replay.batches import Sample
 from dopamine_lm.replay.samplers import PrioritizedSampler
 from dopamine_lm.utils.compiled import Compiled
 
@@ -37,9 +35,9 @@ def learner_of(create_env, **arguments):
 
 
 def trained_policy(create_env, steps=400, **arguments):
-    agent, collector = learner_of(create_env, **arguments)
-    run_steps(agent, collector, steps)
-    return SavedPolicy(agent.policy)
+    agent, source = learner_of(create_env, **arguments)
+    run_steps(agent, source, steps)
+    return SavedPolicy(agent.task)
 
 
 def test_a_time_limit_bootstraps():
@@ -113,29 +111,29 @@ def test_a_masked_action_is_never_taken():
 
 
 def test_the_policy_stacks_as_training_does_and_q_values_changes_nothing():
-    agent, collector = learner_of(lambda: Scripted([0] * 9), lanes=1, stack_size=3)
-    policy = SavedPolicy(agent.policy)
+    agent, source = learner_of(lambda: Scripted([0] * 9), lanes=1, stack_size=3)
+    policy = SavedPolicy(agent.task)
     for step in range(4):
         expected = q_values(agent, agent.replay.open_episodes()[0][0])[0]
         assert policy.q_values([step]).tolist() == policy.q_values([step]).tolist() == expected.tolist()
         policy.act([step])
-        collector.step()
+        source.step()
 
 
 def test_target_sync_copies_every_weight_and_shares_none():
     def encoder():
         return keras.Sequential([keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)])
 
-    agent, collector = learner_of(Bandit, encoder=encoder, target_update_period=40)
+    agent, source = learner_of(Bandit, encoder=encoder, target_update_period=40)
     online, target = agent.learner.online, agent.learner.target
 
     def differing():
         return [name for name, array in online.weights().items() if (array != target.weights()[name]).any()]
 
     assert not differing()
-    run_steps(agent, collector, 36)
+    run_steps(agent, source, 36)
     assert {"encoder/0", "encoder/4", "encoder/5", "encoder/6"} <= set(differing())  # statistics and dropout's seed too
-    run_steps(agent, collector, 40)
+    run_steps(agent, source, 40)
     assert not differing()
     states = tf.ones([4, 1, 1])
     assert (target(states).q_values.numpy() == target(states).q_values.numpy()).all()
@@ -143,23 +141,23 @@ def test_target_sync_copies_every_weight_and_shares_none():
 
 @pytest.mark.parametrize("lanes", [1, 3, slow(80)])
 def test_periods_count_steps_summed_over_lanes(lanes):
-    agent, collector = learner_of(Bandit, lanes=lanes, min_replay_history=40)
-    run_steps(agent, collector, 240)
+    agent, source = learner_of(Bandit, lanes=lanes, min_replay_history=40)
+    run_steps(agent, source, 240)
     assert agent.learner.updates == agent.learner.state()["optimizer"][0] == (240 - 40) // 2
 
 
 def test_several_updates_a_step():
-    agent, collector = learner_of(Bandit, lanes=1, update_period=1, updates_per_period=3)
-    run_steps(agent, collector, 26)
+    agent, source = learner_of(Bandit, lanes=1, update_period=1, updates_per_period=3)
+    run_steps(agent, source, 26)
     assert agent.learner.state()["optimizer"][0] == 3 * (26 - 16)
 
 
 @pytest.mark.parametrize(("lanes", "moved"), [(1, 0.25), (2, 1 - 0.75**2)])
 def test_a_soft_target_moves_its_share_for_each_period(lanes, moved):
-    agent, collector = learner_of(Bandit, lanes=lanes, target_update_period=1, target_update_rate=0.25)
-    run_steps(agent, collector, 30)
+    agent, source = learner_of(Bandit, lanes=lanes, target_update_period=1, target_update_rate=0.25)
+    run_steps(agent, source, 30)
     before = agent.learner.target.weights()["encoder/0"]
-    run_steps(agent, collector, 31)
+    run_steps(agent, source, 31)
     online, after = (network.weights()["encoder/0"] for network in (agent.learner.online, agent.learner.target))
     assert abs(online - before).max() > 0.01 and after == pytest.approx(before + moved * (online - before), abs=1e-6)
 
@@ -171,8 +169,8 @@ def test_clipping_and_tf1s_mean_square_set_the_size_of_the_first_step():
 
     # The gradient is cut to (3, 4), and the mean squares become 0.5 + 0.5 * (9, 16).
     optimizer = RMSprop(1.0, rho=0.5, global_clipnorm=5, initial_mean_square=1)
-    agent, collector = learner_of(Bandit, lanes=1, loss=loss, optimizer=optimizer)
-    run_steps(agent, collector, 18)
+    agent, source = learner_of(Bandit, lanes=1, loss=loss, optimizer=optimizer)
+    run_steps(agent, source, 18)
     assert agent.task.network.weights()["head/action_0/bias"] == pytest.approx([-3 / 5**0.5, -4 / 8.5**0.5])
     assert agent.tally.pop_means()["gradient_norm"] == 50
 
@@ -181,8 +179,8 @@ def test_accumulated_batches_make_one_update_with_their_mean_gradient():
     def loss(online, target, batch, seed):
         return online.variables["head/action_0/bias"][0] * tf.reduce_mean(batch.rewards), batch.rewards, {}
 
-    agent, collector = learner_of(Bandit, loss=loss, optimizer=keras.optimizers.SGD(1.0), batches_per_update=3)
-    run_steps(agent, collector, 16)
+    agent, source = learner_of(Bandit, loss=loss, optimizer=keras.optimizers.SGD(1.0), batches_per_update=3)
+    run_steps(agent, source, 16)
     batches = agent.learner.read(agent.replay, *agent.replay.sample(3, 2, np.random.default_rng(0))).batch
     rewards = np.array([[1, 1], [2, 4], [7, 9]], np.float32)
     errors, _ = agent.learner.start_updates(Sample(batches._replace(rewards=rewards)), 16, 1.0)()
@@ -191,12 +189,12 @@ def test_accumulated_batches_make_one_update_with_their_mean_gradient():
 
 
 def test_the_schedule_scales_the_learning_rate():
-    agent, collector = learner_of(Bandit, learning_rate_schedule=LinearDecay(100, final_factor=0))
-    run_steps(agent, collector, 60)
+    agent, source = learner_of(Bandit, learning_rate_schedule=LinearDecay(100, final_factor=0))
+    run_steps(agent, source, 60)
     midway = agent.task.network.weights()["encoder/0"]
-    run_steps(agent, collector, 100)
+    run_steps(agent, source, 100)
     at_zero = agent.task.network.weights()["encoder/0"]
-    run_steps(agent, collector, 140)
+    run_steps(agent, source, 140)
     assert (midway != at_zero).any() and (agent.task.network.weights()["encoder/0"] == at_zero).all()
 
 
@@ -206,10 +204,10 @@ def test_a_non_finite_update_never_reaches_the_weights(spoil):
         errors = spoil(online(batch.observations).q_values[:, 0])
         return tf.reduce_mean(errors), errors, {}
 
-    agent, collector = learner_of(Bandit, loss=loss, scale_rewards=False, scale_observations=False)
+    agent, source = learner_of(Bandit, loss=loss, scale_rewards=False, scale_observations=False)
     before = agent.task.network.weights()
     with pytest.raises(UserError, match=r"at step 20: the loss is .* learning rate"):
-        run_steps(agent, collector, 100)
+        run_steps(agent, source, 100)
     np.testing.assert_equal(agent.task.network.weights(), before)
     assert not any(array.any() for array in agent.learner.state()["optimizer"][2:])
 
@@ -250,7 +248,7 @@ def test_a_random_action_is_repeated_for_one_to_so_many_steps_but_not_when_it_is
 
 
 def test_a_repeated_action_ends_with_its_episode():
-    agent, collector = collecting(lambda: Endless(ends_after=5), longest_random_repeat=10**9)
-    run_steps(agent, collector, 200)
+    agent, source = collecting(lambda: Endless(ends_after=5), longest_random_repeat=10**9)
+    run_steps(agent, source, 200)
     episodes = all_transitions(agent).actions.reshape(-1, 5)
     assert (episodes == episodes[:, :1]).all() and len(set(episodes[:, 0])) > 1

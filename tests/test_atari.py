@@ -59,12 +59,12 @@ def test_a_lost_life_ends_the_return_and_not_the_game(wrappers):
     assert list(dict.fromkeys(step.info["lives"] for step in steps[:-1])) == [5, 4, 3, 2, 1]
     assert sum(step.terminal for step in steps) == 5
 
-    agent, collector = collecting(create_env)
-    while not agent.episodes.count("return"):
-        collector.step()
+    agent, source = collecting(create_env)
+    while not source.episodes.count("return"):
+        source.step()
     batch = all_transitions(agent)
     assert (batch.discounts == 0).sum() == 5
-    assert agent.episodes.pop_means() == {"return": batch.rewards.sum(), "length": agent.steps}
+    assert source.episodes.pop_means().items() >= {"return": batch.rewards.sum(), "length": agent.steps}.items()
 
 
 @pytest.mark.full

@@ -111,10 +111,10 @@ def test_a_fork_starts_from_the_optimizer_and_replay_of_another_run(whole, tmp_p
 
 def test_a_replay_that_is_taken_over_is_as_if_it_had_got_the_steps_itself():
     def filled(steps, **arguments):
-        agent, collector = collecting(
+        agent, source = collecting(
             lambda: Scripted(range(1, 8)), lanes=2, stack_size=2, min_replay_history=999, gamma=0.5, **arguments
         )
-        run_steps(agent, collector, steps)
+        run_steps(agent, source, steps)
         return agent
 
     def transitions(agent):
@@ -132,7 +132,7 @@ def test_a_replay_that_is_taken_over_is_as_if_it_had_got_the_steps_itself():
     [(Recall, {"stack_size": 2}), (Recall, {"memory": RecurrentMemory}), (Menu, {"encoder": HashEncoder})],
 )
 def test_inspect_gives_the_values_that_acting_sees(env, arguments):
-    policy, played = SavedPolicy(dlm.DQNAgent(env(), **arguments).policy), env()
+    policy, played = SavedPolicy(dlm.DQNAgent(env(), **arguments).task), env()
     (observation, info), ended, seen = played.reset(seed=1), False, []
     while not ended:
         offer = info.get("valid_actions")

@@ -57,15 +57,17 @@ def wide_mlp():
 
 def test_an_update_must_fit_the_gpu_and_replay_need_not(small_gpu):
     with pytest.raises(UserError, match=r"needs at least 0\.4 GB, and the GPU has 0\.3 GB\. Lower DQNAgent"):
-        dlm.DQNAgent(Bandit(), encoder=wide_mlp, batch_size=100_000)
-    assert dlm.DQNAgent(Bandit(), replay_capacity=10**7).online().replay.capacity == 10**7  # 0.4 GB
+        dlm.DQNAgent(Bandit(), encoder=wide_mlp, batch_size=100_000).start_online()
+    agent = dlm.DQNAgent(Bandit(), replay_capacity=10**7)  # 0.4 GB
+    agent.start_online()
+    assert agent.replay.capacity == 10**7
 
 
 def test_an_update_that_fits_the_gpu_need_not_fit_the_host(small_gpu, monkeypatch):
     monkeypatch.setattr(machine_memory, "machine_bytes", lambda: 10**7)
     agent = dlm.DQNAgent(Bandit(), encoder=wide_mlp, batch_size=10_000)  # 40 MB of activations
     with pytest.raises(UserError, match=r"A replay of 1,000,000 observations .* this machine has"):
-        agent.online()
+        agent.start_online()
 
 
 def script(path, text):

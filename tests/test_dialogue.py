@@ -15,6 +15,7 @@ from test_lora import adapted_logits
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
+from dopamine_lm.core.sources import LaneSource
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
@@ -23,13 +24,15 @@ from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.offline.formats import read_episodes
-from dopamine_lm.training.dialogue_collector import DialogueCollector
-from dopamine_lm.training.tuning import untrained_sampler
+from dopamine_lm.text.transformer import TransformerEncoder
+from dopamine_lm.writing.decoding import Completion
 from dopamine_lm.writing.lora.conversation import Conversation
-from dopamine_lm.writing.lora.generator import LoraPolicy
+from dopamine_lm.writing.lora.generator import LoraGenerator
 from dopamine_lm.writing.lora.losses import ILQLLoss, TokenReturnLoss
 from dopamine_lm.writing.lora.network import TurnScores
-from dopamine_lm.writing.top_k.generator import TopKPolicy
+from dopamine_lm.writing.sampling import PromptSampler
+from dopamine_lm.writing.task import PROMPTS as PROMPT_SPACES
+from dopamine_lm.writing.top_k.generator import TopKGenerator
 
 ONLINE, BYTES = ["dialogue/online.gin"], "random:16x2"
 PASSWORD = {
@@ -81,7 +84,7 @@ def evaluated(folder, capsys, *options):
 
 
 def conversation(model, max_length, max_turns, *texts):
-    model = LanguageModel(2, None, Use.ADAPT, model, None, 0, max_length, "float32")
+    model = LanguageModel(TransformerEncoder(model, max_length=max_length, use=Use.ADAPT).backbone, 2)
     memory = Conversation(model, max_turns)
     for index, text in enumerate(texts):
         memory.took(text) if index % 2 else memory.see(TimeStep(text))
@@ -154,8 +157,8 @@ def test_a_turn_reads_only_its_new_end_and_gives_what_a_whole_pass_does(monkeypa
         for lane, memory in enumerate(memories):
             memory.see(TimeStep("".join(rng.choice(list("abc"), 63 + 20 * lane))))
         tokens_read.clear()
-        for memory, reply in zip(memories, dqn.policy.act(memories, None, rng)[0], strict=True):
-            logits = adapted_logits(dqn.policy.writer, [*memory.tokens, *reply.tokens])
+        for memory, reply in zip(memories, dqn.policy.act(memories, None, rng, noise_seed=0), strict=True):
+            logits = adapted_logits(dqn.task, [*memory.tokens, *reply.tokens])
             log_pi, log_p = (tf.nn.log_softmax(each[len(memory.tokens) - 1 : -1]).numpy() for each in logits)
             assert reply.tokens == log_pi.argmax(axis=1).tolist()
             assert reply.kl == pytest.approx((np.exp(log_pi) * (log_pi - log_p)).sum(), rel=1e-3)
@@ -166,12 +169,12 @@ def test_a_turn_reads_only_its_new_end_and_gives_what_a_whole_pass_does(monkeypa
 @pytest.mark.parametrize(("limit", "discounts"), [(9, [0.99, 0.99, 0.99, 0]), (3, [0.99] * 3)])
 def test_values_bootstrap_across_turns_and_a_time_limit(tiny_model, limit, discounts):
     dlm.load_gin_configs(ONLINE, bindings(PASSWORD | {"TransformerEncoder.model_name": tiny_model("llama")}))
-    lanes = Lanes(dlm.create_environment, 1, limit, writes_actions=True)
-    agent = dlm.DQNAgent(lanes.env, min_replay_history=99).online()
-    collector = DialogueCollector(lanes, agent, 0, ())
-    collector.start()
+    agent = dlm.DQNAgent(dlm.create_environment(), min_replay_history=99)
+    agent.start_online()
+    source = LaneSource(agent, Lanes(dlm.create_environment, 1, limit, spec=agent.task.spec))
+    source.start()
     for _ in discounts:
-        collector.step()
+        source.step()
     batch = all_transitions(agent)
     assert batch.discounts == pytest.approx(discounts)
     before, after = batch.observations, batch.next_observations
@@ -350,7 +353,7 @@ def test_settings_that_cannot_work_are_refused(tmp_path, changes, message):
 
 
 def test_the_random_decoder_has_the_weights_that_stored_runs_rely_on():
-    model = LanguageModel(2, None, Use.ADAPT, BYTES, None, 0, None, "float32")
+    model = LanguageModel(TransformerEncoder(BYTES, use=Use.ADAPT).backbone, 2)
     assert model.tokenizer.plain_tokens("a é") == [64, 220, 127, 102]
     assert whole_logits(model.backbone, [64], [65])[0, :3] == pytest.approx([-1.2185, -1.7125, -0.6304], abs=1e-3)
 
@@ -371,17 +374,17 @@ def test_a_full_gpu_in_a_token_loop_is_reported_as_such(monkeypatch, config):
     def exhausted(*arguments):
         raise tf.errors.InternalError(None, None, "Failed copying input tensor: Dst tensor is not initialized.")
 
-    monkeypatch.setattr(LoraPolicy, "_plan", exhausted)
-    monkeypatch.setattr(TopKPolicy, "_start", exhausted)
+    monkeypatch.setattr(LoraGenerator, "_plan", exhausted)
+    monkeypatch.setattr(TopKGenerator, "_begin", exhausted)
     dlm.load_gin_configs(config, bindings(QUESTIONS | {"DQNAgent.jit_compile": False}))
     if config in ONLINE:
         dqn = dlm.DQNAgent(dlm.create_environment())
         calls = [lambda: dqn.policy.act([dqn.task.new_memory()], None, np.random.default_rng(0))]
     else:
-        sampler = untrained_sampler(1)
+        sampler = PromptSampler(dlm.DQNAgent(PROMPT_SPACES).task, 1)
         calls = [lambda: sampler.complete(["go"], 0)]
-        if isinstance(sampler.policy, TopKPolicy):
-            calls.append(lambda: sampler.policy.follow([np.array([1])], [[2]], True, 1))
+        if isinstance(sampler.task.generator, TopKGenerator):
+            calls.append(lambda: sampler.task.generator.follow([Completion(np.array([1]), logged=[2])], 1, True))
     for call in calls:
         with pytest.raises(UserError, match=r"Out of memory\. Lower Runner\.num_envs"):
             call()
@@ -395,8 +398,8 @@ def test_a_reply_fits_the_action_spaces_length():
     memory = dqn.task.new_memory()
     memory.see(TimeStep("go"))
     with pytest.warns(RunWarning, match="cut to 3 characters"):
-        replies, _ = dqn.policy.act([memory] * 2, None, np.random.default_rng(0))
-    assert max(map(len, replies)) == 3
+        replies = dqn.policy.act([memory] * 2, None, np.random.default_rng(0))
+    assert max(len(reply.text) for reply in replies) == 3
 
 
 @pytest.mark.full

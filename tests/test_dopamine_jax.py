@@ -13,7 +13,7 @@ from test_dopamine_gin import PONG, bound, config_of, saved
 
 import dopamine_lm as dlm
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.learning.objective import Sample
+from dopamine_lm.replay.batches import Sample
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

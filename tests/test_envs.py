@@ -20,30 +20,30 @@ def one_after_another(*envs):
 
 
 def test_replay_and_the_step_count_hold_real_transitions_only():
-    agent, collector = collecting(one_after_another(Scripted([1] * 2), Scripted([1] * 3)), lanes=2)
+    agent, source = collecting(one_after_another(Scripted([1] * 2), Scripted([1] * 3)), lanes=2)
     for _ in range(6):
-        collector.step()
+        source.step()
     batch = all_transitions(agent)
     assert agent.steps == len(batch.rewards) == batch.rewards.sum() == 12
     assert (batch.next_observations == batch.observations + 1).all()
-    assert agent.episodes.count("return") == (batch.discounts == 0).sum() == 5
+    assert source.episodes.count("return") == (batch.discounts == 0).sum() == 5
 
 
 def test_rewards_of_any_type_are_cast():
-    agent, collector = collecting(lambda: Scripted([2, True, np.int64(3), np.float64(0.5), np.array([4.0])]))
+    agent, source = collecting(lambda: Scripted([2, True, np.int64(3), np.float64(0.5), np.array([4.0])]))
     for _ in range(5):
-        collector.step()
+        source.step()
     batch = all_transitions(agent)
     assert batch.rewards.tolist() == [2, 1, 3, 0.5, 4]
     assert batch.rewards.dtype == batch.observations.dtype == np.float32
 
 
 def test_clipping_is_for_the_learner_and_not_for_the_log():
-    agent, collector = collecting(lambda: Scripted([5, 30]), clip_rewards=True)
-    collector.step()
-    collector.step()
+    agent, source = collecting(lambda: Scripted([5, 30]), clip_rewards=True)
+    source.step()
+    source.step()
     assert all_transitions(agent).rewards.tolist() == [1, 1]
-    assert agent.episodes.pop_means()["return"] == 35
+    assert source.episodes.pop_means()["return"] == 35
 
 
 def test_an_info_dict_that_the_env_reuses_is_read_as_each_episode_left_it():
@@ -60,7 +60,7 @@ def test_an_info_dict_that_the_env_reuses_is_read_as_each_episode_left_it():
             return *self.env.step(action)[:4], self.info
 
     agent, _ = collecting(Reusing)
-    played = play_episodes(agent.policy, Lanes(Reusing, 1, 9), range(3), 0.0)
+    played = play_episodes(agent.task, Lanes(Reusing, 1, 9), range(3), 0.0)
     assert [episode.last_info["seed"] for episode in played] == [0, 1, 2]
 
 
@@ -74,12 +74,12 @@ def test_an_observation_buffer_that_the_env_reuses_is_copied():
 def test_evaluation_gives_each_lane_a_quota():
     agent, _ = collecting(Endless)
     lanes = Lanes(one_after_another(Endless(ends_after=1), Endless(ends_after=10)), 2, 100)
-    assert np.mean([outcome.score for outcome in play_episodes(agent.policy, lanes, range(4), 0.0)]) == 5.5
+    assert np.mean([outcome.score for outcome in play_episodes(agent.task, lanes, range(4), 0.0)]) == 5.5
 
 
 def test_evaluation_stops_at_the_cap():
     agent, _ = collecting(Endless)
-    assert [outcome.length for outcome in play_episodes(agent.policy, Lanes(Endless, 2, 7), range(3), 0.0)] == [7] * 3
+    assert [outcome.length for outcome in play_episodes(agent.task, Lanes(Endless, 2, 7), range(3), 0.0)] == [7] * 3
 
 
 @pytest.mark.parametrize(

@@ -51,9 +51,9 @@ def test_each_agent_learns(config):
     dlm.load_gin_configs(config, bindings(QUICK | ON_IMAGES.get(config, {})))
     env = Fork(16 if config in ON_IMAGES else None)
     with seeded(0):
-        agent, collector = collecting(lambda: Fork(16 if config in ON_IMAGES else None), lanes=8)
-    run_steps(agent, collector, 1000)
-    policy = SavedPolicy(agent.policy)
+        agent, source = collecting(lambda: Fork(16 if config in ON_IMAGES else None), lanes=8)
+    run_steps(agent, source, 1000)
+    policy = SavedPolicy(agent.task)
     q_values = np.array([policy.q_values(env.view(cue)) for cue in (0, 1)])
     assert q_values.diagonal() == pytest.approx([0.9, 0.9], abs=0.15)
     # Munchausen widens the gap below the best action, by design.
@@ -72,8 +72,8 @@ def test_an_encoder_learns_in_bfloat16(encoder):
     settings = QUICK | small | {"DQNAgent.encoder": f"@{encoder}", f"{encoder}.dtype_policy": "mixed_bfloat16"}
     dlm.load_gin_configs("agents/dqn.gin", bindings(settings))
     with seeded(0):
-        agent, collector = collecting(lambda: Fork(12), lanes=8)
-    run_steps(agent, collector, 1000)
+        agent, source = collecting(lambda: Fork(12), lanes=8)
+    run_steps(agent, source, 1000)
     network, states = agent.task.network, tf.constant(np.array([[Fork(12).view(cue)] for cue in (0, 1)]))
     graph = tf.function(lambda: network(states).q_values, autograph=False).get_concrete_function().graph
     products = [each for each in graph.get_operations() if each.type.startswith(("Conv2D", "BatchMatMul", "MatMul"))]
@@ -88,7 +88,7 @@ def test_quantile_heads_learn_the_spread_of_a_return(distribution):
     settings = {"QHead.distribution": f"@{distribution}", "QLearningLoss.huber_delta": 0.01}
     dlm.load_gin_configs("agents/dqn.gin", bindings(QUICK | settings))
     with seeded(0):
-        agent, collector = collecting(Fork, lanes=8)
-    run_steps(agent, collector, 2000)
+        agent, source = collecting(Fork, lanes=8)
+    run_steps(agent, source, 2000)
     quantiles = agent.task.network(tf.constant([[Fork().view(3).tolist()]])).quantiles.numpy()[0, 0]
     assert quantiles[[0, 3, 7]] == pytest.approx([0, 0, 1], abs=0.2)  # it pays 1 three times in ten

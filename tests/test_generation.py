@@ -8,18 +8,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tiny_models
-from helpers import CHECKOUT, bindings, cli, flags, python, rows, slow
+from helpers import CHECKOUT, bindings, cli, flags, python, rows, slow, source_of
 from run_contents import assert_same_run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
-from dopamine_lm.tasks.prompt_batches import PromptBatches
-from dopamine_lm.training.tuning import build_training
-from dopamine_lm.writing.decoding import padded_left
 from dopamine_lm.writing.evaluation import distinct_share
 from dopamine_lm.writing.generation import Generation
+from dopamine_lm.writing.generator import padded_left
+from dopamine_lm.writing.source import PromptBatches
 
 PROMPTS = [{"prompt": "go north", "wanted": "red"}, {"prompt": "open the door", "wanted": "blue"}]
 SMALL = {
@@ -51,8 +50,8 @@ def built(model, changes=None):
     """Returns an untrained agent and its sampler."""
     settings = {**SMALL, "TransformerEncoder.model_name": model, **(changes or {})}
     dlm.load_gin_configs("generation/tune.gin", bindings(settings))
-    training = build_training(Generation(PROMPTS, says_the_wanted_word), 4, 0, False)
-    return training.agent, training.collector.sampler
+    source = source_of(generation=lambda: Generation(PROMPTS, says_the_wanted_word), num_envs=4)
+    return source.agent, source.sampler
 
 
 def whole_pass(backbone, prompt, completion):
@@ -69,17 +68,17 @@ def whole_pass(backbone, prompt, completion):
 def test_cached_decoding_of_padded_batches_equals_the_models_whole_pass(tiny_model, family):
     changes = {"Decoding.max_new_tokens": 6, "Decoding.top_k": 4, "Decoding.temperature": 2.0}
     _, sampler = built(tiny_model(family), changes)
-    model, prompts = sampler.model, ["go", "open the red door", ""]
-    for prompt, completion in zip(prompts, sampler.complete(prompts, 0, keeps_prefixes=True), strict=True):
+    model, prompts = sampler.task.model, ["go", "open the red door", ""]
+    for prompt, completion in zip(prompts, sampler.complete(prompts, 0, for_replay=True), strict=True):
         tokens = model.tokenize(prompt)[0]
         expected = whole_pass(model.backbone, tokens, completion.tokens)
         assert completion.log_likelihood == pytest.approx(expected[range(len(expected)), completion.tokens].sum(), 1e-4)
         for prefix, row in zip(completion.prefixes, expected, strict=True):
-            assert prefix.log_prior == pytest.approx(tf.nn.log_softmax(np.sort(row)[::-1][:4] / 2).numpy(), abs=1e-4)
+            assert prefix["log_prior"] == pytest.approx(tf.nn.log_softmax(np.sort(row)[::-1][:4] / 2).numpy(), abs=1e-4)
         assert completion.kl == pytest.approx(0, abs=1e-6)
         # What trainable layers read in an update is what they gave in acting.
         states = model.decoder.read(tf.constant(padded_left(tokens, 16)[None]), tf.constant([completion.tokens]))
-        stepped = np.array([prefix.context[: states.shape[-1]] for prefix in completion.prefixes])
+        stepped = np.array([prefix["context"][: states.shape[-1]] for prefix in completion.prefixes])
         assert states[0, :-1].numpy() == pytest.approx(stepped, abs=1e-4)
 
 
@@ -118,7 +117,7 @@ def test_a_seeded_completion_depends_on_no_neighbour_and_beta_0_is_the_untuned_m
 
 def test_one_prompt_is_one_row_and_temperature_0_is_greedy(tuned, monkeypatch):
     _, model = tuned
-    policy, rows_read = model._sampler.policy, []
+    policy, rows_read = model._sampler.task.generator, []
     compiled_for = policy._compiled_for
     monkeypatch.setattr(
         policy, "_compiled_for", lambda rows, length: rows_read.append(rows) or compiled_for(rows, length)

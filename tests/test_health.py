@@ -11,6 +11,8 @@ from toy_envs import Toy
 import dopamine_lm as dlm
 from dopamine_lm.core.health import Evidence, Returns, diagnose
 from dopamine_lm.errors import RunWarning
+from dopamine_lm.offline.health import checks_of_logs
+from dopamine_lm.writing.health import checks_of_prompts
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -32,11 +34,11 @@ def history(factor=1, shift=0, spread=0.3, episodes=100, **curves):
     return made
 
 
-def first_said(made, **facts):
+def first_said(made, checks=(), **facts):
     """Returns the iteration after which each check first speaks."""
     said = {}
     for count in range(1, len(made) + 1):
-        for name in diagnose(Evidence(made[:count], made[-1]["steps"], count == len(made), **facts)):
+        for name in diagnose(Evidence(made[:count], made[-1]["steps"], count == len(made), **facts), checks):
             said.setdefault(name, count - 1)
     return said
 
@@ -82,7 +84,7 @@ def test_the_first_episodes_to_end_are_no_starting_point():
 @pytest.mark.parametrize("factor", [1, 1e-6, 1e6])
 def test_the_inventorys_diverged_runs_are_named_early(factor):
     """These are curves of offline/cql.gin and implicit.gin on unscaled logs."""
-    facts = {"on_data": True, "values": [-1.8e5 * factor, 3.5e5 * factor]}
+    facts = {"checks": checks_of_logs(()), "values": [-1.8e5 * factor, 3.5e5 * factor]}
     facts["logged"] = Returns(300, 33_133 * factor, 4_000 * factor)
 
     def said(mean_q, returns):
@@ -99,10 +101,10 @@ def test_the_inventorys_diverged_runs_are_named_early(factor):
 @pytest.mark.parametrize(("factor", "shift"), UNITS)
 def test_equal_rewards_are_named_once_that_is_clear(factor, shift):
     made = history(factor, shift, 0, train_return=[1] * 6, train_length_std=0)
-    assert first_said(made, on_prompts=True) == {"equal": 0}
+    assert first_said(made, checks=checks_of_prompts()) == {"equal": 0}
     assert first_said(made) == {"equal": 3}  # a game may pay nothing for long
     solved = [*history(factor, shift, train_return=[0.5]), *made[1:]]
-    assert first_said(solved, on_prompts=True) == {}
+    assert first_said(solved, checks=checks_of_prompts()) == {}
 
 
 def test_wins_that_differ_only_in_their_speed_are_healthy():
@@ -114,7 +116,7 @@ def test_wins_that_differ_only_in_their_speed_are_healthy():
 def test_cut_completions_are_named_if_they_are_new_or_nothing_is_learned(factor, shift):
     def said(at_first, shares, returns):
         curves = {"untuned_cut_share": at_first, "eval_cut_share": shares, "eval_return": returns}
-        return first_said(history(factor, shift, untuned_return=0.5, **curves), on_prompts=True)
+        return first_said(history(factor, shift, untuned_return=0.5, **curves), checks=checks_of_prompts())
 
     assert said(1.0, [1.0, 1.0, 1.0], [0.5, 0.8, 0.9]) == {}  # as a base model that continues a text
     assert said(1.0, [1.0, 1.0, 1.0], [0.5, 0.48, 0.51]) == {"cut": 1}

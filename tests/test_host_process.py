@@ -44,7 +44,7 @@ def test_plain_t5_small_loads_inside_an_agent_factory_and_trains(tmp_path):
     dlm.Runner(tmp_path, create_agent, lambda: Bandit(PROMPTS)).run_experiment()
     assert tf.executing_eagerly()
     assert rows(tmp_path)[-1]["eval_return"] == 1
-    assert SavedPolicy(agents[0].policy).q_values(PROMPTS[0]) == pytest.approx([1, 0], abs=0.3)
+    assert SavedPolicy(agents[0].task).q_values(PROMPTS[0]) == pytest.approx([1, 0], abs=0.3)
 
 
 @pytest.mark.full
@@ -77,7 +77,7 @@ def test_a_model_asked_for_inside_a_tf_function_is_built_eagerly(tiny_model, lay
     encoder = functools.partial(TransformerEncoder, tiny_model("t5"), trainable_layers=layers)
 
     def build():
-        return SavedPolicy(dlm.DQNAgent(Bandit(PROMPTS), encoder=encoder, replay_capacity=10).policy)
+        return SavedPolicy(dlm.DQNAgent(Bandit(PROMPTS), encoder=encoder, replay_capacity=10).task)
 
     built = []
 

@@ -3,9 +3,10 @@
 import json
 import warnings
 
+import gin
 import numpy as np
 import pytest
-from helpers import bindings, live_slots, slow, train
+from helpers import bindings, live_slots, slow, source_of, train
 from test_decoder import user
 from test_lora import BRIEF, LORA, tune
 from tiny_models import WORDS, edit_json
@@ -13,14 +14,11 @@ from tiny_models import WORDS, edit_json
 import dopamine_lm as dlm
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import RunWarning
-from dopamine_lm.offline import source as offline
-from dopamine_lm.offline.dataset import Dataset
-from dopamine_lm.training import tuning
 from dopamine_lm.utils import machine_memory
-from dopamine_lm.writing.generation import Generation
 from dopamine_lm.writing.lora.conversation import Conversation
 from dopamine_lm.writing.partner import ModelPartner
-from dopamine_lm.writing.task import decoding_and_model
+from dopamine_lm.writing.sampling import PromptSampler
+from dopamine_lm.writing.task import PROMPTS as PROMPT_SPACES
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -40,7 +38,7 @@ def configure(model, changes=None, files=LORA):
 
 def model_of(folder, changes=None):
     configure(folder, {"Decoding.max_new_tokens": 2} | (changes or {}))
-    return decoding_and_model(uses_lora=True)[1]
+    return dlm.DQNAgent(PROMPT_SPACES).task.model
 
 
 def words(tokens):
@@ -50,12 +48,8 @@ def words(tokens):
 def filled(path, records):
     """Returns the agent of an offline run under the loaded configuration."""
     path.write_text("\n".join(map(json.dumps, records)))
-    dataset = Dataset(path, held_out_fraction=0)
-    if tuning.uses_lora() and "messages" in records[0]:
-        setup = offline.setup_for_steps(dataset, None, dlm.DQNAgent, False)
-    else:
-        setup = offline.setup_for_tokens(dataset, Generation, 2, False)
-    return offline.build_training(dataset, setup, 1, None).agent
+    gin.bind_parameter("Dataset.held_out_fraction", 0)
+    return source_of(dataset=path, num_envs=2).agent
 
 
 def learned(agent):
@@ -119,10 +113,10 @@ def test_the_settings_can_ask_for_a_short_prompt_that_loses_its_beginning(roomy)
 def test_sampling_reads_more_than_an_update_holds_in_smaller_batches_and_says_when_it_cuts(roomy, memory, monkeypatch):
     memory(4)
     configure(roomy)
-    sampler, rows = tuning.untrained_sampler(16), []
-    monkeypatch.setattr(sampler.policy, "write", lambda batch, rngs, request: rows.append(len(batch)))
+    sampler, rows = PromptSampler(dlm.DQNAgent(PROMPT_SPACES).task, 16), []
+    monkeypatch.setattr(sampler.task.generator, "write", lambda batch, rngs, request: rows.append(len(batch)))
     completions = sampler.complete([user("red " * 2000)] * 16 + [user("red")] * 16, 0)
-    assert len(completions[0].prompt) == 2005 > sampler.model.max_prompt_tokens and rows == [4, 4, 4, 4, 16]
+    assert len(completions[0].prompt) == 2005 > sampler.task.model.max_prompt_tokens and rows == [4, 4, 4, 4, 16]
     with pytest.warns(RunWarning, match="lose their middle, to fit in 4064 tokens .* Truncation.default_length"):
         sampler.complete([user("red " * 5000)], 0)
 
@@ -135,7 +129,7 @@ def test_the_system_message_of_a_long_chat_is_learned_from(roomy, tmp_path):
         for word in ("red", "blue")
     ]
     sampler = tune(tmp_path / "run", roomy, BRIEF | {"DQNAgent.batch_size": 2}, prompts)._sampler
-    completions = sampler.complete([row["prompt"] for row in prompts], 0, temperature=0, keeps_prefixes=True)
+    completions = sampler.complete([row["prompt"] for row in prompts], 0, temperature=0, for_replay=True)
     assert [words(each.prompt[:3]) for each in completions] == ["[START] go red", "[START] go blue"]
     assert completions[0].log_likelihood != completions[1].log_likelihood
 
@@ -203,8 +197,10 @@ def test_a_reward_model_reads_a_long_chat_whole_and_then_keeps_its_opening(edite
 
 def test_a_partner_reads_a_long_chat_whole(roomy, monkeypatch):
     partner, read = ModelPartner(roomy, max_new_tokens=1), []
-    begin = partner._writer._begin
-    monkeypatch.setattr(partner._writer, "_begin", lambda prompt, room: read.append(prompt) or begin(prompt, room))
+    begin = partner._generator._read_prompts
+    monkeypatch.setattr(
+        partner._generator, "_read_prompts", lambda prompt, room: read.append(prompt) or begin(prompt, room)
+    )
     partner(SYSTEM + user("red " * 600))
     assert words(read[0][read[0] >= 0]) == f"{HEAD} {'red ' * 600}{TAIL}"
 

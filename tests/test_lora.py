@@ -59,7 +59,8 @@ def success(model, prompts=PROMPTS, **options):
 
 def adapted_logits(model, tokens):
     """The tuned model's logits after each token and the reference's, with no cache."""
-    lora, tokens = getattr(model, "_sampler", model).network.encoder, tf.constant([tokens])
+    task = model._sampler.task if hasattr(model, "_sampler") else model
+    lora, tokens = task.network.encoder, tf.constant([tokens])
     positions, decoder = positions_of(tokens), lora.backbone.model
     states = [
         decoder.run(decoder.embed(tokens, positions), positions, adapters=each)[0]
@@ -103,11 +104,11 @@ def test_tuning_follows_each_chats_reward_and_logs_the_signs_of_gaming(tuned):
 
 def test_sampling_and_learning_see_the_same_model_as_a_whole_pass(tuned):
     _, model = tuned
-    sampler, network = model._sampler, model._sampler.network
+    sampler, network = model._sampler, model._sampler.task.network
     completions = sampler.complete([row["prompt"] for row in PROMPTS] + ["go"], 0, max_new_tokens=5)
     written = [Turn(np.int32([*each.prompt, *each.tokens]), len(each.prompt)) for each in completions]
     values = network(
-        tf.nest.map_structure(tf.constant, TurnStore(network.encoder.encode, 16).batch([[each] for each in written]))
+        tf.nest.map_structure(tf.constant, network.frozen_stage(TurnStore().batch([[each] for each in written])))
     )
     for row, (turn, completion) in enumerate(zip(written, completions, strict=True)):
         logits = adapted_logits(model, turn.tokens.tolist())
@@ -130,7 +131,7 @@ def test_tokens_are_drawn_by_the_models_probabilities(tuned, temperature):
 
 def test_one_prompt_is_one_row_and_may_run_past_the_runs_limit(tuned, monkeypatch):
     _, model = tuned
-    policy, shapes = model._sampler.policy, []
+    policy, shapes = model._sampler.task.generator, []
     begin, *rest = policy._traced(("adapters",))
     monkeypatch.setattr(
         policy, "_traced", lambda _: [lambda *given: shapes.append(len(given[0])) or begin(*given), *rest]

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 from dopamine_lm import Batch
-from dopamine_lm.acting import exploration
+from dopamine_lm.core.policy import linear_epsilon, random_allowed
 from dopamine_lm.learning import loss_math, losses
-from dopamine_lm.learning.schedules import CosineDecay, LinearDecay
+from dopamine_lm.learning.optimizers import CosineDecay, LinearDecay
 from dopamine_lm.networks.distributions import Categorical, ImplicitQuantiles, Quantiles, Values
 from dopamine_lm.networks.heads import QHead
 
@@ -156,14 +156,14 @@ def test_noise_follows_its_seed_and_is_off_without_one():
 
 
 def test_exploration_draws_every_allowed_action_and_no_other():
-    drawn = exploration.random_allowed(np.tile([False, True, True], (500, 1)), np.random.default_rng(0))
+    drawn = random_allowed(np.tile([False, True, True], (500, 1)), np.random.default_rng(0))
     assert set(drawn) == {1, 2}
 
 
 def test_schedules():
-    epsilons = [exploration.linear_epsilon(step, 100, 200, 0.2) for step in (0, 100, 200, 300, 999)]
+    epsilons = [linear_epsilon(step, 100, 200, 0.2) for step in (0, 100, 200, 300, 999)]
     assert epsilons == pytest.approx([1, 1, 0.6, 0.2, 0.2])
     assert [LinearDecay(100, 0.2).factor(step) for step in (0, 50, 100, 999)] == pytest.approx([1, 0.6, 0.2, 0.2])
     factors = [CosineDecay(100, 0.2, warm_up=10).factor(step) for step in (0, 5, 10, 40, 100, 999)]
     assert factors == pytest.approx([0, 0.5, 1, 0.8, 0.2, 0.2])
-    assert exploration.linear_epsilon(0, 100, 200, 0.2, start=0.2) == 0.2
+    assert linear_epsilon(0, 100, 200, 0.2, start=0.2) == 0.2

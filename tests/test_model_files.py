@@ -16,6 +16,7 @@ from dopamine_lm.lm.export import export_merged
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.lm.model_files import find_model
+from dopamine_lm.text.transformer import TransformerEncoder
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -83,7 +84,7 @@ def test_a_special_token_is_a_stop_string_like_any_other(edited_model):
 
 
 def test_text_that_the_model_cannot_spell_is_reported(tiny_model):
-    model = LanguageModel(2, 2, Use.GENERATE, tiny_model("gpt2"), None, 0, None, "float32")
+    model = LanguageModel(TransformerEncoder(tiny_model("gpt2"), use=Use.GENERATE).backbone, 2)
     model.tokenize("go north")
     with pytest.warns(RunWarning, match="lacks some of the prompt 'go {'"):
         model.tokenize("go {")

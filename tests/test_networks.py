@@ -72,8 +72,8 @@ def test_the_loss_sees_augmented_states_and_replay_keeps_the_real_ones():
         changed = [tf.reduce_mean(tf.cast((peak != 250) & (peak != 0), tf.float32)) for peak in peaks]
         return tf.constant(0.0), batch.rewards, {"now": changed[0], "next": changed[1]}
 
-    agent, collector = collecting(lambda: Fork(8), loss=loss, augmentation=RandomShift, min_replay_history=20)
-    run_steps(agent, collector, 40)
+    agent, source = collecting(lambda: Fork(8), loss=loss, augmentation=RandomShift, min_replay_history=20)
+    run_steps(agent, source, 40)
     means = agent.tally.pop_means()
     assert means["now"] > 0.1 and means["next"] > 0.1
     assert set(np.unique(all_transitions(agent).observations)) == {0, 250}

@@ -33,6 +33,7 @@ from dopamine_lm import api
 from dopamine_lm.configuration import Config
 from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.envs.observations import checked_observation
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import RunWarning, UserError
@@ -63,8 +64,8 @@ def agent_for(space, actions=None, **arguments):
 def encoder_input(agent, observation):
     task = agent.task
     memory = task.new_memory()
-    memory.see(TimeStep(task.spec.observation(observation)))
-    states = tf.nest.map_structure(tf.constant, task.batch([memory.stack]))
+    memory.see(TimeStep(checked_observation(task.spec.layout, observation)))
+    states = tf.nest.map_structure(tf.constant, task.new_store().batch([memory.stack]))
     return tf.nest.map_structure(lambda tensor: tensor.numpy()[0], task.network._preprocess(states))
 
 
@@ -142,28 +143,26 @@ def masked_bandit(convention):
 @pytest.mark.parametrize("convention", ["info", "PettingZoo", "RLlib", "Tianshou", "sb3-contrib"])
 def test_a_mask_is_honoured_and_is_no_input(convention):
     env = masked_bandit(convention)
-    agent, collector = collecting(lambda: env)
-    run_steps(agent, collector, 50)
+    agent, source = collecting(lambda: env)
+    run_steps(agent, source, 50)
     batch = all_transitions(agent)
     assert env.unwrapped.actions_seen == {1, 2} and batch.observations.shape == (50, 1, 1)
     assert (batch.action_mask == [False, True, True]).all()
 
 
 def test_a_saved_policy_reads_the_mask_in_the_observation():
-    policy = SavedPolicy(collecting(lambda: masked_bandit("PettingZoo"))[0].policy)
+    policy = SavedPolicy(collecting(lambda: masked_bandit("PettingZoo"))[0].task)
     assert [policy.act({"observation": [0.0], "action_mask": mask}) for mask in np.eye(3)] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("mask", [[1, 0, 0, 1, 1], (np.array([1, 0]), np.array([0, 1, 1])), [0, 1, 1, 0, 0, 0]])
 def test_multi_discrete_actions_and_their_masks_are_numbered_by_combination(mask):
-    spec = agent_for(SPEED, spaces.MultiDiscrete([2, 3], start=[5, -1])).task.spec
-    assert [spec.env_action(index).tolist() for index in np.flatnonzero(spec.action_mask(None, mask))] == [
-        [5, 0],
-        [5, 1],
-    ]
-    assert [spec.action_index(spec.env_action(index)) for index in range(6)] == list(range(6))
+    actions = agent_for(SPEED, spaces.MultiDiscrete([2, 3], start=[5, -1])).task.spec.actions
+    allowed, _ = actions.given_offer(None, mask)
+    assert [actions.to_env(index).tolist() for index in np.flatnonzero(allowed)] == [[5, 0], [5, 1]]
+    assert [actions.number_of(actions.to_env(index)) for index in range(6)] == list(range(6))
     with pytest.raises(UserError, match=r"\[7, 0\] is not an action.*\[5, -1\] to \[6, 1\]"):
-        spec.action_index([7, 0])
+        actions.number_of([7, 0])
 
 
 class TwoLevers(Bandit):
@@ -254,9 +253,9 @@ class Mission(Bandit):
 def test_a_task_that_needs_pixels_and_text_together_is_learned(film):
     encoders = {"say": functools.partial(HashEncoder, 8), "board": functools.partial(SmallCNN, [(16, 3)], ())}
     encoder = functools.partial(DictEncoder, encoders=encoders, hidden_sizes=(32,), film=film)
-    agent, collector = collecting(Mission, lanes=4, encoder=encoder, optimizer=Adam(0.003), **QUICK)
-    run_steps(agent, collector, 600)
-    assert [SavedPolicy(agent.policy).act(Mission().reset(seed=seed)[0]) for seed in range(4)] == [1, 0, 0, 1]
+    agent, source = collecting(Mission, lanes=4, encoder=encoder, optimizer=Adam(0.003), **QUICK)
+    run_steps(agent, source, 600)
+    assert [SavedPolicy(agent.task).act(Mission().reset(seed=seed)[0]) for seed in range(4)] == [1, 0, 0, 1]
 
 
 @pytest.mark.full

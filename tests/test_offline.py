@@ -7,20 +7,30 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tiny_models
-from helpers import SHORT, all_transitions, bindings, collect, collecting, flags, live_slots, rows, slow, train
+from helpers import (
+    SHORT,
+    all_transitions,
+    bindings,
+    collect,
+    collecting,
+    flags,
+    live_slots,
+    rows,
+    slow,
+    source_of,
+    train,
+)
 from run_contents import assert_same_run
 
 import dopamine_lm as dlm
 from dopamine_lm.errors import RunWarning, UserError
-from dopamine_lm.lm.language_model import Prefix
 from dopamine_lm.networks.distributions import Values
-from dopamine_lm.offline import source as assembly
 from dopamine_lm.offline.dataset import Dataset
 from dopamine_lm.offline.losses import CloningLoss, CQLLoss, ImplicitQLoss, MonteCarloLoss
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.utils.seeding import derive_seed
-from dopamine_lm.writing.decoding import Sampler
-from dopamine_lm.writing.generation import Generation
+from dopamine_lm.writing.sampling import PromptSampler
+from dopamine_lm.writing.top_k.network import Prefix
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -140,14 +150,16 @@ def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, a
         env.reset = lambda seed: reset(seed=first_seed)
         return env
 
-    online, collector = collecting(create_env, max_steps=9, **arguments)
+    online, source = collecting(create_env, max_steps=9, **arguments)
     for action in logged["actions"]:
-        offered = collector._lanes.newest[0].valid_actions
-        actions = [offered.index(action) if offered else action]
-        collector.observe(actions, collector._lanes.step(actions))
-    dataset = Dataset(tmp_path / "data")
-    setup = assembly.setup_for_steps(dataset, collector._lanes, lambda env: dlm.DQNAgent(env, **arguments), False)
-    offline = assembly.build_training(dataset, setup, 1, None).agent
+        offered = source.lanes.newest[0].valid_actions
+        ours = offered.index(action) if offered else action
+        online.observe(0, ours, source.lanes.step([ours])[0])
+    offline = source_of(
+        create_agent_fn=lambda sess, env, summary_writer: dlm.DQNAgent(env, **arguments),
+        create_environment_fn=create_env,
+        dataset=tmp_path / "data",
+    ).agent
     pairs = zip(*(tf.nest.flatten(all_transitions(agent)) for agent in (online, offline)), strict=True)
     assert len(online.replay) == len(logged["actions"]) and all(np.array_equal(*pair) for pair in pairs)
 
@@ -267,46 +279,45 @@ def test_each_method_learns_tokens(tiny_model, tmp_path, config, family):
 @pytest.mark.full
 def test_a_dialogue_is_one_episode_and_a_logged_token_is_always_a_candidate(tiny_model, tmp_path):
     turns = {"observations": ["go", "the door", "end"], "actions": ["red blue", "north south open the"]}
-    dataset = Dataset(write(tmp_path / "data", [turns | {"rewards": [2, 3], "terminated": True}]))
+    dataset = write(tmp_path / "data", [turns | {"rewards": [2, 3], "terminated": True}])
     settings = {**TOKENS, "TransformerEncoder.model_name": tiny_model("gpt2"), "Decoding.top_k": 2}
     dlm.load_gin_configs("offline/ilql.gin", bindings(settings | {"DQNAgent.update_horizon": 1}))
-    setup = assembly.setup_for_tokens(dataset, Generation, 2, False)
     with pytest.warns(RunWarning, match="1 logged completions are longer than Decoding.max_new_tokens"):
-        agent = assembly.build_training(dataset, setup, 1, None).agent
-    batch, sampler = all_transitions(agent), Sampler(setup.filler._policy, 1)
+        agent = source_of(dataset=dataset, num_envs=2).agent
+    batch, sampler = all_transitions(agent), PromptSampler(agent.task, 1)
     prefixes = Prefix(**{name: stack[:, 0] for name, stack in batch.observations.items()})
     taken = [tiny_models.WORDS[int(token)] for token in prefixes.candidates[range(6), batch.actions]]
     assert taken == ["red", "blue", "[END]", "north", "south", "open"]
     assert batch.rewards.tolist() == [0, 0, 2, 0, 0, 3] and batch.discounts.tolist() == [1] * 5 + [0]
-    (sampled,) = sampler.complete(["go\nred blue\nthe door\n"], 0, keeps_prefixes=True)
-    assert prefixes.context[3] == pytest.approx(sampled.prefixes[0].context, abs=1e-5)
+    (sampled,) = sampler.complete(["go\nred blue\nthe door\n"], 0, for_replay=True)
+    assert prefixes.context[3] == pytest.approx(sampled.prefixes[0]["context"], abs=1e-5)
 
 
 def test_logged_rewards_are_clipped_for_the_learner_if_asked(tmp_path):
     episode = {"observations": [[0], [1], [2]], "actions": [0, 1], "rewards": [5, -0.5], "terminated": True}
-    dataset = Dataset(write(tmp_path / "data", [episode]))
+    dataset = write(tmp_path / "data", [episode])
     for clips, expected in ((True, [1, -0.5]), (False, [5, -0.5])):
-        agent = assembly.build_training(dataset, assembly.setup_for_steps(dataset, None, dlm.DQNAgent, clips), 1, None)
-        assert all_transitions(agent.agent).rewards.tolist() == expected
+        agent = source_of(dataset=dataset, clip_rewards=clips).agent
+        assert all_transitions(agent).rewards.tolist() == expected
 
 
-def token_setup(model, path, records):
-    dataset = Dataset(write(path, records), held_out_fraction=0.5)
+def token_source(model, path, records):
     settings = {**TOKENS, "TransformerEncoder.model_name": model, "Decoding.top_k": 2, "DQNAgent.update_horizon": 1}
-    dlm.load_gin_configs("offline/ilql.gin", bindings(settings | {"DQNAgent.jit_compile": False}))
-    return dataset, assembly.setup_for_tokens(dataset, Generation, 2, False)
+    dlm.load_gin_configs(
+        "offline/ilql.gin", bindings(settings | {"DQNAgent.jit_compile": False, "Dataset.held_out_fraction": 0.5})
+    )
+    return source_of(dataset=write(path, records), num_envs=2)
 
 
 def test_a_cut_dialogue_bootstraps_and_a_word_outside_the_vocabulary_is_reported(tiny_model, tmp_path):
     cut = {"observations": ["go", "the door"], "actions": ["{"], "rewards": [2], "terminated": False}
     with pytest.warns(RunWarning, match="vocabulary lacks some of the") as warnings:
-        dataset, setup = token_setup(tiny_model("gpt2"), tmp_path / "data", [cut])
-        agent = assembly.build_training(dataset, setup, 1, None).agent
+        agent = token_source(tiny_model("gpt2"), tmp_path / "data", [cut]).agent
     assert "logged completion '{'" in str(warnings[-1].message)
-    batch, sampler = all_transitions(agent), Sampler(setup.filler._policy, 1)
+    batch, sampler = all_transitions(agent), PromptSampler(agent.task, 1)
     assert batch.rewards.tolist() == [0, 2] and batch.discounts.tolist() == [1, 1]
-    (next_turn,) = sampler.complete(["go\n{\nthe door\n"], 0, keeps_prefixes=True)
-    for name, expected in next_turn.prefixes[0]._asdict().items():
+    (next_turn,) = sampler.complete(["go\n{\nthe door\n"], 0, for_replay=True)
+    for name, expected in next_turn.prefixes[0].items():
         assert batch.next_observations[name][1, 0] == pytest.approx(expected, abs=1e-5)
 
 
@@ -314,8 +325,7 @@ def test_a_cut_dialogue_bootstraps_and_a_word_outside_the_vocabulary_is_reported
 def test_a_held_out_token_is_not_made_a_candidate(tiny_model, tmp_path):
     words = [word for word in tiny_models.WORDS[4:] for _ in range(2)]
     records = [{"prompt": "go", "completion": word, "reward": 0} for word in words]
-    dataset, setup = token_setup(tiny_model("gpt2"), tmp_path / "data", records)
-    evaluator = assembly.on_held_out(dataset, setup)
+    evaluator = token_source(tiny_model("gpt2"), tmp_path / "data", records)._evaluate
     firsts = evaluator._replay.transitions(live_slots(evaluator._replay), 1, 1).observations["candidates"][::2, 0]
     assert len(firsts) == 8 and (firsts == firsts[0]).all()
     metrics = evaluator(range(1), None, lambda: None).metrics

@@ -26,8 +26,8 @@ OPTIONS = [(kind, name) for kind in (Adam, RMSprop) for name in inspect.signatur
 def learned(kind, **options):
     settings = {"min_replay_history": 4, "update_period": 1, "batch_size": 4, "jit_compile": False}
     optimizer = kind(**{"learning_rate": 0.1} | options)
-    agent, collector = collecting(Bandit, encoder=functools.partial(MLP, (4,)), optimizer=optimizer, **settings)
-    run_steps(agent, collector, 30)
+    agent, source = collecting(Bandit, encoder=functools.partial(MLP, (4,)), optimizer=optimizer, **settings)
+    run_steps(agent, source, 30)
     return np.concatenate([weights.ravel() for weights in agent.task.network.weights().values()])
 
 

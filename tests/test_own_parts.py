@@ -70,8 +70,8 @@ def head_that_returns(make):
 
 
 def test_a_head_may_return_its_q_values_alone():
-    agent, collector = collecting(Bandit, head=head_that_returns(lambda q: q), min_replay_history=4)
-    run_steps(agent, collector, 8)
+    agent, source = collecting(Bandit, head=head_that_returns(lambda q: q), min_replay_history=4)
+    run_steps(agent, source, 8)
     assert agent.learner.updates == 1
 
 
@@ -94,9 +94,9 @@ def test_an_exploration_rule_cannot_take_an_action_that_is_not_allowed(actions):
         def choose(self, options, rng):
             return actions
 
-    _, collector = collecting(lambda: Bandit(mask=np.array([0, 1])), exploration=Stubborn)
+    _, source = collecting(lambda: Bandit(mask=np.array([0, 1])), exploration=Stubborn)
     with pytest.raises(UserError, match=r"must return an allowed action for each of 1 lanes, and Stubborn"):
-        collector.step()
+        source.step()
 
 
 def test_a_loss_that_needs_no_target_has_none():
@@ -107,8 +107,8 @@ def test_a_loss_that_needs_no_target_has_none():
             errors = tf.square(online(batch.observations).q_values[:, 0] - batch.rewards)
             return tf.reduce_mean(errors), errors, {"has_target": float(target is not None)}
 
-    agent, collector = collecting(Bandit, loss=Regression, min_replay_history=4, target_update_period=4)
-    run_steps(agent, collector, 8)
+    agent, source = collecting(Bandit, loss=Regression, min_replay_history=4, target_update_period=4)
+    run_steps(agent, source, 8)
     assert agent.tally.pop_means()["has_target"] == 0 and agent.state()["learner"]["target"] is None
 
 
@@ -117,9 +117,9 @@ def test_a_hook_cannot_ask_for_more_steps_than_replay_keeps_together():
         def after_updates(self, learner, previous_step, step):
             learner.horizon = 5
 
-    agent, collector = collecting(Bandit, hooks=[Lengthen], update_horizon=2, min_replay_history=1)
+    agent, source = collecting(Bandit, hooks=[Lengthen], update_horizon=2, min_replay_history=1)
     with pytest.raises(UserError, match="up to 2 steps, and 5 were asked for"):
-        run_steps(agent, collector, 8)
+        run_steps(agent, source, 8)
 
 
 def held_weights(run):
@@ -234,7 +234,7 @@ class RefreshCopies:
     def after_updates(self, learner, previous_step, step):
         assert self.trained == len(learner.online.trainable_variables) + 2  # the model of rewards, and no copy
         if step // 100 > previous_step // 100:
-            learner.objective.loss.earlier[step // 100 % 2].assign(learner.online)
+            learner.loss.earlier[step // 100 % 2].assign(learner.online)
 
 
 @pytest.mark.full

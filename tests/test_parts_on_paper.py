@@ -10,13 +10,13 @@ import tensorflow as tf
 from helpers import collecting, run_steps
 from toy_envs import Bandit, Endless, Fork, Recall, Scripted
 
-from dopamine_lm.acting.players import Decision
 from dopamine_lm.core.saved_policy import SavedPolicy
+from dopamine_lm.core.watchers import Decision, ValueCheck
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.dormancy import ReDo, dormant_share
 from dopamine_lm.learning.loss_math import gaussian_histogram
-from dopamine_lm.learning.losses import QLearningLoss
+from dopamine_lm.learning.losses import QLearningLoss, call_loss
 from dopamine_lm.learning.optimizers import Adam, AdamW, RMSprop
 from dopamine_lm.learning.q_lambda import QLambdaLoss, lambda_returns
 from dopamine_lm.learning.resets import AnnealReturns, ShrinkAndPerturb
@@ -28,7 +28,6 @@ from dopamine_lm.networks.recurrent import EPISODE_START, FIRST_ACTION, PADDING,
 from dopamine_lm.networks.small_cnn import SmallCNN
 from dopamine_lm.replay.batches import Batch
 from dopamine_lm.replay.samplers import RolloutSampler
-from dopamine_lm.training.value_check import ValueCheck
 
 SMALL = {"encoder": functools.partial(MLP, (4,)), "batch_size": 4, "jit_compile": False}
 NEVER = {**SMALL, "min_replay_history": 10**6}
@@ -56,9 +55,9 @@ def test_a_rollouts_returns_stop_at_an_ending_and_bootstrap_at_a_cut(max_steps, 
             return features[:, :1] * 0 + self.bias
 
     pqn = {"loss": QLambdaLoss(0.5), "sampler": RolloutSampler, "gamma": 0.5, "head": Six, "scale_rewards": False}
-    agent, collector = collecting(lambda: Scripted((1, 2, 4)), max_steps=max_steps, **pqn, **NEVER)
-    run_steps(agent, collector, 7)
-    returns = agent.learner.objective.loss.label_replay(agent.learner, agent.replay)[:7].tolist()
+    agent, source = collecting(lambda: Scripted((1, 2, 4)), max_steps=max_steps, **pqn, **NEVER)
+    run_steps(agent, source, 7)
+    returns = agent.learner.loss.label_replay(agent.learner, agent.replay)[:7].tolist()
     assert returns == pytest.approx(expected)
 
 
@@ -96,11 +95,11 @@ def test_spr_compares_directions_and_leaves_out_steps_past_the_end():
 
 
 def test_spr_adds_its_weighted_error_trains_its_layers_and_leaves_the_priorities():
-    agent, collector = collecting(Fork, loss=SPRLoss(weight=3, steps=2), **NEVER)
-    run_steps(agent, collector, 8)
+    agent, source = collecting(Fork, loss=SPRLoss(weight=3, steps=2), **NEVER)
+    run_steps(agent, source, 8)
     learner, seed = agent.learner, tf.zeros(2, tf.int64)
     sample = tf.nest.map_structure(tf.constant, learner.read(agent.replay, np.arange(4), np.ones(4, np.float32) / 2))
-    loss, errors, metrics = learner.objective(learner.online, learner.target, sample, seed, 0)
+    loss, errors, metrics = call_loss(learner.loss, learner.online, learner.target, sample, seed, 0)
     plain_loss, plain_errors, _ = QLearningLoss()(learner.online, learner.target, sample.batch, seed)
     assert float(loss) == pytest.approx(float(plain_loss + 3 * metrics["spr_loss"] / 2)) and metrics["spr_loss"] > 0
     assert errors.numpy() == pytest.approx(plain_errors.numpy())
@@ -124,10 +123,10 @@ def test_burn_in_shapes_the_state_and_gets_no_gradient_and_padding_does_neither(
 
 def test_training_sees_the_values_that_acting_saw_beyond_the_length_of_the_unroll():
     memory, greedy = RecurrentMemory(units=3, burn_in=1, length=1), {"epsilon_start": 0, "scale_observations": False}
-    agent, collector = collecting(lambda: Recall(delay=5), memory=memory, **greedy, **NEVER)
-    run_steps(agent, collector, 6)
+    agent, source = collecting(lambda: Recall(delay=5), memory=memory, **greedy, **NEVER)
+    run_steps(agent, source, 6)
     states = agent.replay.transitions(np.arange(6), 1, 1.0).observations
-    policy, acted = SavedPolicy(agent.policy), []
+    policy, acted = SavedPolicy(agent.task), []
     for observation in states["observation"][:, -1]:
         acted.append(policy.q_values(observation))
         policy.act(observation)
@@ -153,7 +152,7 @@ def filled(variables, value):
 def test_a_reset_makes_heads_anew_and_moves_the_rest_halfway():
     hook = ShrinkAndPerturb(period=10, shrink=0.75, last_step=20)
     learner = collecting(Bandit, hooks=[hook], loss=SPRLoss, **NEVER)[0].learner
-    spr, online = learner.objective.loss, learner.online
+    spr, online = learner.loss, learner.online
     first = {id(variable): variable.numpy() for variable in learner.trainable}
     filled([*learner.trainable, *learner.optimizer.variables], 8)
     filled(learner.target.variables.values(), 4)
@@ -192,18 +191,18 @@ def test_after_a_reset_the_optimizer_steps_as_a_new_one(optimizer):
 def test_n_and_gamma_move_exponentially_and_begin_again_after_a_reset():
     hooks = [ShrinkAndPerturb(period=8), AnnealReturns(final_horizon=1, final_gamma=0.999, updates=4)]
     settings = {"update_horizon": 16, "gamma": 0.9, "min_replay_history": 2, "update_period": 1}
-    agent, collector = collecting(Bandit, hooks=hooks, **settings, **SMALL)
+    agent, source = collecting(Bandit, hooks=hooks, **settings, **SMALL)
     seen = []
     for step in range(3, 10):
-        run_steps(agent, collector, step)
+        run_steps(agent, source, step)
         seen.append((agent.learner.horizon, -math.log10(1 - agent.learner.gamma)))
     assert np.array(seen) == pytest.approx(np.array([(8, 1.5), (4, 2), (2, 2.5), (1, 3), (1, 3), (16, 1), (8, 1.5)]))
 
 
 def test_redo_recycles_the_units_at_or_below_the_threshold():
     hook = ReDo(period=5, threshold=0.1)
-    agent, collector = collecting(Endless, hooks=[hook], head=functools.partial(QHead, dueling=True), **NEVER)
-    run_steps(agent, collector, 4)
+    agent, source = collecting(Endless, hooks=[hook], head=functools.partial(QHead, dueling=True), **NEVER)
+    run_steps(agent, source, 4)
     learner, layer = agent.learner, agent.task.network.encoder.hidden[0]
     first = layer.kernel.numpy()
     filled([*learner.trainable, *learner.optimizer.variables], 1)
@@ -230,8 +229,8 @@ def test_redo_recycles_the_units_at_or_below_the_threshold():
 )
 def test_recycling_dead_units_leaves_the_values_as_they_were(encoder):
     hook, head = ReDo(period=1, threshold=0), functools.partial(QHead, shared_sizes=(6,), hidden_sizes=(3,), noisy=True)
-    agent, collector = collecting(lambda: Fork(6), hooks=[hook], **NEVER | {"encoder": encoder, "head": head})
-    run_steps(agent, collector, 16)
+    agent, source = collecting(lambda: Fork(6), hooks=[hook], **NEVER | {"encoder": encoder, "head": head})
+    run_steps(agent, source, 16)
     network = agent.task.network
     biases = [each for each in network.trainable_variables if each.name == "bias" and each.shape[0] > 2]
     for bias in biases:

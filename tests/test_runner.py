@@ -164,12 +164,12 @@ def test_a_run_that_ends_with_the_update_that_overflows_is_not_complete(tmp_path
 
 
 def test_values_that_are_not_finite_are_an_error_when_acting():
-    agent, collector = collecting(Endless, epsilon_start=0, epsilon_train=0, min_replay_history=0)
+    agent, source = collecting(Endless, epsilon_start=0, epsilon_train=0, min_replay_history=0)
     agent.task.network.trainable_variables[-1].assign([np.nan, 0])
     for act in (
-        collector.step,
-        lambda: SavedPolicy(agent.policy).act([0]),
-        lambda: SavedPolicy(agent.policy).q_values([0]),
+        source.step,
+        lambda: SavedPolicy(agent.task).act([0]),
+        lambda: SavedPolicy(agent.task).q_values([0]),
     ):
         with pytest.raises(UserError, match="NaN"):
             act()

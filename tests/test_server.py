@@ -21,11 +21,11 @@ from toy_envs import Fork
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
-from dopamine_lm.envs.external import Server
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.serving import connections
 from dopamine_lm.serving.front import HttpFront
 from dopamine_lm.serving.listener import listening
+from dopamine_lm.serving.settings import Server
 
 SETTINGS = {
     "Server.observation_space": {"type": "Box", "shape": (3,)},

@@ -12,11 +12,11 @@ from helpers import all_transitions, bindings, slow
 from served import NUMBER, TEXT, Served
 
 import dopamine_lm as dlm
-from dopamine_lm.envs.external import Server, space_of
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.learning.losses import QLearningLoss
 from dopamine_lm.replay.samplers import PrioritizedSampler, RolloutSampler, UniformSampler
 from dopamine_lm.serving.listener import Refusal
+from dopamine_lm.serving.settings import Server, space_of
 from dopamine_lm.text.hashing import HashEncoder
 
 UNSCALED = {"scale_rewards": False, "scale_observations": False}
@@ -39,7 +39,7 @@ def test_a_request_that_is_sent_again_has_one_effect():
     assert (batch.observations.ravel().tolist(), batch.next_observations.ravel().tolist()) == ([1, 2], [2, 3])
     assert (batch.actions.tolist(), batch.rewards.tolist()) == ([answers[1]["action"], 2], [5, 7])
     assert batch.discounts.tolist() == [0.5, 0.5]
-    assert served.agent.episodes.state() == {"return": [12, 1], "length": [2, 1], "won": [1, 1]}
+    assert served.source.episodes.state().items() >= {"return": [12, 1], "length": [2, 1], "won": [1, 1]}.items()
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_small_large_and_shifted_numbers_are_accepted():
     for step, reward in enumerate([0, 1e-4, 1e4, -1e12]):
         served("get_action", step=step, observation=[1.8e12 + step], reward=reward)
     served("end_episode", step=4, info={"won": 1, "nanoseconds": 1.8e18})
-    assert served.agent.steps == 4 and served.agent.episodes.state()["return"] == [1e-4 + 1e4 - 1e12, 1]
+    assert served.agent.steps == 4 and served.source.episodes.state()["return"] == [1e-4 + 1e4 - 1e12, 1]
 
 
 @pytest.mark.parametrize("sampler", [slow(UniformSampler), PrioritizedSampler])
@@ -200,7 +200,7 @@ def test_an_abandoned_episode_is_cut_and_makes_room(monkeypatch):
         served("get_action", step=3, observation=[3])
     with pytest.raises(Refusal, match="started before"):
         served("start_episode")
-    assert served("start_episode", "b") == {} and not served.agent.episodes.count("return")
+    assert served("start_episode", "b") == {} and not served.source.episodes.count("return")
 
 
 def test_fast_clients_do_not_overwrite_a_slow_one():
@@ -317,9 +317,9 @@ def test_written_texts(tiny_model, training_enabled):
     if training_enabled:
         turns = all_transitions(served.agent)
         tokens, places = turns.observations.tokens[1], turns.observations.places[1]
-        tokenizer = served.agent.policy.writer.model.tokenizer
+        tokenizer = served.agent.task.model.tokenizer
         assert turns.rewards.tolist() == [1, 2] and tokens[places[0]] == tokenizer.plain_tokens("red")[0]
-        first, logged = served.agent.samples
+        first, logged = served.source.pop_samples()
         assert (first["episode"], first["turn"], first["prompt"], first["reward"]) == ("a", 1, "open", 1)
         assert [logged[name] for name in ("turn", "prompt", "completion", "kl")] == [2, "door", "red", None]
         assert served.agent.tally.count("train_cut_share") == 1

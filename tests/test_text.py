@@ -37,9 +37,9 @@ def transformer(*arguments, **keywords):
     return functools.partial(TransformerEncoder, *arguments, **keywords)
 
 
-def assert_solves_the_bandit(agent, collector, steps=300):
-    run_steps(agent, collector, steps)
-    policy = SavedPolicy(agent.policy)
+def assert_solves_the_bandit(agent, source, steps=300):
+    run_steps(agent, source, steps)
+    policy = SavedPolicy(agent.task)
     values = np.array([policy.q_values(prompt) for prompt in PROMPTS])
     assert values.dtype == np.float32
     assert values == pytest.approx(np.eye(2), abs=0.3)
@@ -57,10 +57,10 @@ QUICK_CASES = {("distilbert", 0)}
     ],
 )
 def test_each_family_learns_and_only_the_declared_layers_change(tiny_model, family, layers):
-    agent, collector = text_agent(transformer(tiny_model(family), trainable_layers=layers))
+    agent, source = text_agent(transformer(tiny_model(family), trainable_layers=layers))
     variables = agent.task.network.encoder.backbone.model.weights
     before = [variable.numpy() for variable in variables]
-    assert_solves_the_bandit(agent, collector, 300 if layers else 1000)
+    assert_solves_the_bandit(agent, source, 300 if layers else 1000)
     for variable, old in zip(variables, before, strict=True):
         on_top = any(mark in variable.name for mark in ("r/layer_._1/", "h_._1/", "block_._1/", "ln_f", "final_layer"))
         declared = (layers == "all" and "pooler" not in variable.name) or (layers == 1 and on_top)
@@ -79,17 +79,17 @@ def test_each_family_learns_and_only_the_declared_layers_change(tiny_model, fami
     ],
 )
 def test_mixed_precision_learns(tiny_model, family, policy):
-    agent, collector = text_agent(transformer(tiny_model(family), trainable_layers="all", dtype_policy=policy))
+    agent, source = text_agent(transformer(tiny_model(family), trainable_layers="all", dtype_policy=policy))
     assert agent.task.network.encoder.backbone.model.compute_dtype == policy.removeprefix("mixed_")
-    assert_solves_the_bandit(agent, collector)
+    assert_solves_the_bandit(agent, source)
     assert (agent.learner.state()["loss_scale"] > 1) == (policy == "mixed_float16")
 
 
 @pytest.mark.full
 def test_a_loss_scale_that_overflows_backs_off(tiny_model):
-    agent, collector = text_agent(transformer(tiny_model("bert"), trainable_layers=1, dtype_policy="mixed_float16"))
+    agent, source = text_agent(transformer(tiny_model("bert"), trainable_layers=1, dtype_policy="mixed_float16"))
     agent.learner.restore({**agent.learner.state(), "loss_scale": 2.0**30})
-    assert_solves_the_bandit(agent, collector, 400)
+    assert_solves_the_bandit(agent, source, 400)
     assert agent.learner.state()["loss_scale"] < 2.0**25
 
 
@@ -129,19 +129,19 @@ def test_padding_does_not_change_q(tiny_model, family):
 def test_any_text_has_a_finite_q_and_a_long_one_keeps_its_end(tiny_model, family, layers):
     encoder = ScratchTransformer if family == "scratch" else transformer(tiny_model(family), trainable_layers=layers)
     long = "red " * 5000
-    agent, collector = text_agent(encoder, lambda: Bandit((long, long)))
-    policy = SavedPolicy(agent.policy)
+    agent, source = text_agent(encoder, lambda: Bandit((long, long)))
+    policy = SavedPolicy(agent.task)
     assert np.isfinite([policy.q_values(text) for text in ("", " ", long, "北へ行く 🙂", "\ud800")]).all()
     assert (policy.q_values("blue " + long) == policy.q_values(long)).all()
     assert (policy.q_values(long + "blue") != policy.q_values(long)).any()
-    collector.step()
+    source.step()
     assert agent.tally.pop_total("truncated_texts") == 6  # two lanes: a reset, a step and a reset
 
 
 @pytest.mark.full
 def test_lengths_cause_few_compilations():
-    agent, collector = text_agent(functools.partial(ScratchTransformer, 1, 8, 1), lambda: NovelText(longest=60))
-    run_steps(agent, collector, 200)
+    agent, source = text_agent(functools.partial(ScratchTransformer, 1, 8, 1), lambda: NovelText(longest=60))
+    run_steps(agent, source, 200)
     assert agent.learner._update_each.compilations <= 3  # 16, 32 and 64 tokens
 
 
@@ -257,10 +257,10 @@ def test_a_text_means_the_same_in_any_batch_and_little_is_padded():
 
 
 def test_the_new_texts_of_a_step_are_one_batch(tiny_model, monkeypatch):
-    agent, collector = collecting(NovelText, lanes=4, encoder=lambda: TransformerEncoder(tiny_model("bert")))
-    cache, sizes = agent.task.caches[0], []
+    agent, source = collecting(NovelText, lanes=4, encoder=lambda: TransformerEncoder(tiny_model("bert")))
+    cache, sizes = agent.task.caches[0].texts, []
     encode_all = cache._encode_all
     monkeypatch.setattr(cache, "_encode_all", lambda texts: sizes.append(len(texts)) or encode_all(texts))
     cache.pop_counts()
-    collector.step()
+    source.step()
     assert sizes[0] == 4 and cache.pop_counts() == (0, sum(sizes))  # a new episode adds its first text

@@ -14,7 +14,7 @@ from toy_envs import Bandit, Corridor, Menu, Offering
 import dopamine_lm as dlm
 from dopamine_lm.core.evaluation import play_episodes
 from dopamine_lm.core.saved_policy import SavedPolicy
-from dopamine_lm.core.transcript import Transcript
+from dopamine_lm.core.watchers import Transcript
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import RunWarning, UserError
@@ -41,26 +41,26 @@ def text_agent(create_env, encoder=HASH, **arguments):
 
 
 def scores(agent, create_env):
-    return [outcome.score for outcome in play_episodes(agent.policy, Lanes(create_env, 2, 99), range(2), 0.0)]
+    return [outcome.score for outcome in play_episodes(agent.task, Lanes(create_env, 2, 99), range(2), 0.0)]
 
 
 def head(**arguments):
     return functools.partial(QHead, **arguments)
 
 
-def assert_learns_the_menu(agent, collector, steps=1000, tolerance=0.15):
-    run_steps(agent, collector, steps)
+def assert_learns_the_menu(agent, source, steps=1000, tolerance=0.15):
+    run_steps(agent, source, steps)
     assert scores(agent, Menu) == [1, 1]
-    policy = SavedPolicy(agent.policy)
+    policy = SavedPolicy(agent.task)
     policy.act("red", ["go red", "go blue"])
     assert policy.q_values("south", ["wait", "finish"]) == pytest.approx([0, 1], abs=tolerance)
 
 
 @pytest.mark.full
 def test_the_target_is_the_best_of_the_next_offer():
-    agent, collector = text_agent(Menu)
-    assert_learns_the_menu(agent, collector)
-    assert SavedPolicy(agent.policy).q_values("blue", ["go red", "go blue"]) == pytest.approx([0, 0.5], abs=0.1)
+    agent, source = text_agent(Menu)
+    assert_learns_the_menu(agent, source)
+    assert SavedPolicy(agent.task).q_values("blue", ["go red", "go blue"]) == pytest.approx([0, 0.5], abs=0.1)
 
 
 @pytest.mark.full
@@ -94,9 +94,9 @@ def test_each_encoder_learns_among_text_actions(tiny_model, kind):
         "scratch": functools.partial(ScratchTransformer, 1, 16),
     }[kind]
     create_env = functools.partial(Corridor, 0)
-    agent, collector = text_agent(create_env, encoder, optimizer=Adam(2e-3))
+    agent, source = text_agent(create_env, encoder, optimizer=Adam(2e-3))
     before = agent.task.network.weights()
-    run_steps(agent, collector, 600)
+    run_steps(agent, source, 600)
     assert scores(agent, create_env) == [1, 1]
     changed = [name for name, now in agent.task.network.weights().items() if (now != before[name]).any()]
     assert any(name.startswith("backbone/") for name in changed) == (kind in ("top layers", "trainable cross"))
@@ -110,12 +110,12 @@ def test_a_cross_encoder_reads_the_steps_the_task_and_the_action_and_has_a_limit
     offer = seen(memory, TimeStep("south", valid_actions=("finish", "wait"))).offer
     assert [each.text for each in offer.texts] == ["go\nsouth\nred\nfinish", "go\nsouth\nred\nwait"]
     with pytest.raises(UserError, match=r"4 actions are offered, and CrossEncoder\.max_actions is 3"):
-        SavedPolicy(agent.policy).act("red", list("abcd"))
+        SavedPolicy(agent.task).act("red", list("abcd"))
 
 
 @pytest.mark.parametrize("encoder", [HASH, slow(functools.partial(ScratchTransformer, 1, 16))])
 def test_order_company_and_novelty_of_actions_do_not_matter(encoder):
-    policy = SavedPolicy(text_agent(Menu, encoder)[0].policy)
+    policy = SavedPolicy(text_agent(Menu, encoder)[0].task)
     many = ["go north", *(f"open door {number}" for number in range(998)), "open the blue door " * 9]
     values = policy.q_values("red", many)
     assert values.dtype == np.float32 and values.shape == (1000,) and len(set(values)) > 800
@@ -127,18 +127,18 @@ def test_order_company_and_novelty_of_actions_do_not_matter(encoder):
 
 
 def test_dueling_centres_on_the_offered_actions_alone():
-    policy = SavedPolicy(text_agent(Menu, head=head(dueling=True))[0].policy)
+    policy = SavedPolicy(text_agent(Menu, head=head(dueling=True))[0].task)
     assert policy.q_values("red", ["a", "b", "c"]).mean() == pytest.approx(policy.q_values("red", ["d"])[0], abs=1e-5)
 
 
 def test_exploration_draws_each_offered_action_alike_and_replay_shares_a_long_list():
-    agent, collector = text_agent(functools.partial(Menu, extras=998), min_replay_history=10**6)
-    run_steps(agent, collector, 400)
+    agent, source = text_agent(functools.partial(Menu, extras=998), min_replay_history=10**6)
+    run_steps(agent, source, 400)
     batch = all_transitions(agent)
     assert set(batch.action_mask.sum(axis=1)) == {1000, 1001}
     assert not batch.next_action_mask[batch.discounts == 0].any()
     assert np.histogram(batch.actions, 4, (0, 1001))[0] == pytest.approx(100, abs=30)
-    assert len(agent.task.caches[0]._training.held_groups) < 10
+    assert len(agent.task.caches[0].texts._training.held_groups) < 10
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_a_time_limit_bootstraps_if_anything_is_offered(offer, terminal):
 
 
 def test_misfits_are_named():
-    policy = SavedPolicy(text_agent(Menu)[0].policy)
+    policy = SavedPolicy(text_agent(Menu)[0].task)
     for listed, message in (([], "allows no action"), (None, "should be a list of strings")):
         with pytest.raises(UserError, match=message):
             policy.act("red", listed)
@@ -188,7 +188,7 @@ def test_a_long_offer_that_a_batch_shares_is_valued_as_any_other():
         for text, offer in (("a", long), ("b", long), ("c", ()), ("c", ("go",)))
     )
     shared, apart = [[first], [second], [ended]], [[first], [second], [other]]
-    assert [len(agent.task.batch(stacks).offer) for stacks in (shared, apart)] == [1, 3]
+    assert [len(agent.task.new_store().batch(stacks).offer) for stacks in (shared, apart)] == [1, 3]
     assert q_values(agent, *shared)[:2, :300] == pytest.approx(q_values(agent, *apart)[:2, :300], abs=1e-5)
 
 
@@ -223,17 +223,17 @@ def test_a_long_task_is_never_cut(task):
     ids=["the task", "the last steps, with Discrete actions"],
 )
 def test_an_agent_learns_what_only_memory_holds(create_env):
-    agent, collector = text_agent(create_env, memory=TextMemory(length=2))
-    run_steps(agent, collector, 1000)
+    agent, source = text_agent(create_env, memory=TextMemory(length=2))
+    run_steps(agent, source, 1000)
     assert scores(agent, create_env) == [1, 1]
 
 
 def test_the_novelty_bonus_falls_with_the_episodes_that_took_an_action_and_is_not_logged():
     create_env = functools.partial(Offering, [["go"], ["go"], ["open"]], reward=1.0)
-    agent, collector = collecting(create_env, encoder=HASH, novelty_bonus=6.0)
-    run_steps(agent, collector, 9)
+    agent, source = collecting(create_env, encoder=HASH, novelty_bonus=6.0)
+    run_steps(agent, source, 9)
     assert all_transitions(agent).rewards.tolist() == [7, 1, 7, 4, 1, 4, 3, 1, 3]
-    assert agent.episodes.pop_means()["return"] == 3
+    assert source.episodes.pop_means()["return"] == 3
 
 
 def test_texts_outside_a_models_vocabulary_are_told_apart(tiny_model):
@@ -327,7 +327,7 @@ def test_a_transcript_marks_repeats_and_keeps_to_its_limits():
     create_env = functools.partial(Offering, [["go north"]], reward=1.0)
     agent, _ = text_agent(create_env)
     transcript = Transcript(agent.task.spec, max_steps=2, max_characters=3)
-    play_episodes(agent.policy, Lanes(create_env, 1, 5), range(1), 0.0, watchers=[transcript])
+    play_episodes(agent.task, Lanes(create_env, 1, 5), range(1), 0.0, watchers=[transcript])
     lines = str(transcript).splitlines()
     assert lines[7].endswith("go  [...]  (less 0.1 for repeats)")
     assert lines[10:] == ["Cut after step 5, with return 5", "  | the [...]"]

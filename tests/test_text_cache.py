@@ -63,6 +63,7 @@ def encode_by_batch(batch):
 @pytest.fixture(autouse=True)
 def encodings_depend_on_the_batch(monkeypatch):
     monkeypatch.setattr(HashEncoder, "prepare_all", staticmethod(encode_by_batch), raising=False)
+    monkeypatch.setattr(HashEncoder, "prepares_in_batches", True, raising=False)
     monkeypatch.setattr(texts, "RECENT_TEXTS", 30)
 
 
@@ -119,17 +120,17 @@ def test_a_run_on_logs_resumes_with_the_same_held_out_figures(tmp_path):
 
 @pytest.mark.parametrize("lists_actions", [False, True])
 def test_a_stray_reference_to_a_text_changes_nothing(lists_actions):
-    """Such as a traceback's, or a cycle's that the garbage collector has not reached."""
+    """Such as a traceback's, or a cycle's that the garbage source has not reached."""
 
     def recent_texts(keeps_states):
         arguments = {"encoder": lambda: HashEncoder(8), "replay_capacity": 24, "exploration": First()}
-        agent, collector = collecting(lambda: Babble(lists_actions), lanes=4, **arguments)
+        agent, source = collecting(lambda: Babble(lists_actions), lanes=4, **arguments)
         kept = []
         for _ in range(60):
-            collector.step()
+            source.step()
             if keeps_states:
                 kept += [memory.stack for memory in agent.recorder.memories]
-        return agent.task.caches[0].state()
+        return agent.task.caches[0].texts.state()
 
     np.testing.assert_equal(recent_texts(keeps_states=True), recent_texts(keeps_states=False))
 
@@ -141,9 +142,9 @@ class First:
 
 def test_the_cache_holds_no_more_than_replay_and_saves_nothing_that_replay_has():
     arguments = {"encoder": lambda: HashEncoder(8), "replay_capacity": 100, "exploration": First()}
-    agent, collector = collecting(lambda: Babble(lists_actions=True), lanes=2, **arguments)
-    run_steps(agent, collector, 1000)
-    (cache,) = agent.task.caches
+    agent, source = collecting(lambda: Babble(lists_actions=True), lanes=2, **arguments)
+    run_steps(agent, source, 1000)
+    cache = agent.task.caches[0].texts
     stored = agent.replay.export_rows("steps", agent.replay.live_rows("steps"))
     assert set(cache._training.held) == set(stored["texts"])
     assert len(cache._training.held_groups) <= len(stored["groups"]["lengths"]) + 2  # and the blank state's
@@ -155,7 +156,7 @@ def test_an_overlay_encodes_a_long_list_once_and_leaves_no_trace():
     trained = cache["trained"]
     before = cache.state()
     doors = tuple(f"door {number}" for number in range(100))  # more than RECENT_TEXTS
-    overlay = Overlay([cache], reads_through=True)
+    overlay = Overlay(cache, reads_through=True)
     cache.pop_counts()
     for step in range(20):
         with overlay:
@@ -163,5 +164,5 @@ def test_an_overlay_encodes_a_long_list_once_and_leaves_no_trace():
             cache.group((*doors, f"key {step}"))
     assert cache.pop_counts()[1] == len(doors) + 20
     np.testing.assert_equal(cache.state(), before)
-    with Overlay([cache], reads_through=False):
+    with Overlay(cache, reads_through=False):
         assert cache["trained"] is not trained

@@ -286,8 +286,8 @@ def test_the_statistics_resume_bit_for_bit(tmp_path):
 
 def test_a_reward_that_drowns_the_others_is_named():
     def play(last_reward):
-        agent, collector = collecting(lambda: Scripted([0.01] * 50 + [last_reward]), min_replay_history=999)
-        run_steps(agent, collector, 150)
+        agent, source = collecting(lambda: Scripted([0.01] * 50 + [last_reward]), min_replay_history=999)
+        run_steps(agent, source, 150)
 
     with warnings.catch_warnings(action="error", category=RunWarning):
         play(10)
@@ -309,7 +309,7 @@ def test_a_served_run_learns_in_any_units(reward):
             observation, paid["reward"], *_ = env.step(action)
         served("end_episode", episode, step=2, **paid)
         served.agent.learn()
-    q_values = [SavedPolicy(served.dqn.policy).q_values(env.reset(seed=cue)[0]) / reward for cue in (0, 1)]
+    q_values = [SavedPolicy(served.agent.task).q_values(env.reset(seed=cue)[0]) / reward for cue in (0, 1)]
     assert np.array(q_values) == pytest.approx(np.array([[0.9, 0.27], [0.27, 0.9]]), abs=0.25)
 
 

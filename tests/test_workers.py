@@ -169,7 +169,7 @@ def test_the_time_limit_is_for_one_call_of_a_reward_function(tmp_path, function)
 def test_the_time_limit_is_for_one_call_of_an_environment():
     with started_workers(1, None, 1) as workers:
         for _ in range(2):  # the first is made while a new worker still has longer
-            lanes = WorkerLanes(workers, worker_envs.Sluggish, 25, 100, False)
+            lanes = WorkerLanes(workers, worker_envs.Sluggish, 25, 100)
         assert len(lanes.reset_each(dict.fromkeys(range(25), 0))) == len(lanes.step([0] * 25)) == 25
         workers[0].start(worker_envs.is_killed)
         with pytest.warns(RunWarning, match=r"died while running lanes .*\(signal 9, Killed"):

@@ -26,7 +26,7 @@ def main(task: str, split: str, rate: str, seed: str, *calls: str) -> None:
         nonlocal clock_zero
         began = time.time()
         metrics, evaluation = evaluate(experiment, *arguments)
-        point = {"calls": experiment._training.steps, "seconds": began - clock_zero}
+        point = {"calls": experiment._source.steps, "seconds": began - clock_zero}
         point |= {"reward": sum(each.score for each in evaluation.outcomes) / EVALUATED, "kl": evaluation.metrics["kl"]}
         samples = [line.rpartition(" -> ")[2] for line in evaluation.texts["Eval/Samples"].split("\n")]
         print(json.dumps(point | {"samples": samples}), flush=True)

@@ -35,11 +35,11 @@ def run(values: flags.FlagValues) -> None:
     if (path := Path(values.output).expanduser()).exists():
         raise UserError(f"{path} exists already. Remove it, or give another --output.")
     config = Config.read(values.gin_files, values.gin_bindings, values.trust_code)
-    source = api.opened_run(values.base_dir, values.checkpoint, config) if values.base_dir else config.in_force()
+    source = (
+        api.opened_run(values.base_dir, values.checkpoint, config) if values.base_dir else api.untrained_run(config)
+    )
     with contextlib.redirect_stdout(sys.stderr), source as stored:
-        from dopamine_lm import stored_runs as saved_runs
-
-        summary = saved_runs.collect(stored, path, values.episodes, values.seed, values.scripted, values.epsilon)
+        summary = stored.collect(path, values.episodes, values.seed, values.scripted, values.epsilon)
         if not any(each.origin.file for each in config.given):  # a file's bindings for training are no mistake here
             report_idle_bindings()
     print(json.dumps(summary))

@@ -33,17 +33,16 @@ def run(values: flags.FlagValues) -> None:
     prompts = [prompt for prompt in values.prompt for _ in range(values.num_samples)]
     config = Config.read((), values.gin_bindings, values.trust_code)
     with api.opened_run(values.base_dir, values.checkpoint, config) as stored:
-        from dopamine_lm.stored_runs import WritingRun
+        from dopamine_lm.writing.task import WritingTask
 
-        is_dialogue = not isinstance(stored, WritingRun)
-        if is_dialogue and not stored.policy.task.spec.writes_actions:
+        if not isinstance(stored.task, WritingTask):
             raise UserError(
                 f"{values.base_dir} holds an agent that chooses among actions, and writes no text. "
                 "dopamine_lm.load_policy gives its action for an observation, and evaluate plays whole episodes."
             )
-        report_idle_bindings()
-        write = _first_replies if is_dialogue else _completions
+        write = _first_replies if stored.task.in_dialogue else _completions
         completions = write(stored, prompts, values)
+        report_idle_bindings()
     for prompt, completion in zip(prompts, completions, strict=True):
         record = {"prompt": prompt, "completion": completion}
         readable = json.dumps(record, ensure_ascii=False)
@@ -51,25 +50,24 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _completions(stored: Any, prompts: list[str], values: flags.FlagValues) -> list[str]:
-    if values.chat is None and stored.policy.model.tokenizer.has_chat_template:
+    if values.chat is None and stored.task.model.tokenizer.has_chat_template:
         warn("The prompt is continued as plain text. Add --chat to send it as a user's message, or --nochat.")
     sent = [[{"role": "user", "content": text}] if values.chat else text for text in prompts]
-    return stored.loaded().generate(sent, values.beta, values.seed, values.temperature, values.max_new_tokens)
+    return stored.for_user().generate(sent, values.beta, values.seed, values.temperature, values.max_new_tokens)
 
 
 def _first_replies(stored: Any, openings: list[str], values: flags.FlagValues) -> list[str]:
     """Each text is an episode's first observation, which the model reads as it did in training."""
     from dopamine_lm.envs.time_step import TimeStep
-    from dopamine_lm.writing.decoding import Sampler
-    from dopamine_lm.writing.tuned_model import TunedModel
+    from dopamine_lm.writing.sampling import PromptSampler, TunedModel
 
     if values.chat is False:
         raise UserError("In a dialogue, the prompt is always the user's first message. Leave out --nochat.")
     prompts = []
     for opening in openings:
-        conversation = stored.policy.task.new_memory()
+        conversation = stored.task.new_memory()
         conversation.see(TimeStep(opening))
         prompts.append(conversation.prompt)
-    model = TunedModel(Sampler(stored.policy.writer, _REPLIES_AT_ONCE))
+    model = TunedModel(PromptSampler(stored.task, _REPLIES_AT_ONCE))
     replies = model.generate(prompts, values.beta, values.seed, values.temperature, values.max_new_tokens)
     return [reply.strip() for reply in replies]

@@ -1,11 +1,11 @@
 """Registers this package's classes and functions with gin."""
 
 import ast
-import copy
+import contextlib
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import gin
@@ -46,19 +46,27 @@ def resumed_value(part: str, parameter: str) -> Any:
     return ast.literal_eval(state.resumed.get(f"{scope}/{part}.{parameter}".lstrip("/"), "None"))
 
 
-def bound_arguments(part: Any, *names: str) -> dict[str, Any]:
-    """Returns what `part` would be given for these parameters, without building it."""
-    defaults = inspect.signature(part.__init__).parameters
-    hints = typing.get_type_hints(part.__init__, include_extras=True)
-    key = ("", f"{MODULE}.{part.__name__}")
-    bound = state.bindings.get(key, {})
-    state.operative.setdefault(key, {}).update({name: bound[name] for name in names if name in bound})
-    return {
-        name: values.checked(
-            f"{part.__name__}.{name}", hints[name], copy.deepcopy(bound.get(name, defaults[name].default))
-        )
-        for name in names
-    }
+def override(part: str, parameter: str, value: Any) -> None:
+    """Notes that this value took effect in place of whatever was bound. A binding of the user's is then reported."""
+    record(part, parameter, value)
+    passed = state.operative.get((gin.current_scope_str(), f"{MODULE}.{part}"), {})
+    bound = passed.get(parameter)
+    if isinstance(bound, gin.config.ConfigurableReference):
+        bound = bound.configurable.wrapped
+    if bound != value:
+        passed.pop(parameter, None)
+
+
+@contextlib.contextmanager
+def only_bound(part: str, parameters: Collection[str]) -> Iterator[None]:
+    """Hides a part's other bindings in a block. A stored run's may name code that is not trusted, or is gone."""
+    key = ("", f"{MODULE}.{part}")
+    bindings = state.bindings.get(key, {})
+    state.bindings[key] = {name: value for name, value in bindings.items() if name in parameters}
+    try:
+        yield
+    finally:
+        state.bindings[key] = bindings
 
 
 def instance(part: Any, setting: str, method: str) -> Any:

@@ -21,9 +21,10 @@ received: dict[PartKey, dict[str, Any]] = {}  # what our own parts were given, b
 origins: dict[tuple[str, str, str], Origin] = {}
 imports: dict[str, Origin] = {}
 resumed: dict[str, str] = {}  # the settings of the run that is being continued
+started_from: dict[str, str] = {}  # those of the run that a new one takes its weights from
 imported_by_name: set[str] = set()  # the parts that config.gin must name with their module
 
-_TABLES: Tables = [bindings, operative, received, origins, imports, resumed, internals._SINGLETONS]
+_TABLES: Tables = [bindings, operative, received, origins, imports, resumed, started_from, internals._SINGLETONS]
 
 
 def registration(part: Any) -> Any:

@@ -2,13 +2,13 @@
 
 import importlib
 import sys
+from contextvars import ContextVar
 from pathlib import Path
 
-from dopamine_lm.context import ContextValue
 from dopamine_lm.errors import UserError
 
 # While an untrusted run folder supplies the configuration, only these modules, named by the caller, may be imported.
-only_modules: ContextValue[frozenset[str] | None] = ContextValue(None)
+only_modules: ContextVar[frozenset[str] | None] = ContextVar("only_modules", default=None)
 
 folders: set[str] = set()  # beside Python's path, where modules have been looked for
 

@@ -1,142 +1,103 @@
-"""Tasks with numbered actions, whose state is a stack of observations: arrays, images, texts, or a dict of those."""
+"""The task with numbered actions, whose state is a stack of observations: arrays, images, or a dict of such entries."""
 
-import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
-import tensorflow as tf
 
 from dopamine_lm.config import parts
 from dopamine_lm.config.settings import report_ignored
-from dopamine_lm.core.inputs import ArrayEntry, TextEntry, entry_for
-from dopamine_lm.core.memory import FrameStack
-from dopamine_lm.core.task import Task, TaskSettings
-from dopamine_lm.envs.observations import entries_of, shape_of
+from dopamine_lm.core.inputs import ArrayInput, DictInput, Input, JoinedInput, input_for
+from dopamine_lm.core.memory import FrameStack, Memory
+from dopamine_lm.core.task import Task, TaskSettings, register_task
+from dopamine_lm.envs.observations import shape_of
 from dopamine_lm.envs.spec import EnvSpec
-from dopamine_lm.errors import UserError, located
+from dopamine_lm.errors import UserError
 from dopamine_lm.networks.dict_encoder import DictEncoder
-from dopamine_lm.networks.encoders import MLP, NatureCNN
-from dopamine_lm.networks.impala import ImpalaCNN
-from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.networks.small_cnn import SmallCNN
-from dopamine_lm.replay.stores import DictStore, Store
-
-Entries = Mapping[str, TextEntry | ArrayEntry]
+from dopamine_lm.networks.encoders import ArrayEncoder
+from dopamine_lm.networks.q_network import Layer, QNetwork
+from dopamine_lm.replay.stores import Store
 
 
-def control_task(spec: EnvSpec, settings: TaskSettings, seed: int, core: Callable[[], Any] | None = None) -> Task:
-    reader, encoder = _reader_and_encoder(spec, settings)
-    if settings.encoder is None:
-        parts.record("DQNAgent", "encoder", encoder)
-    new_network = functools.partial(QNetwork, encoder, settings.head, spec.num_actions, reader.preprocess, core=core)
-    network = new_network(seed)
-    reader.fit_to(network.encoder)
+@register_task
+class ControlTask(Task):
+    """CartPole, Atari and their like. Its `input` takes an observation through replay to the encoder."""
 
-    leaves = getattr(reader, "entries", {None: reader})
-    texts = {name: leaf.cache for name, leaf in leaves.items() if isinstance(leaf, TextEntry)}
-    for name, leaf in leaves.items():
-        if isinstance(leaf, ArrayEntry) and leaf.scale:
-            path = ("observation",) if core else ()  # a recurrent state holds more
-            network.scaling.observations[path if name is None else (*path, name)] = leaf.scale
-    blanks = [leaf.new_store().blank for leaf in leaves.values() if isinstance(leaf, ArrayEntry)]
-    if not any(blank.ndim == 3 for blank in blanks):
-        report_ignored("DQNAgent", ["image_format"], "the observations hold no image with channels")
-    blank_stack, all_allowed = (reader.new_store().blank,) * settings.stack_size, np.ones(spec.num_actions, bool)
-    has_pixels = any(blank.dtype == np.uint8 for blank in blanks)
-    return Task(
-        spec,
-        spec.num_actions,
-        settings.stack_size,
-        network,
-        new_network,
-        reader.new_store,
-        functools.partial(FrameStack, blank_stack, all_allowed, reader.encode),
-        supports=frozenset(["longest_random_repeat", *["augmentation"] * has_pixels]),
-        caches=list(texts.values()),
-        texts_of=[functools.partial(_text_at, name) for name in texts],
-        encode_tensors=None if texts else reader.encode_tensors,
-    )
+    observations_path: tuple[str, ...] = ()  # where a row of replay holds the observation
 
+    def __init__(self, spec: EnvSpec, settings: TaskSettings) -> None:
+        self._check(spec, settings)
+        self.input, self._encoder = _input_and_encoder(spec, settings)
+        super().__init__(spec, settings)
+        self.input.fit_to(self.network.encoder)
+        for path, scale in self.input.scales().items():
+            self.network.scaling.observations[(*self.observations_path, *path)] = scale
+        self.caches = self.input.caches()
+        self.logs_transcripts = bool(self.caches)
+        self._blank_stack = (self.input.new_store().blank,) * settings.stack_size
+        self._all_allowed = np.ones(spec.num_actions, bool)
 
-def _text_at(entry: str | None, step: Any) -> list[str]:
-    return [step.observation if entry is None else step.observation[entry]]
+        arrays = self.input.blank_arrays()
+        self.supports = frozenset(["longest_random_repeat"])
+        if any(array.dtype == np.uint8 for array in arrays):
+            self.supports |= {"augmentation"}
+        if not any(array.ndim == 3 for array in arrays):
+            report_ignored("DQNAgent", ["image_format"], "the observations hold no image with channels")
 
+    @classmethod
+    def accepts(cls, spec: EnvSpec, settings: TaskSettings) -> bool:
+        return spec.num_actions > 0
 
-class _EachEntry:
-    """Reads a dict observation entry by entry. Those that the DictEncoder hides are not stored."""
-
-    def __init__(self, entries: Entries) -> None:
-        self.entries = entries
-
-    def fit_to(self, encoder: DictEncoder) -> None:
-        self.entries = {name: self.entries[name] for name in encoder.entries}
-        for name, entry in self.entries.items():
-            with located(f"For the entry {name!r}, which DictEncoder.encoders can set"):
-                entry.fit_to(encoder.entries[name])
-
-    def encode(self, observation: dict[str, Any]) -> dict[str, Any]:
-        return {name: entry.encode(observation[name]) for name, entry in self.entries.items()}
-
-    def encode_tensors(self, observation: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        entries: Mapping[str, Any] = self.entries
-        return {name: entry.encode_tensors(observation[name]) for name, entry in entries.items()}
+    def new_network(self) -> QNetwork:
+        return QNetwork(self._encoder, self.settings.head, self.num_actions, self.settings.seed, self.input.preprocess)
 
     def new_store(self) -> Store:
-        return DictStore({name: entry.new_store() for name, entry in self.entries.items()})
+        return self.input.new_store()
 
-    def preprocess(self, states: dict[str, Any]) -> dict[str, Any]:
-        return {name: entry.preprocess(states[name]) for name, entry in self.entries.items()}
+    def new_memory(self) -> Memory:
+        encode = self.input.encode if self.input.needs_encoding else None
+        return FrameStack(self._blank_stack, self._all_allowed, encode)
 
-
-class _OneVector:
-    """Joins a dict of arrays into one float vector, for a user's encoder that reads the whole observation."""
-
-    def __init__(self, size: int) -> None:
-        vector = ArrayEntry({"kind": "array", "shape": [size], "dtype": "float32"}, None)
-        self.fit_to, self.new_store, self.preprocess = vector.fit_to, vector.new_store, vector.preprocess
-
-    def encode(self, observation: dict[str, np.ndarray]) -> np.ndarray:
-        return np.concatenate([array.ravel() for array in observation.values()], dtype=np.float32)
-
-    def encode_tensors(self, observation: dict[str, tf.Tensor]) -> tf.Tensor:
-        return tf.concat([tf.cast(tf.reshape(array, [-1]), tf.float32) for array in observation.values()], axis=0)
+    def _check(self, spec: EnvSpec, settings: TaskSettings) -> None:
+        if settings.memory:
+            raise UserError(
+                "DQNAgent.memory needs text observations, unless it is @RecurrentMemory. Or use DQNAgent.stack_size."
+            )
 
 
-def _reader_and_encoder(spec: EnvSpec, settings: TaskSettings) -> tuple[Any, Callable[[], Any]]:
-    encoder, kind = settings.encoder, getattr(settings.encoder, "func", settings.encoder)
-    reading = (settings.image_format, settings.scale_observations)
-    if spec.layout["kind"] != "entries":
-        if _is_one_of(kind, DictEncoder):
+def _input_and_encoder(spec: EnvSpec, settings: TaskSettings) -> tuple[Input, Callable[[], Layer]]:
+    whole = input_for(spec.layout, settings.image_format, settings.scale_observations)
+    encoder = settings.encoder
+    if encoder is None:
+        parts.record("DQNAgent", "encoder", whole.default_encoder())
+        return whole, whole.default_encoder()
+    kind = getattr(encoder, "func", encoder)  # what a partial makes
+    joins_entries = inspect.isclass(kind) and issubclass(kind, DictEncoder)
+    if not isinstance(whole, DictInput):
+        if joins_entries:
             raise UserError("DictEncoder needs a Dict or Tuple with an image or a text. Set DQNAgent.encoder = None.")
-        entry = entry_for(spec.layout, *reading)
-        return entry, encoder or entry.default_encoder
-
-    entries = {name: entry_for(each, *reading) for name, each in entries_of(spec.layout).items()}
-    defaults: dict[str, Any] = {name: entry.default_encoder for name, entry in entries.items()}
-    if encoder is None or _is_one_of(kind, DictEncoder):
-        return _EachEntry(entries), functools.partial(encoder or DictEncoder, defaults)
-    if names := _entries_for(kind, entries):
-        return _EachEntry(entries), functools.partial(DictEncoder, defaults | dict.fromkeys(names, encoder))
-    if names is None and not any(isinstance(entry, TextEntry) for entry in entries.values()):
-        return _OneVector(shape_of(spec.layout)[0]), encoder
+        return whole, encoder
+    if joins_entries:
+        return whole, whole.encoder_with({}, joiner=encoder)
+    names = _entries_read_by(kind, whole)
+    if names:
+        return whole, whole.encoder_with(dict.fromkeys(names, encoder))
+    if names is None and all(isinstance(entry, ArrayInput) for entry in whole.entries.values()):
+        return JoinedInput(shape_of(spec.layout)[0]), encoder
+    example = f"{{{next(iter(whole.entries))!r}: @Name}}"
     raise UserError(
-        f"DQNAgent.encoder cannot read observations with the entries {', '.join(entries)}. Set it to None, and give "
-        f"an entry its own encoder with DictEncoder.encoders = {{{next(iter(entries))!r}: @Name}}."
+        f"DQNAgent.encoder cannot read observations with the entries {', '.join(whole.entries)}. Set it to None, and "
+        f"give an entry its own encoder with DictEncoder.encoders = {example}."
     )
 
 
-def _entries_for(kind: Any, entries: Entries) -> list[str] | None:
+def _entries_read_by(kind: object, whole: DictInput) -> list[str] | None:
     """Returns the entries that an encoder of this class reads, or None for a user's encoder of arrays."""
-    arrays = {name: entry for name, entry in entries.items() if isinstance(entry, ArrayEntry)}
-    images = [name for name, entry in arrays.items() if entry.is_image]
+    arrays = {name: entry for name, entry in whole.entries.items() if isinstance(entry, ArrayInput)}
     if hasattr(kind, "prepare"):
-        return [name for name in entries if name not in arrays]
-    if _is_one_of(kind, MLP):
-        return [name for name in arrays if name not in images] or images
-    return images if _is_one_of(kind, NatureCNN, ImpalaCNN, SmallCNN) else None
-
-
-def _is_one_of(kind: Any, *classes: type) -> bool:
-    return inspect.isclass(kind) and issubclass(kind, classes)
+        return [name for name in whole.entries if name not in arrays]
+    if not (inspect.isclass(kind) and issubclass(kind, ArrayEncoder)):
+        return None
+    images = [name for name, entry in arrays.items() if entry.is_image]
+    vectors = [name for name in arrays if name not in images]
+    return images if kind.reads_images else vectors or images

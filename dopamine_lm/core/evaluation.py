@@ -1,50 +1,29 @@
 """Plays a fixed set of episodes with a policy that does not learn."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from dopamine_lm.acting.players import Decision, Players
-from dopamine_lm.core.dqn_agent import DQNAgent
-from dopamine_lm.core.policy import Policy
-from dopamine_lm.core.transcript import Transcript
-from dopamine_lm.envs.lanes import Episode, Lanes
-from dopamine_lm.envs.outcomes import logged_info
+from dopamine_lm.core.policy import EpsilonGreedy
+from dopamine_lm.core.task import Task
+from dopamine_lm.core.watchers import Decision, Measure, Watcher
+from dopamine_lm.envs.lanes import EpisodeResult, Lanes
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import WarnOnce
+from dopamine_lm.runs.samples import Sample
 from dopamine_lm.runs.stopping import waiting_for
-from dopamine_lm.training.cut_share import CutShare
-from dopamine_lm.training.value_check import ValueCheck
-from dopamine_lm.utils.tally import Tally
 
-
-@dataclasses.dataclass
-class EpisodeResult:
-    score: float
-    length: int
-    last_info: Mapping[str, Any]  # a copy, because an environment may reuse its dict
-    trajectory: int | None = None  # a hash of its actions, observations and rewards, for finding copies
-
-    @classmethod
-    def of(cls, episode: Episode, last: TimeStep, fingerprints: Sequence[str] = ()) -> "EpisodeResult":
-        trajectory = hash((*fingerprints, *episode.actions)) if fingerprints else None
-        return cls(episode.score, len(episode.actions), dict(last.info), trajectory)
-
-    def figures(self, info_keys: Sequence[str]) -> dict[str, float]:
-        return {"return": self.score, "length": self.length, **logged_info(self.last_info, info_keys)}
-
-    def add_to(self, tally: Tally, info_keys: Sequence[str]) -> None:
-        for name, value in self.figures(info_keys).items():
-            tally.add(name, value)
+StopCheck = Callable[[], None]  # raises if the run has been asked to stop
 
 
 class Evaluation(NamedTuple):
+    """What a policy did in some episodes that it did not learn from."""
+
     outcomes: list[EpisodeResult]
     metrics: Mapping[str, float | None]  # those that describe all the episodes together
     texts: dict[str, str]  # for TensorBoard, by tag
-    samples: Sequence[dict[str, Any]] = ()  # for samples.jsonl
+    samples: Sequence[Sample] = ()  # for samples.jsonl
 
     @property
     def distinct_episodes(self) -> int | None:
@@ -63,41 +42,50 @@ class Evaluation(NamedTuple):
             )
 
 
-class Watcher(Protocol):
-    def add(self, before: TimeStep, decision: Decision, after: TimeStep) -> None: ...
+class Players:
+    """Answers the steps of one episode in each of several lanes. Idle lanes stay in the batch, to keep its shape."""
 
+    def __init__(self, task: Task, lanes: int = 1, epsilon: float = 0.0) -> None:
+        self._policy = task.policy
+        self._exploration = EpsilonGreedy(lambda step: epsilon, task.settings.temperature)
+        self._memories = task.private_memories()
+        for lane in range(lanes):
+            self.begin_episode(lane)
 
-StopCheck = Callable[[], None]  # raises if the run has been asked to stop
-Evaluator = Callable[[range, int | None, StopCheck], Evaluation]  # takes seeds, and Runner.evaluation_steps
+    def begin_episode(self, lane: int) -> None:
+        """Forgets the lane's last episode."""
+        self._memories.clear(lane)
 
+    def q_values(self, lane: int, step: TimeStep) -> np.ndarray:
+        """Returns the [A] Q-values that `act` would find, and remembers nothing."""
+        return self._policy.options([self._memories.after(lane, step)])["q_values"][0]
 
-def on_lanes(dqn: DQNAgent, lanes: Lanes | None, clip_rewards: bool) -> Evaluator:
-    policy, epsilon = dqn.policy, dqn.epsilon_eval
-
-    def evaluate(seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
-        if lanes is None:
-            return Evaluation([], {}, {})
-        # Short, because TensorBoard's file gets one in each iteration.
-        has_text = policy.task.caches or lanes.spec.writes_actions
-        transcript = Transcript(lanes.spec, max_steps=50, max_characters=1000) if has_text else None
-        measure = CutShare(policy) if lanes.spec.writes_actions else ValueCheck(dqn.learner.gamma, clip_rewards)
-        watchers = [transcript] if transcript else []
-        outcomes = play_episodes(policy, lanes, seeds, epsilon, min_steps, check, watchers, measure)
-        texts = {} if transcript is None else {"Eval/Transcript": str(transcript)}
-        return Evaluation(outcomes, measure.metrics(), texts)
-
-    return evaluate
+    def act(self, steps: Mapping[int, TimeStep], rngs: Mapping[int, np.random.Generator]) -> dict[int, Decision]:
+        """Answers the newest step of each lane in play, with that lane's generator. A refusal leaves no trace."""
+        self._memories.expect(steps.values())
+        seen = {lane: self._memories.after(lane, step) for lane, step in steps.items()}
+        spare = next(iter(seen.values()))
+        lanes = range(len(self._memories))
+        batch = [seen.get(lane, spare) for lane in lanes]
+        actions, options = self._policy.act_apart(batch, self._exploration, [rngs.get(lane) for lane in lanes])
+        decisions = {}
+        for lane, memory in seen.items():
+            own = np.s_[lane, : len(memory.allowed)]
+            decisions[lane] = Decision(actions[lane], options["q_values"][own], options["scores"][own], memory.allowed)
+            memory.took(actions[lane])
+            self._memories[lane] = memory
+        return decisions
 
 
 def play_episodes(
-    policy: Policy,
+    task: Task,
     lanes: Lanes,
     seeds: range,
     epsilon: float,
     min_steps: int | None = None,
     before_step: StopCheck = lambda: None,
     watchers: Sequence[Watcher] = (),
-    measure: ValueCheck | CutShare | None = None,
+    measure: Measure | None = None,
 ) -> list[EpisodeResult]:
     """Plays one episode for each seed. Each lane gets a fixed share, so short episodes are not over-sampled.
 
@@ -107,18 +95,20 @@ def play_episodes(
     rounds = 0
     unplayed = [iter(seeds[lane :: len(lanes)]) for lane in range(len(lanes))]
     outcomes: dict[int, EpisodeResult] = {}
-    players = Players(policy, len(lanes), epsilon)
+    players = Players(task, len(lanes), epsilon)
     rngs: dict[int, np.random.Generator] = {}  # by lane, for the episodes in play
     fingerprints: dict[int, list[str]] = {}  # by lane, a hash of each step of its episode
 
     def begin_next_episode(lane: int) -> None:
         rngs.pop(lane, None)
         has_played_enough = min_steps is not None and rounds * len(lanes) >= min_steps
-        if not has_played_enough and (seed := next(unplayed[lane], None)) is not None:
-            rngs[lane] = np.random.default_rng([seed, 1])  # the 1 keeps it apart from the environment's stream
-            players.begin_episode(lane)
-            with waiting_for("the environment's reset"):
-                fingerprints[lane] = [lanes.reset(lane, seed).fingerprint()]
+        seed = None if has_played_enough else next(unplayed[lane], None)
+        if seed is None:
+            return
+        rngs[lane] = np.random.default_rng([seed, 1])  # the 1 keeps it apart from the environment's stream
+        players.begin_episode(lane)
+        with waiting_for("the environment's reset"):
+            fingerprints[lane] = [lanes.reset(lane, seed).fingerprint()]
 
     for lane in range(len(lanes)):
         begin_next_episode(lane)
@@ -133,8 +123,9 @@ def play_episodes(
         for lane, step in steps.items():
             episode = lanes.episodes[lane]
             fingerprints[lane].append(step.fingerprint())
-            for watcher in watchers if episode.seed == seeds[0] else ():
-                watcher.add(seen[lane], decisions[lane], step)
+            if episode.seed == seeds[0]:
+                for watcher in watchers:
+                    watcher.add(seen[lane], decisions[lane], step)
             if measure:
                 measure.add(lane, decisions[lane], step)
             if step.last:

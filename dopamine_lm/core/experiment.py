@@ -4,45 +4,66 @@ import contextlib
 import dataclasses
 import platform
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.config.settings import Settings
+from dopamine_lm.context import set_to
 from dopamine_lm.core.callbacks import Answers, Callbacks, Run
 from dopamine_lm.core.evaluation import Evaluation, StopCheck
 from dopamine_lm.core.health import Health
+from dopamine_lm.core.sources import Source
 from dopamine_lm.errors import WarnOnce, warn
-from dopamine_lm.runs.checkpoint import Checkpoint
+from dopamine_lm.runs.checkpoint import Checkpoint, State
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.heartbeat import Heartbeat
 from dopamine_lm.runs.metrics import Entry, History, Metrics, MetricsLog
 from dopamine_lm.runs.progress import Display
 from dopamine_lm.runs.samples import Sample, SampleLog
 from dopamine_lm.runs.stopping import StopRequested, StopSignals, run_signals
-from dopamine_lm.training.episode_tally import EpisodeTally, spread
-from dopamine_lm.training.plan import Plan
-from dopamine_lm.training.trainer import AgentTraining, Training
 from dopamine_lm.utils.allocator import reusing_large_blocks
 from dopamine_lm.utils.devices import accelerator_count, describe_device, thread_count, warn_of_unusable_gpu
 from dopamine_lm.utils.seeding import derive_seed
-from dopamine_lm.utils.tally import Tally
+from dopamine_lm.utils.tally import Tally, spread
+
+
+class Schedule(Protocol):
+    """The settings of the Runner that an Experiment reads."""
+
+    num_iterations: int
+    training_steps: int
+    evaluation_steps: int | None
+    checkpoint_period: int | None
+    keep_every: int | None
+    log_info_keys: Sequence[str]
+    log_samples_every: int | None
+    callbacks: Sequence[object]
+
+    @property
+    def most_evaluation_episodes(self) -> int:
+        """The count of seeds that an evaluation gets."""
 
 
 class Experiment:
-    """Drives a `Training` through its iterations, and saves it whenever it stops in a state that is whole."""
+    """Drives a `Source` through its iterations, and saves it whenever it stops in a state that is whole."""
 
-    def __init__(self, folder: RunFolder, plan: Plan, settings: Settings, seed: int, training: Training):
+    def __init__(self, folder: RunFolder, schedule: Schedule, settings: Settings, seed: int, source: Source) -> None:
         self.signals = StopSignals()
-        self._folder, self._plan, self._settings, self._seed = folder, plan, settings, seed
-        self._training = training
-        self._log, self._display = MetricsLog(folder), Display()
-        self._samples = SampleLog(folder, plan.log_samples_every)
-        self._callbacks = Callbacks(plan.callbacks, Run(folder.path, seed, dict(settings)))
+        self._folder = folder
+        self._schedule = schedule
+        self._settings = settings
+        self._seed = seed
+        self._source = source
+        self._log = MetricsLog(folder)
+        self._display = Display()
+        self._samples = SampleLog(folder, schedule.log_samples_every)
+        self._callbacks = Callbacks(schedule.callbacks, Run(folder.path, seed, dict(settings)))
+        self._health = Health(source.checks, schedule.num_iterations, schedule.training_steps)
         self._history: History = []
-        self._untuned: Metrics | None = None if training.writes_text else {}  # None until it is evaluated
+        self._untuned: Metrics | None = None if source.is_pretrained else {}  # None until it is evaluated
         self._stopped_under: int | None = None  # the num_iterations of a run that a callback has stopped
         self._training_seconds = 0.0  # in this iteration
         self._saved_at = 0  # in steps
@@ -51,20 +72,27 @@ class Experiment:
         self._failed_whole = False  # whether the exception that is on its way up has left a state that can be saved
         self._is_evaluating = False
         self._newest_sample: Sample | None = None
-        self._health = Health(plan, training)
         self._warn_once = WarnOnce()
 
     @property
     def finished(self) -> bool:
+        """Whether the last iteration has ended, or a callback has stopped the run."""
         if self._answers:
             return False
-        return len(self._history) >= self._plan.num_iterations or self._stopped_under == self._plan.num_iterations
+        return (
+            len(self._history) >= self._schedule.num_iterations or self._stopped_under == self._schedule.num_iterations
+        )
+
+    @property
+    def _rows(self) -> list[Metrics]:
+        return [entry.metrics for entry in self._history]
 
     @property
     def _iteration_began_at(self) -> int:
         return self._history[-1].metrics["steps"] if self._history else 0
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Continues from a checkpoint, and warns if that cannot be exact."""
         state = checkpoint.training()
         self._history = [Entry(*entry) for entry in state["history"]]
         self._training_seconds = state["training_seconds"]
@@ -83,11 +111,12 @@ class Experiment:
         ]
         if machine["the accelerator count"]:
             doubts.append("arithmetic on an accelerator does not repeat to the bit")
-        doubts += self._training.restore(checkpoint, state)
+        doubts += self._source.restore(checkpoint, state)
         if doubts:
             warn(f"The run continues validly, but the resume is not exact: {'; '.join(doubts)}.")
 
     def run(self) -> None:
+        """Advances until the run is finished, or a signal stops it."""
         try:
             with self.running(), Heartbeat(self._display, self.signals, self._progress).beating():
                 self._train()
@@ -103,50 +132,53 @@ class Experiment:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Holds what a block that calls `advance` needs: the logs, the callbacks, the signals and the bar."""
         with self._folder.writing():
             self._log.match(self._history)
             self._samples.match()
         if not self.finished:
             warn_of_unusable_gpu()
-            self._display.say(f"Training {self._training.describe()} on {describe_device()}.")
+            self._display.say(f"Training {self._source.describe()} on {describe_device()}.")
             self._display.say(f"Logs and checkpoints are in {self._folder.path}.")
-        total = self._plan.num_iterations * self._plan.training_steps
+        total = self._schedule.num_iterations * self._schedule.training_steps
         with (
             contextlib.nullcontext() if self.finished else self._callbacks.started(),
             self.signals,
-            run_signals.set_to(self.signals),
-            self._display.bar(self._training.steps, total),
+            set_to(run_signals, self.signals),
+            self._display.bar(lambda: self._source.steps, total),
             reusing_large_blocks(),
         ):
             yield
-            self._callbacks.run.status = "stopped" if self._stopped_under == self._plan.num_iterations else "finished"
+            self._callbacks.run.status = (
+                "stopped" if self._stopped_under == self._schedule.num_iterations else "finished"
+            )
 
     def advance(self, check: StopCheck) -> None:
         """Trains a step, and ends the iteration if that was its last."""
-        training, period = self._training, self._plan.checkpoint_period
-        until = training.iteration_end(len(self._history), self._iteration_began_at, self._plan.training_steps)
+        source = self._source
+        period = self._schedule.checkpoint_period
+        until = source.iteration_end(len(self._history), self._iteration_began_at, self._schedule.training_steps)
         if self._untuned is None:
             self._evaluate_untuned(check)
-        if training.steps < until:
+        if source.steps < until:
             check()
-            if period and training.steps // period > self._saved_at // period:
+            if period and source.steps // period > self._saved_at // period:
                 self.save_progress()
             started = time.perf_counter()
             try:
-                training.advance(until, check)
+                source.advance(until, check)
             except BaseException:
-                self._failed_whole = isinstance(training, AgentTraining) and training.is_whole
+                self._failed_whole = source.is_whole
                 raise
             self._training_seconds += time.perf_counter() - started
-            if training.writes_text:
-                self._log_samples(training.pop_samples())
-            self._display.advance_to(training.steps)
-        if training.steps >= until:
+            self._log_samples(source.pop_samples())
+        if source.steps >= until:
             self._end_iteration(check)
 
     def save_progress(self) -> None:
-        has_news = self._training.steps > self._saved_at or self._has_unsaved_untuned
-        if has_news and not self._training.foreign_agent:
+        """Saves in the middle of an iteration, if anything has happened since the last save."""
+        has_news = self._source.steps > self._saved_at or self._has_unsaved_untuned
+        if has_news and not self._source.foreign_agent:
             self._save()
 
     def call_waiting_callbacks(self) -> None:
@@ -156,15 +188,16 @@ class Experiment:
 
     def trouble(self) -> list[str]:
         """Returns a sentence for each thing that is wrong with the run, if it ends here."""
-        return self._health.at_the_end([entry.metrics for entry in self._history])
+        return self._health.at_the_end(self._rows)
 
     def say_ending(self, trouble: list[str]) -> None:
+        """Prints the run's last line."""
         count = len(self._history)
         if trouble:
             sentences = [f"{self._folder.path} has ended at {count} iterations, and it has gone wrong.", *trouble]
         else:
             sentences = [f"{self._folder.path} is complete, at {count} iterations."]
-        if count < self._plan.num_iterations and self.finished:
+        if count < self._schedule.num_iterations and self.finished:
             sentences.append("A callback has stopped it. With another Runner.num_iterations, it goes on.")
         self._display.say(" ".join(sentences))
 
@@ -186,38 +219,39 @@ class Experiment:
 
     def _progress(self) -> str:
         """Runs on the heartbeat's thread, so it only reads."""
-        training = self._training
-        line = f"steps {training.steps} of {self._plan.num_iterations * self._plan.training_steps}"
-        total, episodes = training.tally.state().get("return", (0, 0))
+        source = self._source
+        line = f"steps {source.steps} of {self._schedule.num_iterations * self._schedule.training_steps}"
+        total, episodes = source.episodes.state().get("return", (0, 0))
         if episodes:
             line += f"  train_return {total / episodes:.5g}"
         return f"{line}  (evaluating)" if self._is_evaluating else line
 
     def _evaluate_untuned(self, check: StopCheck) -> None:
-        figures = self._evaluate(0, check)[0] if self._plan.most_evaluation_episodes else {}
+        figures = self._evaluate(0, check)[0] if self._schedule.most_evaluation_episodes else {}
         self._untuned = {name.replace("eval", "untuned", 1): figures[name] for name in figures}
         self._has_unsaved_untuned = bool(figures.get("eval_episodes"))
         self._display.untuned(self._untuned)
         self._show_sample()
 
     def _end_iteration(self, check: StopCheck) -> None:
-        iteration, steps = len(self._history), self._training.steps
+        iteration = len(self._history)
+        steps = self._source.steps
         evaluated, evaluation = self._evaluate(iteration, check)
         evaluation.warn_of_copies(self._warn_once)
         metrics = {
             "iteration": iteration,
             "steps": steps,
-            **self._episode_metrics("train", self._training.tally),
+            **self._episode_metrics("train", self._source.episodes),
             **evaluated,
             **(self._untuned or {}),
             "steps_per_second": (steps - self._iteration_began_at) / self._training_seconds,
-            **self._training.pop_metrics(),
+            **self._source.pop_metrics(),
         }
         # Earlier transcripts are in TensorBoard's file. Keeping them here would make each save larger than the last.
         self._history = [entry._replace(texts=None) for entry in self._history]
         self._history.append(Entry(time.time(), metrics, evaluation.texts))
         self._training_seconds = 0.0
-        new_trouble = self._health.after_iteration([entry.metrics for entry in self._history])
+        new_trouble = self._health.after_iteration(self._rows, self._source.possible_values())
         # Saved before it is logged, so that the logs never show what a resume would lose.
         self._save(finished=metrics)
         with self._folder.writing():
@@ -240,7 +274,7 @@ class Experiment:
         self._answers = None
         if answers.added or answers.stops:
             self._history[-1] = self._history[-1]._replace(added=answers.added)
-            self._stopped_under = self._plan.num_iterations if answers.stops else None
+            self._stopped_under = self._schedule.num_iterations if answers.stops else None
         if answers.added or answers.stops or is_retry:
             self._save(finished=metrics, is_again=True)
             with self._folder.writing():
@@ -248,25 +282,25 @@ class Experiment:
 
     def _evaluate(self, iteration: int, check: StopCheck) -> tuple[Metrics, Evaluation]:
         first_seed = derive_seed(self._seed, "evaluation", iteration)
-        seeds = range(first_seed, first_seed + self._plan.most_evaluation_episodes)
-        tally = EpisodeTally()
+        seeds = range(first_seed, first_seed + self._schedule.most_evaluation_episodes)
+        tally = Tally()
         self._is_evaluating = True
         try:
-            evaluation = self._training.evaluate(seeds, self._plan.evaluation_steps, check)
+            evaluation = self._source.evaluate(seeds, self._schedule.evaluation_steps, check)
             for outcome in evaluation.outcomes:
-                outcome.add_to(tally, self._plan.log_info_keys)
+                tally.add_episode(outcome.figures(self._schedule.log_info_keys))
         except BaseException:
             self._failed_whole = True  # evaluation has no effect on training
             raise
         self._is_evaluating = False
-        self._log_samples([{"step": self._training.steps, "phase": "eval", **each} for each in evaluation.samples])
+        self._log_samples([{"step": self._source.steps, "phase": "eval", **each} for each in evaluation.samples])
         more = {f"eval_{name}": value for name, value in evaluation.metrics.items()}
         return self._episode_metrics("eval", tally) | more, evaluation
 
     def _log_samples(self, samples: list[Sample]) -> None:
-        with self._folder.writing():
-            self._samples.append(samples)
         if samples:
+            with self._folder.writing():
+                self._samples.append(samples)
             self._newest_sample = samples[-1]
 
     def _show_sample(self) -> None:
@@ -275,26 +309,29 @@ class Experiment:
             self._newest_sample = None
 
     def _episode_metrics(self, phase: str, tally: Tally) -> Metrics:
-        episodes, means = tally.count("return"), tally.pop_means()
-        names = ("return", "length", *self._plan.log_info_keys)
+        episodes = tally.count("return")
+        means = tally.pop_means()
+        names = ("return", "length", *self._schedule.log_info_keys)
         if episodes and (absent := [name for name in names if name not in means]):
             warn(f"Runner.log_info_keys: no {phase} episode ended with {', '.join(absent)} in its info.")
         return {
             f"{phase}_episodes": episodes,
             **{f"{phase}_{name}": means.get(name) for name in names},
-            **{f"{phase}_{name}_std": spread(means, name) for name in EpisodeTally.WITH_SPREADS},
+            **{f"{phase}_{name}_std": spread(means, name) for name in ("return", "length")},
         }
 
     def _save(self, finished: Metrics | None = None, is_again: bool = False) -> None:
-        training, checkpoints, keep_every = self._training, self._folder.checkpoints, self._plan.keep_every
+        source = self._source
+        checkpoints = self._folder.checkpoints
+        keep_every = self._schedule.keep_every
         about = {
-            "steps": training.steps,
+            "steps": source.steps,
             "ends_iteration": finished["iteration"] if finished else None,
             "settings": self._settings,
-            "environment": training.spec and dataclasses.asdict(training.spec),
-            "foreign_agent": training.foreign_agent,
+            "environment": source.spec and dataclasses.asdict(source.spec),
+            "foreign_agent": source.foreign_agent,
         }
-        progress: dict[str, Any] = {
+        progress: State = {
             "history": self._history,
             "training_seconds": self._training_seconds,
             "machine": _machine(),
@@ -305,23 +342,20 @@ class Experiment:
         }
         if self._answers:
             progress["answers"] = dataclasses.asdict(self._answers)
-        is_new = finished and not is_again  # a policy is kept, or is the best, once
+        score = None
+        keep = False
+        if finished and not is_again:  # a policy is kept, or is the best, once
+            score = finished["eval_return"]
+            keep = bool(keep_every and finished["iteration"] % keep_every == 0)
         with self._folder.writing():
-            snapshot = training.snapshot(len(self._history) - 1, checkpoints.saved_chunks)
+            snapshot = source.snapshot(len(self._history) - 1, checkpoints.saved_chunks)
             self._folder.upgrade_format()
-            checkpoints.save(
-                about,
-                snapshot.policy,
-                snapshot.state | progress,
-                snapshot.chunks,
-                score=finished["eval_return"] if finished and is_new else None,
-                keep=bool(finished and is_new and keep_every and finished["iteration"] % keep_every == 0),
-            )
-        self._saved_at = training.steps
+            checkpoints.save(about, snapshot.policy, snapshot.state | progress, snapshot.chunks, score=score, keep=keep)
+        self._saved_at = source.steps
         self._has_unsaved_untuned = False
 
 
-def _machine() -> dict[str, Any]:
+def _machine() -> dict[str, object]:
     """Returns the facts on which the last bits of the arithmetic depend."""
     return {
         "the thread count": thread_count(),

@@ -3,23 +3,41 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
-from dopamine_lm.core.evaluation import EpisodeResult, Evaluation, StopCheck
-from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.core.evaluation import Evaluation, StopCheck
+from dopamine_lm.core.sources import Source
+from dopamine_lm.envs.actions import NumberedActions
+from dopamine_lm.envs.lanes import EpisodeResult, Lanes
+from dopamine_lm.envs.observations import Observation
 from dopamine_lm.errors import UserError, located
 from dopamine_lm.runs import bundles
-from dopamine_lm.runs.checkpoint import Checkpoint, Snapshot
-from dopamine_lm.runs.metrics import Metrics
+from dopamine_lm.runs.checkpoint import Checkpoint, Snapshot, State
 from dopamine_lm.utils.seeding import derive_seed
-from dopamine_lm.utils.tally import Tally
 
 _METHODS = ("begin_episode", "step", "end_episode")
 
 
+class DopamineAgent(Protocol):
+    """Dopamine's protocol. It may also have `bundle_and_checkpoint` and `unbundle`."""
+
+    eval_mode: bool
+
+    def begin_episode(self, observation: Observation) -> object:
+        """Returns the first action."""
+
+    def step(self, reward: float, observation: Observation) -> object:
+        """Returns the next action."""
+
+    def end_episode(self, reward: float) -> None:
+        """Takes the last reward."""
+
+
 @dataclasses.dataclass
-class ForeignTraining:
-    agent: Any
+class ForeignSource(Source):
+    """Plays whole episodes on one lane, with an agent that learns and saves by itself."""
+
+    agent: DopamineAgent
     lanes: Lanes
     evaluation_lanes: Lanes | None
     folder: Path  # for the agent's own files
@@ -27,18 +45,25 @@ class ForeignTraining:
     clip_rewards: bool
     info_keys: Sequence[str]
 
-    writes_text = False
-
     def __post_init__(self) -> None:
         if missing := [name for name in _METHODS if not callable(getattr(self.agent, name, None))]:
             raise UserError(
                 "create_agent_fn must return a new DQNAgent or an agent of Dopamine's protocol, "
                 f"and {self.agent!r} has no {' or '.join(missing)}."
             )
-        if self.lanes.spec.lists_actions:
+        actions = self.lanes.spec.actions
+        if not isinstance(actions, NumberedActions):
             raise UserError(f"Dopamine's protocol cannot offer text actions to {self.agent!r}. It needs Discrete ones.")
-        self.spec, self.tally, self.steps, self._episodes = self.lanes.spec, Tally(), 0, 0
-        self.foreign_agent: str | None = type(self.agent).__name__
+        super().__init__()
+        self.spec = self.lanes.spec
+        self.foreign_agent = type(self.agent).__name__
+        self._actions = actions
+        self._steps = 0
+        self._episodes = 0
+
+    @property
+    def steps(self) -> int:
+        return self._steps
 
     def describe(self) -> str:
         return f"your own {self.foreign_agent}"
@@ -49,12 +74,13 @@ class ForeignTraining:
     def advance(self, until: int, check: StopCheck) -> None:
         self.agent.eval_mode = False
         outcome = self._play(self.lanes, derive_seed(self.seed, "episode", self._episodes), check)
-        outcome.add_to(self.tally, self.info_keys)
+        self.episodes.add_episode(outcome.figures(self.info_keys))
         self._episodes += 1
-        self.steps += outcome.length
+        self._steps += outcome.length
 
     def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
-        outcomes, steps = [], 0
+        outcomes = []
+        steps = 0
         for seed in seeds:
             if self.evaluation_lanes is None or (min_steps is not None and steps >= min_steps):
                 break
@@ -63,26 +89,22 @@ class ForeignTraining:
             steps += outcomes[-1].length
         return Evaluation(outcomes, {}, {})
 
-    def pop_metrics(self) -> Metrics:
-        return {}
-
-    def pop_samples(self) -> list[Any]:
-        return []
-
     def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
-        state = {"episodes": self._episodes}
+        state: State = {"episodes": self._episodes}
         if hasattr(self.agent, "bundle_and_checkpoint"):
             self.folder.mkdir(parents=True, exist_ok=True)
             bundle = self.agent.bundle_and_checkpoint(str(self.folder), iteration)
             state["bundle"] = bundles.encode(bundle, "bundle_and_checkpoint()")
         return Snapshot({}, state, {})
 
-    def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> list[str]:
+    def restore(self, checkpoint: Checkpoint, state: State) -> list[str]:
         self._episodes = state["episodes"]
-        self.steps = self.lanes.steps = checkpoint.manifest["steps"]
+        self._steps = checkpoint.manifest["steps"]
+        self.lanes.steps = self._steps
         if "bundle" not in state:
             return [f"{self.foreign_agent} had no bundle_and_checkpoint, so whatever it had learned is gone"]
-        iteration, bundle = checkpoint.manifest["ends_iteration"], bundles.decode(state["bundle"])
+        iteration = checkpoint.manifest["ends_iteration"]
+        bundle = bundles.decode(state["bundle"])
         if not hasattr(self.agent, "unbundle") or not self.agent.unbundle(str(self.folder), iteration, bundle):
             raise UserError(
                 f"{self.foreign_agent}.unbundle is missing or did not return True for iteration {iteration} in "
@@ -97,7 +119,7 @@ class ForeignTraining:
         while True:
             check()
             with located(f"{self.foreign_agent}'s choice"):
-                index = self.spec.action_index(action)
+                index = self._actions.number_of(action)
             step = lanes.step([index])[0]
             fingerprints.append(step.fingerprint())
             reward = step.clipped_reward if self.clip_rewards else step.reward

@@ -1,103 +1,122 @@
-"""The way of one array or text from the environment, through replay, to its encoder."""
+"""The way of an observation from the environment, through replay, to its encoder."""
 
-from collections.abc import Callable
-from typing import Any
+import abc
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from dopamine_lm.envs.observations import SMALLEST_SCREEN, Layout, are_measured, blank_observation, is_image
-from dopamine_lm.errors import UserError, warn
-from dopamine_lm.networks.encoders import MLP, NatureCNN, stack_last
-from dopamine_lm.networks.q_network import TextEncoder, is_built_in
+from dopamine_lm.core.memory import Cache
+from dopamine_lm.envs.observations import SMALLEST_SCREEN, Layout, are_measured, blank_observation, entries_of, is_image
+from dopamine_lm.errors import UserError, located, warn
+from dopamine_lm.networks.dict_encoder import DictEncoder
+from dopamine_lm.networks.encoders import MLP, ArrayEncoder, NatureCNN, stack_last
+from dopamine_lm.networks.q_network import Layer
 from dopamine_lm.networks.scaling import ObservationScale
 from dopamine_lm.networks.small_cnn import SmallCNN
-from dopamine_lm.replay.stores import Store, array_store
-from dopamine_lm.text.cache import EncodedText, TextCache
-from dopamine_lm.text.cross import CrossEncoder
-from dopamine_lm.text.stores import TextStore
-from dopamine_lm.text.transformer import TransformerEncoder
+from dopamine_lm.replay.stores import DictStore, Observation, States, Store, array_store
 
 
-class TextEntry:
-    """A text is encoded once, before replay. Of a stack, only the newest text is read."""
+class Input(abc.ABC):
+    """An observation, or one entry of a Dict observation."""
 
-    default_encoder = TransformerEncoder
+    needs_encoding = True  # if not, replay stores it as it comes
 
-    def fit_to(self, encoder: Any) -> None:
-        if isinstance(encoder, CrossEncoder):
-            raise UserError("CrossEncoder needs text actions, or DQNAgent.memory = @TextMemory.")
-        self.cache = text_cache(encoder)
+    @abc.abstractmethod
+    def default_encoder(self) -> Callable[..., Layer]:
+        """Returns the encoder that reads it where the user names none."""
 
-    def encode(self, text: str) -> EncodedText:
-        return self.cache[text]
+    @abc.abstractmethod
+    def fit_to(self, encoder: Layer) -> None:
+        """Tells it which encoder reads it, or refuses that one. It comes before all the methods below."""
 
+    @abc.abstractmethod
+    def encode(self, observation: Observation) -> Observation:
+        """Does what needs doing once, in front of replay."""
+
+    @abc.abstractmethod
     def new_store(self) -> Store:
-        return TextStore(self.cache)
+        """Makes a store for what `encode` returns."""
 
-    def preprocess(self, states: tf.Tensor) -> tf.Tensor:
-        return states[:, -1]
+    @abc.abstractmethod
+    def preprocess(self, states: States) -> States:
+        """Maps a store's [batch, stack, ...] to the encoder's input, in the graph."""
+
+    def encode_tensors(self, observation: Observation) -> Observation:
+        """Does what `encode` does, in an exported graph."""
+        raise NotImplementedError
+
+    def caches(self, entry: str | None = None) -> Sequence[Cache]:
+        """Returns the caches that `encode` uses, given the name of this entry if it is one."""
+        return ()
+
+    def scales(self) -> dict[tuple[str, ...], ObservationScale]:
+        """Returns the statistics that `preprocess` applies, by the path of their array within an observation."""
+        return {}
+
+    def blank_arrays(self) -> list[np.ndarray]:
+        """Returns a blank of each array that it stores."""
+        return []
 
 
-class ArrayEntry:
-    """Our own encoders get images with their channels last, and a board scaled from its bounds to [0, 1], and
-    floats standardized.
+class ArrayInput(Input):
+    """An array or an image.
 
-    A user's encoder gets an array as the environment gave it, unless `image_format` says that its channels are first.
+    An `ArrayEncoder` gets images with their channels last, a board scaled from its bounds to [0, 1], and floats
+    standardized. Any other encoder gets the array as it came, unless `image_format` says that its channels are first.
     """
 
-    def __init__(self, layout: Layout, image_format: str | None, scales: bool = False) -> None:
-        self.scale: ObservationScale | None = None
-        self._scales = scales
+    def __init__(self, layout: Layout, image_format: str | None = None, standardizes: bool = False) -> None:
         self.is_image = is_image(layout)
-        self._layout, self._image_format = layout, image_format
+        self._layout = layout
+        self._image_format = image_format
+        self._standardizes = standardizes
         self._blank = np.asarray(blank_observation(layout))
-        self._channels_first, self._bounds = False, None
+        self._scale: ObservationScale | None = None
+        self._moves_channels = False
+        self._bounds: list[int] | None = None
         self._categories: tuple[int, ...] = ()
 
-    @property
-    def default_encoder(self) -> Callable[[], Any]:
+    def default_encoder(self) -> Callable[..., Layer]:
         shape = self._blank.shape
-        sides = shape[1:3] if self._has_channels_first() else shape[:2]
-        if len(shape) in (2, 3, *[4] * self._has_channels_first()) and min(sides) >= SMALLEST_SCREEN:
+        channels_first = self._has_channels_first()
+        sides = shape[1:3] if channels_first else shape[:2]
+        has_rows_and_columns = len(shape) in (2, 3) or (len(shape) == 4 and channels_first)
+        if has_rows_and_columns and min(sides) >= SMALLEST_SCREEN:
             return NatureCNN
         return SmallCNN if self._layout.get("grid") else MLP
 
-    def fit_to(self, encoder: Any) -> None:
-        if isinstance(encoder, TextEncoder):
+    def fit_to(self, encoder: Layer) -> None:
+        if hasattr(encoder, "prepare"):
             raise UserError(
                 f"The observations are arrays, which {type(encoder).__name__} cannot read. "
                 "Set DQNAgent.encoder to @MLP or @NatureCNN."
             )
-        is_convolutional = is_built_in(encoder) and not isinstance(encoder, MLP)
-        self._channels_first = self._has_channels_first() and (is_convolutional or self._image_format is not None)
-        if is_convolutional and self._blank.ndim == 3 and not (self._image_format or _format_of(self._blank.shape)):
+        reads_images = isinstance(encoder, ArrayEncoder) and encoder.reads_images
+        self._moves_channels = self._has_channels_first() and (reads_images or self._image_format is not None)
+        if reads_images and self._blank.ndim == 3 and not (self._image_format or _format_of(self._blank.shape)):
             warn(
                 f"An image of the shape {self._blank.shape} could have its channels first or last, and is read with "
                 "them last. Set DQNAgent.image_format to 'channels_first' or 'channels_last'."
             )
-        self._categories = encoder.categories if isinstance(encoder, SmallCNN) else ()
-        channels = np.atleast_3d(self._channels_last(self._blank)).shape[-1]
-        if self._categories and len(self._categories) != channels:
-            raise UserError(
-                f"SmallCNN.categories has {len(self._categories)} numbers, and the image {channels} channels."
-            )
-        if is_built_in(encoder) and not self._categories and self._layout.get("bounds") != [0, 255]:
-            self._bounds = self._layout.get("bounds")
-        if (has_units := self._numbers_with_units(encoder)).any():
-            self.scale = ObservationScale(has_units, self._scales)
+        if isinstance(encoder, SmallCNN) and encoder.categories:
+            self._fit_to_symbols(encoder.categories)
+        elif isinstance(encoder, ArrayEncoder):
+            self._fit_to_numbers(encoder)
+        self.needs_encoding = self._moves_channels or bool(self._categories)
 
-    def encode(self, array: np.ndarray) -> np.ndarray:
-        array = self._channels_last(array)
+    def encode(self, observation: np.ndarray) -> np.ndarray:
+        array = self._channels_last(observation)
         if self._categories and not ((array >= 0) & (array < self._categories)).all():
             largest = np.atleast_3d(array).max(axis=(0, 1)).tolist()
             raise UserError(f"SmallCNN.categories is {self._categories}, and the image's channels reach {largest}.")
         return array
 
-    def encode_tensors(self, array: tf.Tensor) -> tf.Tensor:
-        if not self._channels_first:
-            return array
-        return tf.reshape(tf.experimental.numpy.moveaxis(array, 0, -1), [*array.shape[1:3], -1])
+    def encode_tensors(self, observation: tf.Tensor) -> tf.Tensor:
+        if not self._moves_channels:
+            return observation
+        return tf.reshape(tf.experimental.numpy.moveaxis(observation, 0, -1), [*observation.shape[1:3], -1])
 
     def new_store(self) -> Store:
         return array_store(self._channels_last(self._blank))
@@ -106,17 +125,32 @@ class ArrayEntry:
         if self._bounds:
             low, high = self._bounds
             states = (tf.cast(states, tf.float32) - low) / max(high - low, 1)
-        return stack_last(self.scale(states) if self.scale else states)
+        return stack_last(self._scale(states) if self._scale else states)
 
-    def _numbers_with_units(self, encoder: Any) -> np.ndarray:
-        """An MLP's are each on their own, and an image's are its channels. Pixels and symbols have none."""
-        is_board = self._layout.get("grid") and self.default_encoder is SmallCNN
-        if not is_built_in(encoder) or self._blank.dtype == np.uint8 or is_board or self._categories:
-            return np.array(False)
+    def scales(self) -> dict[tuple[str, ...], ObservationScale]:
+        return {(): self._scale} if self._scale else {}
+
+    def blank_arrays(self) -> list[np.ndarray]:
+        return [self._channels_last(self._blank)]
+
+    def _fit_to_symbols(self, categories: Sequence[int]) -> None:
+        self._categories = tuple(categories)
+        channels = np.atleast_3d(self._channels_last(self._blank)).shape[-1]
+        if len(categories) != channels:
+            raise UserError(f"SmallCNN.categories has {len(categories)} numbers, and the image {channels} channels.")
+
+    def _fit_to_numbers(self, encoder: ArrayEncoder) -> None:
+        """A vector's numbers each have their own units, and an image's channels do. Pixels and boards have none."""
+        if self._layout.get("bounds") != [0, 255]:
+            self._bounds = self._layout.get("bounds")
+        is_board = self._layout.get("grid") and self.default_encoder() is SmallCNN
+        has_own_bounds = isinstance(encoder, MLP) and len(encoder.bounds)
+        if self._blank.dtype == np.uint8 or is_board or has_own_bounds:
+            return
         shape = self._channels_last(self._blank).shape
-        if not isinstance(encoder, MLP):
-            return np.ones(shape[2:], bool)
-        return np.array(False) if len(encoder.bounds) else are_measured(self._layout).reshape(shape)
+        has_units = np.ones(shape[2:], bool) if encoder.reads_images else are_measured(self._layout).reshape(shape)
+        if has_units.any():
+            self._scale = ObservationScale(has_units, self._standardizes)
 
     def _has_channels_first(self) -> bool:
         if self._blank.ndim == 4:  # a stack of colour images, as Gymnasium makes it
@@ -124,22 +158,85 @@ class ArrayEntry:
         return self._blank.ndim == 3 and (self._image_format or _format_of(self._blank.shape)) == "channels_first"
 
     def _channels_last(self, array: np.ndarray) -> np.ndarray:
-        if not self._channels_first:
+        if not self._moves_channels:
             return array
         return np.ascontiguousarray(np.moveaxis(array, 0, -1)).reshape(*array.shape[1:3], -1)
 
 
-def entry_for(layout: Layout, image_format: str | None, scales: bool) -> TextEntry | ArrayEntry:
-    return TextEntry() if layout["kind"] == "text" else ArrayEntry(layout, image_format, scales)
+class DictInput(Input):
+    """A Dict observation, read entry by entry. Those that the DictEncoder hides are not stored."""
+
+    def __init__(self, entries: Mapping[str, Input]) -> None:
+        self.entries = entries
+
+    def default_encoder(self) -> Callable[..., Layer]:
+        return self.encoder_with({})
+
+    def encoder_with(
+        self, encoders: Mapping[str, Callable[..., Layer]], joiner: Callable[..., Layer] = DictEncoder
+    ) -> Callable[..., Layer]:
+        """Returns a DictEncoder in which these entries have these encoders, and the others their default."""
+        defaults = {name: entry.default_encoder() for name, entry in self.entries.items()}
+        return functools.partial(joiner, {**defaults, **encoders})
+
+    def fit_to(self, encoder: Layer) -> None:
+        self.entries = {name: self.entries[name] for name in encoder.entries}
+        for name, entry in self.entries.items():
+            with located(f"For the entry {name!r}, which DictEncoder.encoders can set"):
+                entry.fit_to(encoder.entries[name])
+
+    def encode(self, observation: Observation) -> Observation:
+        return {name: entry.encode(observation[name]) for name, entry in self.entries.items()}
+
+    def encode_tensors(self, observation: Observation) -> Observation:
+        return {name: entry.encode_tensors(observation[name]) for name, entry in self.entries.items()}
+
+    def new_store(self) -> Store:
+        return DictStore({name: entry.new_store() for name, entry in self.entries.items()})
+
+    def preprocess(self, states: States) -> States:
+        return {name: entry.preprocess(states[name]) for name, entry in self.entries.items()}
+
+    def caches(self, entry: str | None = None) -> Sequence[Cache]:
+        return [cache for name, each in self.entries.items() for cache in each.caches(name)]
+
+    def scales(self) -> dict[tuple[str, ...], ObservationScale]:
+        return {(name,): scale for name, entry in self.entries.items() for scale in entry.scales().values()}
+
+    def blank_arrays(self) -> list[np.ndarray]:
+        return [blank for entry in self.entries.values() for blank in entry.blank_arrays()]
 
 
-def text_cache(encoder: Any) -> TextCache:
-    if not isinstance(encoder, TextEncoder):
-        raise UserError(
-            f"The observations are text, which {type(encoder).__name__} cannot read. "
-            "Set DQNAgent.encoder to @TransformerEncoder."
-        )
-    return TextCache(encoder.prepare, getattr(encoder, "prepare_all", None) if is_built_in(encoder) else None)
+class JoinedInput(ArrayInput):
+    """A Dict of arrays as one float vector, for a user's encoder that reads the whole observation."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__({"kind": "array", "shape": [size], "dtype": "float32"})
+
+    def fit_to(self, encoder: Layer) -> None:
+        super().fit_to(encoder)
+        self.needs_encoding = True
+
+    def encode(self, observation: Observation) -> np.ndarray:
+        return np.concatenate([array.ravel() for array in observation.values()], dtype=np.float32)
+
+    def encode_tensors(self, observation: Observation) -> tf.Tensor:
+        return tf.concat([tf.cast(tf.reshape(array, [-1]), tf.float32) for array in observation.values()], axis=0)
+
+
+INPUTS: dict[str, Callable[[], Input]] = {}  # by a layout's kind, for those that are no arrays. A plugin adds text.
+
+
+def input_for(layout: Layout, image_format: str | None, standardizes: bool) -> Input:
+    """Returns the input for an observation or an entry of this layout."""
+    if layout["kind"] == "entries":
+        entries = entries_of(layout)
+        return DictInput({name: input_for(entry, image_format, standardizes) for name, entry in entries.items()})
+    if layout["kind"] in INPUTS:
+        return INPUTS[layout["kind"]]()
+    if layout["kind"] == "text":
+        raise UserError("The observations hold text, and the package dopamine_lm.text is missing.")
+    return ArrayInput(layout, image_format, standardizes)
 
 
 def _format_of(shape: tuple[int, ...]) -> str | None:

@@ -1,64 +1,78 @@
 """Lets the user's own loop drive one of our agents, through Dopamine's protocol."""
 
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from dopamine_lm.acting.players import Players
-from dopamine_lm.core.agent import Agent
-from dopamine_lm.core.evaluation import EpisodeResult
+from dopamine_lm.core.agent import DQNAgent
+from dopamine_lm.core.evaluation import Evaluation, Players, StopCheck
 from dopamine_lm.core.experiment import Experiment
+from dopamine_lm.core.sources import AgentSource
+from dopamine_lm.envs.actions import Action, EnvAction, Reply
 from dopamine_lm.envs.external import ExternalEnv
-from dopamine_lm.envs.lanes import Lanes
+from dopamine_lm.envs.lanes import Episode, EpisodeResult, Lanes
+from dopamine_lm.envs.observations import Observation
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
-from dopamine_lm.training.cut_share import is_cut
+from dopamine_lm.runs.checkpoint import State
 from dopamine_lm.utils.seeding import derive_seed
 
 
-@dataclasses.dataclass
-class ExternalCollector:
-    """Collects the steps that the user's loop hands over, one at each call."""
+class _Handed(NamedTuple):
+    before: TimeStep
+    action: Action
+    after: TimeStep
+    episode: Episode  # so far
 
-    agent: Agent
-    handed: tuple[Any, TimeStep, EpisodeResult] | None = None
-    in_episode: bool = False
+
+class OwnLoopSource(AgentSource):
+    """Takes the steps that the user's loop hands over, one at each call."""
+
+    def __init__(self, agent: DQNAgent) -> None:
+        super().__init__(agent)
+        self.handed: _Handed | None = None
+        self._in_episode = False
 
     def step(self) -> None:
         assert self.handed is not None
-        action, step, so_far = self.handed
+        before, action, after, episode = self.handed
         with self.agent.learning():
-            self.agent.observe(0, action, step)
-        if self.agent.task.spec.writes_actions:
-            self.agent.tally.add("train_cut_share", is_cut(self.agent.policy, action))
-        self.in_episode = not step.last
-        if step.last:
-            so_far.add_to(self.agent.episodes, ())
+            self.agent.observe(0, action, after)
+        if isinstance(action, Reply):
+            self.log_reply(action, {"turn": len(episode.actions), **action.as_sample(before.observation, after.reward)})
+        self._in_episode = not after.last
+        if after.last:
+            self.episodes.add_episode(EpisodeResult.of(episode, after).figures(()))
 
-    def state(self) -> dict[str, Any]:
-        return {"in_episode": self.in_episode}
+    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
+        return Evaluation([], {}, {})
 
-    def restore(self, state: dict[str, Any]) -> list[str]:
+    def state(self) -> State:
+        return {"in_episode": self._in_episode}
+
+    def restore_state(self, state: State) -> list[str]:
         return ["the episode that was open counts as cut"] if state["in_episode"] else []
 
 
 class DrivenAgent:
     """The agent that `Runner.open_agent` yields. An episode is played in the `eval_mode` that it began in."""
 
-    def __init__(
-        self, env: ExternalEnv, collector: ExternalCollector, experiment: Experiment, players: Players, seed: int
-    ) -> None:
+    def __init__(self, env: ExternalEnv, source: OwnLoopSource, experiment: Experiment) -> None:
+        agent = source.agent
         self.eval_mode = False
-        self._env, self._agent, self._collector, self._experiment = env, collector.agent, collector, experiment
-        self._lane = Lanes(lambda: env, 1, sys.maxsize, collector.agent.task.spec.writes_actions)
-        self._evaluation_rng = np.random.default_rng(derive_seed(seed, "evaluation"))
-        self._players = players
+        self._env = env
+        self._agent = agent
+        self._source = source
+        self._experiment = experiment
+        self._lane = Lanes(lambda: env, 1, sys.maxsize, spec=agent.task.spec)
+        self._actions = agent.task.spec.actions
+        self._players = Players(agent.task, 1, agent.epsilon_eval)
+        self._evaluation_rng = np.random.default_rng(derive_seed(agent.seed, "evaluation"))
         self._evaluating = False
-        self._newest: tuple[TimeStep, int] | None = None  # the open episode's last step, and our answer to it
+        self._newest: tuple[TimeStep, Action] | None = None  # the open episode's last step, and our answer to it
         self._refusal: str | None = None
 
     @property
@@ -71,9 +85,12 @@ class DrivenAgent:
         """Whether `Runner.num_iterations` have ended. Training may go on."""
         return self._experiment.finished
 
-    def begin_episode(self, observation: Any, action_mask: Any = None, valid_actions: Any = None) -> Any:
+    def begin_episode(
+        self, observation: Observation, action_mask: object = None, valid_actions: object = None
+    ) -> EnvAction:
         """Returns the first action. An episode that is still open counts as cut."""
-        self._env.outcome, self._newest = (observation, _info(action_mask, valid_actions)), None
+        self._newest = None
+        self._env.outcome = (observation, _info(action_mask, valid_actions))
         step = self._lane.reset(0, seed=-1)
         with self._deferring_signals():
             self._evaluating = self.eval_mode
@@ -83,7 +100,9 @@ class DrivenAgent:
                 self._agent.begin(0, step)
             return self._act(step)
 
-    def step(self, reward: float, observation: Any, action_mask: Any = None, valid_actions: Any = None) -> Any:
+    def step(
+        self, reward: float, observation: Observation, action_mask: object = None, valid_actions: object = None
+    ) -> EnvAction:
         """Takes the reward and observation that the last action led to, and returns the next action."""
         step = self._checked((observation, reward, False, False, _info(action_mask, valid_actions)))
         with self._deferring_signals():
@@ -94,12 +113,12 @@ class DrivenAgent:
         self,
         reward: float,
         terminal: bool = True,
-        observation: Any = None,
-        action_mask: Any = None,
-        valid_actions: Any = None,
+        observation: Observation = None,
+        action_mask: object = None,
+        valid_actions: object = None,
     ) -> None:
         """With `terminal=False` the episode was cut, as by a time limit, and is valued from its last observation."""
-        if not terminal and valid_actions is None and self._lane.spec.lists_actions:
+        if not (terminal or self._actions.can_value(valid_actions)):
             raise UserError("end_episode(terminal=False) needs the last valid_actions, to value what was cut off.")
         if observation is None and self._newest:
             if not terminal:
@@ -120,7 +139,8 @@ class DrivenAgent:
                 yield
             finally:
                 self._experiment.signals.at_once = False
-                is_consistent, self._refusal = self._refusal is None, "its `with` block has ended"
+                is_consistent = self._refusal is None
+                self._refusal = "its `with` block has ended"
                 if is_consistent:
                     self._experiment.save_progress()
         if trouble := self._experiment.trouble():
@@ -131,7 +151,8 @@ class DrivenAgent:
         if self._refusal:
             raise UserError(f"This agent cannot go on, because {self._refusal}. Call Runner.open_agent again.")
         signals = self._experiment.signals
-        signals.at_once, self._refusal = False, "an earlier call failed"
+        signals.at_once = False
+        self._refusal = "an earlier call failed"
         try:
             yield
             self._refusal = None
@@ -140,25 +161,26 @@ class DrivenAgent:
         if signals.received:
             raise signals.pop_exception()
 
-    def _checked(self, outcome: Any) -> TimeStep:
+    def _checked(self, outcome: tuple) -> TimeStep:
         if self._newest is None:
             raise UserError("No episode is open. Call begin_episode first.")
-        self._env.outcome, self._lane.steps = outcome, self.steps
+        self._env.outcome = outcome
+        self._lane.steps = self.steps
         return self._lane.step([self._newest[1]])[0]
 
     def _learn_from(self, step: TimeStep) -> None:
         if self._newest and not self._evaluating:
-            self._collector.handed = (self._newest[1], step, EpisodeResult.of(self._lane.episodes[0], step))
+            self._source.handed = _Handed(*self._newest, step, self._lane.episodes[0])
             self._experiment.advance(lambda: None)
 
-    def _act(self, step: TimeStep) -> Any:
+    def _act(self, step: TimeStep) -> EnvAction:
         if self._evaluating:
             action = self._players.act({0: step}, {0: self._evaluation_rng})[0].action
         else:
             action = self._agent.act()[0]
         self._newest = (step, action)
-        return step.env_action(self._lane.spec, action)
+        return self._actions.to_env(action, step)
 
 
-def _info(action_mask: Any, valid_actions: Any) -> dict[str, Any]:
+def _info(action_mask: object, valid_actions: object) -> dict[str, object]:
     return {"action_mask": action_mask, "valid_actions": valid_actions}

@@ -1,108 +1,103 @@
 """Starts a run from another run's weights, or checks that it matches the checkpoint that it continues."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from dopamine_lm.config import settings
+from dopamine_lm.config import state
 from dopamine_lm.config.binding import inherit
-from dopamine_lm.core.agent import Agent
-from dopamine_lm.envs.spec import EnvSpec
-from dopamine_lm.errors import UserError, located, warn
+from dopamine_lm.config.settings import Settings, unsafe_differences
+from dopamine_lm.context import set_to
+from dopamine_lm.envs.spec import EnvSpec, stored_spec
+from dopamine_lm.errors import UserError, warn, warned
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.scaling import OBSERVATION_SUMS, REWARD_SUMS
 from dopamine_lm.runs import migrate
-from dopamine_lm.runs.checkpoint import Checkpoint
+from dopamine_lm.runs.checkpoint import Checkpoint, State
 from dopamine_lm.runs.folder import RunFolder
-from dopamine_lm.training.trainer import Training
-from dopamine_lm.writing.decoding import Decoding
-from dopamine_lm.writing.lora.network import Lora, saved_adapters
-from dopamine_lm.writing.task import MAX_NEW_TOKENS, set_default_new_tokens
 
 TO_CONTINUE = "to continue it, or use a new base_dir; Runner.init_from starts that from this run's weights."
 
 
-def inherit_norms(source: str | os.PathLike[str], saved: Checkpoint | None) -> None:
+class EarlierRun(NamedTuple):
+    """The policy that `Runner.init_from` names."""
+
+    path: str
+    manifest: State
+    weights: Mapping[str, np.ndarray]
+
+
+@contextlib.contextmanager
+def as_stored(folder: RunFolder, manifest: State | None) -> Iterator[None]:
+    """Runs a block that builds a run's parts. They get what the run inherits, and read by its stored spaces."""
+    spec = None
+    if manifest:
+        state.resumed.update(manifest["settings"])
+        inherit(migrate.inherited(manifest["settings"], folder.began_in), str(folder.path))
+        spec = manifest["environment"] and EnvSpec(**manifest["environment"])
+    with set_to(stored_spec, spec), set_to(warned, set()):
+        yield
+
+
+def inherit_from(earlier: str | os.PathLike[str], saved: Checkpoint | None) -> None:
     """Gives a run the layer norms of the one that it starts from, without which those weights would mean nothing."""
-    manifest = saved.manifest if saved else RunFolder.existing(source).policy("latest")[0]
-    norms = {name: value for name, value in manifest["settings"].items() if name.endswith(".layer_norm")}
-    inherit({name: value for name, value in norms.items() if value == "True"}, os.fspath(source))
+    manifest = saved.manifest if saved else RunFolder.existing(earlier).policy("latest")[0]
+    settings = manifest["settings"]
+    if saved is None:
+        state.started_from.update(settings)
+    norms = {name: value for name, value in settings.items() if name.endswith(".layer_norm") and value == "True"}
+    inherit(norms, os.fspath(earlier))
 
 
-def keep_new_tokens_of(source: str | os.PathLike[str]) -> None:
-    """By default, a run writes replies as long as the run that it starts from, whose logs may have set that."""
-    manifest, _ = RunFolder.existing(source).policy("latest")
-    if MAX_NEW_TOKENS in manifest["settings"]:
-        set_default_new_tokens(max(int(manifest["settings"][MAX_NEW_TOKENS]), Decoding().max_new_tokens))
-
-
-def initialize_weights(
-    agent: Agent, source: str | os.PathLike[str], checkpoint: str | int, effective: settings.Settings
-) -> None:
-    manifest, weights = RunFolder.existing(source).policy(checkpoint)
-    network = agent.task.network
-    if isinstance(network.encoder, Lora):
-        with located(f"Runner.init_from, {source}"):
-            _start_from_adapters(network.encoder, weights, manifest["settings"], effective)
-        return
-    unmatched = _start_from_weights(agent, migrate.weights(weights, manifest, network), source)
-    if len(unmatched) == len(network.variables):
-        raise UserError(f"Runner.init_from: none of the weights in {source} fits this run's network.")
-    if unmatched:
-        warn(f"Runner.init_from: nothing in {source} fits {', '.join(unmatched)}, which start afresh.")
-    agent.learner.sync_target()
-
-
-def _start_from_weights(agent: Agent, weights: dict[str, np.ndarray], source: str | os.PathLike[str]) -> list[str]:
-    """Takes the weights that fit, with the scaling that they learned under. Returns the variables that got none."""
-    network = agent.task.network
+def start_from_weights(network: QNetwork, earlier: EarlierRun, learns_values: bool) -> None:
+    """Takes the weights that fit, with the scaling that they learned under."""
+    path = earlier.path
+    weights = migrate.weights(earlier.weights, earlier.manifest, network)
     fresh = network.scaling.weights()
-    if not agent.learner.objective.learns_values:  # logits have no unit
+    if not learns_values:  # logits have no unit
         weights.pop(REWARD_SUMS, None)
     for name, sums in fresh.items():
-        reader = "encoder/0" if name != REWARD_SUMS else "head/"
+        reader = "head/" if name == REWARD_SUMS else "encoder/0"
         if not _has_weights_for(network, reader, weights):
             weights[name] = sums  # those layers start afresh, and so do their statistics
     unmatched, unused = network.load_matching(weights)
     if dropped := [name for name in unused if name.startswith(OBSERVATION_SUMS)]:
-        warn(f"Runner.init_from: {source} standardized observations that this run reads otherwise ({dropped[0]}).")
-    if agent.learner.objective.learns_values and fresh.keys() - network.scaling.weights().keys():
+        warn(f"Runner.init_from: {path} standardized observations that this run reads otherwise ({dropped[0]}).")
+    if learns_values and fresh.keys() - network.scaling.weights().keys():
         warn(
-            f"Runner.init_from: the weights in {source} learned from rewards or observations as they come, so this run "
+            f"Runner.init_from: the weights in {path} learned from rewards or observations as they come, so this run "
             "does not scale those either."
         )
-    return unmatched
+    if len(unmatched) == len(network.variables):
+        raise UserError(f"Runner.init_from: none of the weights in {path} fits this run's network.")
+    if unmatched:
+        warn(f"Runner.init_from: nothing in {path} fits {', '.join(unmatched)}, which start afresh.")
+
+
+def require_same_experiment(
+    folder: RunFolder, manifest: State, now: Settings, spec: EnvSpec | None, foreign_agent: str | None
+) -> None:
+    """Refuses to continue a run with another agent, command, setting or spaces than its checkpoint's `manifest` has."""
+    then = manifest["settings"]
+    was_served = "Server.max_episodes" in then
+    if was_served != ("Server.max_episodes" in now):
+        command = "serve" if was_served else "train"
+        raise UserError(f"The run in {folder.path} was made by `dopamine-lm {command}`. Use that {TO_CONTINUE}")
+    if manifest["foreign_agent"] != foreign_agent:
+        ours = "our DQNAgent"
+        differences = [f"the agent: was {manifest['foreign_agent'] or ours}, now {foreign_agent or ours}"]
+    else:
+        differences = unsafe_differences(then, now)
+    if differences:
+        listed = "\n  ".join([f"The run in {folder.path} was made with other settings:", *differences])
+        raise UserError(f"{listed}\nRestore them {TO_CONTINUE}")
+    if spec:
+        spec.require_same(EnvSpec(**manifest["environment"]), "The environment", "the saved run's")
 
 
 def _has_weights_for(network: QNetwork, prefix: str, weights: Mapping[str, np.ndarray]) -> bool:
     own = {name: tuple(variable.shape) for name, variable in network.variables.items() if name.startswith(prefix)}
     return not own or any(name in weights and weights[name].shape == shape for name, shape in own.items())
-
-
-def _start_from_adapters(
-    lora: Lora, weights: Mapping[str, np.ndarray], then: settings.Settings, now: settings.Settings
-) -> None:
-    if not (adapters := saved_adapters(weights)):
-        raise UserError("that run has no LoRA adapters. Runs of generation/lora.gin have")
-    name, revision = "TransformerEncoder.model_name", "TransformerEncoder.revision"
-    if then[revision] != now[revision]:
-        raise UserError(f"its adapters are for {then[name]} at {then[revision]}. Bind that {name} and {revision}")
-    lora.start_from(adapters)
-
-
-def require_same_experiment(
-    folder: RunFolder, checkpoint: Checkpoint, effective: settings.Settings, training: Training
-) -> None:
-    then, now = (name or "our DQNAgent" for name in (checkpoint.manifest["foreign_agent"], training.foreign_agent))
-    differences = [f"the agent: was {then}, now {now}"] if then != now else []
-    was_served, is_served = ("Server.max_episodes" in each for each in (checkpoint.manifest["settings"], effective))
-    if was_served != is_served:
-        command = "serve" if was_served else "train"
-        raise UserError(f"The run in {folder.path} was made by `dopamine-lm {command}`. Use that {TO_CONTINUE}")
-    differences = differences or settings.unsafe_differences(checkpoint.manifest["settings"], effective)
-    if differences:
-        listed = "\n  ".join([f"The run in {folder.path} was made with other settings:", *differences])
-        raise UserError(f"{listed}\nRestore them {TO_CONTINUE}")
-    if training.spec:
-        training.spec.require_same(EnvSpec(**checkpoint.manifest["environment"]), "The environment", "the saved run's")

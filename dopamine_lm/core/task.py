@@ -1,82 +1,155 @@
-"""A task ties an agent to one kind of problem: it gives the state's structure, its store, and the networks."""
+"""A task ties an agent to one kind of problem. It makes the network, the store, the memory and the policy.
 
+To add a kind, subclass `Task` in a package of your own, put `@register_task` on it, and import it before the run.
+"""
+
+import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-import numpy as np
-
-from dopamine_lm.acting.recorder import Recorder
-from dopamine_lm.core.memory import Memory
+from dopamine_lm.core.health import Check
+from dopamine_lm.core.memory import Cache, Memories, Memory, PrivateMemories, Recorder
 from dopamine_lm.core.policy import Policy
-from dopamine_lm.envs.time_step import TimeStep
-from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.networks.scaling import Auto, in_units
-from dopamine_lm.replay.stores import Stack, Store
-from dopamine_lm.text.cache import TextCache
-from dopamine_lm.text.states import offer_width
+from dopamine_lm.core.starting import EarlierRun, start_from_weights
+from dopamine_lm.core.watchers import Measure, ValueCheck
+from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.errors import UserError
+from dopamine_lm.learning.dormancy import dormant_share
+from dopamine_lm.learning.learner import Learner
+from dopamine_lm.learning.losses import Loss
+from dopamine_lm.networks.q_network import Layer, QNetwork
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.replay.stores import States, Store
+from dopamine_lm.runs.metrics import Metrics
+from dopamine_lm.utils.scope import building
+from dopamine_lm.utils.seeding import seeded
 
 
-class TaskSettings(NamedTuple):
-    """The parameters of DQNAgent that shape a task."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TaskSettings:
+    """The parameters of DQNAgent that shape a task, and the run's seed."""
 
-    encoder: Callable[..., Any] | None
-    head: Callable[..., Any]
-    memory: Any
+    encoder: Callable[..., Layer] | None  # None leaves the choice to the task
+    head: Callable[..., Layer]
+    loss: Callable[..., object]
+    memory: object  # the settings of a kind of memory, such as a RecurrentMemory, or None
     stack_size: int
     image_format: str | None
+    scale_rewards: bool
+    scale_observations: bool
+    batch_size: int
+    temperature: float
     jit_compile: bool
-    scale_rewards: bool = True
-    scale_observations: bool = True
+    seed: int
 
 
-@dataclasses.dataclass
-class Task:
-    spec: Any  # the environment's EnvSpec, or None where a language model writes
-    num_actions: int  # 0 where each step lists its own
-    stack_size: int
-    network: QNetwork  # the online network, whose frozen stage encodes the texts
-    new_network: Callable[[int], QNetwork]  # from a seed, without weights yet
-    new_store: Callable[[], Store]
-    new_memory: Callable[[], Memory]
-    supports: frozenset[str] = frozenset()  # which of DQNAgent's optional parts make sense here
-    caches: Sequence[TextCache] = ()
-    texts_of: Sequence[Callable[[TimeStep], Iterable[str]]] = ()  # for each cache, what a memory will ask of it
-    repeat_penalty: float | Auto = 0.0
-    activations: int = 0  # the numbers that a transition needs in an update, where its weights do not show them
-    encode_tensors: Callable[[Any], Any] | None = None  # what a memory does to arrays, for an exported graph
-    new_policy: Callable[..., Any] = Policy
-    new_recorder: Callable[..., Any] = Recorder
+class Task(abc.ABC):
+    """One kind of problem. A subclass has the four abstract methods, and overrides the rest only where it differs.
+
+    The three that it makes must agree: a memory's `stack` holds what the store keeps, and the store's batches are
+    what the network reads.
+    """
+
+    supports: frozenset[str] = frozenset()  # of DQNAgent's augmentation, novelty_bonus and longest_random_repeat
+    caches: Sequence[Cache] = ()  # of what the frozen part of the network has made of observations
+    checks: Sequence[Check] = ()  # of a run's health, beside the general ones
+    activations = 0  # the numbers that a transition needs in an update, where the weights do not show them
+    is_pretrained = False  # whether the policy is worth evaluating before any training
+    logs_samples = False  # whether its actions are Replies, which go to samples.jsonl
+    logs_transcripts = False  # whether TensorBoard gets an episode of each evaluation
+    uses_exploration = True  # if not, the policy samples by itself
+    pays_once = False  # whether only an episode's last step can have a reward
+    # If not, updates wait for the step. Then a step that fails leaves nothing behind, not even its actions.
+    updates_while_stepping = True
+
+    def __init__(self, spec: EnvSpec, settings: TaskSettings) -> None:
+        self.spec = spec
+        self.stored_spec: EnvSpec | None = spec  # what checkpoints hold of it
+        self.settings = settings
+        self.num_actions = spec.num_actions  # in replay; 0 where each state lists its own
+        self.stack_size = settings.stack_size  # the rows of replay that make a state
+        self.network = self.new_network()
+
+    @classmethod
+    @abc.abstractmethod
+    def accepts(cls, spec: EnvSpec, settings: TaskSettings) -> bool:
+        """Whether this kind is the one for these spaces and settings. The last to be registered is asked first."""
+
+    @abc.abstractmethod
+    def new_network(self) -> QNetwork:
+        """Makes the online network's layers from `settings.seed`. It is called once, and before the others."""
+
+    @abc.abstractmethod
+    def new_store(self) -> Store:
+        """Makes what keeps encoded observations for a replay, and makes batches of them."""
+
+    @abc.abstractmethod
+    def new_memory(self) -> Memory:
+        """Makes the memory of an episode that has not begun."""
+
+    def new_policy(self) -> Policy:
+        """Makes what turns memories into actions. It is called once."""
+        return Policy(self.network, self.new_store(), self.settings.jit_compile)
+
+    def new_recorder(self, replay: Replay, clip_rewards: bool, novelty_bonus: float = 0.0) -> Recorder:
+        """Makes what writes steps to this replay."""
+        return Recorder(replay, Memories(self.new_memory, self.caches), clip_rewards)
+
+    def new_measure(self, gamma: float, clip_rewards: bool) -> Measure:
+        """Makes what adds metrics to an evaluation, beside its returns."""
+        return ValueCheck(gamma, clip_rewards)
+
+    def require_loss(self, loss: Loss) -> None:
+        """Refuses a loss that would learn nothing here."""
+        return None
+
+    def start_from(self, earlier: EarlierRun, learns_values: bool) -> None:
+        """Gives the network what fits of another run's weights."""
+        start_from_weights(self.network, earlier, learns_values)
+
+    def metrics(self, learner: Learner, replay: Replay) -> Metrics:
+        """Returns its own metrics of an iteration."""
+        return {"dormant_units": dormant_share(learner, replay)}
 
     @functools.cached_property
-    def _store(self) -> Store:
-        return self.new_store()
+    def policy(self) -> Policy:
+        """The policy of the online network."""
+        return self.new_policy()
 
-    def batch(self, stacks: Sequence[Stack]) -> Any:
-        return self._store.batch(stacks)
+    def private_memories(self) -> Memories:
+        """Returns a keeper of memories for episodes that are not learned from."""
+        return PrivateMemories(self.new_memory, self.caches)
 
-    def example_states(self) -> Any:
-        return self.batch([[self._store.blank] * self.stack_size])
+    def example_states(self) -> States:
+        """Returns a batch of one blank state, as the network takes it."""
+        store = self.new_store()
+        states = store.batch([[store.blank] * self.stack_size])
+        return self.network.frozen_stage(states) if self.network.frozen_stage else states
 
-    def batch_masks(self, masks: Sequence[np.ndarray]) -> np.ndarray:
-        if self.num_actions:
-            return np.array(masks)
-        lengths = [len(mask) for mask in masks]
-        return np.arange(offer_width(lengths)) < np.array(lengths)[:, None]
 
-    def encode_texts(self, steps: Collection[TimeStep]) -> None:
-        """Encodes the new texts of several lanes in one batch, before their memories see them."""
-        for cache, texts_of in zip(self.caches, self.texts_of, strict=True):
-            cache.expect(text for step in steps for text in texts_of(step))
+class NoTask(UserError):
+    """No kind of task accepts the spaces and the settings."""
 
-    def penalties(self, states: Any) -> np.ndarray | float:
-        if not self.repeat_penalty:
-            return 0.0
-        return in_units(self.repeat_penalty, 0.1, self.network.scaling.rewards.unit) * states.tried[..., 1]
 
-    def truncated_texts(self, stack: Stack) -> int:
-        """Counts the texts of the newest observation that were too long for their encoder."""
-        if isinstance(stack[-1], Mapping):
-            return sum(self.truncated_texts([each]) for each in stack[-1].values())
-        return getattr(stack[-1], "truncated", 0)
+TASKS: list[type[Task]] = []
+Kind = TypeVar("Kind", bound=type[Task])
+
+
+def register_task(kind: Kind) -> Kind:
+    """A class decorator that offers a kind of task to every agent, ahead of those that were registered before."""
+    TASKS.insert(0, kind)
+    return kind
+
+
+def create_task(spec: EnvSpec, settings: TaskSettings) -> Task:
+    """Returns the first kind of task that accepts these, with its online network built."""
+    kind = next((kind for kind in TASKS if kind.accepts(spec, settings)), None)
+    if kind is None:
+        raise NoTask(f"No kind of task accepts DQNAgent.encoder and DQNAgent.memory with the spaces {spec}.")
+    with building(), seeded(settings.seed):  # a transformer loads here, and would draw from the caller's `random`
+        task = kind(spec, settings)
+        task.network.scaling.rewards.adapts = settings.scale_rewards
+        task.network.build(task.example_states())
+    return task

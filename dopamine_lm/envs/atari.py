@@ -101,7 +101,7 @@ class AtariLanes:
         self._lives[lane] = info["lives"][lane]
         return frames[lane, 0], {"lives": int(self._lives[lane])}
 
-    def step(self, actions: Sequence[int | None]) -> Iterator[StepResult]:
+    def step(self, actions: Sequence[object]) -> Iterator[StepResult]:
         """Yields an outcome for each action that is not None. The other lanes play a no-op."""
         frames, *outcomes, info = self._games.step(np.array([action or 0 for action in actions], np.int32))
         life_lost = (info["lives"] < self._lives) & self._terminal_on_life_loss

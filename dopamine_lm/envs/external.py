@@ -1,80 +1,18 @@
-"""Environments that we do not step: the user's own loop, and the clients of a server."""
-
-import dataclasses
-from collections.abc import Mapping
-from typing import Any
+"""An environment that we do not step, because the user's own loop, a server's clients or a data set do."""
 
 import gymnasium
-import numpy as np
-from gymnasium import spaces
-
-from dopamine_lm.config.parts import configurable
-from dopamine_lm.config.values import Positive, PositiveCount
-from dopamine_lm.errors import UserError, located
-
-_SPACES = ("Box", "Dict", "Discrete", "MultiBinary", "MultiDiscrete", "Text", "Tuple")
 
 
-class ExternalEnv(gymnasium.Env[Any, Any]):
+class ExternalEnv(gymnasium.Env):
     """Returns what the user has just handed over, so that a lane checks it as it does any environment."""
 
     def __init__(self, observation_space: gymnasium.Space, action_space: gymnasium.Space) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
-        self.outcome: Any = None
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.outcome: tuple = ()
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         return self.outcome
 
-    def step(self, action: int) -> Any:
+    def step(self, action: object) -> tuple:
         return self.outcome
-
-
-@configurable()
-@dataclasses.dataclass
-class Server:
-    """The spaces and limits of `dopamine-lm serve`.
-
-    Args:
-        observation_space: such as {'type': 'Box', 'shape': (4,)}. Without the two spaces, they are the environment's.
-        max_episodes: how many may be open at once.
-        episode_timeout: the seconds without a request after which an episode is cut.
-        max_text_length: the most characters of a text. Tokenizing a far longer one would keep all clients waiting.
-    """
-
-    observation_space: Mapping[str, Any] | None = None
-    action_space: Mapping[str, Any] | None = None
-    max_episodes: PositiveCount = 256
-    episode_timeout: Positive = 600.0
-    max_body_bytes: PositiveCount = 4_000_000
-    max_text_length: PositiveCount = 32_768
-
-    def declared_env(self) -> ExternalEnv | None:
-        if self.observation_space is None and self.action_space is None:
-            return None
-        with located("Server.observation_space"):
-            observation_space = space_of(self.observation_space)
-        with located("Server.action_space"):
-            return ExternalEnv(observation_space, space_of(self.action_space))
-
-
-def space_of(written: Any) -> gymnasium.Space:
-    """Takes a dict of a space's 'type' and the arguments of Gymnasium's class. A Box's bounds may be left out."""
-    if not isinstance(written, Mapping) or str(written.get("type")) not in _SPACES:
-        raise UserError(f"a space is a dict whose 'type' is one of {', '.join(_SPACES)}, and this is {written!r}")
-    arguments = dict(written)
-    kind = arguments.pop("type")
-    try:
-        if kind == "Box":
-            dtype = np.dtype(arguments.get("dtype", "float32"))
-            low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
-            bounds = {"low": low, "high": high} if dtype.kind != "b" else {"low": 0, "high": 1}
-            arguments |= {end: np.array(arguments.get(end, each), dtype)[()] for end, each in bounds.items()}
-        elif kind == "Dict":
-            arguments["spaces"] = {name: space_of(each) for name, each in dict(arguments["spaces"]).items()}
-        elif kind == "Tuple":
-            arguments["spaces"] = list(map(space_of, arguments["spaces"]))
-        return getattr(spaces, kind)(**arguments)
-    except UserError:
-        raise
-    except (TypeError, ValueError, KeyError, AssertionError, OverflowError) as error:
-        raise UserError(f"Gymnasium cannot make a {kind} of {written!r}: {error!r}") from None

@@ -2,20 +2,21 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Literal
 
 import gymnasium
 
 from dopamine_lm.config import user_code
 from dopamine_lm.config.parts import configurable
-from dopamine_lm.context import ContextValue
 from dopamine_lm.envs import atari
 from dopamine_lm.envs.minatar import FreshStickyAction
 from dopamine_lm.envs.spec import MULTI_AGENT_ADVICE
 from dopamine_lm.errors import Unbound, UserError, did_you_mean, import_extra, warn
 
-for_evaluation = ContextValue(False)
-for_video = ContextValue(False)
+Purpose = Literal["training", "evaluation", "video"]
+# What the environments that are being made are for. The user's create_environment_fn takes no arguments.
+purpose: ContextVar[Purpose] = ContextVar("purpose", default="training")
 
 _ATARI_KWARGS = tuple(inspect.signature(atari.AtariSettings).parameters)
 
@@ -44,7 +45,9 @@ def create_environment(
         user_code.import_module(module)
     _register_suite(env_id)
     rom = _rom(env_id, {*(kwargs or ()), *(eval_kwargs or ())}, bool(wrappers))
-    arguments = {**(kwargs or {}), **((eval_kwargs or {}) if for_evaluation.get() else {})}
+    arguments = dict(kwargs or {})
+    if purpose.get() != "training":
+        arguments.update(eval_kwargs or {})
     env = _make_atari(env_id, rom, arguments) if rom else _make_registered(env_id, arguments)
     if env_id.startswith("MinAtar/"):
         env = FreshStickyAction(env)
@@ -84,7 +87,7 @@ def _make_atari(env_id: str, rom: str, arguments: dict[str, Any]) -> gymnasium.E
     if registered := atari.gym_era_kwargs(env_id):
         arguments = {"sticky_actions": registered["repeat_action_probability"] > 0, **arguments}
     game = atari.AtariGame(rom, atari.AtariSettings(**arguments))
-    return atari.InColour(game) if for_video.get() else game
+    return atari.InColour(game) if purpose.get() == "video" else game
 
 
 def _make_registered(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:
@@ -95,7 +98,7 @@ def _make_registered(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:
             f"{env_id!r} is neither a Gymnasium id nor an Atari game."
             f"{did_you_mean(env_id, [*gymnasium.registry, *atari.games()])}{untrusted}"
         )
-    if for_video.get() and _can_render(env_id):
+    if purpose.get() == "video" and _can_render(env_id):
         arguments = {**arguments, "render_mode": "rgb_array"}
     try:
         # Gymnasium's checker rejects ordinary text, and our lanes check every step anyway.

@@ -1,19 +1,24 @@
-"""Describes an observation space as JSON, and turns an environment's observations into checked arrays and texts."""
+"""Describes an observation space as JSON, and checks and casts an environment's observations, rewards and flags."""
 
+import contextlib
 import math
-from typing import Any
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from gymnasium import spaces
 
 from dopamine_lm.errors import UserError
 
-# A float32 array, uint8 for images, a text, or a dict of those by entry name.
-Observation = np.ndarray | str | dict[str, Any]
+# From an environment, whatever its space holds. Once checked: a float32 array, uint8 for images, a text, or a dict of
+# those by entry name. Once a memory has encoded it: whatever that task's store holds.
+Observation: TypeAlias = Any
 # Its "kind" is array, one_hot, text, joined (a Dict or Tuple of vectors, made one vector) or entries (any other Dict
 # or Tuple). A checkpoint holds it, so that a policy needs no environment.
 Layout = dict[str, Any]
 
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 SMALLEST_SCREEN = 36  # the side that the Nature CNN's three convolutions reduce to one pixel
 _SMALLEST_GRID = 5  # a smaller board gains nothing from a convolution
 
@@ -84,19 +89,61 @@ def blank_observation(layout: Layout) -> Observation:
     return "" if layout["kind"] == "text" else np.zeros(shape_of(layout), layout.get("dtype", "float32"))
 
 
-def converted(layout: Layout, raw: Any) -> Any:
-    """Returns our own copy of an observation, cast and checked."""
+def checked_observation(layout: Layout, raw: Observation) -> Observation:
+    """Returns our own copy of an observation, cast to its layout."""
+    try:
+        return _converted(layout, raw)
+    except UserError:
+        raise
+    except (TypeError, ValueError, LookupError, OverflowError) as error:
+        raise UserError(f"the observation does not fit the observation space ({error!r})") from None
+
+
+def checked_reward(raw: object) -> float:
+    """Returns a reward as a float that float32 can hold."""
+    try:
+        reward = raw if type(raw) is float else float(np.asarray(raw).item())
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(f"the reward should be one number that a float can hold, and is {reprlib.repr(raw)}") from None
+    if not abs(reward) <= LARGEST_FLOAT32:
+        raise UserError(f"the reward is {'NaN' if math.isnan(reward) else reward}")
+    return reward
+
+
+def checked_flag(name: str, raw: object) -> bool:
+    """Returns a flag such as `terminated` as a bool. None counts as false."""
+    if type(raw) is bool or raw is None:
+        return bool(raw)
+    with contextlib.suppress(TypeError, ValueError):
+        value = np.asarray(raw).item()
+        if isinstance(value, int | float) and value == value:
+            return bool(value)
+    raise UserError(f"{name} should be True or False, and is {reprlib.repr(raw)}")
+
+
+def logged_info(info: Mapping[str, object], keys: Sequence[str]) -> dict[str, float]:
+    """Picks the numbers that `Runner.log_info_keys` asks for out of an episode's last info."""
+    try:
+        return {key: float(cast(float, info[key])) for key in keys if key in info}
+    except (TypeError, ValueError, OverflowError):
+        found = {key: info.get(key) for key in keys}
+        raise UserError(
+            f"Runner.log_info_keys needs numbers or booleans, and the episode ended with {found}."
+        ) from None
+
+
+def _converted(layout: Layout, raw: Observation) -> Observation:
     match layout["kind"]:
         case "array":
             return _array(layout, raw)
         case "one_hot":
             return _one_hot(layout, raw)
         case "joined":
-            return np.concatenate([converted(part, raw[key]).ravel() for key, part in layout["parts"]])
+            return np.concatenate([_converted(part, raw[key]).ravel() for key, part in layout["parts"]])
         case "entries":
             entries: dict[str, Any] = {}
             for key, part in layout["parts"]:
-                inner = converted(part, raw[key])
+                inner = _converted(part, raw[key])
                 entries |= {f"{key}/{n}": v for n, v in inner.items()} if type(inner) is dict else {str(key): inner}
             return entries
     if not isinstance(raw, str):
@@ -143,11 +190,11 @@ def _array(layout: Layout, raw: Any) -> np.ndarray:
         return array
     if np.count_nonzero(np.isfinite(array)) < array.size:  # faster than .all()
         raise UserError("the observation holds NaN or infinity")
-    cast = array.astype(layout["dtype"], copy=False)
-    if "bounds" in layout and (cast != array).any():
+    as_stored = array.astype(layout["dtype"], copy=False)
+    if "bounds" in layout and (as_stored != array).any():
         space = f"Box({layout['bounds'][0]}, {layout['bounds'][1]}, {array.shape}, uint8)"
         raise UserError(
-            f"the observation holds {array[cast != array][0]:g}, which its space, {space}, cannot hold. "
+            f"the observation holds {array[as_stored != array][0]:g}, which its space, {space}, cannot hold. "
             "Give the space a float dtype, or return whole numbers"
         )
-    return cast
+    return as_stored

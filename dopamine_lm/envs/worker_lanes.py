@@ -7,7 +7,9 @@ from typing import Any
 
 import gymnasium
 
-from dopamine_lm.envs.factory import for_evaluation
+from dopamine_lm.context import set_to
+from dopamine_lm.envs.actions import plain
+from dopamine_lm.envs.factory import Purpose, purpose
 from dopamine_lm.envs.lanes import Episode, Lanes
 from dopamine_lm.envs.spec import EnvSpec, env_name, stored_spec
 from dopamine_lm.envs.time_step import TimeStep
@@ -22,15 +24,21 @@ class WorkerLanes(Lanes):
     """This process keeps one environment, for its spaces, and each episode's seed and actions."""
 
     def __init__(
-        self, workers: list[Worker], create_env: Callable[[], Any], count: int, max_steps: int, writes_actions: bool
+        self,
+        workers: list[Worker],
+        create_env: Callable[[], gymnasium.Env],
+        count: int,
+        max_steps_per_episode: int,
+        first: gymnasium.Env | None = None,
+        spec: EnvSpec | None = None,
     ) -> None:
-        super().__init__(create_env, 1, max_steps, writes_actions)
+        super().__init__(create_env, 1, max_steps_per_episode, first, spec)
         self.episodes = [Episode(seed=0) for _ in range(count)]
         self._shares = dict(zip(workers, shares(count, len(workers)), strict=False))
-        self._is_evaluation = for_evaluation.get()  # which also tells a worker's two sets of lanes apart
+        self._purpose = purpose.get()  # which also tells a worker's two sets of lanes apart
         # The program may have registered the environment itself.
         shipment = Shipment((create_env, gymnasium.registry.get(env_name(self.env))), "The environment")
-        self._recipe = (shipment, run_seed.get(), self.spec, max_steps, writes_actions)
+        self._recipe = (shipment, run_seed.get(), self.spec, max_steps_per_episode)
         self._ask(_build, {worker: (share, *self._recipe) for worker, share in self._shares.items()})
         for worker in self._shares:
             worker.rebuilders.append(functools.partial(self._rebuild, worker))
@@ -46,9 +54,9 @@ class WorkerLanes(Lanes):
         return firsts
 
     def step(self, actions: Sequence[Any]) -> dict[int, TimeStep]:
-        steps = self._each(_step, {lane: _plain(action) for lane, action in enumerate(actions) if action is not None})
+        steps = self._each(_step, {lane: plain(action) for lane, action in enumerate(actions) if action is not None})
         for lane, step in steps.items():
-            self.episodes[lane].actions.append(actions[lane])
+            self.episodes[lane].actions.append(plain(actions[lane]))
             self.episodes[lane].score += step.reward
         self.newest |= steps
         self.steps += len(steps)
@@ -76,7 +84,7 @@ class WorkerLanes(Lanes):
 
     def _ask(self, function: Callable[..., Any], arguments: Mapping[Worker, tuple[Any, ...]]) -> dict[Worker, Any]:
         for worker, own in arguments.items():
-            worker.start(function, self._is_evaluation, *own)
+            worker.start(function, self._purpose, *own)
         return {worker: worker.finish(self._doing(worker)) for worker in arguments}
 
     def _doing(self, worker: Worker) -> str:
@@ -87,10 +95,7 @@ class WorkerLanes(Lanes):
         share = self._shares[worker]
         self._ask(_build, {worker: (share, *self._recipe)})
         playing = [lane for lane in share if lane in self.newest and not self.newest[lane].last]
-        episodes = {
-            lane - share.start: Episode(self.episodes[lane].seed, list(map(_plain, self.episodes[lane].actions)))
-            for lane in playing
-        }
+        episodes = {lane - share.start: self.episodes[lane] for lane in playing}
         if self._ask(_play_again, {worker: (episodes,)})[worker] != [self.newest[i].fingerprint() for i in playing]:
             raise EnvironmentCrash(
                 f"{worker.name} died while {self._doing(worker)}. Their episodes cannot be replayed, because the seed "
@@ -101,7 +106,9 @@ class WorkerLanes(Lanes):
 class _ReportingLanes(Lanes):
     """A worker's lanes. They report each call of an environment, because the time limit is for one call."""
 
-    def __init__(self, host: Host, create_env: Callable[[], Any], *settings: Any) -> None:
+    def __init__(
+        self, host: Host, create_env: Callable[[], gymnasium.Env], count: int, max_steps: int, spec: EnvSpec
+    ) -> None:
         self._host = host
 
         def create_and_report() -> Any:
@@ -109,7 +116,7 @@ class _ReportingLanes(Lanes):
             host.report_progress()
             return env
 
-        super().__init__(create_and_report, *settings)
+        super().__init__(create_and_report, count, max_steps, spec=spec)
 
     def close(self) -> None:
         self._closables = self._reporting(self._closables)  # type: ignore[assignment]  # they are only iterated
@@ -126,35 +133,33 @@ class _ReportingLanes(Lanes):
             self._host.report_progress()
 
 
-def _plain(action: Any) -> Any:
-    return str(action) if isinstance(action, str) else action  # a Reply's class would import TensorFlow there
-
-
-def _build(host: Host, key: bool, share: range, shipment: Shipment, seed: int, spec: EnvSpec, *settings: Any) -> None:
+def _build(
+    host: Host, key: Purpose, share: range, shipment: Shipment, seed: int, spec: EnvSpec, max_steps: int
+) -> None:
     create_env, registration = shipment.unpack()
     if registration:
         gymnasium.registry.setdefault(registration.id, registration)
-    with shipment.building(), for_evaluation.set_to(key), stored_spec.set_to(spec), seeded(seed):
-        host.objects[key] = _ReportingLanes(host, create_env, len(share), *settings)
+    with shipment.building(), set_to(purpose, key), set_to(stored_spec, spec), seeded(seed):
+        host.objects[key] = _ReportingLanes(host, create_env, len(share), max_steps, spec)
     host.objects[key].first_lane = share.start
 
 
-def _reset(host: Host, key: bool, steps: int, seeds: dict[int, int]) -> dict[int, TimeStep]:
+def _reset(host: Host, key: Purpose, steps: int, seeds: dict[int, int]) -> dict[int, TimeStep]:
     host.objects[key].steps = steps
     return host.objects[key].reset_each(seeds)
 
 
-def _step(host: Host, key: bool, steps: int, actions: dict[int, Any]) -> dict[int, TimeStep]:
+def _step(host: Host, key: Purpose, steps: int, actions: dict[int, Any]) -> dict[int, TimeStep]:
     lanes = host.objects[key]
     lanes.steps = steps + lanes.first_lane
     return lanes.step([actions.get(lane) for lane in range(len(lanes))])
 
 
-def _play_again(host: Host, key: bool, episodes: dict[int, Episode]) -> list[str] | None:
+def _play_again(host: Host, key: Purpose, episodes: dict[int, Episode]) -> list[str] | None:
     lanes = host.objects[key]
     return [lanes.newest[lane].fingerprint() for lane in episodes] if lanes.play_again(episodes) else None
 
 
-def _close(host: Host, key: bool) -> None:
+def _close(host: Host, key: Purpose) -> None:
     if key in host.objects:
         host.objects.pop(key).close()

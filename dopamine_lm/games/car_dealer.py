@@ -6,8 +6,9 @@ from typing import Any, Literal
 import gymnasium
 
 from dopamine_lm.config.values import checked
+from dopamine_lm.envs.spec import text_space
 from dopamine_lm.games.car_buyer import BRANDS, FEATURES, TYPES, Buyer, prices
-from dopamine_lm.games.common import Start, Step, mentions, pick, text_space
+from dopamine_lm.games.common import Start, Step, mentions, pick
 from dopamine_lm.games.partner import Partner, PartnerChat, checked_partner
 
 Reward = Literal["share", "price"]

@@ -6,8 +6,9 @@ import gymnasium
 import numpy as np
 
 from dopamine_lm.config.values import checked
+from dopamine_lm.envs.spec import text_space
 from dopamine_lm.errors import import_extra
-from dopamine_lm.games.common import Info, Start, Step, pick, require_offered, text_space
+from dopamine_lm.games.common import Info, Start, Step, pick, require_offered
 from dopamine_lm.games.stockfish import Stockfish
 
 Pieces = Literal["Q", "R", "QR", "RR"]

@@ -1,11 +1,9 @@
 """Types and helpers shared by the text games."""
 
 import re
-import string
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, TypeVar
 
-import gymnasium
 import numpy as np
 
 Split = Literal["train", "dev", "test"]
@@ -14,10 +12,6 @@ Start = tuple[str, Info]
 Step = tuple[str, float, bool, bool, Info]
 
 T = TypeVar("T")
-
-
-def text_space() -> gymnasium.spaces.Text:
-    return gymnasium.spaces.Text(100_000, min_length=0, charset=string.printable)
 
 
 def pick(options: Sequence[T], seed: int | None, rng: np.random.Generator) -> T:

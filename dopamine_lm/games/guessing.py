@@ -4,7 +4,8 @@ from typing import Any, Protocol
 
 import gymnasium
 
-from dopamine_lm.games.common import Start, Step, pick, text_space, words
+from dopamine_lm.envs.spec import text_space
+from dopamine_lm.games.common import Start, Step, pick, words
 from dopamine_lm.games.partner import Partner, PartnerChat, checked_partner
 
 _TURNS = 20

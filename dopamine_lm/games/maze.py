@@ -4,7 +4,8 @@ from typing import Any
 
 import gymnasium
 
-from dopamine_lm.games.common import Start, Step, pick, text_space
+from dopamine_lm.envs.spec import text_space
+from dopamine_lm.games.common import Start, Step, pick
 
 Cell = tuple[int, int]  # row, column
 

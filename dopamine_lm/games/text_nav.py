@@ -6,7 +6,8 @@ from typing import Any
 
 import gymnasium
 
-from dopamine_lm.games.common import Info, Start, Step, pick, require_offered, text_space
+from dopamine_lm.envs.spec import text_space
+from dopamine_lm.games.common import Info, Start, Step, pick, require_offered
 
 _TASK = "Put the stale food from the table in the living room into the fridge in the kitchen, and close the fridge."
 _EXITS = {

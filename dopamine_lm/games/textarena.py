@@ -10,8 +10,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from dopamine_lm.envs.spec import text_space
 from dopamine_lm.errors import UserError, did_you_mean, import_extra, warn
-from dopamine_lm.games.common import Start, Step, text_space
+from dopamine_lm.games.common import Start, Step
 from dopamine_lm.utils.seeding import seeded
 
 _PARSING_ERRORS = (ValueError, LookupError, ArithmeticError, TypeError, AttributeError, AssertionError, NameError)

@@ -9,8 +9,9 @@ from typing import Any
 import gymnasium
 
 from dopamine_lm.config.values import PositiveCount, checked
+from dopamine_lm.envs.spec import text_space
 from dopamine_lm.errors import UserError, import_extra
-from dopamine_lm.games.common import Info, Split, Start, Step, pick, text_space
+from dopamine_lm.games.common import Info, Split, Start, Step, pick
 from dopamine_lm.games.textworld_files import GeneratedGames, find_games
 
 _END_OF_LOGO = re.compile(r".*\\\$\$\$\$\$\$\$ *\n", re.DOTALL)

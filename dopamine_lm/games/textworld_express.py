@@ -8,8 +8,9 @@ from typing import Any
 import gymnasium
 
 from dopamine_lm.config.values import PositiveCount, checked
+from dopamine_lm.envs.spec import text_space
 from dopamine_lm.errors import UserError, import_extra
-from dopamine_lm.games.common import Info, Split, Start, Step, pick, text_space
+from dopamine_lm.games.common import Info, Split, Start, Step, pick
 
 
 class TextWorldExpress(gymnasium.Env[str, str]):

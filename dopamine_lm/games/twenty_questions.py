@@ -6,8 +6,9 @@ from typing import Any
 
 import gymnasium
 
+from dopamine_lm.envs.spec import text_space
 from dopamine_lm.errors import UserError
-from dopamine_lm.games.common import Start, Step, pick, require_offered, text_space
+from dopamine_lm.games.common import Start, Step, pick, require_offered
 from dopamine_lm.utils.tables import read_table
 
 _TURNS = 20

@@ -7,8 +7,9 @@ from typing import Any
 
 import gymnasium
 
+from dopamine_lm.envs.spec import text_space
 from dopamine_lm.errors import UserError, import_extra
-from dopamine_lm.games.common import Start, Step, pick, require_offered, text_space
+from dopamine_lm.games.common import Start, Step, pick, require_offered
 from dopamine_lm.utils.text_files import read_text
 
 _LETTERS, TRIES = 5, 6

@@ -5,7 +5,8 @@ from typing import Any
 
 import gymnasium
 
-from dopamine_lm.games.common import Start, Step, pick, text_space, words
+from dopamine_lm.envs.spec import text_space
+from dopamine_lm.games.common import Start, Step, pick, words
 from dopamine_lm.games.maze import MOVES, Maze
 from dopamine_lm.games.text_nav import TextNav
 from dopamine_lm.games.wordle import TRIES, Wordle

@@ -5,9 +5,10 @@ from typing import Any
 import gymnasium
 
 from dopamine_lm.config.values import checked
+from dopamine_lm.envs.spec import text_space
 from dopamine_lm.errors import UserError, import_extra
 from dopamine_lm.games.chess_endgame import OR_RANDOM, Opponent, Pieces, is_over, random_endgame, random_move
-from dopamine_lm.games.common import Start, Step, text_space
+from dopamine_lm.games.common import Start, Step
 from dopamine_lm.games.stockfish import Stockfish
 
 _LONGEST_MOVE = 10  # characters

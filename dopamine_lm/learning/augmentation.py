@@ -1,13 +1,20 @@
 """Image augmentation, applied to a batch before the loss is computed."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Count, Fraction
-from dopamine_lm.learning.objective import Sample
 from dopamine_lm.networks.noise import fold_in
+from dopamine_lm.replay.batches import Sample
+
+
+class Augmentation(Protocol):
+    """Changes images at random, before a loss sees them."""
+
+    def augment(self, states: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        """Maps uint8 [batch, stack, height, width, ...] to the same."""
 
 
 @configurable()
@@ -37,7 +44,7 @@ class RandomShift:
         return tf.cast(tf.clip_by_value(brighter + 0.5, 0, 255), tf.uint8)
 
 
-def augmented(sample: Sample, augmentation: RandomShift, seed: tf.Tensor) -> Sample:
+def augmented(sample: Sample, augmentation: Augmentation, seed: tf.Tensor) -> Sample:
     """Augments every uint8 entry of the sample's states, each state on its own."""
 
     def each_image(states: Any, stream: int, batch_axes: int = 1) -> Any:

@@ -10,7 +10,7 @@ from dopamine_lm.config.values import NonNegative, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.learner import Learner
 from dopamine_lm.learning.reinitialization import Reinitializer
-from dopamine_lm.networks.q_network import QNetwork, is_built_in
+from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.units import Units, watching
 from dopamine_lm.replay.buffer import Replay
 
@@ -32,7 +32,7 @@ class ReDo:
 
     def begin_training(self, learner: Learner, replay: Replay) -> None:
         self._replay, self._weights = replay, Reinitializer(learner)
-        if not any(units.readers for units in _units(learner.online, [replay.blank_states()])):
+        if not any(units.readers for units in _units(learner.online, [learner.online.example_states])):
             raise UserError("ReDo finds no ReLU layer of ours in this network. Set QHead.hidden_sizes, for one.")
 
     def after_updates(self, learner: Learner, previous_step: int, step: int) -> None:
@@ -75,8 +75,7 @@ def _units(network: QNetwork, batches: Any) -> list[Units]:
             network(tf.nest.map_structure(tf.constant, states))
             if not watched:
                 break
-    feeds_head = is_built_in(network.encoder) and not (network.core or network.combiner)
-    last = getattr(network.encoder, "output_layer", None) if feeds_head else None
+    last = None if network.middle else getattr(network.encoder, "output_layer", None)
     head = getattr(network.head, "input_layers", ())
     return [units._replace(readers=head) if units.incoming[0] is last else units for units in watched.values()]
 

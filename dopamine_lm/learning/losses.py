@@ -1,13 +1,16 @@
 """The losses of the DQN family. B is the batch, A the actions, K the atoms or quantiles."""
 
 import dataclasses
-from typing import Any, Protocol
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol, cast
 
+import keras
 import tensorflow as tf
 
-from dopamine_lm.config.parts import configurable
+from dopamine_lm.config.parts import configurable, instance
 from dopamine_lm.config.settings import report_ignored
-from dopamine_lm.config.values import Fraction, Positive
+from dopamine_lm.config.values import Fraction, Positive, PositiveCount, checked
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.loss_math import (
     gaussian_histogram,
@@ -23,8 +26,7 @@ from dopamine_lm.networks.distributions import Categorical, HLGauss, ImplicitQua
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.scaling import Auto, in_units
-from dopamine_lm.offline.implicit import ImplicitHead
-from dopamine_lm.replay.batches import Batch
+from dopamine_lm.replay.batches import Batch, Sample
 
 LossOutput = tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]
 
@@ -48,8 +50,16 @@ class Loss(Protocol):
         """
 
 
+class UnitlessLoss:
+    """The base of our losses. They measure their errors in reward units, so their gradients need no gain."""
+
+    is_unitless = True
+    has_variables = False  # a subclass with layers of its own sets this, so that they are built before the optimizer
+    compares_actions = True  # so it would learn nothing where a state has one action
+
+
 @configurable()
-class QLearningLoss:
+class QLearningLoss(UnitlessLoss):
     """Regresses on the greedy next action: by Huber loss, quantile Huber loss or cross-entropy, as the head needs.
 
     Args:
@@ -85,7 +95,7 @@ class QLearningLoss:
 
 @configurable()
 @dataclasses.dataclass(eq=False)
-class MunchausenLoss:
+class MunchausenLoss(UnitlessLoss):
     """Soft Q-learning that adds the taken action's log-probability to the reward (Vieillard et al. 2020).
 
     Args:
@@ -121,7 +131,7 @@ class MunchausenLoss:
 
 
 @configurable()
-class SoftQLoss:
+class SoftQLoss(UnitlessLoss):
     """Regresses on the value of the best policy that pays 1 / beta for each nat of KL to a prior (Fox et al. 2016).
 
     The prior is the language model's in generation, and elsewhere uniform over the allowed actions. A `beta` of
@@ -144,6 +154,49 @@ class SoftQLoss:
         return _output(now, regression(now, targets, batch, self.huber_delta), batch)
 
 
+def make_loss(loss: Callable[..., object], setting: str) -> Loss:
+    """Returns the loss that a setting names: a function as it is, and a class's instance."""
+    made = loss if inspect.isfunction(loss) else instance(loss, setting, "__call__")
+    parameters = list(inspect.signature(_function_of(made)).parameters)
+    if bool(window_length_of(made)) != ("window" in parameters[4:]) and "kwargs" not in parameters:
+        raise UserError(f"{type(made).__name__} needs both a `window_length` and a parameter `window`, or neither.")
+    return made
+
+
+def window_length_of(loss: Loss) -> int | None:
+    """Returns how many steps after each state the loss reads, if it reads a window."""
+    return checked("A loss's window_length", PositiveCount | None, getattr(loss, "window_length", None))
+
+
+def call_loss(
+    loss: Loss, online: QNetwork, target: QNetwork | None, sample: Sample, seed: tf.Tensor, step: tf.Tensor
+) -> LossOutput:
+    """Calls a loss with the arguments that it asks for, and checks what it returns."""
+    function = _function_of(loss)
+    optional = {}
+    if "step" in list(inspect.signature(function).parameters)[4:]:
+        optional["step"] = step
+    if sample.window:
+        optional["window"] = sample.window
+    output = function(online, target if getattr(loss, "needs_target", True) else None, sample.batch, seed, **optional)
+    match output:
+        case (total, errors, dict() as metrics) if (
+            getattr(total, "shape", None) == ()
+            and getattr(errors, "shape", None) == sample.batch.actions.shape
+            and all(tf.convert_to_tensor(metric).shape == () for metric in metrics.values())
+        ):
+            return tf.cast(total, tf.float32), tf.cast(errors, tf.float32), metrics
+    raise UserError(
+        f"DQNAgent.loss must return a scalar loss, each transition's error and a dict of scalars, not {output}."
+    )
+
+
+def _function_of(loss: Loss) -> Callable[..., object]:
+    """Keras's own `__call__` takes only tensors by position, so a plain layer is called by its `call`."""
+    is_plain_layer = isinstance(loss, keras.layers.Layer) and type(loss).__call__ is keras.layers.Layer.__call__
+    return cast(keras.layers.Layer, loss).call if is_plain_layer else loss
+
+
 def require_plain_values(loss: Any, head: Any) -> None:
     if (distribution := _distribution(loss, head)) is not None:
         raise UserError(
@@ -164,8 +217,9 @@ def weighted(errors: tf.Tensor, taken: tf.Tensor, batch: Batch) -> LossOutput:
 
 
 def _distribution(loss: Any, head: Any) -> Any:
-    if isinstance(head, ImplicitHead):
-        raise UserError(f"{type(loss).__name__} cannot train an ImplicitHead. Set DQNAgent.loss = @ImplicitQLoss.")
+    if own_loss := getattr(head, "trained_by", None):
+        names = f"{type(loss).__name__} cannot train an {type(head).__name__}"
+        raise UserError(f"{names}. Set DQNAgent.loss = @{own_loss}.")
     return getattr(head, "distribution", None)
 
 

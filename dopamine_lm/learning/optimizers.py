@@ -1,12 +1,16 @@
-"""Keras's optimizers under gin names. The arguments are spelled out so that a misspelt one is an error."""
+"""Keras's optimizers under gin names, and schedules for their rates.
 
-from typing import Any
+The arguments are spelled out so that a misspelt one is an error.
+"""
+
+import math
+from typing import Any, Protocol
 
 import keras
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.settings import report_ignored
-from dopamine_lm.config.values import Decay, Fraction, NonNegative, Positive, PositiveCount
+from dopamine_lm.config.values import Count, Decay, Fraction, NonNegative, Positive, PositiveCount
 from dopamine_lm.errors import UserError
 
 
@@ -99,6 +103,8 @@ class _RMSprop(keras.optimizers.RMSprop):
 
 def require_honoured(optimizer: keras.optimizers.Optimizer) -> None:
     """Refuses the options that take effect only in Keras's `fit`."""
+    if not isinstance(optimizer.learning_rate, keras.Variable):
+        raise UserError("Give the optimizer a number as its rate, and use DQNAgent.learning_rate_schedule.")
     if getattr(optimizer, "use_ema", False) and not optimizer.ema_overwrite_frequency:
         raise UserError("The optimizer's use_ema does nothing without ema_overwrite_frequency. Set both, or neither.")
     if getattr(optimizer, "loss_scale_factor", None) or isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
@@ -112,3 +118,37 @@ def _keras_optimizer(kind: type, arguments: dict[str, object]) -> keras.optimize
         return kind(**arguments)
     except ValueError as error:  # such as two kinds of clipping at once
         raise UserError(f"{kind.__name__.lstrip('_')}: {error}") from None
+
+
+class RateSchedule(Protocol):
+    """Changes the learning rate over a run."""
+
+    def factor(self, step: int) -> float:
+        """Returns the factor on the optimizer's rate, at this count of agent steps."""
+
+
+@configurable()
+class LinearDecay:
+    """Falls from 1 to `final_factor` over `period` agent steps, and stays there."""
+
+    def __init__(self, period: PositiveCount = 100_000, final_factor: Fraction = 0.05) -> None:
+        self._period, self._final_factor = period, final_factor
+
+    def factor(self, step: int) -> float:
+        return 1.0 - (1.0 - self._final_factor) * min(1.0, step / self._period)
+
+
+@configurable()
+class CosineDecay:
+    """Rises from 0 to 1 by step `warm_up`, then falls along half a cosine to `final_factor` at step `period`."""
+
+    def __init__(self, period: PositiveCount = 100_000, final_factor: Fraction = 0.05, warm_up: Count = 0) -> None:
+        if warm_up >= period:
+            raise UserError(f"CosineDecay.warm_up, {warm_up}, must be below its period, {period}.")
+        self._period, self._final_factor, self._warm_up = period, final_factor, warm_up
+
+    def factor(self, step: int) -> float:
+        if step < self._warm_up:
+            return step / self._warm_up
+        progress = min(1.0, (step - self._warm_up) / (self._period - self._warm_up))
+        return self._final_factor + (1.0 - self._final_factor) * (1.0 + math.cos(math.pi * progress)) / 2

@@ -11,7 +11,7 @@ from dopamine_lm.config.values import Fraction, Positive
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.learner import Learner
 from dopamine_lm.learning.loss_math import greedy_actions, select
-from dopamine_lm.learning.losses import LossOutput, regression, require_mean_values, weighted
+from dopamine_lm.learning.losses import LossOutput, UnitlessLoss, regression, require_mean_values, weighted
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.replay.batches import Batch
@@ -21,7 +21,7 @@ from dopamine_lm.utils.compiled import Compiled
 
 
 @configurable()
-class QLambdaLoss:
+class QLambdaLoss(UnitlessLoss):
     """Regresses on λ-returns, which the online network makes once for each rollout, before it trains on it.
 
     Args:

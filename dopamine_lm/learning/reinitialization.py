@@ -11,6 +11,8 @@ from dopamine_lm.learning.learner import Learner
 class Reinitializer:
     """Make it before training. New weights are the first ones in a new order, which needs no layer's initializer."""
 
+    hides_variables = True  # they are the optimizer's, which the run saves
+
     def __init__(self, learner: Learner) -> None:
         if getattr(learner.optimizer, "use_ema", False):
             raise UserError("The optimizer's use_ema would bring back the weights that a hook replaces. Turn it off.")

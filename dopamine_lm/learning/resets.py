@@ -47,7 +47,7 @@ class ShrinkAndPerturb:
     def _reset_weights(self, learner: Learner, rng: np.random.Generator) -> None:
         online = learner.online
         target = learner.target
-        heads = set(map(id, variables_of([online.head, getattr(learner.objective.loss, "head", None)])))
+        heads = set(map(id, variables_of([online.head, getattr(learner.loss, "head", None)])))
         copies = {id(each): target.variables[name] for name, each in online.variables.items()} if target else {}
         for variable in learner.trainable:
             new = self._weights.draw(variable, rng)

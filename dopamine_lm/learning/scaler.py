@@ -59,7 +59,7 @@ class Scaler:
 
     @property
     def _follows_rewards(self) -> bool:
-        return self._scaling.rewards.adapts and self._learner.objective.learns_values
+        return self._scaling.rewards.adapts and self._learner.learns_values
 
     def _is_urgent(self, rows: range) -> bool:
         """One update on a reward of a thousand units would leave Adam's steps tiny for thousands more."""

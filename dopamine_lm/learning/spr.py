@@ -1,20 +1,18 @@
 """Self-predictive representations (Schwarzer et al. 2021), in the form that BBF uses (Schwarzer et al. 2023)."""
 
-import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
 
-from dopamine_lm.config.parts import configurable, instance
+from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.learning.losses import LossOutput, QLearningLoss
-from dopamine_lm.learning.objective import Objective, Sample
+from dopamine_lm.learning.losses import LossOutput, QLearningLoss, call_loss, make_loss, window_length_of
 from dopamine_lm.networks.encoders import flattened, renormalized
 from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.replay.batches import Batch, Window
+from dopamine_lm.replay.batches import Batch, Sample, Window
 
 
 @configurable()
@@ -27,13 +25,15 @@ class SPRLoss:
     """
 
     has_variables = True
+    compares_actions = True
 
     def __init__(
         self, loss: Callable[..., Any] = QLearningLoss, weight: Positive = 5.0, steps: PositiveCount = 5
     ) -> None:
-        self.loss = loss if inspect.isfunction(loss) else instance(loss, "SPRLoss.loss", "__call__")
-        self._objective, self._weight, self.window_length = Objective(self.loss), weight, steps
-        if self._objective.window_length:
+        self.loss = make_loss(loss, "SPRLoss.loss")
+        self.window_length = steps
+        self._weight = weight
+        if window_length_of(self.loss):
             raise UserError(f"SPRLoss.loss cannot be {type(self.loss).__name__}, which reads a window of its own.")
         self.transition_model, self.head = _TransitionModel(), _Predictor()
 
@@ -47,12 +47,12 @@ class SPRLoss:
         self, online: QNetwork, target: QNetwork | None, batch: Batch, seed: tf.Tensor, window: Window, step: tf.Tensor
     ) -> LossOutput:
         watched = _Watched(online, batch.observations)
-        loss, errors, metrics = self._objective(watched, target, Sample(batch), seed, step)
+        loss, errors, metrics = call_loss(self.loss, cast(QNetwork, watched), target, Sample(batch), seed, step)
         features = online(batch.observations, training=True).features if watched.features is None else watched.features
-        if online.combiner or not tf.is_tensor(features):
+        if not online.has_one_shape or not tf.is_tensor(features):
             raise UserError("SPRLoss needs numbered actions, and no TextMemory or language model.")
 
-        encoder = None if online.core else online.encoder
+        encoder = None if online.middle else online.encoder
         latents = tf.reshape(features, [-1, *getattr(encoder, "map_shape", features.shape[1:])])
         predicted = []
         for actions in tf.unstack(tf.one_hot(window.actions, batch.action_mask.shape[1])):

@@ -1,67 +1,48 @@
-"""The language model that a run tunes, which stays frozen as the prior, and the state before each of its tokens."""
-
-import functools
-import os
-from typing import Any, NamedTuple
+"""The language model that a run tunes, which stays frozen as the prior."""
 
 import numpy as np
 
 from dopamine_lm.errors import UserError, WarnOnce
-from dopamine_lm.lm.backbone import open_backbone, require_layers
+from dopamine_lm.lm.backbone import Backbone
 from dopamine_lm.lm.chats import Prompt, as_text
 from dopamine_lm.lm.decoders import decoder_of
-from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.footprint import Update
 from dopamine_lm.lm.lengths import Limit
-from dopamine_lm.lm.recorded import recorded_model
 from dopamine_lm.lm.truncation import configured_truncation
 
 
-class Prefix(NamedTuple):
-    """The state before a token. T is the limit of new tokens, and K the count of candidates."""
-
-    completion: Any  # [..., T] token ids so far, padded on the right
-    candidates: Any  # [..., K] token ids
-    log_prior: Any  # [..., K], normalized over the candidates
-    context: Any  # the model's newest state and the mean of its states; or for trainable layers, the prompt's ids
-
-
 class LanguageModel:
-    """Takes TransformerEncoder's parameters. `max_length` bounds a prompt, with its completion in a causal model.
+    """Fits prompts to a backbone, with room for `new_tokens` after them in a causal model."""
 
-    Args:
-        update: the sizes of the run's updates, if they pass through the model. Its texts must fit in those too.
-    """
+    hides_variables = True  # from a layer that holds it: they never change
 
-    def __init__(
-        self,
-        new_tokens: int,
-        top_k: int | None,
-        use: Use,
-        model_name: str | os.PathLike[str],
-        revision: str | None,
-        trainable_layers: int | str,
-        max_length: int | None,
-        dtype_policy: str,
-        update: Update | None = None,
-    ) -> None:
-        if dtype_policy == "mixed_float16":
-            raise UserError("Generation overflows in float16. Set TransformerEncoder.dtype_policy = 'mixed_bfloat16'.")
-        self.frozen = trainable_layers == 0
-        files = recorded_model("TransformerEncoder", model_name, revision, use)
-        self.new_backbone = functools.partial(open_backbone, files, max_length, dtype_policy)
-        self.backbone = self.new_backbone(frozen=True)
-        self.tokenizer = self.backbone.tokenizer
-        self.warn_once = WarnOnce()
-        self.trainable_layers = require_layers(self.backbone, trainable_layers)
-        self.decoder = decoder_of(self.backbone)
+    def __init__(self, backbone: Backbone, new_tokens: int) -> None:
+        self.backbone = backbone
+        self.tokenizer = backbone.tokenizer
+        self.decoder = decoder_of(backbone)
         self.truncation = configured_truncation()
-        self._new_tokens = new_tokens
-        self._update = update and update._replace(blocks=min(update.blocks, self.backbone.num_layers))
-        self.limit = self._limit_in_training()
-        self.max_prompt_tokens = self.room_for_prompt(self.limit, new_tokens)
-        if top_k and top_k > self.backbone.vocabulary_size:
-            raise UserError(f"Decoding.top_k is {top_k}, and the model has {self.backbone.vocabulary_size} tokens.")
+        self.warn_once = WarnOnce()
+        self.new_tokens = new_tokens
+        self.limit = backbone.limit  # of a text in training
+        self._update: Update | None = None
+        self.room_for_prompt(self.limit, new_tokens)  # refused now, before the wait for the weights
+
+    @property
+    def max_prompt_tokens(self) -> int:
+        """The most tokens of a prompt in training."""
+        return self.room_for_prompt(self.limit, self.new_tokens)
+
+    def fit_in(self, update: Update) -> None:
+        """Lowers the limit of a text to what the memory holds in updates that pass through the model."""
+        self._update = update
+        length = self.backbone.footprint.longest_learned(update)
+        if not self.limit.is_set and length < self.limit.tokens:
+            reason = (
+                f"The memory holds an update on about {length} tokens. "
+                "Lower DQNAgent.batch_size for more, or set TransformerEncoder.max_length."
+            )
+            self.limit = Limit(length, reason)
+        self.room_for_prompt(self.limit, self.new_tokens)
 
     def tokenize(self, prompt: Prompt, most_tokens: int | None = None) -> tuple[np.ndarray, bool]:
         """Returns token ids, and whether any were cut. By default, they fit in training with the run's new tokens."""
@@ -86,7 +67,7 @@ class LanguageModel:
 
     def room_for_prompt(self, limit: Limit, new_tokens: int) -> int:
         """Leaves room for the run's own count of new tokens, or for `new_tokens` if that is more."""
-        new_tokens = max(new_tokens, self._new_tokens)
+        new_tokens = max(new_tokens, self.new_tokens)
         room = limit.tokens - (0 if self.backbone.has_encoder else new_tokens)
         if room < 1:
             raise UserError(
@@ -99,7 +80,7 @@ class LanguageModel:
         """Returns how many logged tokens an update can learn after such a prompt."""
         room = self.limit.tokens - (0 if self.backbone.has_encoder else prompt_length)
         if self._update and self._update.logit_copies and not self.limit.is_set:
-            return min(room, max(self._new_tokens, self.backbone.footprint.longest_completion(self._update)))
+            return min(room, max(self.new_tokens, self.backbone.footprint.longest_completion(self._update)))
         return room
 
     def rows_at_once(self, prompt_length: int, batch_size: int) -> int:
@@ -111,16 +92,3 @@ class LanguageModel:
         fate = f"{prompts} lose their {self.truncation.lost_part}, to fit in {room or self.max_prompt_tokens} tokens"
         beside = "" if self.backbone.has_encoder else " beside Decoding.max_new_tokens"
         return f"{fate}{beside}. {(limit or self.limit).reason}"
-
-    def _limit_in_training(self) -> Limit:
-        limit = self.backbone.limit
-        if limit.is_set or self._update is None:
-            return limit
-        length = self.backbone.footprint.longest_learned(self._update)
-        if length >= limit.tokens:
-            return limit
-        reason = (
-            f"The memory holds an update on about {length} tokens. "
-            "Lower DQNAgent.batch_size for more, or set TransformerEncoder.max_length."
-        )
-        return Limit(length, reason)

@@ -148,3 +148,8 @@ class Tokenizer:
         if self.max_length <= tokenizer.num_special_tokens_to_add():
             raise UserError(f"TransformerEncoder.max_length is {self.max_length}, which special tokens alone fill.")
         return tokenizer
+
+
+def as_prompt(tokenizer: Tokenizer, messages: list[Message]) -> Prompt:
+    """A model without a chat template reads a plain transcript, in which each message ends its line."""
+    return messages if tokenizer.has_chat_template else "".join(f"{each['content'].rstrip()}\n" for each in messages)

@@ -52,6 +52,11 @@ class DictEncoder(keras.layers.Layer):
             )
 
     @property
+    def entry_encoders(self) -> list[keras.layers.Layer]:
+        """The encoders of the entries that are not hidden."""
+        return list(self.entries.values())
+
+    @property
     def backbone_variables(self) -> dict[str, tf.Variable]:
         return {
             f"{entry}/{name}": variable

@@ -32,15 +32,6 @@ class Values(NamedTuple):
     unit: Any = 1.0  # the size of a typical reward, in which our losses measure their errors
 
 
-def require_finite(q_values: np.ndarray) -> None:
-    """NumPy's argmax would take a NaN for the best action, and say nothing."""
-    if np.count_nonzero(np.isfinite(q_values)) < q_values.size:  # faster than .all()
-        raise UserError(
-            "The network gave Q-values that are NaN or infinite, so it cannot act. Likely causes: a learning rate "
-            "that is too high, very large observations, or float16."
-        )
-
-
 class Atoms:
     """A distribution over evenly spaced returns. An end of their range that the user has not bound follows the data."""
 

@@ -57,13 +57,22 @@ def require_images(encoder: keras.layers.Layer, shape: tuple[int, ...], smallest
         )
 
 
+class ArrayEncoder(keras.layers.Layer):
+    """The base of our encoders of arrays. Their input is prepared for them, as `ArrayInput` describes."""
+
+    reads_images = True  # with their channels last. Otherwise it reads any array as a vector.
+    reads_only_its_own = True  # variables, so the network need not trace it to look for others
+
+
 @configurable()
-class MLP(keras.layers.Layer):
+class MLP(ArrayEncoder):
     """ReLU layers.
 
     Args:
         input_bounds: a (low, high) for each number of an observation, which is scaled from that to [-1, 1].
     """
+
+    reads_images = False
 
     def __init__(
         self,
@@ -102,7 +111,7 @@ class MLP(keras.layers.Layer):
 
 
 @configurable()
-class NatureCNN(keras.layers.Layer):
+class NatureCNN(ArrayEncoder):
     """The convolutions of Mnih et al. 2015. The dense layer of 512 units belongs to the head, so it can be noisy.
 
     Args:

@@ -33,6 +33,8 @@ class QHead(keras.layers.Layer):
         shared_sizes: ReLU layers that come first, and that both dueling streams read.
     """
 
+    reads_only_its_own = True  # variables, so the network need not trace it to look for others
+
     def __init__(
         self,
         num_actions: int,
@@ -67,6 +69,12 @@ class QHead(keras.layers.Layer):
         self.state_stream = stream("state", *hidden_sizes, self.width) if dueling else []
         hidden = [*self.shared, *self.action_stream[:-1], *self.state_stream[:-1]] if layer_norm else []
         self.norms = {layer.name: keras.layers.LayerNormalization(name=f"{layer.name}_norm") for layer in hidden}
+
+    @property
+    def named_layers(self) -> list[keras.layers.Layer]:
+        """The layers whose weights are saved by name, so that another head can start from them."""
+        embedding = [self.fraction_embedding] if isinstance(self.distribution, ImplicitQuantiles) else []
+        return [*self.shared, *self.action_stream, *self.state_stream, *self.norms.values(), *embedding]
 
     @property
     def input_layers(self) -> list[keras.layers.Layer]:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.networks.encoders import (
+    ArrayEncoder,
     ConvolutionPolicy,
     as_float,
     as_images,
@@ -20,7 +21,7 @@ from dopamine_lm.networks.weights import SpectralNorm
 
 
 @configurable()
-class ImpalaCNN(keras.layers.Layer):
+class ImpalaCNN(ArrayEncoder):
     """An image encoder. Each stage is a convolution, a max-pool that halves the image, and two residual blocks.
 
     Args:

@@ -46,6 +46,8 @@ def untracked_variables(layers: Sequence[Any], tracked: Collection[Any], forward
     """
     known = {id(as_tensorflows(variable)) for variable in tracked}
     untracked = [each for each in held_by(layers) if id(as_tensorflows(each.variable)) not in known]
+    if not (untracked or warns):
+        return []
     read = {id(variable): variable for variable in _traced(lambda: forward()["q_values"]).variables}
     known |= {id(as_tensorflows(each.variable)) for each in untracked}
     strays = [variable.name for key, variable in read.items() if key not in known and variable.trainable]

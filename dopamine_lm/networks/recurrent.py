@@ -1,12 +1,15 @@
 """A GRU between the encoder and the head, trained from a stored state with burn-in (Kapturowski et al. 2019)."""
 
 import dataclasses
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Copies, Count, PositiveCount
+from dopamine_lm.networks.q_network import Layer, Outputs, QNetwork
+from dopamine_lm.replay.stores import States
 
 # A step's `previous_action` is one of these two, or FIRST_ACTION plus the action.
 PADDING, EPISODE_START, FIRST_ACTION = range(3)
@@ -31,6 +34,8 @@ class RecurrentMemory:
 
 
 class RecurrentCore(keras.layers.Layer):
+    """The GRU, unrolled over the T steps of each of B states."""
+
     def __init__(self, memory: RecurrentMemory, num_actions: int) -> None:
         super().__init__()
         self.cell = keras.layers.GRUCell(memory.units, name="gru")
@@ -46,3 +51,32 @@ class RecurrentCore(keras.layers.Layer):
                 state = tf.stop_gradient(state)
             state = tf.where(previous_actions[:, index, None] == PADDING, state, self.cell(step, [state])[0])
         return state
+
+
+class RecurrentQNetwork(QNetwork):
+    """Its states are dicts of `observation`, `hidden` and `previous_action`, each [B, T, ...].
+
+    Its `features` are the hidden state after the last step.
+    """
+
+    def __init__(
+        self,
+        encoder: Callable[[], Layer],
+        head: Callable[[int], Layer],
+        num_actions: int,
+        seed: int,
+        preprocess: Callable[[States], States],
+        memory: RecurrentMemory,
+    ) -> None:
+        self._memory = memory
+        super().__init__(encoder, head, num_actions, seed, preprocess)
+
+    def _middle_layers(self) -> dict[str, Layer]:
+        return {"core": RecurrentCore(self._memory, self._num_actions)}
+
+    def _head_inputs(self, states: States, seed: tf.Tensor | None, training: bool) -> tuple[tf.Tensor, Outputs]:
+        each_step = tf.nest.map_structure(
+            lambda each: tf.reshape(each, [-1, 1, *each.shape[2:]]), states["observation"]
+        )
+        features, _ = super()._head_inputs(each_step, seed, training)
+        return self.middle["core"](features, states["hidden"], states["previous_action"]), {}

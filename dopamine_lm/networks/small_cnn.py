@@ -8,12 +8,19 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.encoders import ConvolutionPolicy, as_float, as_images, flattened, require_images
+from dopamine_lm.networks.encoders import (
+    ArrayEncoder,
+    ConvolutionPolicy,
+    as_float,
+    as_images,
+    flattened,
+    require_images,
+)
 from dopamine_lm.networks.units import relu
 
 
 @configurable()
-class SmallCNN(keras.layers.Layer):
+class SmallCNN(ArrayEncoder):
     """Unpadded convolutions of stride 1, then dense layers. The defaults are MinAtar's (Young and Tian 2019).
 
     Args:

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dopamine_lm.context import ContextValue
+from dopamine_lm.context import set_to
 
 
 class Units(NamedTuple):
@@ -17,7 +18,7 @@ class Units(NamedTuple):
     activity: list[tf.Tensor]  # the mean activations, [N], of each call
 
 
-_watched: ContextValue[dict[int, Units] | None] = ContextValue(None)
+_watched: ContextVar[dict[int, Units] | None] = ContextVar("_watched", default=None)
 
 
 def relu(outputs: tf.Tensor, layer: Any, norms: Sequence[Any] = (), readers: Sequence[Any] = ()) -> tf.Tensor:
@@ -37,5 +38,5 @@ def relu(outputs: tf.Tensor, layer: Any, norms: Sequence[Any] = (), readers: Seq
 def watching() -> Iterator[dict[int, Units]]:
     """Yields a dict that the block's forward passes fill, in the order of the layers."""
     watched: dict[int, Units] = {}
-    with _watched.set_to(watched):
+    with set_to(_watched, watched):
         yield watched

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -12,8 +12,13 @@ _DEEPEST = 4  # of nested plain objects and lists, within one layer
 _OF_KERAS = ("_self_", "_tracker", "_inbound_nodes", "_outbound_nodes", "_nodes")
 
 
+Variable: TypeAlias = "keras.Variable | tf.Variable"
+
+
 class Held(NamedTuple):
-    variable: Any
+    """A variable that a part holds."""
+
+    variable: Variable
     trains: bool  # a frozen tf_keras layer leaves its variables' own `trainable` true
 
 
@@ -34,10 +39,6 @@ def as_tensorflows(variable: Any) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
-def is_built_in(part: Any) -> bool:
-    return type(part).__module__.startswith("dopamine_lm.")
-
-
 class _Search:
     def __init__(self) -> None:
         self._entered: set[int] = set()  # layers may refer to each other
@@ -50,8 +51,9 @@ class _Search:
         elif isinstance(value, tf.Module):  # as every tf_keras layer and Hugging Face model is
             training = set(map(id, value.trainable_variables))
             yield from ((each, may_train and id(each) in training) for each in value.variables)
-        elif is_built_in(value) and getattr(value, "is_copy", False):
-            yield from ((each, False) for each in value.variables.values())
+        elif getattr(type(value), "hides_variables", False):  # such as the learner, which the run saves
+            if getattr(value, "is_copy", False):
+                yield from ((each, False) for each in value.variables.values())
         elif depth:
             for child in _children(value):
                 yield from self.through(child, depth - 1, may_train)
@@ -65,7 +67,7 @@ class _Search:
         if chosen is not None:
             yield from ((each, may_train) for each in chosen.values())
         children = [each for name, each in vars(layer).items() if not name.startswith(_OF_KERAS)]
-        if chosen is not None or is_built_in(layer):  # it knows its own variables, but may hold a user's layer
+        if chosen is not None:  # it knows its own variables, but may hold a user's layer
             children += [each for child in children if isinstance(child, Mapping | list) for each in _children(child)]
             children = [each for each in children if isinstance(each, keras.layers.Layer)]
         for child in children:
@@ -78,5 +80,4 @@ def _children(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return list(value)
     is_code = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
-    is_saved_anyway = is_built_in(value) and not getattr(value, "has_variables", False)  # such as the learner
-    return [] if is_code or is_saved_anyway else list(getattr(value, "__dict__", {}).values())
+    return [] if is_code else list(getattr(value, "__dict__", {}).values())

@@ -8,6 +8,7 @@ import reprlib
 import statistics
 import types
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -15,8 +16,8 @@ import numpy as np
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Decay, PositiveFraction
+from dopamine_lm.envs.spec import text_space
 from dopamine_lm.errors import UserError
-from dopamine_lm.games.common import text_space
 from dopamine_lm.offline.episodes import LoggedEpisode
 from dopamine_lm.offline.formats import Source, minari_dataset, read_episodes
 from dopamine_lm.utils.digests import digest_of
@@ -91,6 +92,10 @@ class Dataset:
         training = kept & ~held_out
         return Subset(training, int(lengths[training].sum())), Subset(held_out, int(lengths[held_out].sum()))
 
+    def kept_episodes(self) -> Iterator[LoggedEpisode]:
+        """Yields those that train and those that are held out."""
+        return self.episodes(self.split(holds_out=False)[0])
+
     def episodes(self, share: Subset) -> Iterator[LoggedEpisode]:
         count = 0
         for count, episode in enumerate(self._episodes(), start=1):
@@ -157,3 +162,7 @@ class Dataset:
     def _episodes(self) -> Iterator[LoggedEpisode]:
         for source in self._sources:
             yield from read_episodes(source)
+
+
+# The data set of the agent that is being built. The user's create_agent_fn lies between the source and the task.
+logs_of_the_run: ContextVar[Dataset | None] = ContextVar("logs_of_the_run", default=None)

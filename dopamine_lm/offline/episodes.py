@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from dopamine_lm.envs.outcomes import LARGEST_FLOAT32
+from dopamine_lm.envs.observations import LARGEST_FLOAT32
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.chats import Prompt
 

@@ -26,14 +26,16 @@ class ImplicitHead(keras.layers.Layer):
     """
 
     automatic_beta = 16.0  # on tokens
+    reads_only_its_own = True
+    trained_by = "ImplicitQLoss"  # and by no other loss of ours
 
     def __init__(self, num_actions: int, make_head: Callable[[int], Any] = QHead, beta: Positive | None = 16.0) -> None:
         super().__init__(autocast=False)
         self.beta = beta
         # The first Q head is named like a plain head, so that Runner.init_from can transfer weights between the two.
         sizes = {"head": num_actions, "twin": num_actions, "value": 1, **({"behaviour": num_actions} if beta else {})}
-        self.parts = {role: make_head(size) for role, size in sizes.items()}
-        if getattr(self.parts["head"], "distribution", None) is not None:
+        self.heads_by_role = {role: make_head(size) for role, size in sizes.items()}
+        if getattr(self.heads_by_role["head"], "distribution", None) is not None:
             raise UserError("ImplicitHead is made of plain values. Set QHead.distribution to None.")
 
     def call(
@@ -47,7 +49,7 @@ class ImplicitHead(keras.layers.Layer):
         actions = {} if pairs is None else {"pairs": pairs, "offered": offered}
         outputs = {
             role: part(features, seed, training=training, **({} if role == "value" else actions))
-            for role, part in self.parts.items()
+            for role, part in self.heads_by_role.items()
         }
         twins, logits = (outputs["head"].q_values, outputs["twin"].q_values), None
         q_values = tf.minimum(*twins)

@@ -8,7 +8,7 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Fraction, NonNegative
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.loss_math import cross_entropy, expectile_loss, huber, select
-from dopamine_lm.learning.losses import LossOutput, QLearningLoss, require_plain_values, weighted
+from dopamine_lm.learning.losses import LossOutput, QLearningLoss, UnitlessLoss, require_plain_values, weighted
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import QNetwork
@@ -17,7 +17,7 @@ from dopamine_lm.replay.batches import Batch
 
 
 @configurable()
-class CloningLoss:
+class CloningLoss(UnitlessLoss):
     """Cross-entropy on the logged action. The head's outputs are logits, which add to a language model's own."""
 
     needs_target = False
@@ -33,7 +33,7 @@ class CloningLoss:
 
 
 @configurable()
-class MonteCarloLoss:
+class MonteCarloLoss(UnitlessLoss):
     """Regresses on the rewards of the next `DQNAgent.update_horizon` steps, and never bootstraps.
 
     Args:
@@ -55,7 +55,7 @@ class MonteCarloLoss:
 
 
 @configurable()
-class CQLLoss:
+class CQLLoss(UnitlessLoss):
     """QLearningLoss plus `cql_weight` times logsumexp(Q) - Q(logged action) (Kumar et al. 2020)."""
 
     def __init__(self, cql_weight: NonNegative = 1.0) -> None:
@@ -72,7 +72,7 @@ class CQLLoss:
 
 
 @configurable()
-class ImplicitQLoss:
+class ImplicitQLoss(UnitlessLoss):
     """Twin Q heads regress on r + gamma V', and V on an expectile of the smaller target Q of the logged action.
 
     After Kostrikov et al. (2022) and Snell et al. (2023). The head's behaviour policy is cloned beside them.

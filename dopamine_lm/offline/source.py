@@ -1,156 +1,95 @@
-"""Builds the parts of a run that learns from a data set."""
+"""A data set as a source of experience. Replay holds all of it from the start, and each step is one update."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
 
-from dopamine_lm.acting.exploration import EPSILON_GREEDY_SETTINGS
-from dopamine_lm.config import settings
-from dopamine_lm.core.agent import Agent
-from dopamine_lm.core.dqn_agent import DQNAgent
-from dopamine_lm.core.evaluation import Evaluator, on_lanes
+from dopamine_lm.config.settings import report_ignored
+from dopamine_lm.context import set_to
+from dopamine_lm.core.agent import DQNAgent
+from dopamine_lm.core.evaluation import Evaluation, StopCheck
+from dopamine_lm.core.policy import EPSILON_GREEDY_SETTINGS
+from dopamine_lm.core.runner import Runner
+from dopamine_lm.core.sources import AgentSource, Source, evaluate_on_lanes
 from dopamine_lm.core.starting import TO_CONTINUE
-from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.errors import Unbound, UserError
-from dopamine_lm.networks.scaling import Auto
-from dopamine_lm.offline.dataset import Dataset, Subset
-from dopamine_lm.offline.fillers import StepFiller
+from dopamine_lm.offline.dataset import Dataset, logs_of_the_run
+from dopamine_lm.offline.fillers import filler_for, room_for
+from dopamine_lm.offline.health import checks_of_logs
 from dopamine_lm.offline.held_out import HeldOutEvaluator
-from dopamine_lm.offline.losses import CloningLoss
-from dopamine_lm.runs.checkpoint import Checkpoint
+from dopamine_lm.runs.checkpoint import State
 from dopamine_lm.runs.progress import Display
-from dopamine_lm.text.cache import Overlay
-from dopamine_lm.training import tuning
-from dopamine_lm.training.logged_dialogues import DialogueFiller
-from dopamine_lm.training.trainer import AgentTraining
-from dopamine_lm.utils.machine_memory import TooLarge
-from dopamine_lm.writing.decoding import padded_length
-from dopamine_lm.writing.evaluation import on_prompts
-from dopamine_lm.writing.logged_replies import fit_new_tokens
-from dopamine_lm.writing.lora.logs import TurnFiller
-from dopamine_lm.writing.lora.losses import SupervisedLoss
-from dopamine_lm.writing.lora.task import Turns
-from dopamine_lm.writing.task import decoding_and_model
-from dopamine_lm.writing.top_k.generator import TopKPolicy
-from dopamine_lm.writing.top_k.logs import TokenFiller, prompts_of
-from dopamine_lm.writing.top_k.task import Writing
+
+Evaluator = Callable[[range, int | None, StopCheck], Evaluation]  # as `Source.evaluate`
 
 _ONLY_ONLINE = (
     *EPSILON_GREEDY_SETTINGS,
     *("exploration", "novelty_bonus", "min_replay_history", "update_period", "updates_per_period"),
 )
-T = TypeVar("T")
 
 
-# Each turns logged episodes into steps of replay, `steps_per_action` at most. Its `fill` returns for each transition
-# whether the policy can take its action. In data that trains, it always can.
-Filler = StepFiller | TokenFiller | TurnFiller | DialogueFiller
+class DatasetSource(AgentSource):
+    """With no other way to `evaluate`, it holds some episodes out for that."""
 
+    def __init__(self, run: Runner, agent: DQNAgent, dataset: Dataset, evaluate: Evaluator | None) -> None:
+        super().__init__(agent)
+        self._digests = dataset.digests
+        stored = run.saved.training() if run.saved else {}
+        self._require_same_data(stored.get("collector", {}))
+        if agent.learner.learns_values:
+            dataset.require_rewards("every loss but CloningLoss and SupervisedLoss")
+        report_ignored("DQNAgent", _ONLY_ONLINE, "this run learns from a data set, and a step is an update")
+        report_ignored("DQNAgent", ["replay_capacity"], "replay takes the data set's size")
+        if evaluate:
+            report_ignored("Dataset", ["held_out_fraction"], "this run evaluates by playing")
 
-class OfflineSetup(NamedTuple):
-    dqn: DQNAgent
-    filler: Filler
-    clip_rewards: bool
-    evaluator: Evaluator | None  # with None, the run evaluates on held-out episodes
-    beta: float | Auto | None = None  # Decoding.beta, where a head tilts a language model
-
-
-def setup_for_steps(
-    dataset: Dataset, lanes: Lanes | None, build: Callable[[Any], Any], clip_rewards: bool
-) -> OfflineSetup:
-    if tuning.uses_lora():
-        fit_new_tokens(dataset.episodes(dataset.split(holds_out=False)[0]), uses_lora=True, in_dialogue=True)
-    dqn = build(dataset.spaces() if lanes is None else lanes.env)
-    if not isinstance(dqn, DQNAgent):
-        raise UserError(f"Runner.dataset needs a DQNAgent, and create_agent_fn returned {dqn!r}.")
-    evaluator = None if lanes is None else on_lanes(dqn, lanes, clip_rewards)
-    spec = dqn.task.spec
-    filler: Filler = DialogueFiller(dqn.policy.writer) if spec.writes_actions else StepFiller(spec, dataset)
-    return OfflineSetup(dqn, filler, clip_rewards, evaluator)
-
-
-def setup_for_tokens(
-    dataset: Dataset, create_task: Callable[[], Any], batch_size: int, clip_rewards: bool
-) -> OfflineSetup:
-    try:
-        task = create_task()
-        task.try_reward()
-    except Unbound:
-        task = None
-    fit_new_tokens(dataset.episodes(dataset.split(holds_out=False)[0]), tuning.uses_lora())
-    decoding, model = decoding_and_model(tuning.uses_lora())
-    filler: Filler
-    if tuning.uses_lora():
-        turns, beta = Turns(model, decoding), None
-        dqn, sampler = tuning.agent_and_sampler(turns, batch_size, dataset.has_rewards)
-        filler = TurnFiller(turns, isinstance(dqn.learner.objective.loss, SupervisedLoss))
-    else:
-        episodes = dataset.episodes(dataset.split(holds_out=False)[0])
-        longest = max(padded_length(len(tokens)) for episode in episodes for tokens, _ in prompts_of(episode, model))
-        writing, beta = Writing(model, decoding, longest), decoding.beta
-        dqn, sampler = tuning.agent_and_sampler(writing, batch_size)
-        filler = TokenFiller(writing, cast(TopKPolicy, sampler.policy), batch_size)
-    settings.report_ignored("DQNAgent", ["epsilon_eval", "temperature"], "a language model samples by Decoding")
-    return OfflineSetup(dqn, filler, clip_rewards, task and on_prompts(task, sampler), beta)
-
-
-def build_training(
-    dataset: Dataset, setup: OfflineSetup, training_steps: int, saved: Checkpoint | None
-) -> AgentTraining:
-    training, held_out = dataset.split(holds_out=setup.evaluator is None)
-    stored = saved.training() if saved else {}
-    if any(stored.get("collector", {}).get(name, digest) != digest for name, digest in dataset.digests.items()):
-        raise UserError(f"The run was made with another data set. Restore that {TO_CONTINUE}")
-    if not isinstance(setup.dqn.learner.objective.loss, CloningLoss | SupervisedLoss):
-        dataset.require_rewards("every loss but CloningLoss and SupervisedLoss")
-    settings.report_ignored("DQNAgent", _ONLY_ONLINE, "this run learns from a data set, and a step is an update")
-    settings.report_ignored("DQNAgent", ["replay_capacity"], "replay takes the data set's size")
-    if setup.evaluator:
-        settings.report_ignored("Dataset", ["held_out_fraction"], "this run evaluates by playing")
-    Display().say(f"{dataset} {training.episodes:,} episodes train, and {held_out.episodes:,} are held out.")
-    if "agent" in stored:  # a checkpoint has its replay
-        agent = setup.dqn.offline(stored["agent"]["replay"]["capacity"], setup.clip_rewards)
-    else:
-        agent = _with_room_for(dataset, training, setup, setup.dqn.offline)
-        setup.filler.fill(agent.recorder, dataset.episodes(training), trains=True)
-    collector = DatasetCollector(agent, dataset.digests, math.gcd(training_steps, agent.learner.updates_per_call))
-    evaluator = setup.evaluator or on_held_out(dataset, setup)
-    return AgentTraining(agent, collector, evaluator, has_epsilon=False, logged_returns=dataset.returns)
-
-
-def on_held_out(dataset: Dataset, setup: OfflineSetup) -> Evaluator:
-    _, held_out = dataset.split(holds_out=True)
-    recorder = _with_room_for(dataset, held_out, setup, setup.dqn.recorder_for)
-    with Overlay(setup.dqn.task.caches, reads_through=False):  # on a resume, training's texts are not restored yet
-        is_possible = setup.filler.fill(recorder, dataset.episodes(held_out), trains=False)
-    return HeldOutEvaluator(setup.dqn, recorder.replay, is_possible, setup.beta)
-
-
-def _with_room_for(dataset: Dataset, subset: Subset, setup: OfflineSetup, make: Callable[[int, bool], T]) -> T:
-    if isinstance(setup.filler, TokenFiller):
-        steps = setup.filler.steps_in(dataset.episodes(subset))
-    else:
-        steps = subset.transitions * setup.filler.steps_per_action
-    try:
-        return make(subset.episodes + steps, setup.clip_rewards)
-    except TooLarge as error:
-        raise UserError(f"{error.figures} Replay holds the whole data set, so use a smaller one.") from None
-
-
-class DatasetCollector:
-    """Collects nothing, because replay holds the data set from the start. Each step is one update."""
-
-    def __init__(self, agent: Agent, digests: dict[str, str], updates_at_once: int) -> None:
-        self._agent = agent
-        self._digests = digests
-        self._updates_at_once = updates_at_once
+        training, held_out = dataset.split(holds_out=evaluate is None)
+        Display().say(f"{dataset} {training.episodes:,} episodes train, and {held_out.episodes:,} are held out.")
+        filler = filler_for(agent.task, agent, dataset, run.num_envs)
+        if "agent" in stored:  # a checkpoint has its replay
+            agent.start_offline(stored["agent"]["replay"]["capacity"], run.clip_rewards)
+        else:
+            with room_for(filler, training) as observations:
+                agent.start_offline(observations, run.clip_rewards)
+            filler.fill(agent.recorder, training, trains=True)
+        self._evaluate = evaluate or HeldOutEvaluator(agent, dataset, filler, run.clip_rewards)
+        self._updates_at_once = math.gcd(run.training_steps, agent.learner.updates_per_call)
+        # A pretrained model may gain much from logs that it cannot match.
+        self.checks = [*self.checks, *checks_of_logs(() if self.is_pretrained else dataset.returns)]
 
     def step(self) -> None:
-        self._agent.steps += self._updates_at_once
-        self._agent.learn()
+        self.agent.steps += self._updates_at_once
+        self.agent.learn()
 
-    def state(self) -> dict[str, Any]:
+    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
+        return self._evaluate(seeds, min_steps, check)
+
+    def state(self) -> State:
         return dict(self._digests)
 
-    def restore(self, state: dict[str, Any]) -> list[str]:
-        return []
+    def _require_same_data(self, stored: State) -> None:
+        if any(stored.get(name, digest) != digest for name, digest in self._digests.items()):
+            raise UserError(f"The run was made with another data set. Restore that {TO_CONTINUE}")
+
+
+def build_source(run: Runner) -> Source:
+    """Builds the source of a run with `Runner.dataset`. It evaluates in an environment, if one is named."""
+    assert run.dataset is not None
+    dataset = Dataset(run.dataset)
+    with contextlib.ExitStack() as until_lanes:
+        try:
+            env = until_lanes.enter_context(run.first_environment("evaluation"))
+        except Unbound:
+            report_ignored("Runner", ["num_workers"], "this run has no environment")
+            agent = agent_for_logs(dataset, lambda: run.new_dqn_agent(dataset.spaces(), needed_by="Runner.dataset"))
+            return DatasetSource(run, agent, dataset, evaluate=None)
+        agent = agent_for_logs(dataset, lambda: run.new_dqn_agent(env, needed_by="Runner.dataset"))
+        lanes = run.new_lanes("evaluation", env, agent.task.spec)
+    return DatasetSource(run, agent, dataset, functools.partial(evaluate_on_lanes, agent, lanes))
+
+
+def agent_for_logs(dataset: Dataset, new_agent: Callable[[], DQNAgent]) -> DQNAgent:
+    """Makes an agent whose task can fit itself to the data set."""
+    with set_to(logs_of_the_run, dataset):
+        return new_agent()

@@ -25,3 +25,10 @@ class Window(NamedTuple):
     rewards: Any  # [T, B] float32, and 0 past the end
     terminals: Any  # [T, B] bool, true where the step was a true ending
     valid: Any  # [T, B] bool, false past the end
+
+
+class Sample(NamedTuple):
+    """What is drawn from replay for a loss: the transitions, and their windows if it asks for those."""
+
+    batch: Batch
+    window: Window | tuple[()] = ()

@@ -35,6 +35,18 @@ class Steps(NamedTuple):
 
 
 class Replay:
+    """Holds the last `capacity` steps of all lanes, and reads them back as n-step transitions or as windows.
+
+    Args:
+        store: keeps the observations.
+        sampler: chooses which transitions to learn from.
+        num_actions: A, or 0 where each state lists its own.
+        stack_size: how many observations make a state.
+        window_length: the most steps that will be read after a state.
+    """
+
+    hides_variables = True  # it has none, and a search through it would be slow
+
     def __init__(
         self, store: Store, sampler: Sampler, *, capacity: int, num_actions: int, stack_size: int, window_length: int
     ) -> None:
@@ -63,6 +75,11 @@ class Replay:
 
     def __len__(self) -> int:
         return self._window_count - self._first_window
+
+    @property
+    def num_lanes(self) -> int:
+        """How many lanes have begun an episode."""
+        return len(self._lanes)
 
     def begin_episode(self, lane: int, observation: Any, action_mask: np.ndarray | None) -> None:
         """Starts a lane's episode. One that is still open there counts as cut."""
@@ -172,10 +189,6 @@ class Replay:
                     episode.newest = self._add_step(episode.newest, *step, other._terminals[slot])
             self._complete(episode, len(episode.waiting))
 
-    def blank_states(self) -> Any:
-        """Returns a batch of one state that holds nothing."""
-        return self._states(np.array([self.capacity]))
-
     def update_priorities(self, slots: np.ndarray, errors: np.ndarray) -> None:
         self.sampler.update(slots, errors)
 
@@ -256,7 +269,7 @@ class Replay:
     def _masks(self, slots: np.ndarray) -> np.ndarray:
         if self._num_actions:
             return ~self._forbidden.take(slots, axis=0)
-        return self._store.offered(slots)  # type: ignore[attr-defined]  # the states list their own actions
+        return self._store.offered(slots)  # the states list their own actions
 
     def _columns(self, ring: str) -> dict[str, np.ndarray]:
         if ring == "windows":

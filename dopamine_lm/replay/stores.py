@@ -3,38 +3,63 @@
 A store has `capacity` slots, and one more that stays blank and pads an episode's first frame stacks.
 """
 
+import abc
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import lz4.block
 import numpy as np
 
+from dopamine_lm.runs.checkpoint import State
+
 _COMPRESS_FROM_BYTES = 2048
 _BYTES_OBJECT_OVERHEAD = 56
 
-Stack = Sequence[Any]  # an episode's newest observations, oldest first
+Observation: TypeAlias = Any  # as a memory has encoded it: an array, or whatever else its task's store holds
+Stack = Sequence[Observation]  # an episode's newest observations, oldest first
+States: TypeAlias = Any  # a batch of stacks, as a network takes it: an array, or a dict or named tuple of arrays
 
 
-class Store(Protocol):
-    blank: Any
+class Store(abc.ABC):
+    """Keeps one observation in each slot, and makes batches of stacks of them. It never calls a network."""
 
-    def batch(self, stacks: Sequence[Stack]) -> Any:
-        """Returns what `take` would if the stacks were stored. The policy acts on this."""
+    blank: Observation  # what comes before an episode's first observation
 
-    def bytes_per_observation(self, observation: Any) -> int: ...
+    @abc.abstractmethod
+    def batch(self, stacks: Sequence[Stack]) -> States:
+        """Returns the [batch, stack, ...] that `take` would if the stacks were stored. The policy acts on this."""
 
-    def allocate(self, capacity: int) -> None: ...
+    @abc.abstractmethod
+    def bytes_per_observation(self, observation: Observation) -> int:
+        """Returns about how much memory a slot takes that holds this."""
 
-    def put(self, slot: int, observation: Any) -> None: ...
+    @abc.abstractmethod
+    def allocate(self, capacity: int) -> None:
+        """Makes the slots. A store that only makes batches needs none."""
 
-    def get(self, slot: int) -> Any: ...
+    @abc.abstractmethod
+    def put(self, slot: int, observation: Observation) -> None:
+        """Replaces a slot's observation."""
 
-    def take(self, slots: np.ndarray) -> Any:
-        """Maps slots [..., batch, stack] to states: an array, or a dict or named tuple of arrays."""
+    @abc.abstractmethod
+    def get(self, slot: int) -> Observation:
+        """Returns what `put` was given."""
 
-    def export(self, slots: np.ndarray) -> dict[str, Any]: ...
+    @abc.abstractmethod
+    def take(self, slots: np.ndarray) -> States:
+        """Maps slots [..., batch, stack] to states with those first axes."""
 
-    def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None: ...
+    @abc.abstractmethod
+    def export(self, slots: np.ndarray) -> State:
+        """Returns these [N] slots in a form that a checkpoint can store."""
+
+    @abc.abstractmethod
+    def restore(self, slots: np.ndarray, exported: State) -> None:
+        """Fills these [N] slots from what `export` returned."""
+
+    def offered(self, slots: np.ndarray) -> np.ndarray:
+        """Maps slots [...] to action masks [..., A]. It is asked only where each state lists its own actions."""
+        raise NotImplementedError
 
 
 def array_store(blank: np.ndarray) -> Store:
@@ -48,7 +73,7 @@ def index_states(states: Any, index: int) -> Any:
     return states[index] if isinstance(states, np.ndarray) else states._make(array[index] for array in states)
 
 
-class ArrayStore:
+class ArrayStore(Store):
     def __init__(self, blank: np.ndarray) -> None:
         self.blank = blank
 
@@ -77,7 +102,7 @@ class ArrayStore:
         self._rows[slots] = exported["rows"]
 
 
-class FrameStore:
+class FrameStore(Store):
     """Compresses images with LZ4, which shrinks an Atari frame 4 to 27 times and unpacks it in microseconds."""
 
     def __init__(self, blank: np.ndarray) -> None:
@@ -113,7 +138,7 @@ class FrameStore:
             self._frames[slot] = frame.tobytes()
 
 
-class DictStore:
+class DictStore(Store):
     """Keeps each entry of a dict observation in a store of its own."""
 
     def __init__(self, stores: Mapping[str, Store]) -> None:

@@ -15,14 +15,15 @@ from dopamine_lm.runs import files
 
 FORMAT_VERSION = 3
 MANIFEST, POLICY, TRAINING = "manifest.json", "policy.safetensors", "training.safetensors"
-Chunks = Mapping[str, Callable[[], dict[str, Any]]]  # maps a replay chunk's name to a function that returns its rows
+State = dict[str, Any]  # what a checkpoint stores: JSON's values and NumPy arrays, nested in any way
+Chunks = Mapping[str, Callable[[], State]]  # maps a replay chunk's name to a function that returns its rows
 
 
 class Snapshot(NamedTuple):
     """What an agent gives to be saved."""
 
     policy: dict[str, np.ndarray]
-    state: dict[str, Any]
+    state: State
     chunks: Chunks
 
 

@@ -74,11 +74,13 @@ def weights(stored: Mapping[str, np.ndarray], manifest: Mapping[str, Any], netwo
     migrated = dict(stored)
     if manifest.get("format_version") == FORMAT_VERSION:
         return migrated
+    of_head = [name for name in network.variables if name.startswith("head/")]
     for name, variable in network.variables.items():
-        if name.startswith("head/") and name not in stored and hasattr(variable, "path"):
+        if name in of_head and name not in stored and hasattr(variable, "path"):
             by_path = "/".join(["head", *variable.path.split("/")[-2:]])  # as format 1 named a user's head's
-            if by_path in migrated:
-                migrated[name] = migrated.pop(by_path)
+            by_order = f"head/{of_head.index(name)}"  # as format 2 named those of a user's subclass of our head
+            for old_name in {by_path, by_order} & migrated.keys():
+                migrated[name] = migrated.pop(old_name)
         if name.startswith("untracked/"):  # it was neither trained nor saved
             migrated[name] = variable.numpy()
     return migrated
@@ -158,6 +160,10 @@ class _OldCheckpoint(Checkpoint):
         if "parts" not in stored:  # format 1 saved one part, and only the memories of text games
             state["parts"]["exploration"]["own"] = bundles.encode(stored.get("repeats") or [], "repeats")
             state["memories"] = stored.get("memories") or [None] * len(stored["replay"]["lanes"])
+        if "waiting" in fresh and "waiting" not in stored:  # a run on prompts kept a memory that held nothing
+            state["memories"] = []
+        if units := self.manifest["settings"].get("RecurrentMemory.units"):  # the policy makes the next hidden state
+            state["memories"] = [np.zeros(int(units), np.float32) for _ in state["memories"]]
         for role, part in fresh["parts"].items():
             own = state["parts"][role]
             own["variables"] = _among(own["variables"], part["variables"])

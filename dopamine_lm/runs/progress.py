@@ -2,10 +2,10 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rich import progress
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 from dopamine_lm.errors import for_terminal
 from dopamine_lm.runs.metrics import Metrics
@@ -34,10 +34,21 @@ def plain_console() -> Console:
     )
 
 
+class _PollingBar(progress.Progress):
+    """Reads the progress on its own thread. Being told at every step would slow a small network."""
+
+    steps: Callable[[], int] = staticmethod(int)
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        for task in self.task_ids:
+            self.update(task, completed=self.steps())
+        return super().get_renderables()
+
+
 class Display:
     def __init__(self) -> None:
         self._console = plain_console()
-        self._bar = progress.Progress(
+        self._bar = _PollingBar(
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
@@ -55,23 +66,17 @@ class Display:
         self.spoke_at = time.monotonic()
         self._console.print(for_terminal(message))
 
-    def bar(self, steps: int, total: int) -> progress.Progress:
-        """Returns a context manager that shows the bar."""
-        self._bar.reset(self._task, completed=steps, total=total)
-        self._next_shown, self._stride = 0, min(64, total // 1000)
+    def bar(self, steps: Callable[[], int], total: int) -> progress.Progress:
+        """Returns a context manager that shows the bar. It asks for the count of `steps` whenever it is drawn."""
+        self._bar.reset(self._task, completed=steps(), total=total)
+        self._bar.steps = steps
         return self._bar
-
-    def advance_to(self, steps: int) -> None:
-        if steps >= self._next_shown:  # an update at every step would slow a small network
-            self._bar.update(self._task, completed=steps)
-            self._next_shown = steps + self._stride
 
     def untuned(self, metrics: Metrics) -> None:
         if figures := _figures(metrics, _UNTUNED_SHOWN):
             self.say(f"steps 0  {figures}")
 
     def iteration(self, metrics: Metrics) -> None:
-        self._bar.update(self._task, completed=metrics["steps"])
         self.say(f"iteration {metrics['iteration']}  steps {metrics['steps']}  {_figures(metrics, _SHOWN)}")
 
     def sample(self, sample: Sample) -> None:

@@ -6,10 +6,9 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
-
-from dopamine_lm.context import ContextValue
 
 # `timeout`, systemd and a closing terminal each send two signals for one request.
 _ECHO_SECONDS = 1.0
@@ -82,13 +81,13 @@ class StopSignals:
         return not is_second_ctrl_c and time.monotonic() - self.received_at < _ECHO_SECONDS
 
 
-run_signals: ContextValue[StopSignals] = ContextValue(StopSignals())  # those of the run in progress
+run_signals: ContextVar[StopSignals | None] = ContextVar("run_signals", default=None)  # those of the run in progress
 
 
 @contextlib.contextmanager
 def waiting_for(what: str) -> Iterator[None]:
     """Marks a call of the user's code, so that the run can say what it waits for if that hangs."""
-    signals = run_signals.get()
+    signals = run_signals.get() or StopSignals()  # outside a run, nobody asks
     outer = signals.wait
     signals.wait = Wait(what, time.monotonic())
     try:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from dopamine_lm.envs.outcomes import checked_reward
+from dopamine_lm.envs.observations import checked_reward
 from dopamine_lm.errors import UserError
 from dopamine_lm.serving.bounds import require_learnable
 from dopamine_lm.serving.listener import TOKEN_VARIABLE

@@ -1,25 +1,25 @@
 """Keeps the clients' open episodes, and applies each request exactly once."""
 
 import dataclasses
-import reprlib
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import cachetools
 import numpy as np
 
-from dopamine_lm.core.evaluation import EpisodeResult
-from dopamine_lm.envs.external import Server
-from dopamine_lm.envs.outcomes import checked_step, logged_info
+from dopamine_lm.core.policy import require_finite
+from dopamine_lm.envs.actions import Action
+from dopamine_lm.envs.lanes import EpisodeResult, checked_step
+from dopamine_lm.envs.observations import logged_info
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError, described
-from dopamine_lm.networks.distributions import require_finite
 from dopamine_lm.serving import bounds
 from dopamine_lm.serving.actors import Actor
 from dopamine_lm.serving.listener import Refusal
 from dopamine_lm.serving.protocol import Call, EndEpisode, GetAction, LogAction, StartEpisode
+from dopamine_lm.serving.settings import Server
 
 _REMEMBERED_ENDINGS = 10_000
 
@@ -83,13 +83,13 @@ class Episodes:
         if request.step != episode.steps:
             raise Refusal(409, f"The episode {name!r} is at step {episode.steps}, and this is step {request.step}.")
         step = self._checked(request, episode)
-        chosen = self._legal(request.action, step) if isinstance(request, LogAction) else None
+        chosen: Action | None = self._legal(request.action, step) if isinstance(request, LogAction) else None
         if request.observation is not None:
             _encode_texts(episode.actor, step)
         try:  # the agent's memory may still refuse the observation, before replay gets it
             self._observe(name, episode, step)
-            if chosen is not None:
-                chosen = episode.actor.logged(episode.lane, chosen)
+            if chosen is not None and episode.lane is not None:
+                chosen = episode.actor.logged(episode.lane, cast(int | str, chosen))
         except UserError as error:
             raise self._failed(name, error) from None
         episode.digest, episode.action = call.digest, chosen
@@ -112,10 +112,7 @@ class Episodes:
     def _checked(self, request: GetAction, episode: OpenEpisode) -> TimeStep:
         spec, observation = self._spec, request.observation
         info: dict[str, Any] = {"action_mask": request.action_mask, "valid_actions": request.valid_actions}
-        if request.valid_actions is not None and not spec.lists_actions:
-            raise UserError("valid_actions is for a policy that chooses among texts, and this one does not")
-        if request.action_mask is not None and not spec.num_actions:
-            raise UserError("action_mask is for numbered actions, and this policy's are texts")
+        spec.actions.require_fitting(request.action_mask, request.valid_actions)
         if request.reward and not episode.steps:
             raise UserError("a reward belongs to the action before it, and the episode has taken none")
         bounds.require_learnable("the reward", request.reward)
@@ -123,7 +120,7 @@ class Episodes:
         bounds.require_numbers("the action mask", request.action_mask)
         if not isinstance(request, EndEpisode):
             return self._cast(observation, request.reward, False, False, info)
-        if request.truncated and (observation is None or (spec.lists_actions and request.valid_actions is None)):
+        if request.truncated and (observation is None or not spec.actions.can_value(request.valid_actions)):
             raise UserError("a truncated episode needs its last observation and valid_actions, to value what was cut")
         if observation is None and not episode.steps:
             return TimeStep("", last=True)
@@ -140,21 +137,13 @@ class Episodes:
         bounds.require_bounded("the observation", step.observation, self._limits.max_text_length)
         return step
 
-    def _legal(self, action: Any, step: TimeStep) -> Any:
-        spec, shown = self._spec, reprlib.repr(action)
-        if spec.writes_actions:
-            if not isinstance(action, str) or len(action) > spec.longest_action:
-                raise UserError(f"the action {shown} is not a text of {spec.longest_action} characters at most")
-            bounds.require_short("the action", action, self._limits.max_text_length)
-            return action
-        if step.valid_actions is not None:
-            if action not in step.valid_actions:
-                raise UserError(f"the action {shown} is not among valid_actions")
-            return step.valid_actions.index(action)
-        bounds.require_numbers("the action", action)
-        if not step.allowed(spec)[index := spec.action_index(action)]:
-            raise UserError(f"the action {shown} is one that the mask forbids")
-        return index
+    def _legal(self, action: Any, step: TimeStep) -> int | str:
+        if self._spec.num_actions:
+            bounds.require_numbers("the action", action)
+        ours = self._spec.actions.from_env(action, step)
+        if isinstance(ours, str):
+            bounds.require_short("the action", ours, self._limits.max_text_length)
+        return ours
 
     def _observe(self, name: str, episode: OpenEpisode, step: TimeStep) -> None:
         episode.newest, episode.score = step, episode.score + step.reward
@@ -173,8 +162,8 @@ class Episodes:
 
     def _act_in(self, actor: Actor, names: list[str]) -> None:
         episodes = [self._open[name] for name in names]
-        # A recurrent state moves on through logged actions too. A language model need not write for them.
-        lanes: list[Any] = [each.lane for each in episodes if each.action is None or not self._spec.writes_actions]
+        acts_anyway = actor.task.policy.acts_on_every_step  # a recurrent state moves on through logged actions too
+        lanes: list[Any] = [each.lane for each in episodes if each.action is None or acts_anyway]
         try:
             actions = dict(zip(lanes, actor.act(lanes), strict=True)) if lanes else {}
         except UserError as error:
@@ -187,7 +176,7 @@ class Episodes:
             return
         for name, episode in zip(names, episodes, strict=True):
             episode.action = actions[episode.lane] if episode.action is None else episode.action
-            action = episode.newest.env_action(self._spec, episode.action)
+            action = self._spec.actions.to_env(episode.action, episode.newest)
             episode.answer = {"action": action.tolist() if isinstance(action, np.ndarray) else action}
             episode.steps, self._asking[name].answer = episode.steps + 1, episode.answer
 
@@ -204,7 +193,7 @@ class Episodes:
 def _encode_texts(actor: Actor, step: TimeStep) -> None:
     """Fills the cache before the episode changes, so a text that the encoder cannot read is an ordinary refusal."""
     try:
-        actor.policy.task.encode_texts([step])
+        actor.memories.expect([step])
     except UserError:
         raise
     except Exception as error:  # a user's own encoder can raise anything
@@ -213,5 +202,4 @@ def _encode_texts(actor: Actor, step: TimeStep) -> None:
 
 def _require_sound(actor: Actor) -> None:
     """A network that overflows on a blank state too has diverged. No client is at fault, and the run stops."""
-    task: Any = actor.policy.task
-    require_finite(np.asarray(task.network(task.example_states()).q_values))
+    require_finite(np.asarray(actor.task.network(actor.task.example_states()).q_values))

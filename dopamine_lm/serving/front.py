@@ -14,10 +14,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from dopamine_lm.envs.external import Server
 from dopamine_lm.serving.connections import Connection, allow_open_files
 from dopamine_lm.serving.listener import BACKLOG, Listener, Refusal
 from dopamine_lm.serving.protocol import ROUTES, Call, parsed
+from dopamine_lm.serving.settings import Server
 
 _SECONDS_BETWEEN_CHECKS = 0.1  # for a signal, while no request comes
 _SECONDS_TO_STAND_BACK = 0.01

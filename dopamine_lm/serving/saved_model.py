@@ -1,12 +1,15 @@
 """Writes a policy on arrays or images as a SavedModel, whose graph takes observations as the environment gives them."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
 
-from dopamine_lm.core.policy import Policy
+from dopamine_lm.core.control import ControlTask
+from dopamine_lm.core.recurrent import RecurrentTask
+from dopamine_lm.core.task import Task
+from dopamine_lm.envs.actions import NumberedActions
 from dopamine_lm.envs.observations import Layout
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
@@ -14,24 +17,25 @@ from dopamine_lm.networks.recurrent import EPISODE_START, FIRST_ACTION
 from dopamine_lm.utils.output_files import written_whole
 
 
-def export_saved_model(policy: Policy, output: Path) -> None:
-    task: Any = policy.task
-    if task.encode_tensors is None:
+def export_saved_model(task: Task, output: Path) -> None:
+    if not isinstance(task, ControlTask) or task.caches:
         raise UserError(
             "This agent reads text, and a SavedModel cannot hold its tokenizer. `dopamine-lm serve --no_train` "
             "lets any program use it."
         )
-    spec, episode = task.spec, _Recurrent(task) if policy.network.core else _Stacked(task)
+    spec = task.spec
+    temperature = task.settings.temperature
+    episode = _Recurrent(task) if isinstance(task, RecurrentTask) else _Stacked(task)
 
     def act_masked(observation: Any, state: tf.Tensor, action_mask: tf.Tensor) -> dict[str, tf.Tensor]:
         if spec.mask_key:
             action_mask &= observation[spec.mask_key] != 0
-        states = episode.states(task.encode_tensors(_converted(spec.layout, observation)), state)
-        values = policy.network(states)
+        states = episode.states(task.input.encode_tensors(_converted(spec.layout, observation)), state)
+        values = task.network(states)
         q_values = tf.debugging.check_numerics(values.q_values[0], "The Q-values are not finite")
         tf.debugging.Assert(tf.reduce_any(action_mask), ["The mask allows no action."])
-        noise = -tf.math.log(-tf.math.log(tf.random.uniform(q_values.shape, 1e-20))) if policy.temperature else 0.0
-        action = tf.argmax(tf.where(action_mask, q_values + policy.temperature * noise, -np.inf))
+        noise = -tf.math.log(-tf.math.log(tf.random.uniform(q_values.shape, 1e-20))) if temperature else 0.0
+        action = tf.argmax(tf.where(action_mask, q_values + temperature * noise, -np.inf))
         after = episode.after(states, values, action)
         return {"action": _env_action(spec, action), "q_values": q_values, "state": after}
 
@@ -97,7 +101,7 @@ def _signature(layout: Layout, name: str) -> Any:
 
 
 def _converted(layout: Layout, raw: Any) -> Any:
-    """Does in the graph what `envs.observations.converted` does."""
+    """Does in the graph what `checked_observation` does."""
     if layout["kind"] == "array":
         if raw.dtype.is_floating:  # a ReLU may turn NaN into 0
             raw = tf.debugging.check_numerics(raw, "The observation is not finite")
@@ -116,4 +120,7 @@ def _converted(layout: Layout, raw: Any) -> Any:
 
 
 def _env_action(spec: EnvSpec, action: tf.Tensor) -> tf.Tensor:
-    return tf.gather(np.array([spec.env_action(each) for each in range(spec.num_actions)], np.int64), action)
+    return tf.gather(
+        np.array([cast(NumberedActions, spec.actions).to_env(each) for each in range(spec.num_actions)], np.int64),
+        action,
+    )

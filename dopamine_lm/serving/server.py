@@ -1,63 +1,77 @@
 """Joins the HTTP thread to an agent that trains, or to a stored policy."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from dopamine_lm.config import settings
-from dopamine_lm.config.parts import bound_arguments
-from dopamine_lm.core.dqn_agent import DQNAgent
-from dopamine_lm.core.evaluation import Evaluation
-from dopamine_lm.core.policy import Policy
-from dopamine_lm.core.runner import Runner
-from dopamine_lm.envs.external import Server
+from dopamine_lm.core.agent import DQNAgent
+from dopamine_lm.core.evaluation import Evaluation, StopCheck
+from dopamine_lm.core.runner import ONLY_WITH_LANES, Runner
+from dopamine_lm.core.sources import AgentSource
+from dopamine_lm.core.task import Task
 from dopamine_lm.errors import UserError
+from dopamine_lm.runs.checkpoint import State
+from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.runs.stopping import StopSignals
 from dopamine_lm.serving.actors import Learning, Playing
 from dopamine_lm.serving.episodes import Episodes
 from dopamine_lm.serving.front import HttpFront
 from dopamine_lm.serving.listener import Listener
-from dopamine_lm.training.trainer import AgentTraining
+from dopamine_lm.serving.settings import Server
 
 
-class ClientCollector:
+class ClientSource(AgentSource):
     """Takes the place of the lanes. A step gathers a batch of requests while the agent learns, and then answers it."""
 
-    def __init__(self, learning: Learning, episodes: Episodes, front: HttpFront) -> None:
-        self._learning, self._episodes, self._front = learning, episodes, front
+    front: HttpFront
+
+    def __init__(self, agent: DQNAgent, limits: Server, info_keys: Sequence[str]) -> None:
+        super().__init__(agent)
+        self.learning = Learning(self, info_keys)
+        self.playing = Playing(agent.task, agent.epsilon_eval, keeps_results=True)
+        self.open_episodes = Episodes(agent.task.spec, self.learning, self.playing, limits, info_keys)
 
     def step(self) -> None:
-        with self._learning.agent.learning():  # the answers wait for its end, so clients cannot outrun the learner
-            calls = self._front.receive()
-        self._episodes.answer(calls)
-        self._front.send(calls)
+        with self.agent.learning():  # the answers wait for its end, so clients cannot outrun the learner
+            calls = self.front.receive()
+        self.open_episodes.answer(calls)
+        self.front.send(calls)
 
-    def metrics(self) -> dict[str, int]:
-        expired, self._episodes.expired = self._episodes.expired, 0
-        return {"expired_episodes": expired}
+    def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
+        """Returns the episodes that clients have played without training, since the last call."""
+        results = self.playing.results
+        self.playing.results = []
+        return Evaluation(results, {}, {})
 
-    def state(self) -> dict[str, Any]:
-        return {"open_lanes": sorted(self._learning.lanes), "expired": self._episodes.expired}
+    def status(self) -> dict[str, int]:
+        return {"training": True, "open_episodes": len(self.open_episodes), "steps": self.steps}
 
-    def restore(self, state: dict[str, Any]) -> list[str]:
-        self._episodes.expired = state["expired"]
+    def pop_metrics(self) -> Metrics:
+        expired = self.open_episodes.expired
+        self.open_episodes.expired = 0
+        return super().pop_metrics() | {"expired_episodes": expired}
+
+    def state(self) -> State:
+        return {"open_lanes": sorted(self.learning.lanes), "expired": self.open_episodes.expired}
+
+    def restore_state(self, state: State) -> list[str]:
+        self.open_episodes.expired = state["expired"]
         for lane in state["open_lanes"]:
-            self._learning.cut(lane)
+            self.learning.cut(lane)
         return [f"{len(state['open_lanes'])} episodes were open, and count as cut"] if state["open_lanes"] else []
 
 
 def train_on_clients(runner: Runner, listener: Listener) -> None:
-    if bound_arguments(DQNAgent, "longest_random_repeat")["longest_random_repeat"] > 1:
-        raise UserError("DQNAgent.longest_random_repeat needs lanes that step together. Set it to 1 for a server.")
-    runner.run_served(functools.partial(_training, listener), lambda: Server().declared_env())
+    """Trains on what clients send. The environment, if there is one, gives only its spaces."""
+    runner.run_on(functools.partial(_build_source, listener))
 
 
-def serve_policy(policy: Policy, listener: Listener) -> None:
-    limits, playing = Server(), Playing(policy, epsilon=0.0, keeps_results=False)
+def serve_policy(task: Task, listener: Listener) -> None:
+    limits = Server()
+    playing = Playing(task, epsilon=0.0, keeps_results=False)
     settings.report_idle_bindings()
-    episodes = Episodes(policy.task.spec, playing, playing, limits, ())
+    episodes = Episodes(task.spec, playing, playing, limits, ())
     front = HttpFront(listener, limits, lambda: {"training": False, "open_episodes": len(episodes)})
     with StopSignals() as signals, front.running():
         _announce(listener, limits)
@@ -68,30 +82,27 @@ def serve_policy(policy: Policy, listener: Listener) -> None:
     raise signals.pop_exception()
 
 
-def _training(
-    listener: Listener, dqn: DQNAgent, clip_rewards: bool, info_keys: Sequence[str], resources: contextlib.ExitStack
-) -> AgentTraining:
-    agent, limits = dqn.online(clip_rewards, call_sizes=[1, 2, 4, 8]), Server()
-    learning, playing = Learning(agent, info_keys), Playing(dqn.policy, dqn.epsilon_eval, keeps_results=True)
-    if learning.most_lanes < limits.max_episodes:
-        reason = f"DQNAgent.replay_capacity has room for {learning.most_lanes} open episodes"
-        if not learning.most_lanes:
+def _build_source(listener: Listener, run: Runner) -> ClientSource:
+    if run.other_source:
+        raise UserError("A server learns from its clients, and takes no Runner.generation or Runner.dataset.")
+    settings.report_ignored("Runner", ONLY_WITH_LANES, "clients play the episodes")
+    limits = Server()
+    agent = DQNAgent(limits.declared_env() or run.resources.enter_context(run.create_environment_fn()))
+    if agent.longest_random_repeat > 1:
+        raise UserError("DQNAgent.longest_random_repeat needs lanes that step together. Set it to 1 for a server.")
+    agent.start_online(run.clip_rewards, call_sizes=[1, 2, 4, 8])
+    source = ClientSource(agent, limits, run.log_info_keys)
+    most_lanes = source.learning.most_lanes
+    if most_lanes < limits.max_episodes:
+        reason = f"DQNAgent.replay_capacity has room for {most_lanes} open episodes"
+        if not most_lanes:
             raise UserError(f"{reason}. Raise it.")
         settings.report_ignored("Server", ["max_episodes"], reason)
-        limits.max_episodes = learning.most_lanes
-    episodes = Episodes(agent.task.spec, learning, playing, limits, info_keys)
-    front = HttpFront(
-        listener, limits, lambda: {"training": True, "open_episodes": len(episodes), "steps": agent.steps}
-    )
-    resources.enter_context(front.running())
+        limits.max_episodes = most_lanes
+    source.front = HttpFront(listener, limits, source.status)
+    run.resources.enter_context(source.front.running())
     _announce(listener, limits)
-
-    def evaluation(*_: Any) -> Evaluation:
-        results, playing.results = playing.results, []
-        return Evaluation(results, {}, {})
-
-    collector = ClientCollector(learning, episodes, front)
-    return AgentTraining(agent, collector, evaluation, more_metrics=collector.metrics)
+    return source
 
 
 def _announce(listener: Listener, limits: Server) -> None:

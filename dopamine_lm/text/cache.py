@@ -12,8 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from dopamine_lm.replay.stores import join_arrays, split_arrays
+from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.replay.stores import Observation, join_arrays, split_arrays
+from dopamine_lm.runs.checkpoint import State
 from dopamine_lm.utils.padding import PADDING, bucket
+from dopamine_lm.utils.tally import Tally
 
 RECENT_TEXTS = 4096  # the newest texts stay cached even outside replay, which may be small
 _RECENT_GROUPS = 64  # for lanes that play without a replay, and are offered the same lists again
@@ -231,25 +234,62 @@ class TextCache:
 
 
 class Overlay:
-    """A context in which caches write to contents of their own, and leave no trace on training. It can be reentered.
+    """A context in which a cache writes to contents of its own, and leaves no trace on training. It can be reentered.
 
     Args:
         reads_through: whether the texts of training are found too.
     """
 
-    def __init__(self, caches: Sequence[TextCache], reads_through: bool) -> None:
-        self._layers = {cache: [_Contents(cache.blank)] for cache in caches}
+    def __init__(self, cache: TextCache, reads_through: bool) -> None:
+        self._cache = cache
+        self._layers = [_Contents(cache.blank)]
         if reads_through:
-            for cache, layers in self._layers.items():
-                layers.append(cache._training)
+            self._layers.append(cache._training)
 
     def __enter__(self) -> None:
-        for cache, layers in self._layers.items():
-            cache._layers = layers
+        self._cache._layers = self._layers
 
     def __exit__(self, *error: object) -> None:
-        for cache in self._layers:
-            cache._layers = [cache._training]
+        self._cache._layers = [self._cache._training]
+
+
+class StepCache:
+    """A TextCache as the core sees it: by steps, and not by texts.
+
+    Args:
+        texts_of: gives the texts that a memory will look up when it sees a step.
+        entry: the name of the Dict observation's entry that the cache serves, if it serves one.
+    """
+
+    def __init__(
+        self, texts: TextCache, texts_of: Callable[[TimeStep], Iterable[str]], entry: str | None = None
+    ) -> None:
+        self.texts = texts
+        self._texts_of = texts_of
+        self._entry = entry
+
+    def expect(self, steps: Collection[TimeStep]) -> None:
+        self.texts.expect(text for step in steps for text in self._texts_of(step))
+
+    def overlay(self, reads_through: bool) -> Overlay:
+        return Overlay(self.texts, reads_through)
+
+    def count(self, observation: Observation, tally: Tally) -> None:
+        """Counts the texts that were too long for their encoder."""
+        while isinstance(observation, dict):  # a recurrent memory's row holds the observation as an entry
+            observation = observation[self._entry if self._entry in observation else "observation"]
+        if observation.truncated:
+            tally.add("truncated_texts", observation.truncated)
+
+    def pop_counts(self, tally: Tally) -> dict[str, int]:
+        hits, misses = self.texts.pop_counts()
+        return {"truncated_texts": int(tally.pop_total("truncated_texts")), "cache_hits": hits, "cache_misses": misses}
+
+    def state(self) -> State | None:
+        return self.texts.state()
+
+    def restore(self, state: State | None) -> None:
+        self.texts.restore(state)
 
 
 def batch_features(texts: Sequence[EncodedText]) -> np.ndarray:

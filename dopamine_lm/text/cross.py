@@ -31,6 +31,15 @@ class CrossEncoder(keras.layers.Layer):
         self.max_actions = max_actions
 
     @property
+    def description(self) -> str:
+        return getattr(self.reader, "description", type(self.reader).__name__)
+
+    @property
+    def prepares_in_batches(self) -> bool:
+        """Whether `prepare_all` does what `prepare` does. A subclass may have replaced that alone."""
+        return type(self).prepare is CrossEncoder.prepare
+
+    @property
     def backbone_variables(self) -> dict[str, tf.Variable]:
         return getattr(self.reader, "backbone_variables", {})
 
@@ -47,8 +56,9 @@ class CrossEncoder(keras.layers.Layer):
         return self.reader.prepare(text)
 
     def prepare_all(self, texts: list[str]) -> list[tuple[np.ndarray, bool]]:
-        is_batched = type(self.reader) is TransformerEncoder
-        return self.reader.prepare_all(texts) if is_batched else list(map(self.prepare, texts))
+        if getattr(self.reader, "prepares_in_batches", False):
+            return self.reader.prepare_all(texts)
+        return [self.prepare(text) for text in texts]
 
     def call(self, prepared: tf.Tensor, training: bool = False) -> tf.Tensor:
         return self.reader(prepared, training=training)

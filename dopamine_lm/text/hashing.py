@@ -21,6 +21,8 @@ def hash_vector(text: str, width: int) -> np.ndarray:
 class HashEncoder(keras.layers.Layer):
     """Maps each distinct text to an unrelated vector, so that nothing generalizes between similar texts."""
 
+    reads_only_its_own = True
+
     def __init__(self, width: PositiveCount = 384) -> None:
         super().__init__()
         self.width = width

@@ -4,21 +4,28 @@ import dataclasses
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import NonNegative, PositiveCount
+from dopamine_lm.core.memory import Memories, Memory, Recorder
+from dopamine_lm.envs.actions import Action
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.networks.scaling import Auto
+from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.stores import Stack
+from dopamine_lm.runs.checkpoint import State
 from dopamine_lm.text.cache import TextCache
 from dopamine_lm.text.states import TextState
 
 # Maps the task, the recent steps (oldest first) and the offered actions to the text that is encoded for each action.
 ActionTexts = Callable[[str, list[str], tuple[str, ...]], tuple[str, ...]]
+
+_NOVELTY_COUNTERS = 2**16  # texts are hashed to these, so that memory stays flat
 
 
 @configurable()
@@ -49,7 +56,7 @@ class Record:
     uses_by_sight: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
 
 
-class TextHistory:
+class TextHistory(Memory):
     """One episode's memory. It names `Discrete` actions by their numbers."""
 
     def __init__(self, texts: TextCache, length: int, num_actions: int, action_texts: ActionTexts | None) -> None:
@@ -86,8 +93,9 @@ class TextHistory:
         self.stack = (state,)
         self.allowed = np.ones(len(offered), bool) if step.action_mask is None else step.action_mask
 
-    def took(self, action: int) -> None:
-        record, name = self.record, self.record.offered[action]
+    def took(self, action: Action) -> None:
+        record = self.record
+        name = record.offered[cast(int, action)]
         record.actions = [name, *record.actions][: self._length]
         for uses in (record.uses, record.uses_by_sight.setdefault(record.sight, {})):
             uses[name] = uses.get(name, 0) + 1
@@ -101,8 +109,9 @@ class TextHistory:
         # As text, because a game's own words are keys here, and one could be the checkpoint format's "$array".
         return json.dumps(dataclasses.asdict(self.record))
 
-    def restore(self, stack: Stack, mask: np.ndarray, state: str) -> None:
-        self.record, self.stack = Record(**json.loads(state)), stack
+    def restore(self, stack: Stack, mask: np.ndarray, state: object) -> None:
+        self.record = Record(**json.loads(str(state)))
+        self.stack = stack
         self.allowed = mask if self._numbers else np.ones(len(self.record.offered), bool)
 
     def _padded(self, texts: list[str]) -> tuple[Any, ...]:
@@ -125,3 +134,28 @@ class TextHistory:
             else:
                 pieces.append(piece)
         return pieces
+
+
+class NoveltyRecorder(Recorder):
+    """Adds a bonus to the reward of an action that few episodes have tried. An episode earns each once."""
+
+    def __init__(self, replay: Replay, memories: Memories, clip_rewards: bool, scale: float) -> None:
+        super().__init__(replay, memories, clip_rewards)
+        self._scale = scale
+        self._episodes = np.zeros(_NOVELTY_COUNTERS, np.int32)  # for each action, how many episodes took it
+
+    def state(self) -> State:
+        return super().state() | {"novelty": self._episodes}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._episodes[:] = state["novelty"]
+
+    def _reward(self, lane: int, step: TimeStep) -> float:
+        reward = super()._reward(lane, step)
+        action = cast(TextHistory, self.memories[lane]).first_use()
+        if action is None:
+            return reward
+        counter = zlib.crc32(action.encode(errors="surrogatepass")) % _NOVELTY_COUNTERS
+        self._episodes[counter] += 1
+        return reward + self._scale / self._episodes.item(counter)

@@ -1,12 +1,17 @@
-"""Combines the encoded texts of a state into state features, and state-action features for each valid action."""
+"""The network of a text game. It combines a state's encoded texts into features of the state and of each action."""
+
+import inspect
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Decay, PositiveCount
+from dopamine_lm.errors import UserError
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.pooling import Standardize, masked_mean
+from dopamine_lm.networks.q_network import Layer, Outputs, QNetwork, encoded
 from dopamine_lm.text.states import TextStates
 from dopamine_lm.utils.padding import PADDING
 
@@ -34,6 +39,13 @@ class Combiner(keras.layers.Layer):
         self.state_terms = keras.layers.Dense(2 * width, name="state_terms")
         self.action_terms = keras.layers.Dense(2 * width, name="action_terms")
         self.relation_term = keras.layers.Dense(width, use_bias=False, name="relation_term")
+
+    @property
+    def named_layers(self) -> list[keras.layers.Layer]:
+        """The layers whose weights are saved by name."""
+        standardizers = [self.standardize_texts, self.standardize_actions]
+        readers = [self.read_text, self.read_action, self.read_state, self.state_norm]
+        return [*standardizers, *readers, self.state_terms, self.action_terms, self.relation_term]
 
     def call(
         self,
@@ -63,6 +75,33 @@ class Combiner(keras.layers.Layer):
         state_sum, state_factor = tf.split(self.state_terms(state)[:, None], 2, axis=-1)
         action_sum, action_factor = tf.split(_rows(self.action_terms(action_texts), states.offer), 2, axis=-1)
         return state, tf.nn.relu(state_sum + action_sum + state_factor * action_factor + self.relation_term(relations))
+
+
+class TextQNetwork(QNetwork):
+    """Its states are `TextStates`, and a Combiner stands between the encoder and a head of one output."""
+
+    has_one_shape = False
+
+    def __init__(self, encoder: Callable[[], Layer], head: Callable[[int], Layer], seed: int) -> None:
+        super().__init__(encoder, head, num_actions=1, seed=seed)
+        parameters = inspect.signature(self.head.call).parameters
+        if not ({"pairs", "offered"} <= parameters.keys() or "kwargs" in parameters):
+            raise UserError(
+                f"With a TextMemory, {type(self.head).__name__}.call must take `pairs`, [batch, actions, features], "
+                "and `offered`, [batch, actions], and return a Q-value for each pair."
+            )
+
+    def _middle_layers(self) -> dict[str, Layer]:
+        return {"combiner": Combiner()}
+
+    def _head_inputs(self, states: TextStates, seed: tf.Tensor | None, training: bool) -> tuple[tf.Tensor, Outputs]:
+        texts = encoded(self.encoder, states.texts, training)
+        action_texts = encoded(self.encoder, states.action_texts, training)
+        features, pairs = self.middle["combiner"](texts, action_texts, states, seed, training=training)
+        return features, {"pairs": pairs, "offered": tf.broadcast_to(states.offer != PADDING, pairs.shape[:2])}
+
+    def _width(self, head_inputs: Outputs) -> int:
+        return head_inputs["pairs"].shape[1]
 
 
 def _relations(texts: tf.Tensor, action_texts: tf.Tensor, states: TextStates) -> tf.Tensor:

@@ -27,6 +27,8 @@ class ScratchTransformer(keras.layers.Layer):
         max_length: the most tokens to read. A longer text is truncated from the start.
     """
 
+    reads_only_its_own = True
+
     def __init__(
         self,
         num_layers: PositiveCount = 2,

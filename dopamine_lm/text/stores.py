@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from dopamine_lm.replay.stores import Stack, index_states, join_arrays, split_arrays
+from dopamine_lm.replay.stores import Stack, Store, index_states, join_arrays, split_arrays
 from dopamine_lm.text.cache import EncodedText, TextCache, TextGroup, batch_features, export_texts, import_texts
 from dopamine_lm.text.states import TextState, TextStates, TextTable, batch_text_states, offer_width
 
 _STATE_OVERHEAD = 400  # bytes, of its Python objects
 
 
-class TextStore:
+class TextStore(Store):
     def __init__(self, cache: TextCache) -> None:
         self._cache, self.blank = cache, cache.blank
 
@@ -48,7 +48,7 @@ class TextStore:
             self.put(slot, texts[index])
 
 
-class TextStateStore:
+class TextStateStore(Store):
     def __init__(self, cache: TextCache, blank: TextState, num_actions: int) -> None:
         self._cache, self.blank, self._num_actions = cache, blank, num_actions
 

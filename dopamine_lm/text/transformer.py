@@ -1,5 +1,6 @@
 """Encodes text with a pretrained transformer. A frozen one runs before replay, and a trainable one in each update."""
 
+import functools
 import os
 from typing import Literal
 
@@ -26,7 +27,7 @@ _MOST_PADDING = 64  # tokens in a batch; more would cost more than another call 
 _HASH_SHARE = 0.5  # relative to an embedding's spread; about as much as changing one word
 
 
-@parts.configurable()
+@parts.configurable("use")
 class TransformerEncoder(keras.layers.Layer):
     """The mean of a Hugging Face model's last hidden states.
 
@@ -36,6 +37,7 @@ class TransformerEncoder(keras.layers.Layer):
         trainable_layers: how many of the top blocks learn. 'all' trains the embeddings too.
         max_length: in tokens; a longer text loses its beginning. None is the model's limit, up to 512.
         dtype_policy: what the transformer computes in. Its output is float32.
+        use: no setting. An agent that writes opens the model for that, and takes only the `backbone`.
     """
 
     def __init__(
@@ -45,16 +47,29 @@ class TransformerEncoder(keras.layers.Layer):
         trainable_layers: Count | Literal["all"] = 0,
         max_length: PositiveCount | None = None,
         dtype_policy: DtypePolicy = "float32",
+        use: Use = Use.ENCODE,
     ) -> None:
         self.frozen = trainable_layers == 0
         # The policy tells the learner whether to scale the loss, which a frozen model does not need.
         super().__init__(dtype="float32" if self.frozen else dtype_policy, autocast=False)
-        files = recorded_model("TransformerEncoder", model_name, revision, Use.ENCODE)
-        self.backbone = open_backbone(files, max_length, dtype_policy, self.frozen)
+        if use is not Use.ENCODE and dtype_policy == "mixed_float16":
+            raise UserError("Generation overflows in float16. Set TransformerEncoder.dtype_policy = 'mixed_bfloat16'.")
+        self.files = recorded_model("TransformerEncoder", model_name, revision, use)
+        self.new_backbone = functools.partial(open_backbone, self.files, max_length, dtype_policy)
+        self.backbone = self.new_backbone(frozen=self.frozen or use is not Use.ENCODE)
         self.trainable_layers = require_layers(self.backbone, trainable_layers)
         self._warn_once = WarnOnce()
         self.standardize = Standardize(adapts=self.frozen)
         self._embed_batch = tf.function(self._embed, [tf.TensorSpec([None, None], tf.int32)], autograph=False)
+
+    @property
+    def description(self) -> str:
+        return self.backbone.name
+
+    @property
+    def prepares_in_batches(self) -> bool:
+        """Whether `prepare_all` does what `prepare` does. A subclass may have replaced that alone."""
+        return type(self).prepare is TransformerEncoder.prepare
 
     @property
     def backbone_variables(self) -> dict[str, tf.Variable]:

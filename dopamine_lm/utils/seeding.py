@@ -4,10 +4,11 @@ import contextlib
 import hashlib
 import random
 from collections.abc import Iterator
+from contextvars import ContextVar
 
-from dopamine_lm.context import ContextValue
+from dopamine_lm.context import set_to
 
-run_seed = ContextValue(0)
+run_seed = ContextVar("run_seed", default=0)
 
 
 def derive_seed(*path: int | str) -> int:
@@ -22,7 +23,7 @@ def seeded(seed: int) -> Iterator[None]:
     outer_state = random.getstate()
     random.seed(seed)
     try:
-        with run_seed.set_to(seed):
+        with set_to(run_seed, seed):
             yield
     finally:
         random.setstate(outer_state)

@@ -1,7 +1,12 @@
 """Accumulates named sums and counts for an iteration's metrics."""
 
+import math
+from collections.abc import Mapping
+
 
 class Tally:
+    """A sum and a count for each name. `state` is what an earlier tally's `state()` returned."""
+
     def __init__(self, state: dict[str, list[float]] | None = None) -> None:
         self._sums_and_counts = state or {}
 
@@ -11,10 +16,17 @@ class Tally:
         entry[1] += count
 
     def add_with_spread(self, name: str, value: float) -> None:
-        """`with_spreads` makes `name/mean` and `name/std` of these."""
+        """Adds a value whose standard deviation `spread` can then give."""
         first = self._sums_and_counts.setdefault(f"{name}/first", [value, 1])[0]  # so that large values do not cancel
         self.add(f"{name}/mean", value)
         self.add(f"{name}/std", (value - first) ** 2)
+
+    def add_episode(self, figures: Mapping[str, float]) -> None:
+        """Adds an episode's figures. Its return and its length get a spread too."""
+        for name, value in figures.items():
+            self.add(name, value)
+            if name in ("return", "length"):
+                self.add_with_spread(name, value)
 
     def pop_total(self, name: str) -> float:
         return self._sums_and_counts.pop(name, [0.0])[0]
@@ -31,9 +43,20 @@ class Tally:
         return self._sums_and_counts
 
 
-def with_spreads(means: dict[str, float]) -> dict[str, float]:
-    means = dict(means)
-    for name in [each.removesuffix("/first") for each in means if each.endswith("/first") and "rewards/" in each]:
-        shift = means[f"{name}/mean"] - means.pop(f"{name}/first")
-        means[f"{name}/std"] = max(0.0, means[f"{name}/std"] - shift**2) ** 0.5
-    return means
+def spread(means: Mapping[str, float], name: str) -> float | None:
+    """Returns a standard deviation from a tally's means. It is exactly 0 if all the values were equal."""
+    if f"{name}/first" not in means:
+        return None
+    shift = means[f"{name}/mean"] - means[f"{name}/first"]
+    return math.sqrt(max(0.0, means[f"{name}/std"] - shift**2))
+
+
+def with_spreads(means: Mapping[str, float]) -> dict[str, float | None]:
+    """Returns a tally's means, in which each reward function's `name/std` is its standard deviation."""
+    figures: dict[str, float | None] = dict(means)
+    for key in means:
+        if key.endswith("/first") and "rewards/" in key:
+            name = key.removesuffix("/first")
+            figures[f"{name}/std"] = spread(means, name)
+            del figures[key]
+    return figures

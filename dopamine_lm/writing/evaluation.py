@@ -4,50 +4,48 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from dopamine_lm.core.evaluation import EpisodeResult, Evaluation, Evaluator
+from dopamine_lm.core.evaluation import Evaluation
+from dopamine_lm.envs.lanes import EpisodeResult
 from dopamine_lm.lm.chats import as_text
 from dopamine_lm.runs.stopping import waiting_for
-from dopamine_lm.training.cut_share import count_cut
 from dopamine_lm.utils.tally import with_spreads
-from dopamine_lm.writing.decoding import Sampler
 from dopamine_lm.writing.generation import Generation
+from dopamine_lm.writing.sampling import PromptSampler
 
 _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 8, 500
 
 
-def on_prompts(task: Generation, sampler: Sampler) -> Evaluator:
-    return lambda seeds, _, check: evaluate_completions(task, sampler, seeds, check)
-
-
 def evaluate_completions(
-    task: Generation, sampler: Sampler, seeds: range, before_step: Callable[[], None] = lambda: None
+    generation: Generation, sampler: PromptSampler, seeds: range, before_step: Callable[[], None] = lambda: None
 ) -> Evaluation:
     """Samples and scores a completion for each seed. Consecutive seeds take the prompts in turn."""
     if not seeds:
         return Evaluation([], {}, {})
-    rows = [task.evaluation[seed % len(task.evaluation)] for seed in seeds]
+    rows = [generation.evaluation[seed % len(generation.evaluation)] for seed in seeds]
     completions = sampler.complete([row["prompt"] for row in rows], seeds[0], before_step=before_step)
     with waiting_for("the reward function"):
-        rewards = task.score(rows, completions)
-    task.reward.tally_parts(task.reward.metrics)
+        rewards = generation.score(rows, completions)
+    generation.reward.tally_parts(generation.reward.metrics)
     scored = list(zip(rewards, completions, strict=True))
     outcomes = [EpisodeResult(reward, len(each.tokens), {}) for reward, each in scored if reward is not None]
     log_likelihood = sum(each.log_likelihood for each in completions) / sum(len(each.tokens) for each in completions)
     metrics = {
         "kl": statistics.fmean(completion.kl for completion in completions),
-        "cut_share": count_cut(sampler, completions) / len(completions),
+        "cut_share": statistics.fmean(not completion.has_ended for completion in completions),
         "perplexity": math.exp(min(-log_likelihood, 700)),
         **{f"distinct_{n}": distinct_share([completion.tokens for completion in completions], n) for n in (1, 2, 3)},
-        **with_spreads(task.reward.metrics.pop_means()),
+        **with_spreads(generation.reward.metrics.pop_means()),
     }
     samples = [
         f"{math.nan if reward is None else reward:8.3f}  {as_text(row['prompt'])[-_CHARACTERS_SHOWN:]!r} -> "
         f"{each.text[:_CHARACTERS_SHOWN]!r}"
         for (reward, each), row in zip(scored[:_SAMPLES_SHOWN], rows, strict=False)
     ]
-    for column, values in task.reward.extras.items():
+    for column, values in generation.reward.extras.items():
         samples.append(f"{column!r}: {str(values[:_SAMPLES_SHOWN])[:_CHARACTERS_SHOWN]}")
-    return Evaluation(outcomes, metrics, {"Eval/Samples": "\n".join(samples)}, task.samples(rows, completions, rewards))
+    return Evaluation(
+        outcomes, metrics, {"Eval/Samples": "\n".join(samples)}, generation.samples(rows, completions, rewards)
+    )
 
 
 def distinct_share(sequences: Sequence[Sequence[int]], n: int) -> float | None:

@@ -1,4 +1,4 @@
-"""The task that a language model is tuned on: training prompts, evaluation prompts and a reward."""
+"""What a language model is tuned on: training prompts, evaluation prompts and a reward."""
 
 import functools
 import hashlib
@@ -11,6 +11,7 @@ import numpy as np
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Decay
+from dopamine_lm.context import set_to
 from dopamine_lm.errors import Unbound, UserError, warn
 from dopamine_lm.lm.chats import as_key
 from dopamine_lm.utils.seeding import derive_seed
@@ -27,7 +28,7 @@ _TRIAL_TOKENS = ((5, 6, 7, 8, 9, 10, 2), (2,), (4, 5, 4, 2))
 
 @configurable()
 class Generation:
-    """The task of a generation run.
+    """The prompts and the reward of a generation run.
 
     Args:
         prompts: a list of strings, of chats or of dicts, or a text, JSON Lines or CSV file.
@@ -67,7 +68,7 @@ class Generation:
         """Has the user's own functions called in workers from now on, once for each completion."""
         together = self.try_reward()
         for index, function in enumerate(self.reward.functions):
-            if not getattr(function, "__module__", "").startswith("dopamine_lm."):  # ours need the batch, and all cores
+            if not getattr(function, "needs_whole_batch", False):
                 self.reward.terms[index] = WorkerTerm(workers, function, self._columns, index)
         if not np.allclose(np.array(together, float), np.array(self.try_reward(), float), equal_nan=True):
             warn(
@@ -79,7 +80,7 @@ class Generation:
         between = {
             (as_key(row["prompt"]), each.text): each.separator for row, each in zip(rows, completions, strict=True)
         }
-        with separators.set_to(between):
+        with set_to(separators, between):
             rewards = self.reward(rows, [each.text for each in completions], [each.tokens for each in completions])
         if None in rewards:
             warn("For some completions, every reward function returned None. They are not learned from, or counted.")
@@ -90,7 +91,7 @@ class Generation:
         extras = {name: values for name, values in self.reward.extras.items() if len(values) == len(rows)}
         samples = []
         for index, (row, completion, reward) in enumerate(zip(rows, completions, rewards, strict=True)):
-            sample = {"prompt": row["prompt"], "completion": completion.text, "reward": reward, "kl": completion.kl}
+            sample = completion.as_sample(row["prompt"], reward)
             sample |= {name: values[index] for name, values in self.reward.parts.items()}
             sample |= {f"extra/{name}": values[index] for name, values in extras.items()}
             taken = {"step", "phase", *sample}

@@ -1,69 +1,136 @@
-"""Samples many tokens in one call of TensorFlow. Python then reads their text, to find the stop strings."""
+"""The one loop over tokens. TensorFlow writes many in a call, and Python reads their text to find the stop strings.
 
+B is the number of rows in a batch.
+"""
+
+import abc
+import collections
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from dopamine_lm.errors import UserError
 from dopamine_lm.lm.endings import Endings
+from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.utils.padding import PADDING, bucket
 from dopamine_lm.writing.decoding import Completion, Request
 
-Step = Callable[[tf.Tensor, Any], tuple[list[tf.Tensor], Any]]
+_SHORTEST_PROMPT = 8
+
+Records = Sequence[tf.Tensor]  # what is kept of one token in every row. The first is the [B] tokens.
+Carry = Any  # the tensors that pass from one token to the next, such as the model's cache
 
 
-def tokens_per_call(endings: Endings) -> int:
-    """Tokens after a stop string are wasted, and a signal is heard only between calls."""
-    return 8 if endings.has_stop_strings else 32
+class Begun(NamedTuple):
+    """A batch whose prompts have been read."""
+
+    rows: int  # B
+    loop: Callable[[tf.Tensor, tf.Tensor, Carry], tuple]  # `Generator.token_loop`, with its `step` given
+    carry: Carry
+    first: Records = ()  # those of the first token, if reading the prompts has chosen it
 
 
-def token_loop(
-    step: Step, dtypes: Sequence[tf.DType], endings: Endings, span: tf.Tensor, done: tf.Tensor, state: Any
-) -> Any:
-    """Writes the tokens from `span[0]` up to `span[1]`, or until every row is `done`, [B].
+class Generator(abc.ABC):
+    """Writes completions token by token. A subclass says how the next token is chosen."""
 
-    `step(index, state)` returns the token's records, of which the first is the [B] tokens, and the next state.
-    This returns how many tokens were written, the records with time first, and the last state.
-    """
+    def __init__(self, endings: Endings) -> None:
+        self.endings = endings
+        # Tokens after a stop string are wasted, and a signal is heard only between calls.
+        self._tokens_per_call = 8 if endings.has_stop_strings else 32
 
-    def body(count: tf.Tensor, done: tf.Tensor, arrays: list[tf.TensorArray], state: Any) -> tuple[Any, ...]:
-        records, after = step(span[0] + count, state)
-        done |= tf.reduce_any(records[0][:, None] == tf.constant(endings.final_tokens, tf.int32), axis=1)
-        arrays = [array.write(count, record) for array, record in zip(arrays, records, strict=True)]
-        return count + 1, done, arrays, tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), after, state)
+    def write(self, batch: Sequence[Completion], rngs: Sequence[np.random.Generator], request: Request) -> None:
+        """Adds tokens to each completion until it ends, with the noise of its own generator."""
+        rows, loop, carry, first = self._begin(batch, rngs, request)
+        unfinished = dict(enumerate(batch))
+        written = 0
+        if first:
+            self._add_token(unfinished, [record.numpy() for record in first], request)
+            written = 1
+        while unfinished and written < request.max_new_tokens:
+            request.before_step()
+            span = tf.constant([written, min(written + self._tokens_per_call, request.max_new_tokens)])
+            done = tf.constant([row not in unfinished for row in range(rows)])
+            count, records, carry = loop(span, done, carry)
+            arrays = [record.numpy() for record in records]
+            for index in range(int(count)):
+                self._add_token(unfinished, [array[index] for array in arrays], request)
+            written += int(count)
 
-    count, _, arrays, state = tf.while_loop(
-        lambda count, done, *_: (span[0] + count < span[1]) & ~tf.reduce_all(done),
-        body,
-        (0, done, [tf.TensorArray(dtype, tokens_per_call(endings)) for dtype in dtypes], state),
-        parallel_iterations=1,
-    )
-    return count, [array.stack() for array in arrays], state
+    def token_loop(
+        self,
+        step: Callable[[tf.Tensor, Carry], tuple[Records, Carry]],
+        dtypes: Sequence[tf.DType],
+        span: tf.Tensor,
+        done: tf.Tensor,
+        carry: Carry,
+    ) -> tuple[tf.Tensor, list[tf.Tensor], Carry]:
+        """In a graph, writes the tokens from `span[0]` up to `span[1]`, or until every row is `done`, [B].
 
+        `step(index, carry)` chooses one token. This returns how many it wrote, their records with time first, and
+        the last carry.
+        """
+        final_tokens = tf.constant(self.endings.final_tokens, tf.int32)
 
-class Writer:
-    """Adds tokens to the completions of a batch, each until it ends."""
+        def goes_on(count: tf.Tensor, done: tf.Tensor, *others: object) -> tf.Tensor:
+            return (span[0] + count < span[1]) & ~tf.reduce_all(done)
 
-    def __init__(self, batch: list[Completion], rows: int, endings: Endings, request: Request) -> None:
-        self._unfinished, self._rows, self._endings, self._request = dict(enumerate(batch)), rows, endings, request
-        self._index = 0
+        def body(count: tf.Tensor, done: tf.Tensor, arrays: list[tf.TensorArray], carry: Carry) -> tuple:
+            records, after = step(span[0] + count, carry)
+            done |= tf.reduce_any(records[0][:, None] == final_tokens, axis=1)
+            arrays = [array.write(count, record) for array, record in zip(arrays, records, strict=True)]
+            after = tf.nest.map_structure(lambda new, old: tf.ensure_shape(new, old.shape), after, carry)
+            return count + 1, done, arrays, after
 
-    def take(self, records: Sequence[np.ndarray]) -> Iterator[tuple[Completion, list[Any]]]:
-        """Takes one token's records, and yields each completion that got the token with its own row of them."""
-        self._index += 1
-        for row, completion in list(self._unfinished.items()):
-            yield completion, [record[row] for record in records]
+        empty = [tf.TensorArray(dtype, self._tokens_per_call) for dtype in dtypes]
+        count, _, arrays, carry = tf.while_loop(goes_on, body, (0, done, empty, carry), parallel_iterations=1)
+        return count, [array.stack() for array in arrays], carry
+
+    @abc.abstractmethod
+    def _begin(self, batch: Sequence[Completion], rngs: Sequence[np.random.Generator], request: Request) -> Begun:
+        """Reads the prompts."""
+
+    @abc.abstractmethod
+    def _keep(self, completion: Completion, records: Sequence[np.ndarray], request: Request) -> None:
+        """Takes in the completion's own row of a token's records, before it gets that token."""
+
+    def _add_token(self, unfinished: dict[int, Completion], records: Sequence[np.ndarray], request: Request) -> None:
+        for row, completion in list(unfinished.items()):
+            self._keep(completion, [record[row] for record in records], request)
             completion.tokens.append(int(records[0][row]))
-            completion.text, has_ended = self._endings.read(completion.tokens)
-            if has_ended:
-                del self._unfinished[row]
+            if completion.logged is None:
+                completion.text, completion.has_ended = self.endings.read(completion.tokens)
+            else:
+                completion.has_ended = len(completion.tokens) == len(completion.logged)
+            if completion.has_ended:
+                del unfinished[row]
 
-    def take_all(self, loop: Callable[..., Any], state: Any) -> Iterator[tuple[Completion, list[Any]]]:
-        """`loop(span, done, state)` is a `token_loop`."""
-        while self._unfinished and self._index < self._request.max_new_tokens:
-            self._request.before_step()
-            span = [self._index, min(self._index + tokens_per_call(self._endings), self._request.max_new_tokens)]
-            done = [row not in self._unfinished for row in range(self._rows)]
-            count, records, state = loop(tf.constant(span), tf.constant(done), state)
-            for own in zip(*(record.numpy()[: int(count)] for record in records), strict=True):
-                yield from self.take(own)
+
+def batches(model: LanguageModel, completions: Sequence[Completion], size: int) -> Iterator[tuple[list[int], int]]:
+    """Yields the indices of prompts of one padded length, and their batch's rows: `size`, if the memory allows."""
+    by_length = collections.defaultdict(list)
+    for index, completion in enumerate(completions):
+        by_length[padded_length(len(completion.prompt))].append(index)
+    for length, alike in by_length.items():
+        rows = model.rows_at_once(length, size)
+        for start in range(0, len(alike), rows):
+            yield alike[start : start + rows], rows
+
+
+def padded_length(length: int) -> int:
+    return bucket(length, _SHORTEST_PROMPT)  # padding takes no position, so this may exceed the model's limit
+
+
+def padded_left(tokens: np.ndarray, length: int) -> np.ndarray:
+    return np.pad(tokens, (length - len(tokens), 0), constant_values=PADDING)
+
+
+def padded_prompts(batch: Sequence[Completion], rows: int, length: int) -> np.ndarray:
+    """Returns [rows, length]. The rows past the batch's end have its prompts again."""
+    return np.stack([padded_left(batch[row % len(batch)].prompt, length) for row in range(rows)])
+
+
+def require_finite_logits(values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise UserError("The model gave NaN or infinity. Check its weights, and TransformerEncoder.dtype_policy.")

@@ -3,15 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from dopamine_lm.config import state
-from dopamine_lm.errors import UserError, located, warn
+from dopamine_lm.errors import UserError, located
 from dopamine_lm.lm.chats import Prompt
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.lm.tokenizer import as_prompt
 from dopamine_lm.offline.episodes import LoggedEpisode
 from dopamine_lm.writing.decoding import Decoding
-from dopamine_lm.writing.lora.conversation import as_prompt
-from dopamine_lm.writing.task import MAX_NEW_TOKENS, decoding_and_model, set_default_new_tokens
 
 
 class LoggedReply(NamedTuple):
@@ -45,35 +43,33 @@ def lost_ends_message(model: LanguageModel, replies: str) -> str:
     return f"{replies} lose their end. {model.limit.reason}{advice}"
 
 
-def fit_new_tokens(episodes: Iterable[LoggedEpisode], uses_lora: bool, in_dialogue: bool = False) -> None:
-    """Raises the default of Decoding.max_new_tokens to the longest logged reply. Call it before the agent is built."""
-    if MAX_NEW_TOKENS in state.resumed:  # a stored run keeps its own
-        return
-    decoding, model = decoding_and_model(uses_lora)
+class NewTokens(NamedTuple):
+    longest_reply: int  # in the logs, with its ending
+    room: int  # as many of its tokens as the logs' prompts leave room for
+
+
+def new_tokens_for(
+    episodes: Iterable[LoggedEpisode], model: LanguageModel, decoding: Decoding, in_dialogue: bool, joins_prompt: bool
+) -> NewTokens | None:
+    """Returns how many new tokens the logged replies need, or None if `decoding` allows them all."""
     tokenizer = model.tokenizer
     is_transcript = in_dialogue and not tokenizer.has_chat_template
     closing = Endings(tokenizer, decoding.stop_strings, ends_with_line=is_transcript).closing_tokens()
-    longest_prompt = longest_reply = 0
+    longest_prompt = 0
+    longest_reply = 0
     for episode in episodes:
         with located(episode.place):
             for prompt, text in _turns(model, episode, in_dialogue):
-                # Only Lora's completions are tokenized together with a plain prompt.
-                is_apart = isinstance(prompt, str) and (in_dialogue or not uses_lora)
+                is_apart = isinstance(prompt, str) and not joins_prompt
                 reply = LoggedReply.of(model, "" if is_apart else prompt, text, closing)
                 longest_prompt = max(longest_prompt, len(tokenizer.whole(prompt)))
                 if reply.length > decoding.max_new_tokens:
                     longest_reply = max(longest_reply, len(reply.closed))
     if not longest_reply:
-        return
+        return None
     # Each new token takes a place from every prompt, so long prompts keep half.
     room = model.room_for_completion(min(longest_prompt, model.limit.tokens // 2))
-    wanted = max(decoding.max_new_tokens, min(longest_reply, room))
-    set_default_new_tokens(wanted)
-    count = Decoding().max_new_tokens
-    if uses_lora and count < wanted:
-        warn(
-            f"{MAX_NEW_TOKENS} is {count}, and the logs have replies of {longest_reply} tokens. Unbound, it fits them."
-        )
+    return NewTokens(longest_reply, max(decoding.max_new_tokens, min(longest_reply, room)))
 
 
 def _turns(model: LanguageModel, episode: LoggedEpisode, in_dialogue: bool) -> Iterator[tuple[Prompt, str]]:

@@ -1,17 +1,24 @@
-"""An episode's memory where the agent writes: the messages that its model reads, as tokens."""
+"""An episode's memory where the agent writes, and how its turns reach replay."""
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Count
+from dopamine_lm.core.memory import Memories, Memory, Recorder
+from dopamine_lm.envs.actions import Action
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.lm.chats import Message, Prompt, as_text
 from dopamine_lm.lm.language_model import LanguageModel
-from dopamine_lm.lm.tokenizer import Tokenizer
+from dopamine_lm.lm.tokenizer import as_prompt
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.replay.stores import Stack
+from dopamine_lm.runs.checkpoint import State
+from dopamine_lm.writing.decoding import Completion
+from dopamine_lm.writing.lora.store import Turn, TurnStore
 
 UNCUT = 2**30
 
@@ -29,9 +36,10 @@ class Dialogue:
     max_turns: Count | None = None
 
 
-class Conversation:
+class Conversation(Memory):
     """A turn is a reply and the messages that followed it. The opening messages are kept when old turns are dropped."""
 
+    stack = ()  # replay gets a state only once it has its reply
     allowed = np.zeros(0, bool)  # no action is listed
 
     def __init__(self, model: LanguageModel, max_turns: int | None) -> None:
@@ -61,14 +69,14 @@ class Conversation:
             text = as_text(messages)
             self._model.warn_of_unknown_words("observation", text, self._model.tokenizer.plain_tokens(text))
 
-    def took(self, action: str) -> None:
+    def took(self, action: Action) -> None:
         self._reply = {"role": "assistant", "content": str(action)}
 
     def state(self) -> list[list[Message]]:
         return [self._opening, *self._turns]
 
-    def restore(self, state: list[list[Message]]) -> None:
-        self._opening, *self._turns = state
+    def restore(self, stack: Stack, mask: np.ndarray, state: object) -> None:
+        self._opening, *self._turns = cast(list[list[Message]], state)
         self._tokenize()
 
     def _tokenize(self) -> None:
@@ -86,6 +94,58 @@ class Conversation:
         self.tokens = model.truncation.without_middle(model.tokenizer, self.prompt, tokens, limit)
 
 
-def as_prompt(tokenizer: Tokenizer, messages: list[Message]) -> Prompt:
-    """A model without a chat template reads a plain transcript, in which each message ends its line."""
-    return messages if tokenizer.has_chat_template else "".join(f"{each['content'].rstrip()}\n" for each in messages)
+class TurnRecorder(Recorder):
+    """A state is a prompt with its reply. So a step reaches replay once the next reply is written, or its episode ends.
+
+    An episode that ends at once needs no `begin`, because its reply has its prompt. A step that the chat template
+    refuses changes nothing, so the episode can still be cut, saved and restored.
+    """
+
+    def __init__(self, replay: Replay, memories: Memories, clip_rewards: bool) -> None:
+        super().__init__(replay, memories, clip_rewards)
+        self._waiting: dict[int, tuple[float, bool]] = {}  # by lane: the newest reward, and whether it was terminal
+
+    def begin(self, lane: int, first: TimeStep) -> None:
+        self.memories.begin(lane, first)
+        self._waiting.pop(lane, None)
+
+    def add(self, lane: int, action: Action, step: TimeStep) -> None:
+        assert isinstance(action, Completion)
+        is_over = step.last and step.terminal
+        if not is_over:
+            self.memories[lane].took(action)
+            self.memories[lane] = self.memories.after(lane, step)
+        self._store(lane, Turn.of(action.prompt, action.tokens), last=False)
+        self._waiting[lane] = (self._reward(lane, step), step.terminal)
+        if is_over:
+            self._store(lane, TurnStore.blank, last=True)
+        elif step.last:
+            self.cut(lane)
+
+    def cut(self, lane: int) -> None:
+        """Only the value before the next turn's first token is read, so any token will do for that turn."""
+        if lane in self._waiting:
+            self._store(lane, Turn.of(cast(Conversation, self.memories[lane]).tokens, [0]), last=True)
+
+    def renew(self, lane: int, oldest: int) -> None:
+        if lane in self._waiting:  # an episode has no rows before its first reward
+            super().renew(lane, oldest)
+
+    def state(self) -> State:
+        return super().state() | {"waiting": [self._waiting.get(lane) for lane in range(len(self.memories))]}
+
+    def restore(self, state: State) -> None:
+        for lane, (messages, waiting) in enumerate(zip(state["memories"], state["waiting"], strict=True)):
+            self.memories.clear(lane).restore((), Conversation.allowed, messages)
+            if waiting is not None:
+                self._waiting[lane] = tuple(waiting)
+
+    def _store(self, lane: int, turn: Turn, last: bool) -> None:
+        if lane in self._waiting:
+            reward, terminal = self._waiting.pop(lane)
+            self.replay.add(lane, 0, reward, turn, None, terminal, last)
+            return
+        # Replay opens its lanes in order, and a server's clients send their first rewards in any order.
+        for skipped in range(self.replay.num_lanes, lane):
+            self.replay.begin_episode(skipped, TurnStore.blank, None)
+        self.replay.begin_episode(lane, turn, None)

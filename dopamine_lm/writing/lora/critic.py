@@ -35,6 +35,11 @@ class TokenCritic(keras.layers.Layer):
         self.hidden = [keras.layers.Dense(hidden_size, "relu", name=f"{name}_hidden") for name in widths]
         self.outputs = [keras.layers.Dense(widths[name], kernel_initializer="zeros", name=name) for name in widths]
 
+    @property
+    def named_layers(self) -> list[keras.layers.Layer]:
+        """The layers whose weights are saved by name."""
+        return [*self.hidden, *self.outputs]
+
     def call(self, scores: TurnScores) -> Values:
         """Returns `twins` [B, T, V] and `state_values` [B, T]. The turn's own Q-value is that of its last token."""
         shape = scores.tokens.shape

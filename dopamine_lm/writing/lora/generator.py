@@ -1,7 +1,7 @@
 """Writes with the adapted model itself, over its whole vocabulary. B is the batch size and V the vocabulary's."""
 
 import functools
-import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,57 +11,59 @@ from dopamine_lm.lm.causal_model import Cache, positions_of
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.lm.prefix_cache import CHUNK_LENGTH, joined
-from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.utils.padding import bucket, close_bucket
-from dopamine_lm.writing.decoding import Completion, Decoding, Request, padded_prompts, require_finite_logits
-from dopamine_lm.writing.generator import Writer, token_loop
-from dopamine_lm.writing.lora.network import Lora
+from dopamine_lm.writing.decoding import Completion, Decoding, Request
+from dopamine_lm.writing.generator import Begun, Generator, padded_prompts, require_finite_logits
+from dopamine_lm.writing.lora.network import Lora, TurnNetwork
 
 Names = tuple[str, ...]  # of the sets of adapters that a call needs
 Passed = tuple[dict[str, tf.Tensor], list[Cache]]  # each set's newest states; the frozen blocks' cache, then each set's
 
 
-class LoraPolicy:
+class LoraGenerator(Generator):
     """The frozen blocks run once for each token. The top ones run once for each set of adapters that is needed.
 
     Args:
         in_dialogue: whether prompts continue earlier ones. Then only their new ends are read.
     """
 
-    def __init__(self, model: LanguageModel, network: QNetwork, decoding: Decoding, in_dialogue: bool = False) -> None:
-        self.model, self.network, self.decoding, self._in_dialogue = model, network, decoding, in_dialogue
+    def __init__(self, model: LanguageModel, network: TurnNetwork, decoding: Decoding, in_dialogue: bool) -> None:
         is_transcript = in_dialogue and not model.tokenizer.has_chat_template
-        self.endings = Endings(model.tokenizer, decoding.stop_strings, ends_with_line=is_transcript)
+        super().__init__(Endings(model.tokenizer, decoding.stop_strings, ends_with_line=is_transcript))
+        self._network = network
         self._lora: Lora = network.encoder
+        self._top_k = decoding.top_k
+        self._in_dialogue = in_dialogue
         self._traced = functools.cache(self._trace)
 
-    def write(self, batch: list[Completion], rngs: list[np.random.Generator], request: Request) -> None:
+    def _begin(self, batch: Sequence[Completion], rngs: Sequence[np.random.Generator], request: Request) -> Begun:
         rows = min(request.batch_size, bucket(len(batch), 1))
         uniforms = np.zeros((request.max_new_tokens, rows))
         uniforms[:, : len(batch)] = np.transpose([rng.random(request.max_new_tokens) for rng in rngs])
         names, strength = self._plan(request)
-        begin, choose, loop = self._traced(names)
+        read_prompts, choose, loop = self._traced(names)
         request.before_step()
         if self._in_dialogue:
             states, caches = self._continue(names, [each.prompt for each in batch], rows, request.max_new_tokens)
         else:
             prompts = padded_prompts(batch, rows, close_bucket(max(len(each.prompt) for each in batch)))
-            states, caches = begin(prompts, close_bucket(request.max_new_tokens))
+            states, caches = read_prompts(prompts, close_bucket(request.max_new_tokens))
         first = choose(states, uniforms[0], strength, request.temperature)
-        writer = Writer(batch, rows, self.endings, request)
-        rest = writer.take_all(functools.partial(loop, uniforms, strength, request.temperature), (first[0], caches))
-        for completion, (_, kl, log_likelihood) in itertools.chain(writer.take([each.numpy() for each in first]), rest):
-            require_finite_logits(kl + log_likelihood)
-            completion.kl += float(kl)
-            completion.log_likelihood += float(log_likelihood)
+        return Begun(rows, functools.partial(loop, uniforms, strength, request.temperature), (first[0], caches), first)
+
+    def _keep(self, completion: Completion, records: Sequence[np.ndarray], request: Request) -> None:
+        _, kl, log_likelihood = records
+        require_finite_logits(kl + log_likelihood)
+        completion.kl += float(kl)
+        completion.log_likelihood += float(log_likelihood)
 
     def _plan(self, request: Request) -> tuple[Names, float]:
         """Returns the sets of adapters to run, and how strongly the values steer."""
         if "critic" in self._lora.tops:
-            return ("adapters", "critic"), self.network.tilt(request.beta)
+            return ("adapters", "critic"), self._network.tilt(request.beta)
         strength = 1.0
         if request.beta is not None and request.beta != "auto":
-            strength = request.beta * self._lora.price_of_a_nat(self.network.scaling.rewards.unit)
+            strength = request.beta * self._lora.price_of_a_nat(self._network.scaling.rewards.unit)
         return ("adapters", "reference") if request.measures or strength != 1 else ("adapters",), strength
 
     def _trace(self, names: Names) -> list[Any]:
@@ -71,7 +73,7 @@ class LoraPolicy:
             return tf.function(function, autograph=False).get_concrete_function(*specs)
 
         tokens, count, number = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int32), tf.TensorSpec([])
-        begin = traced(functools.partial(self._begin, names), tokens, count)
+        begin = traced(functools.partial(self._read_prompts, names), tokens, count)
         states, caches = tf.nest.map_structure(tf.TensorSpec.from_tensor, begin.structured_outputs)
         choose = traced(functools.partial(self._choose), states, tf.TensorSpec([None], tf.float64), number, number)
         noise = (tf.TensorSpec([None, None], tf.float64), number, number)
@@ -82,12 +84,12 @@ class LoraPolicy:
         )
         return [begin, choose, traced(functools.partial(self._loop, names), *noise, *progress)]
 
-    def _begin(self, names: Names, prompts: tf.Tensor, room: tf.Tensor) -> Passed:
+    def _read_prompts(self, names: Names, prompts: tf.Tensor, room: tf.Tensor) -> Passed:
         states, caches = self._pass(names, prompts, positions_of(prompts), [None] * (1 + len(names)))
         return states, [cache.with_room(room) for cache in caches]
 
     def _continue(self, names: Names, prompts: list[np.ndarray], rows: int, room: int) -> Passed:
-        """Does what `_begin` does, from the chunks of earlier turns. Rows past the prompts' end repeat the first."""
+        """Like `_read_prompts`, from the chunks of earlier turns. Rows past the prompts' end repeat the first."""
         below, order = self._lora.frozen.read(prompts), [*range(len(prompts)), *[0] * (rows - len(prompts))]
         tops = {name: self._lora.tops[name].read(prompts, below) for name in names}
         states = {
@@ -105,7 +107,7 @@ class LoraPolicy:
             caches = [cache.written(own, after=records[1]) for cache, own in zip(caches, new, strict=True)]
             return records, (records[0], caches)
 
-        return token_loop(step, [tf.int32, tf.float32, tf.float32], self.endings, *progress)
+        return self.token_loop(step, [tf.int32, tf.float32, tf.float32], *progress)
 
     def _pass(self, names: Names, tokens: tf.Tensor, positions: tf.Tensor, caches: list[Any]) -> Passed:
         frozen, below = self._lora.frozen.run(tokens, positions, caches[0])
@@ -119,7 +121,7 @@ class LoraPolicy:
             tuned, reference = tf.split(logits_of(tf.concat([states["adapters"], states["reference"]], axis=0)), 2)
             return reference + strength * (tuned - reference), reference
         logits = logits_of(states["adapters"])
-        return self.network.head.steered(logits, states["critic"], strength) if "critic" in states else logits, logits
+        return self._network.head.steered(logits, states["critic"], strength) if "critic" in states else logits, logits
 
     def _choose(self, states: Any, uniform: tf.Tensor, strength: tf.Tensor, temperature: tf.Tensor) -> Any:
         """Returns the tokens, the KL to the reference at this temperature, and the reference's log-probabilities."""
@@ -128,7 +130,7 @@ class LoraPolicy:
         log_policy = tf.nn.log_softmax(scores / divisor)
         # In float32, the running sum would not register the rarest tokens.
         shares = tf.cast(tf.exp(log_policy), tf.float64)
-        if top_k := self.decoding.top_k:
+        if top_k := self._top_k:
             shares = tf.where(scores >= tf.math.top_k(scores, top_k).values[:, -1:], shares, 0)
         sums = tf.cumsum(shares, axis=1)
         sampled = tf.searchsorted(sums, uniform[:, None] * sums[:, -1:], side="right")[:, 0]

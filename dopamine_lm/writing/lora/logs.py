@@ -1,45 +1,101 @@
-"""Puts logged completions and chats in the replay of a run with Lora, a turn at a time."""
+"""Puts logged completions, chats and episodes in the replay of a run with Lora, a turn at a time."""
 
-from collections.abc import Iterable
+from typing import Any, cast
 
 import numpy as np
 
-from dopamine_lm.acting.recorder import Recorder
+from dopamine_lm.core.agent import DQNAgent
+from dopamine_lm.core.memory import Recorder
+from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError, located, warn
 from dopamine_lm.lm.chats import Prompt
-from dopamine_lm.lm.endings import Endings
-from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.offline.dataset import Dataset, Subset
 from dopamine_lm.offline.episodes import LoggedEpisode
+from dopamine_lm.offline.fillers import Filler, filler_for
 from dopamine_lm.writing.decoding import Completion
 from dopamine_lm.writing.logged_replies import LoggedReply, lost_ends_message
-from dopamine_lm.writing.lora.task import Turns
+from dopamine_lm.writing.lora.conversation import Conversation
+from dopamine_lm.writing.lora.losses import SupervisedLoss
+from dopamine_lm.writing.lora.task import TurnTask
 
 
-class TurnFiller:
-    """Keeps a prompt and its completion whole, if the model holds them together."""
+@filler_for.register
+def _(task: TurnTask, agent: DQNAgent, dataset: Dataset, batch_size: int) -> Filler:
+    if task.in_dialogue:
+        return DialogueFiller(task, dataset)
+    return CompletionFiller(task, dataset, isinstance(agent.learner.loss, SupervisedLoss))
 
-    steps_per_action = 2
 
-    def __init__(self, turns: Turns, is_supervised: bool) -> None:
-        self._turns, self._model, self._is_supervised = turns, turns.model, is_supervised
-        self._closing_tokens = Endings(turns.model.tokenizer, turns.decoding.stop_strings).closing_tokens()
+class _TurnFiller(Filler):
+    def __init__(self, task: TurnTask, dataset: Dataset) -> None:
+        super().__init__(dataset)
+        self._model = task.model
+        self._max_new_tokens = task.decoding.max_new_tokens
+        self._closing_tokens = task.generator.endings.closing_tokens()
 
-    def fill(self, recorder: Recorder, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
-        count = long_prompts = long_completions = 0
-        for episode in episodes:
+    def held_out_metrics(self, agreement: float, possible_share: float) -> dict[str, float | None]:
+        return {}  # a logged turn is its state's only action
+
+
+class DialogueFiller(_TurnFiller):
+    """Reads each turn as the agent would have, in the conversation so far."""
+
+    def fill(self, recorder: Recorder, subset: Subset, trains: bool) -> np.ndarray:
+        long_replies = 0
+        for episode in self._dataset.episodes(subset):
+            with located(episode.place):
+                first, *later = _observations(episode)
+                recorder.begin(0, TimeStep(first))
+                for turn, observation in enumerate(later):
+                    last = turn == len(later) - 1
+                    terminal = last and episode.terminated
+                    reply, is_cut = self._reply(cast(Conversation, recorder.memories[0]), episode.actions[turn].strip())
+                    recorder.add(
+                        0, reply, TimeStep(observation, reward=episode.rewards[turn], terminal=terminal, last=last)
+                    )
+                    long_replies += is_cut
+        if long_replies:
+            warn(lost_ends_message(self._model, f"{long_replies} logged replies"))
+        return np.ones(len(recorder.replay), bool)
+
+    def _reply(self, conversation: Conversation, text: str) -> tuple[Completion, bool]:
+        """Returns the reply, and whether its text had to be cut."""
+        prompt = conversation.prompt
+        if isinstance(prompt, str):  # in a plain transcript, a reply is one line
+            prompt = ""
+            text = text.replace("\n", " ")
+        reply = LoggedReply.of(self._model, prompt, text, self._closing_tokens)
+        tokens, is_cut = reply.within(self._model.room_for_completion(len(conversation.tokens)), self._max_new_tokens)
+        return Completion(conversation.tokens, text=text, tokens=tokens, logged=tokens), is_cut
+
+
+class CompletionFiller(_TurnFiller):
+    """Makes an episode of each reply. It keeps a prompt and its completion whole, if the model holds them together."""
+
+    def __init__(self, task: TurnTask, dataset: Dataset, is_supervised: bool) -> None:
+        super().__init__(task, dataset)
+        self._is_supervised = is_supervised
+
+    def steps_in(self, subset: Subset) -> int:
+        return 2 * subset.transitions
+
+    def fill(self, recorder: Recorder, subset: Subset, trains: bool) -> np.ndarray:
+        long_prompts = 0
+        long_completions = 0
+        for episode in self._dataset.episodes(subset):
             with located(episode.place):
                 self._require_readable(episode)
                 for prompt, text, reward in zip(episode.prompts(), episode.actions, episode.rewards, strict=True):
-                    turn, is_cut = self._turn(prompt, text)
-                    recorder.add_episode(*self._turns.episode([turn], [reward]))
-                    count, long_prompts = count + 1, long_prompts + turn.truncated
+                    completion, is_cut = self._completion(prompt, text)
+                    recorder.add(0, completion, TimeStep("", reward=reward, terminal=True, last=True))
+                    long_prompts += completion.truncated
                     long_completions += is_cut
         if long_prompts:
             fate = f"lose their {self._model.truncation.lost_part}, to fit beside their completions"
             warn(f"{long_prompts} logged prompts {fate}. {self._model.limit.reason}")
         if long_completions:
             warn(lost_ends_message(self._model, f"{long_completions} logged completions"))
-        return np.ones(count, bool)
+        return np.ones(subset.transitions, bool)
 
     def _require_readable(self, episode: LoggedEpisode) -> None:
         if not episode.is_completion:
@@ -50,21 +106,22 @@ class TurnFiller:
                 "which. Or give the messages before the rewarded reply as the prompt, and that reply as the completion"
             )
 
-    def _turn(self, prompt: Prompt, text: str) -> tuple[Completion, bool]:
-        """Returns the turn, and whether its text had to be cut. Of the two, the prompt gives way first."""
+    def _completion(self, prompt: Prompt, text: str) -> tuple[Completion, bool]:
+        """Returns the completion, and whether its text had to be cut. Of the two, the prompt gives way first."""
         model = self._model
         reply = LoggedReply.of(model, prompt, text, self._closing_tokens)
-        room = max(model.limit.tokens - len(reply.closed), min(model.max_prompt_tokens, model.limit.tokens // 4), 1)
-        turn = Completion(*model.tokenize(prompt, room))
-        sampled = None if self._is_supervised else self._turns.decoding.max_new_tokens
-        turn.tokens, is_cut = reply.within(model.room_for_completion(len(turn.prompt)), sampled)
-        return turn, is_cut
+        least_room = min(model.max_prompt_tokens, model.limit.tokens // 4)
+        prompt_tokens, truncated = model.tokenize(prompt, max(model.limit.tokens - len(reply.closed), least_room, 1))
+        sampled_under = None if self._is_supervised else self._max_new_tokens
+        tokens, is_cut = reply.within(model.room_for_completion(len(prompt_tokens)), sampled_under)
+        return Completion(prompt_tokens, truncated, text=text, tokens=tokens, logged=tokens), is_cut
 
 
-def closed_tokens(
-    model: LanguageModel, prompt: Prompt, text: str, closing: list[int], max_new_tokens: int
-) -> tuple[list[int], bool]:
-    """Returns the tokens of a logged reply to a conversation's prompt, and whether its text had to be cut."""
-    reply = LoggedReply.of(model, prompt, text, closing)
-    prompt_length = min(len(model.tokenizer.whole(prompt)), model.max_prompt_tokens)
-    return reply.within(model.room_for_completion(prompt_length), max_new_tokens)
+def _observations(episode: LoggedEpisode) -> list[Any]:
+    first, *later = episode.observations
+    if episode.is_completion and not isinstance(first, str):  # each later one begins with the reply before it
+        return [first, *(messages[1:] for messages in later)]
+    for name, texts in (("observations", episode.observations), ("actions", episode.actions)):
+        if not all(isinstance(text, str) for text in texts):
+            raise UserError(f"the field {name} must hold strings, for a language model to read")
+    return episode.observations

@@ -1,7 +1,6 @@
 """The losses of a run with Lora, whose transitions are whole turns. B is the batch size and T a turn's tokens."""
 
 import dataclasses
-import inspect
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Fraction, NonNegative, PositiveFraction
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.loss_math import expectile_loss, huber
-from dopamine_lm.learning.losses import LossOutput, weighted
+from dopamine_lm.learning.losses import LossOutput, UnitlessLoss, weighted
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.replay.batches import Batch
@@ -20,8 +19,15 @@ from dopamine_lm.writing.lora.critic import TokenCritic
 from dopamine_lm.writing.lora.network import TurnHead, TurnScores
 
 
+class TurnLoss(UnitlessLoss):
+    """The base of the losses on whole turns. All but one imitate their data, and so need a data set."""
+
+    compares_actions = False
+    needs_dataset = True
+
+
 @configurable()
-class PathConsistencyLoss:
+class PathConsistencyLoss(TurnLoss):
     """The squared gap in V(s) + kl_weight * (log π - log p) = reward + gamma * V(s') (Nachum et al. 2017).
 
     The policy that maximizes the return minus kl_weight * KL closes it for every turn, whoever wrote that turn.
@@ -31,6 +37,8 @@ class PathConsistencyLoss:
             old failures moves probability to text that was never tried, and training can collapse. Below 1, gaps that
             cannot close, as with noisy rewards, leave the policy leaning towards the turns that did well.
     """
+
+    needs_dataset = False
 
     def __init__(self, negative_weight: PositiveFraction = 0.1) -> None:
         self._negative_weight = negative_weight
@@ -50,7 +58,7 @@ class PathConsistencyLoss:
 
 
 @configurable()
-class SupervisedLoss:
+class SupervisedLoss(TurnLoss):
     """The cross-entropy of a completion's tokens, per token of the batch. The prompt's tokens carry no loss."""
 
     needs_target = False
@@ -70,7 +78,7 @@ class SupervisedLoss:
 
 @configurable()
 @dataclasses.dataclass(eq=False)
-class TokenReturnLoss:
+class TokenReturnLoss(TurnLoss):
     """Monte Carlo returns: each token's Q-value regresses on the rewards of the next `update_horizon` turns."""
 
     cql_weight: NonNegative = 0.01
@@ -86,7 +94,7 @@ class TokenReturnLoss:
 
 @configurable()
 @dataclasses.dataclass(eq=False)
-class ILQLLoss:
+class ILQLLoss(TurnLoss):
     """Twin Q-values regress on the next token's V, and V on an expectile of the smaller target Q (Snell et al. 2023).
 
     A turn's last token gets its reward, and is the only one that is discounted.
@@ -117,21 +125,6 @@ class ILQLLoss:
         errors = _twin_errors(now, targets, self.cql_weight)
         errors += expectile_loss((lagging - values) / now.unit, self.expectile)
         return _with_clone(errors, now, batch)
-
-
-def require_turn_loss(loss: Any) -> None:
-    """Our other losses need a choice of actions, and would learn nothing. A user's own loss may do anything."""
-    kind = loss if inspect.isfunction(loss) else type(loss)
-    if kind.__module__.startswith("dopamine_lm.") and kind.__module__ != __name__:
-        raise UserError(
-            f"{kind.__name__} cannot train Lora. Use @PathConsistencyLoss or @SupervisedLoss, or a config in dialogue/."
-        )
-
-
-def refuse_cloning(loss: Any) -> None:
-    """Call for a run that learns from its own play."""
-    if isinstance(loss, SupervisedLoss | TokenReturnLoss | ILQLLoss):
-        raise UserError(f"{type(loss).__name__} needs a Runner.dataset. Without one, the model would copy itself.")
 
 
 def _twin_errors(now: Values, targets: tf.Tensor, cql_weight: float) -> tf.Tensor:

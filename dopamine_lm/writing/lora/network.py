@@ -5,7 +5,7 @@ action is a whole turn. B is the batch size, T the count of its tokens, and W th
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -14,15 +14,18 @@ import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Count, Positive, PositiveCount
+from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.architectures import LINEAR_LAYERS
 from dopamine_lm.lm.causal_model import Weights, positions_of
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.lm.prefix_cache import CachedBlocks, states_of
 from dopamine_lm.networks.distributions import Values
+from dopamine_lm.networks.q_network import Outputs
 from dopamine_lm.networks.scaling import Auto, in_units
 from dopamine_lm.utils.padding import PADDING
-from dopamine_lm.writing.lora.store import EncodedTurn, Turn, blank_turn
+from dopamine_lm.writing.lora.store import EncodedTurn, Turn, TurnEncoder, blank_turn
+from dopamine_lm.writing.task import WritingNetwork
 
 _DEFAULT_BLOCKS = 4
 
@@ -49,7 +52,7 @@ class Lora(keras.layers.Layer):
         kl_weight: training maximizes the reward minus this times the KL to the reference. 'auto' is 0.01 reward units.
     """
 
-    takes_unit = True
+    read_spaces = EnvSpec.for_writing  # so that an agent with this encoder writes a Text space's actions
 
     def __init__(
         self,
@@ -82,6 +85,15 @@ class Lora(keras.layers.Layer):
         }
         specs = [tf.TensorSpec([1, None, self.backbone.width]), tf.TensorSpec([1, None], tf.int32)]
         self._traced_log_probability = tf.function(self._log_probability, specs, autograph=False)
+
+    @property
+    def description(self) -> str:
+        return self.backbone.name
+
+    @property
+    def num_blocks(self) -> int:
+        """How many blocks adapt."""
+        return len(self._adapted_blocks)
 
     @property
     def backbone_variables(self) -> dict[str, tf.Variable]:
@@ -165,6 +177,11 @@ class TurnHead(keras.layers.Layer):
         self.hidden = keras.layers.Dense(hidden_size, "relu", name="hidden") if hidden_size else None
         self.state_value = keras.layers.Dense(num_actions, kernel_initializer="zeros", name="state_value")
 
+    @property
+    def named_layers(self) -> list[keras.layers.Layer]:
+        """The layers whose weights are saved by name."""
+        return [self.hidden, self.state_value] if self.hidden else [self.state_value]
+
     def call(self, scores: TurnScores) -> Values:
         # At this length, a step of Adam moves V by about the same amount in a model of any width.
         features = tf.math.l2_normalize(scores.prompt_state, axis=1) * 32 / math.sqrt(scores.prompt_state.shape[1])
@@ -172,6 +189,22 @@ class TurnHead(keras.layers.Layer):
             features = tf.concat([features, self.hidden(features)], axis=1)
         value = self.state_value(features)
         return Values(value + scores.advantage[:, None] / scores.unit, state_values=value[:, 0])
+
+
+class TurnNetwork(WritingNetwork):
+    """Its states are whole turns. Replay has their tokens, and the frozen blocks run on them once they are drawn."""
+
+    has_one_shape = False
+
+    def __init__(self, encoder: Callable[[], Lora], head: Callable[[int], keras.layers.Layer], seed: int) -> None:
+        super().__init__(encoder, head, num_actions=1, seed=seed)
+        self.frozen_stage = TurnEncoder(self.encoder.encode, self.encoder.backbone.width)
+
+    def _head_inputs(self, states: EncodedTurn, seed: tf.Tensor | None, training: bool) -> tuple[TurnScores, Outputs]:
+        rewards = self.scaling.rewards
+        if not rewards.is_applied:
+            return self.encoder(states, training=training), {}
+        return self.encoder(states, training=training, unit=rewards.tensors()[0]), {}
 
 
 def saved_adapters(policy: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:

@@ -1,21 +1,29 @@
 """Stores whole turns of a language model as their tokens, and caches what its frozen part makes of them."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cachetools
 import numpy as np
 
-from dopamine_lm.replay.stores import Stack, join_arrays, split_arrays
+from dopamine_lm.replay.stores import Stack, Store, join_arrays, split_arrays
 from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING, bucket, close_bucket
 
 _CACHE_BYTES = 2**30
 
 
-class Turn(NamedTuple):
-    tokens: np.ndarray  # the prompt's, and then the completion's
+@dataclasses.dataclass(frozen=True, eq=False)
+class Turn:
+    """A prompt with the reply that it got, which together are a state."""
+
+    tokens: np.ndarray  # the prompt's, and then the reply's
     prompt_length: int
+
+    @classmethod
+    def of(cls, prompt: np.ndarray, reply: list[int]) -> "Turn":
+        return cls(np.concatenate([prompt, reply], dtype=np.int32), len(prompt))
 
 
 class EncodedTurn(NamedTuple):
@@ -35,32 +43,44 @@ def blank_turn(width: int, length: int, written: int) -> EncodedTurn:
     return EncodedTurn(tokens, states, places, np.zeros(width, np.float32), np.zeros((), np.float32))
 
 
-class TurnStore:
-    """`encode` must depend on its turn alone. Then the cache can drop any, and checkpoints need only the tokens."""
+class TurnEncoder:
+    """Makes arrays of the turns that replay gives, and caches them.
 
-    blank = Turn(np.zeros(0, np.int32), 0)
+    `encode` must depend on its turn alone. Then the cache can drop any, and checkpoints need only the tokens.
+    """
 
     def __init__(self, encode: Callable[[Turn], EncodedTurn], width: int) -> None:
         cache = cachetools.LRUCache[Any, EncodedTurn](_CACHE_BYTES, getsizeof=lambda encoded: encoded.states.nbytes)
         self._encoded = cachetools.cached(cache, key=lambda turn: (turn.tokens.tobytes(), turn.prompt_length))(encode)
         self._width = width
 
-    def batch(self, stacks: Sequence[Stack]) -> EncodedTurn:
+    def __call__(self, stacks: np.ndarray) -> EncodedTurn:
+        """Maps [..., 1] turns to arrays that have those first axes, and are padded to the longest."""
+        turns = stacks.ravel()
         with reporting_exhaustion("Lower TransformerEncoder.max_length."):
-            encoded = {row: self._encoded(turn) for row, (turn,) in enumerate(stacks) if len(turn.tokens)}
+            encoded = {row: self._encoded(turn) for row, turn in enumerate(turns) if len(turn.tokens)}
         length = max((len(each.tokens) for each in encoded.values()), default=0)
         written = max((len(each.places) for each in encoded.values()), default=0)
-        batch = EncodedTurn(*(np.stack([part] * len(stacks)) for part in blank_turn(self._width, length, written)))
+        columns = [np.stack([part] * len(turns)) for part in blank_turn(self._width, length, written)]
         for row, turn in encoded.items():
-            for column, part in zip(batch, turn, strict=True):
-                column[(row, *map(slice, part.shape))] = part
-        return batch
+            for column, part in zip(columns, turn, strict=True):
+                column[row, ...][tuple(slice(size) for size in part.shape)] = part
+        return EncodedTurn(*(column.reshape(*stacks.shape[:-1], *column.shape[1:]) for column in columns))
+
+
+class TurnStore(Store):
+    """Its states are arrays of `Turn` objects."""
+
+    blank = Turn(np.zeros(0, np.int32), 0)
+
+    def batch(self, stacks: Sequence[Stack]) -> np.ndarray:
+        return np.array(stacks, object)
 
     def bytes_per_observation(self, observation: Turn) -> int:
         return 200 + observation.tokens.nbytes  # with its Python objects
 
     def allocate(self, capacity: int) -> None:
-        self._turns = [self.blank] * (capacity + 1)
+        self._turns = np.full(capacity + 1, self.blank, object)
 
     def put(self, slot: int, observation: Turn) -> None:
         self._turns[slot] = observation
@@ -68,13 +88,13 @@ class TurnStore:
     def get(self, slot: int) -> Turn:
         return self._turns[slot]
 
-    def take(self, slots: np.ndarray) -> EncodedTurn:
-        batch = self.batch([[self._turns[slot]] for slot in slots.ravel()])
-        return EncodedTurn(*(part.reshape(*slots.shape[:-1], *part.shape[1:]) for part in batch))
+    def take(self, slots: np.ndarray) -> np.ndarray:
+        return self._turns[slots]
 
     def export(self, slots: np.ndarray) -> dict[str, Any]:
-        tokens, prompt_lengths = zip(*(self._turns[slot] for slot in slots), strict=True)
-        return {**join_arrays(list(tokens)), "prompt_lengths": np.array(prompt_lengths, np.int32)}
+        turns = self._turns[slots]
+        prompt_lengths = np.array([turn.prompt_length for turn in turns], np.int32)
+        return {**join_arrays([turn.tokens for turn in turns]), "prompt_lengths": prompt_lengths}
 
     def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
         for slot, tokens, length in zip(slots, split_arrays(exported), exported["prompt_lengths"], strict=True):

@@ -1,61 +1,213 @@
-"""Writing with Lora, where a step is a whole turn. Replay keeps the prompt and its completion together, as a state."""
+"""The task of a model with LoRA. A step is a whole turn, and one turn is a dialogue that ends at once."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import cast
 
 import numpy as np
 
-from dopamine_lm.config.settings import report_ignored
-from dopamine_lm.core.memory import FrameStack
-from dopamine_lm.core.task import Task, TaskSettings
+from dopamine_lm.config.settings import effective, report_ignored
+from dopamine_lm.core.memory import Memories, Memory, Recorder
+from dopamine_lm.core.policy import Exploration, Options, Policy
+from dopamine_lm.core.starting import EarlierRun
+from dopamine_lm.core.task import TaskSettings, register_task
+from dopamine_lm.core.watchers import Decision, Measure
+from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.envs.time_step import TimeStep
-from dopamine_lm.errors import UserError
-from dopamine_lm.lm.language_model import LanguageModel
-from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.writing.decoding import Completion, Decoding
+from dopamine_lm.errors import UserError, located, warn
+from dopamine_lm.learning.losses import Loss, QLearningLoss
+from dopamine_lm.lm.families import Use
+from dopamine_lm.lm.footprint import LESS_TEXT, Update
+from dopamine_lm.offline.dataset import logs_of_the_run
+from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.replay.stores import Store
+from dopamine_lm.utils.compiled import reporting_exhaustion
+from dopamine_lm.utils.tally import Tally
+from dopamine_lm.writing.decoding import Completion, Request
+from dopamine_lm.writing.logged_replies import LoggedReply, lost_ends_message
+from dopamine_lm.writing.lora.conversation import Conversation, Dialogue, TurnRecorder
 from dopamine_lm.writing.lora.critic import TokenCritic
-from dopamine_lm.writing.lora.network import Lora, TurnHead
-from dopamine_lm.writing.lora.store import Turn, TurnStore
+from dopamine_lm.writing.lora.generator import LoraGenerator
+from dopamine_lm.writing.lora.losses import PathConsistencyLoss, SupervisedLoss
+from dopamine_lm.writing.lora.network import Lora, TurnHead, TurnNetwork, saved_adapters
+from dopamine_lm.writing.lora.store import TurnStore
+from dopamine_lm.writing.task import PROMPTS, WritingTask, with_overrides
+
+_LOGIT_COPIES = 3  # the logits, their softmax and their gradient
+_LOGIT_COPIES_WITH_CRITIC = 9  # each twin has as many
 
 
-class Turns(NamedTuple):
-    """Takes an environment's place when an agent is built."""
+@register_task
+class TurnTask(WritingTask):
+    """Replay keeps a prompt and its reply together as a state, whose only action is that reply."""
 
-    model: LanguageModel
-    decoding: Decoding
+    network: TurnNetwork
+    most_steps_in_a_turn = 1
 
-    def episode(self, turns: Sequence[Completion], rewards: Sequence[float]) -> tuple[list[TimeStep], list[int]]:
-        """Returns the steps and the one action of an episode of one turn."""
-        (turn,), (reward,) = turns, rewards
-        state: Any = Turn(np.concatenate([turn.prompt, turn.tokens], dtype=np.int32), len(turn.prompt))
-        blank: Any = TurnStore.blank
-        return [TimeStep(state), TimeStep(blank, reward=reward, terminal=True, last=True)], [0]
+    def __init__(self, spec: EnvSpec, settings: TaskSettings) -> None:
+        if spec is PROMPTS:
+            settings = _for_one_turn(settings)
+        if settings.memory or settings.stack_size > 1:
+            raise UserError("A language model reads its own context. Set DQNAgent.memory to None, and stack_size to 1.")
+        if settings.head not in (TurnHead, TokenCritic):
+            raise UserError(
+                "With Lora, DQNAgent.head must be @TurnHead or @TokenCritic. Begin with a config in dialogue/."
+            )
+        self._has_critic = settings.head is TokenCritic
+        super().__init__(spec, settings, Use.ADAPT)
+        self.num_actions = 1
+        logit_copies = _LOGIT_COPIES_WITH_CRITIC if self._has_critic else _LOGIT_COPIES
+        self.model.fit_in(Update(settings.batch_size, self.network.encoder.num_blocks, logit_copies))
+        if longest := self._fit_new_tokens_to(logs_of_the_run.get(), joins_prompt=not self.in_dialogue):
+            warn(
+                f"Decoding.max_new_tokens is {self.decoding.max_new_tokens}, and the logs have replies of {longest} "
+                "tokens. Unbound, it fits them."
+            )
+        self.activations = 2 * self.decoding.max_new_tokens * self.model.backbone.vocabulary_size  # with the gradient
+        self.generator = LoraGenerator(self.model, self.network, self.decoding, self.in_dialogue)
+        self._max_turns = Dialogue().max_turns if self.in_dialogue else None
 
-    def steps(self, turn: Completion) -> int:
+    @classmethod
+    def accepts(cls, spec: EnvSpec, settings: TaskSettings) -> bool:
+        return settings.encoder is Lora
+
+    def new_network(self) -> TurnNetwork:
+        if not self.transformer.frozen:
+            raise UserError(
+                "With Lora, only the adapters learn. Set Lora.blocks, not TransformerEncoder.trainable_layers."
+            )
+        encoder = functools.partial(Lora, self.model, self.settings.jit_compile, self._has_critic)
+        if not self._has_critic:
+            return TurnNetwork(encoder, TurnHead, self.settings.seed)
+        report_ignored("Lora", ["kl_weight"], "with a TokenCritic, Decoding.beta weighs the values")
+        return TurnNetwork(encoder, functools.partial(TokenCritic, model=self.model), self.settings.seed)
+
+    def new_store(self) -> Store:
+        return TurnStore()
+
+    def new_memory(self) -> Conversation:
+        return Conversation(self.model, self._max_turns)
+
+    def new_policy(self) -> Policy:
+        return DialoguePolicy(self)
+
+    def new_recorder(self, replay: Replay, clip_rewards: bool, novelty_bonus: float = 0.0) -> Recorder:
+        return TurnRecorder(replay, Memories(self.new_memory, self.caches), clip_rewards)
+
+    def new_measure(self, gamma: float, clip_rewards: bool) -> Measure:
+        return CutShare()
+
+    def steps_in(self, completion: Completion) -> int:
         return 1
 
+    def require_loss(self, loss: Loss) -> None:
+        if getattr(loss, "compares_actions", False):
+            raise UserError(
+                f"{type(loss).__name__} cannot train Lora. Use @PathConsistencyLoss or @SupervisedLoss, or a config "
+                "in dialogue/."
+            )
 
-def turns_task(turns: Turns, settings: TaskSettings, seed: int) -> Task:
-    if settings.memory or settings.stack_size > 1:
-        raise UserError("A language model reads its own context. Set DQNAgent.memory to None, and stack_size to 1.")
-    if settings.head not in (TurnHead, TokenCritic):
-        raise UserError("With Lora, DQNAgent.head must be @TurnHead or @TokenCritic. Begin with a config in dialogue/.")
-    model, has_critic = turns.model, settings.head is TokenCritic
-    if has_critic:
-        report_ignored("Lora", ["kl_weight"], "with a TokenCritic, Decoding.beta weighs the values")
-    encoder = functools.partial(Lora, model, settings.jit_compile, has_critic)
-    head: Any = functools.partial(TokenCritic, model=model) if has_critic else TurnHead
-    new_network = functools.partial(QNetwork, encoder, head, 1, lambda states: states)
-    network = new_network(seed)
-    return Task(
-        None,
-        1,
-        1,
-        network,
-        new_network,
-        functools.partial(TurnStore, network.encoder.encode, model.backbone.width),
-        functools.partial(FrameStack, (TurnStore.blank,), np.ones(1, bool), None),
-        supports=frozenset(["longest_random_repeat"]),  # which a run that writes reports as having no effect
-        activations=2 * turns.decoding.max_new_tokens * model.backbone.vocabulary_size,  # logits, and their gradient
-    )
+    def start_from(self, earlier: EarlierRun, learns_values: bool) -> None:
+        """Takes the adapters alone, which become the reference too."""
+        then = earlier.manifest["settings"]
+        name = "TransformerEncoder.model_name"
+        revision = "TransformerEncoder.revision"
+        adapters = saved_adapters(earlier.weights)
+        with located(f"Runner.init_from, {earlier.path}"):
+            if not adapters:
+                raise UserError("that run has no LoRA adapters. Runs of generation/lora.gin have")
+            if then[revision] != effective()[revision]:
+                raise UserError(
+                    f"its adapters are for {then[name]} at {then[revision]}. Bind that {name} and {revision}"
+                )
+            self.network.encoder.start_from(adapters)
+
+
+class DialoguePolicy(Policy):
+    """Writes a reply to each conversation. Sampling is all the exploration there is."""
+
+    acts_on_every_step = False
+
+    def __init__(self, task: TurnTask) -> None:
+        super().__init__(task.network, task.new_store(), task.settings.jit_compile)
+        self._task = task
+
+    def options(self, memories: Sequence[Memory], step: int = 0, noise_seed: int | None = None) -> Options:
+        raise UserError("This policy writes its actions, so it has no list of Q-values. Call act.")
+
+    def act(
+        self,
+        memories: Sequence[Memory],
+        exploration: Exploration,
+        rng: np.random.Generator,
+        step: int = 0,
+        noise_seed: int | None = None,
+    ) -> list[Completion]:
+        if noise_seed is None:
+            return self._reply(memories, [rng] * len(memories), measures=False)
+        # Training's generator is left alone, so that a step whose partner fails is taken again with the same draws.
+        rngs = [np.random.default_rng([noise_seed, step, lane]) for lane in range(len(memories))]
+        return self._reply(memories, rngs, measures=True)
+
+    def act_apart(
+        self, memories: Sequence[Memory], exploration: Exploration, rngs: Sequence[np.random.Generator | None]
+    ) -> tuple[list[Completion], Options]:
+        no_values = np.zeros((len(memories), 0))
+        return self._reply(memories, rngs, measures=False), Options(no_values.astype(bool), 0, lambda name: no_values)
+
+    def padded(self, memories: list[Memory]) -> list[Memory]:
+        return memories  # the generator pads its own batch
+
+    def adopt(self, memory: Memory, action: int | str) -> Completion:
+        conversation = cast(Conversation, memory)
+        model = self._task.model
+        reply = LoggedReply.of(model, conversation.prompt, str(action), self._task.generator.endings.closing_tokens())
+        room = model.room_for_completion(len(conversation.tokens))
+        tokens, is_cut = reply.within(room, self._task.decoding.max_new_tokens)
+        if is_cut:
+            model.warn_once(lost_ends_message(model, "Long logged replies"))
+        return Completion(conversation.tokens, text=str(action), tokens=tokens, logged=tokens)
+
+    def _reply(
+        self, memories: Sequence[Memory], rngs: Sequence[np.random.Generator | None], measures: bool
+    ) -> list[Completion]:
+        task = self._task
+        replies = [Completion(cast(Conversation, memory).tokens) for memory in memories]
+        wanted = [reply for reply, rng in zip(replies, rngs, strict=True) if rng is not None]
+        their_rngs = [rng for rng in rngs if rng is not None]
+        rows = task.model.rows_at_once(max(len(reply.prompt) for reply in wanted), len(memories))
+        request = Request.of(task.decoding, rows, measures)
+        with reporting_exhaustion(LESS_TEXT):
+            for start in range(0, len(wanted), rows):
+                task.generator.write(wanted[start : start + rows], their_rngs[start : start + rows], request)
+        limit = task.spec.longest_action
+        for reply in wanted:
+            text = reply.text.strip()
+            if len(text) > limit:
+                task.model.warn_once(f"Replies are cut to {limit} characters, the action space's max_length.")
+            reply.text = text[:limit]
+        return replies
+
+
+class CutShare:
+    """Measures the share of an evaluation's replies that ran into `Decoding.max_new_tokens`."""
+
+    def __init__(self) -> None:
+        self._tally = Tally()
+
+    def add(self, lane: int, decision: Decision, after: TimeStep) -> None:
+        self._tally.add("cut_share", not cast(Completion, decision.action).has_ended)
+
+    def metrics(self) -> dict[str, float | None]:
+        return {"cut_share": None, **self._tally.pop_means()}
+
+
+def _for_one_turn(settings: TaskSettings) -> TaskSettings:
+    """With one turn there is nothing to bootstrap from. Where no loss is bound, the data decides."""
+    unused = ["gamma", "update_horizon", "target_update_period", "target_update_rate"]
+    report_ignored("DQNAgent", unused, "with Lora, an episode is one step")
+    settings = with_overrides(settings, head=TurnHead, stack_size=1)
+    if settings.loss is not QLearningLoss:
+        return settings
+    logs = logs_of_the_run.get()
+    return with_overrides(settings, loss=PathConsistencyLoss if logs is None or logs.has_rewards else SupervisedLoss)

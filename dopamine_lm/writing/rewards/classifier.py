@@ -33,6 +33,9 @@ class ClassifierReward:
         as_pair: whether it reads them as two segments. None says yes for cross-encoders and entailment models.
     """
 
+    needs_whole_batch = True  # and all the cores, so it is never sent to workers
+    hides_variables = True  # from a part that holds it: they never change
+
     def __init__(
         self,
         model_name: str | os.PathLike = SENTIMENT_MODEL,

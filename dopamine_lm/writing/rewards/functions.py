@@ -9,14 +9,15 @@ import numbers
 import re
 import reprlib
 import threading
+import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from dopamine_lm.context import ContextValue
-from dopamine_lm.envs.outcomes import LARGEST_FLOAT32
+from dopamine_lm.envs.observations import LARGEST_FLOAT32
 from dopamine_lm.errors import EnvironmentCrash, UserError, described
 from dopamine_lm.lm.chats import as_completion, as_text
 from dopamine_lm.utils.tally import Tally
@@ -25,7 +26,7 @@ from dopamine_lm.writing.rewards.arguments import match_arguments
 from dopamine_lm.writing.rewards.trainer_state import TrainerState
 
 # While completions are scored, maps each (prompt, completion) to the separator that joins them into readable text.
-separators: ContextValue[Mapping[tuple[str, str], str]] = ContextValue({})
+separators: ContextVar[Mapping[tuple[str, str], str]] = ContextVar("separators", default=types.MappingProxyType({}))
 
 
 class Reward:

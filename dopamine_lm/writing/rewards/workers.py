@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dopamine_lm.context import set_to
 from dopamine_lm.workers.host import Host
 from dopamine_lm.workers.pool import Worker, shares
 from dopamine_lm.workers.shipping import Shipment
@@ -90,7 +91,7 @@ def _score(host: Host, calls: dict[int, Any], key: int, between: Any) -> dict[in
             results[index].reward = term.finish(future, [row], [text])[0]
             host.report_results({index: results[index]})
 
-    with separators.set_to(between):
+    with set_to(separators, between):
         for index, (arguments, _, _) in calls.items():  # async calls all start now, and run side by side
             loggers = {"log_metric": results[index].log_metric, "log_extra": results[index].log_extra}
             running[term.start(arguments | loggers)] = index

@@ -2,58 +2,90 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import numpy as np
+import tensorflow as tf
 
-from dopamine_lm.acting.recorder import Recorder
+from dopamine_lm.core.agent import DQNAgent
+from dopamine_lm.core.memory import Recorder
 from dopamine_lm.errors import UserError, located, warn
 from dopamine_lm.lm.chats import Prompt
 from dopamine_lm.lm.language_model import LanguageModel
+from dopamine_lm.networks.distributions import Values
+from dopamine_lm.offline.dataset import Dataset, Subset
 from dopamine_lm.offline.episodes import LoggedEpisode
+from dopamine_lm.offline.fillers import Filler, filler_for
+from dopamine_lm.offline.implicit import policy_terms
 from dopamine_lm.utils.padding import PADDING
+from dopamine_lm.writing.decoding import Completion
+from dopamine_lm.writing.generator import padded_length
 from dopamine_lm.writing.logged_replies import LoggedReply
-from dopamine_lm.writing.top_k.generator import TopKPolicy
-from dopamine_lm.writing.top_k.task import Writing
+from dopamine_lm.writing.top_k.task import TokenRecorder, TopKTask
 
 _BATCHES_AT_ONCE = 16  # read together, so that prompts of one length can fill their batches
 _MOST_CHARACTERS_IN_A_TOKEN = 16  # on average, over a long text
 
 
-class TokenFiller:
-    def __init__(self, writing: Writing, policy: TopKPolicy, batch_size: int) -> None:
-        self.steps_per_action, self._batch_size = policy.decoding.max_new_tokens, batch_size
-        self._writing, self._policy, self._closing_tokens = writing, policy, policy.endings.closing_tokens()
+@filler_for.register
+def _(task: TopKTask, agent: DQNAgent, dataset: Dataset, batch_size: int) -> Filler:
+    return TokenFiller(task, dataset, batch_size)
 
-    def steps_in(self, episodes: Iterable[LoggedEpisode]) -> int:
-        """Counts the tokens. One long reply would make `steps_per_action` for each action far too many."""
-        return sum(len(tokens) for episode in episodes for tokens, _ in self._turns(episode))
 
-    def fill(self, recorder: Recorder, episodes: Iterable[LoggedEpisode], trains: bool) -> np.ndarray:
-        policy, unread, long_prompts, long_completions = self._policy, iter(episodes), 0, 0
+class TokenFiller(Filler):
+    """Has the model read the logs, `batch_size` turns at once."""
+
+    def __init__(self, task: TopKTask, dataset: Dataset, batch_size: int) -> None:
+        super().__init__(dataset)
+        self._task = task
+        self._model = task.model
+        self._max_new_tokens = task.decoding.max_new_tokens
+        self._batch_size = batch_size
+        self._closing_tokens = task.generator.endings.closing_tokens()
+        task.expect_prompts(self._longest_prompt)
+
+    def steps_in(self, subset: Subset) -> int:
+        return sum(len(tokens) for episode in self._dataset.episodes(subset) for tokens, _ in self._turns(episode))
+
+    def fill(self, recorder: Recorder, subset: Subset, trains: bool) -> np.ndarray:
+        unread = self._dataset.episodes(subset)
+        long_prompts = 0
+        long_completions = 0
         is_candidate: list[bool] = []
         while group := list(itertools.islice(unread, _BATCHES_AT_ONCE * self._batch_size)):
-            prompts = [prompt for episode in group for prompt in prompts_of(episode, policy.model)]
+            prompts = [prompt for episode in group for prompt in _prompts_of(episode, self._model)]
             written = [turn for episode in group for turn in self._turns(episode)]
-            completions = policy.follow(
-                [tokens for tokens, _ in prompts], [tokens for tokens, _ in written], trains, self._batch_size
-            )
             long_prompts += sum(is_cut for _, is_cut in prompts)
             long_completions += sum(is_cut for _, is_cut in written)
-            turns = iter(completions)
+            completions = [
+                Completion(prompt, logged=tokens) for (prompt, _), (tokens, _) in zip(prompts, written, strict=True)
+            ]
+            self._task.generator.follow(completions, self._batch_size, trains)
+            remaining = iter(completions)
             for episode in group:
-                own = list(itertools.islice(turns, len(episode.actions) + _goes_on(episode)))
-                steps, actions = self._writing.episode(own, episode.rewards)
-                recorder.add_episode(steps, [max(action, 0) for action in actions])
-                is_candidate += [action >= 0 for action in actions]
+                turns = list(itertools.islice(remaining, len(episode.actions) + _goes_on(episode)))
+                cast(TokenRecorder, recorder).add_turns(turns, episode.rewards)
+                is_candidate += [action >= 0 for turn in turns[: len(episode.actions)] for action in turn.actions]
         if long_prompts:
-            warn(policy.model.cut_message(f"{long_prompts} logged prompts"))
+            warn(self._model.cut_message(f"{long_prompts} logged prompts"))
         if long_completions:
             warn(
                 f"{long_completions} logged completions are longer than Decoding.max_new_tokens, "
-                f"{self.steps_per_action}, the most that the head reads. They lose their end, and keep their reward. "
-                f"Unbound, it fits the logs as far as their prompts leave room. {policy.model.limit.reason}"
+                f"{self._max_new_tokens}, the most that the head reads. They lose their end, and keep their reward. "
+                f"Unbound, it fits the logs as far as their prompts leave room. {self._model.limit.reason}"
             )
         return np.array(is_candidate, bool)
+
+    def scores(self, values: Values) -> tf.Tensor:
+        clone, q_values = policy_terms(values)
+        return values.log_prior + clone + self._task.network.tilt(self._task.decoding.beta) * q_values / values.unit
+
+    def held_out_metrics(self, agreement: float, possible_share: float) -> dict[str, float | None]:
+        return {"agreement": agreement, "outside_top_k": 1 - possible_share}
+
+    def _longest_prompt(self) -> int:
+        prompts = (prompt for episode in self._dataset.kept_episodes() for prompt in _prompts_of(episode, self._model))
+        return max(padded_length(len(tokens)) for tokens, _ in prompts)
 
     def _turns(self, episode: LoggedEpisode) -> list[tuple[list[int], bool]]:
         """Tokenizes each action. A cut dialogue gets one more, empty turn, whose first state is bootstrapped from."""
@@ -63,14 +95,14 @@ class TokenFiller:
         with located(episode.place):
             for prompt, action in zip(prompts, episode.actions, strict=False):
                 text = action if episode.is_completion else action.rstrip("\n")
-                reply = LoggedReply.of(self._policy.model, prompt, text, self._closing_tokens)
-                turns.append(reply.within(self.steps_per_action))
+                reply = LoggedReply.of(self._model, prompt, text, self._closing_tokens)
+                turns.append(reply.within(self._max_new_tokens))
         if _goes_on(episode):
             turns.append(([PADDING], False))
         return turns
 
 
-def prompts_of(episode: LoggedEpisode, model: LanguageModel) -> Iterator[tuple[np.ndarray, bool]]:
+def _prompts_of(episode: LoggedEpisode, model: LanguageModel) -> Iterator[tuple[np.ndarray, bool]]:
     """Tokenizes the context of each action: the prompt, or the dialogue so far with a line for each turn."""
     if episode.is_completion:
         yield from map(model.tokenize, episode.prompts())

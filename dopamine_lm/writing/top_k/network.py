@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -11,28 +12,40 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.lm.decoders import decoder_of
-from dopamine_lm.lm.language_model import LanguageModel, Prefix
+from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.networks.pooling import Standardize, masked_mean
+from dopamine_lm.text.transformer import TransformerEncoder
 from dopamine_lm.utils.padding import PADDING
 
 
-@configurable("model")
+class Prefix(NamedTuple):
+    """The state before a token. T is the limit of new tokens, and K the count of candidates."""
+
+    completion: Any  # [..., T] token ids so far, padded on the right
+    candidates: Any  # [..., K] token ids
+    log_prior: Any  # [..., K], normalized over the candidates
+    context: Any  # the model's newest state and the mean of its states; or for trainable layers, the prompt's ids
+
+
+@configurable("transformer")
 class PrefixEncoder(keras.layers.Layer):
     """Passes on a frozen model's stored hidden states. With trainable layers, a copy of the model recomputes them."""
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, transformer: TransformerEncoder) -> None:
         super().__init__(autocast=False)
-        self.model = model
-        self.backbone = model.backbone if model.frozen else model.new_backbone()
+        self.frozen = transformer.frozen
+        self.backbone = transformer.backbone if self.frozen else transformer.new_backbone()
         self.decoder = decoder_of(self.backbone)
+        self.description = self.backbone.name
+        self._trainable_layers = transformer.trainable_layers
 
     @property
     def backbone_variables(self) -> dict[str, tf.Variable]:
-        return {} if self.model.frozen else self.backbone.top_variables(self.model.trainable_layers)
+        return {} if self.frozen else self.backbone.top_variables(self._trainable_layers)
 
     def call(self, prefix: Prefix) -> Prefix:
-        if self.model.frozen:
+        if self.frozen:
             return prefix
         completion = prefix.completion[:, :-1]  # no state follows the last token
         states = self.decoder.read(prefix.context, completion)
@@ -59,6 +72,11 @@ class TokenHead(keras.layers.Layer):
         self.hidden = [keras.layers.Dense(size, "relu", name=f"hidden_{i}") for i, size in enumerate(hidden_sizes)]
         self.state_value = keras.layers.Dense(1, kernel_initializer="zeros", name="state_value")
         self.direction = keras.layers.Dense(model.backbone.width + 1, kernel_initializer="zeros", name="direction")
+
+    @property
+    def named_layers(self) -> list[keras.layers.Layer]:
+        """The layers whose weights are saved by name."""
+        return [self.standardize, *self.hidden, self.state_value, self.direction]
 
     def call(self, prefix: Prefix, seed: tf.Tensor | None = None, training: bool = False) -> Values:
         written = tf.cast(prefix.completion != PADDING, tf.float32)

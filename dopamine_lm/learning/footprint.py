@@ -4,18 +4,18 @@ import math
 
 import tensorflow as tf
 
-from dopamine_lm.core.task import Task
+from dopamine_lm.networks.q_network import QNetwork
 from dopamine_lm.networks.weights import BYTES_PER_WEIGHT
 from dopamine_lm.utils.devices import require_device_memory
 from dopamine_lm.utils.machine_memory import require_memory
 
 
-def require_memory_for_updates(task: Task, batch_size: int, batches: int) -> None:
+def require_memory_for_updates(network: QNetwork, batch_size: int, batches: int, more_activations: int) -> None:
     """The estimate errs low, so that it refuses nothing that would have run."""
-    shapes = [variable.shape for variable in task.network.trainable_variables]
+    shapes = [variable.shape for variable in network.trainable_variables]
     weights = sum(map(math.prod, shapes))
-    state_bytes = sum(array.nbytes for array in tf.nest.flatten(task.example_states()))
-    activations = task.activations + sum(shape[-1] for shape in shapes if len(shape) > 1)
+    state_bytes = sum(array.nbytes for array in tf.nest.flatten(network.example_states))
+    activations = more_activations + sum(shape[-1] for shape in shapes if len(shape) > 1)
     sampled = batch_size * batches * 2 * state_bytes  # drawn on the host, and copied to the device
     needed = BYTES_PER_WEIGHT * weights + sampled + batch_size * 4 * activations
     claim = f"An update of {weights:,} weights on {batch_size * batches:,} transitions needs at least"

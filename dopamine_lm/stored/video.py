@@ -10,7 +10,8 @@ import gymnasium
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dopamine_lm.acting.players import Decision
+from dopamine_lm.core.watchers import Decision
+from dopamine_lm.envs.actions import NumberedActions
 from dopamine_lm.envs.spec import EnvSpec, env_name
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash, UserError, import_extra
@@ -32,14 +33,15 @@ class Video:
     def __init__(self, path: Path, env: gymnasium.Env, spec: EnvSpec) -> None:
         if path.suffix.lower() not in _FORMATS:
             raise UserError(f"--video must end in {' or '.join(_FORMATS)}, and is {path}.")
-        if spec.lists_actions or getattr(env, "render_mode", None) != "rgb_array":
+        actions = spec.actions
+        if not isinstance(actions, NumberedActions) or getattr(env, "render_mode", None) != "rgb_array":
             raise UserError(
                 f"--video cannot film {env_name(env)}: it needs Discrete actions and the render mode 'rgb_array'. "
                 "For text, use --transcript."
             )
         self._ffmpeg = import_extra("imageio_ffmpeg", "video")
         self._path, self._env = path.expanduser().absolute(), env
-        self._names = [f"action {spec.env_action(action)}" for action in range(spec.num_actions)]
+        self._names = [f"action {actions.to_env(action)}" for action in range(spec.num_actions)]
         if env.has_wrapper_attr("action_names") and env.action_space == env.unwrapped.action_space:
             self._names = env.get_wrapper_attr("action_names")
         self._font = ImageFont.load_default(14)

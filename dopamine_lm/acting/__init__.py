@@ -1,1 +1,0 @@
-"""Chooses actions: the policy, exploration, episode memory and token sampling."""

@@ -1,0 +1,3 @@
+"""Registers the server's gin name."""
+
+from dopamine_lm.serving import settings  # noqa: F401

@@ -1,1 +1,0 @@
-"""The Runner, and the loop that collects, learns, evaluates and saves."""

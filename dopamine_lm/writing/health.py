@@ -1,0 +1,72 @@
+"""The checks of a run that writes."""
+
+import functools
+from collections.abc import Callable
+
+from dopamine_lm.core.health import FEWEST_EPISODES, Check, Evidence, Returns, common_return, equal_returns
+
+_NEARLY_ALL = 0.9
+
+
+def checks_of_prompts() -> list[Check]:
+    return _checks("completions", _equal_rewards)
+
+
+def checks_of_dialogues() -> list[Check]:
+    return _checks("replies", functools.partial(equal_returns, exploration="Decoding.temperature"))
+
+
+def _checks(texts: str, equal: Callable[[Evidence], str | None]) -> list[Check]:
+    cut = functools.partial(_cut, texts=texts, equal=equal)
+    return [Check("fallen", _below_untuned), Check("equal", equal), Check("cut", cut)]
+
+
+def _equal_rewards(run: Evidence) -> str | None:
+    episodes, value = common_return(run)
+    if value is None:
+        return None
+    return (
+        f"All {episodes:,} completions have had the same reward, {value:.5g}, so there is nothing to learn from: "
+        "read samples.jsonl, and try partial credit, easier prompts or a higher Decoding.max_new_tokens."
+    )
+
+
+def _below_untuned(run: Evidence) -> str | None:
+    """A language model begins with a good policy and has no reason to dip, so one evaluation is enough."""
+    last = run.rows[-1]
+    untuned = Returns.of(last, "untuned")
+    now = Returns.of(last, "eval")
+    if not (untuned and now and now.is_below(untuned)):
+        return None
+    kl = f", at a KL of {last['eval_kl']:.3g}" if last.get("eval_kl") else ""
+    return (
+        f"The evaluation's return has fallen to {now.mean:.5g} from the untuned model's {untuned.mean:.5g}{kl}: "
+        "read samples.jsonl, and try a lower learning rate, or a higher Lora.kl_weight or lower Decoding.beta."
+    )
+
+
+def _cut(run: Evidence, texts: str, equal: Callable[[Evidence], str | None]) -> str | None:
+    """A base model never ends its text, and a short answer may come before the cut. So a cut alone is no fault."""
+    last = run.rows[-1]
+    phase = "train" if last.get("eval_cut_share") is None else "eval"
+    share = last.get(f"{phase}_cut_share")
+    if share is None or share < _NEARLY_ALL or last[f"{phase}_episodes"] < FEWEST_EPISODES:
+        return None
+    seen = f"{share:.0%} of the {texts} are cut at Decoding.max_new_tokens"
+    at_first = last.get("untuned_cut_share") if phase == "eval" else run.rows[0].get("train_cut_share")
+    if at_first is not None and at_first <= 0.5:
+        return (
+            f"{seen}, where {at_first:.0%} were at first: raise that limit, or give less reward to a text that is cut."
+        )
+    untuned = Returns.of(last, "untuned")
+    latest = [returns for each in ("train", "eval") if (returns := Returns.of(last, each))]
+    if not (untuned and latest and run.has_had_time):
+        return None
+    if _below_untuned(run) or equal(run):  # those say better why the return has not risen
+        return None
+    if any(returns.mean - untuned.mean > returns.standard_error(untuned) for returns in latest):
+        return None
+    return (
+        f"{seen}, and the return has not risen above the untuned model's {untuned.mean:.5g}: "
+        "raise that limit if the reward needs a finished text, or set Decoding.stop_strings."
+    )
