@@ -1,4 +1,4 @@
-"""Random files for our parsers, whole and damaged. test_parsers.py runs a few hundred, and this runs many more:
+"""Random files for our parsers, whole and damaged. utils/test_parsers.py runs a few hundred, and this runs many more:
 
 python tests/parser_cases.py SECONDS
 """
@@ -123,7 +123,7 @@ class Prompts:
 
 class DataSets:
     def make(self, rng):
-        if rng.random() < 0.5:  # test_datasets.py has what these should give
+        if rng.random() < 0.5:  # offline/test_datasets.py has what these should give
             return *saved_records(rng, [self._with_a_wrong_value(rng, rng.choice(LMRL)) for _ in range(2)]), None
         records = []
         for steps in rng.choices([1, 2, 3], k=rng.randint(1, 3)):

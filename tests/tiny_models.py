@@ -25,7 +25,7 @@ CHAT_TEMPLATE = (
 
 
 def save_decoder(family, folder, **changes):
-    """Writes random tensors under the names that we read. test_against_pytorch.py checks those names."""
+    """Writes random tensors under the names that we read. lm/test_against_pytorch.py checks those names."""
     import numpy as np
 
     from dopamine_lm.lm.architectures import read_architecture

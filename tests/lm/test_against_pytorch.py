@@ -10,7 +10,7 @@ import tensorflow as tf
 import tiny_models
 from helpers import TESTS, stepped_logits
 from pytorch_reference import CASES, CHAT, DECODED, REAL_TEXTS, SIZES, TINY_TEXTS
-from test_lora import BRIEF, adapted_logits, tune
+from writing.test_lora import BRIEF, adapted_logits, tune
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main

@@ -243,7 +243,7 @@ def test_an_encoder_of_the_wrong_kind_is_refused():
 
 
 def test_a_text_means_the_same_in_any_batch_and_little_is_padded():
-    """Its last bits may differ. test_text_cache.py shows that a run does not rest on them."""
+    """Its last bits may differ. text/test_cache.py shows that a run does not rest on them."""
     encoder = TransformerEncoder(MINILM)
     texts = [f"{'take the apple ' * (number % 5)}go to room {number}" for number in range(40)] + ["door " * 90]
     alone = [encoder.prepare(text)[0] for text in texts]

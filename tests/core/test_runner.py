@@ -15,7 +15,7 @@ from dopamine_lm.runs.folder import RunFolder
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
 NO_UPDATES = {**SHORT, "DQNAgent.min_replay_history": 999}
-QUICK_CONFIGS = ("classic/dqn.gin", "text/maze.gin")  # test_family.py has the agents learn
+QUICK_CONFIGS = ("classic/dqn.gin", "text/maze.gin")  # learning/test_shipped_agents.py has the agents learn
 # Generation, dialogue and offline configs have tests of their own.
 ON_LANES = [name for name in shipped_configs() if not name.startswith(("generation/", "dialogue/", "offline/"))]
 

@@ -4,9 +4,9 @@ import shlex
 import tomllib
 
 import pytest
+from compat.test_dopamine_gin import IMPORTS
 from helpers import CHECKOUT, TESTS, cli, flags, train
 from run_contents import assert_same_run
-from test_dopamine_gin import IMPORTS
 from toy_envs import Fork
 
 import dopamine_lm as dlm
@@ -143,6 +143,6 @@ def test_every_shipped_config_is_documented():
 
 
 def test_every_promise_names_a_test_that_exists():
-    source = "".join(path.read_text(encoding="utf-8") for path in TESTS.glob("test_*.py"))
+    source = "".join(path.read_text(encoding="utf-8") for path in TESTS.glob("*/test_*.py"))
     named = set(re.findall(r"`(test_\w+)`", PAGES["run_folder.md"]))
     assert len(named) > 20 and named <= set(re.findall(r"def (test_\w+)", source))

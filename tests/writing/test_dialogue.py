@@ -9,9 +9,8 @@ import pytest
 import tensorflow as tf
 import tiny_models
 from helpers import CHECKOUT, all_transitions, bindings, flags, python, rows, slow, train
+from lm.test_decoder import opened, user, whole_logits
 from run_contents import assert_same_run
-from test_decoder import opened, user, whole_logits
-from test_lora import adapted_logits
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
@@ -33,6 +32,7 @@ from dopamine_lm.writing.lora.network import TurnScores
 from dopamine_lm.writing.sampling import PromptSampler
 from dopamine_lm.writing.task import PROMPTS as PROMPT_SPACES
 from dopamine_lm.writing.top_k.generator import TopKGenerator
+from writing.test_lora import adapted_logits
 
 ONLINE, BYTES = ["dialogue/online.gin"], "random:16x2"
 PASSWORD = {

@@ -7,8 +7,7 @@ import gin
 import numpy as np
 import pytest
 from helpers import bindings, live_slots, slow, source_of, train
-from test_decoder import user
-from test_lora import BRIEF, LORA, tune
+from lm.test_decoder import user
 from tiny_models import WORDS, edit_json
 
 import dopamine_lm as dlm
@@ -19,6 +18,7 @@ from dopamine_lm.writing.lora.conversation import Conversation
 from dopamine_lm.writing.partner import ModelPartner
 from dopamine_lm.writing.sampling import PromptSampler
 from dopamine_lm.writing.task import PROMPTS as PROMPT_SPACES
+from writing.test_lora import BRIEF, LORA, tune
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 

@@ -19,9 +19,20 @@ def code_cells(path):
     return [cell for cell in json.loads(path.read_text(encoding="utf-8"))["cells"] if cell["cell_type"] == "code"]
 
 
-def test_the_notebooks_install_alike_and_hold_no_output():
+def test_the_notebooks_install_alike():
     assert len(NOTEBOOKS) == 7 and len({"".join(code_cells(path)[0]["source"]) for path in NOTEBOOKS}) == 1
-    assert not any(cell["outputs"] for path in NOTEBOOKS for cell in code_cells(path))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_holds_the_outputs_of_one_clean_run(path):
+    cells = code_cells(path)
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    printed = "".join("".join(output.get("text", "")) for output in outputs)
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    assert not cells[0]["outputs"] and "error" not in [output["output_type"] for output in outputs]
+    assert not re.search(r"Error: |Warning: |Traceback|\x1b|/(tmp|home|root)/", printed), printed
+    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
+    assert path.stat().st_size < 500_000
 
 
 @pytest.mark.full

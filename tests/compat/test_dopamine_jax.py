@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from dopamine_reference import ACTIONS, BATCH_SIZE, UPDATES
 from helpers import TESTS, rows, slow
-from test_dopamine_gin import PONG, bound, config_of, saved
 
 import dopamine_lm as dlm
+from compat.test_dopamine_gin import PONG, bound, config_of, saved
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.replay.batches import Sample
 

@@ -8,8 +8,8 @@ import safetensors.numpy
 import tensorflow as tf
 import tiny_models
 from helpers import bindings, cli, rows, slow, train
+from lm.test_decoder import opened, user, whole_logits
 from run_contents import assert_same_run
-from test_decoder import opened, user, whole_logits
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from helpers import SHORT, flags, rows, train
 from run_contents import assert_same_run
-from test_games import make, random_episode
 
 from dopamine_lm.errors import UserError
+from games.test_listed_games import make, random_episode
 
 pytestmark = pytest.mark.full
 

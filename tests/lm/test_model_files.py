@@ -1,4 +1,4 @@
-"""What a model's JSON files say takes effect, or is refused by name. test_against_pytorch.py has the numbers."""
+"""What a model's JSON files say takes effect, or is refused by name. lm/test_against_pytorch.py has the numbers."""
 
 import tracemalloc
 
