@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from dopamine_lm.config.settings import report_idle_bindings
+from dopamine_lm.config.settings import effective, report_idle_bindings
 from dopamine_lm.config.statements import Bindings, Files
 from dopamine_lm.config.values import Count, PositiveCount, checked
 from dopamine_lm.configuration import Config
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from dopamine_lm.core.runner import Runner
     from dopamine_lm.core.saved_policy import SavedPolicy
-    from dopamine_lm.core.task import Task
     from dopamine_lm.stored.run import StoredRun
     from dopamine_lm.writing.sampling import TunedModel
 
@@ -116,29 +115,12 @@ def load_policy(
 
 
 def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> None:
-    folder, path = RunFolder.existing(base_dir), pathlib.Path(output).expanduser().absolute()
+    RunFolder.existing(base_dir)
+    path = pathlib.Path(output).expanduser().absolute()
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise UserError(f"{path} exists already. Remove it, or give another --output.")
-    manifest, weights = folder.policy(checkpoint)
-    head = manifest["settings"].get("DQNAgent.head")
-    if head == "@TurnHead":
-        with _as_stored(folder, manifest, config):
-            from dopamine_lm.stored.prompts import export_tuned_model
-
-            export_tuned_model(weights, path)
-    elif head == "@TokenCritic" or manifest["environment"] is None:
-        raise UserError(
-            f"{folder.path} steers a model with a head of ours, which no Hugging Face folder can express. A run of "
-            "generation/lora.gin, dialogue/online.gin or dialogue/cloning.gin tunes the model's own weights, and can "
-            "be exported."
-        )
-    else:
-        with opened_run(base_dir, checkpoint, config) as run:
-            from dopamine_lm.serving.saved_model import export_saved_model
-
-            export_saved_model(cast("Task", run.task), path)
-        if manifest["settings"].get("create_environment.wrappers", "()") not in ("()", "[]"):
-            warn("The model reads observations as create_environment.wrappers give them. It holds no wrapper.")
+    with opened_run(base_dir, checkpoint, config) as run:
+        run.export(path)
 
 
 def evaluate(
@@ -150,7 +132,8 @@ def evaluate(
     trust_code: bool = False,
 ) -> Any:
     """Returns what `dopamine-lm evaluate` prints: a dict for a run, and a list of them for a sweep."""
-    episodes, seed = checked("episodes", PositiveCount | None, episodes), checked("seed", Count, seed)
+    episodes = checked("episodes", PositiveCount | None, episodes)
+    seed = checked("seed", Count, seed)
     results = list(evaluations(base_dir, Config.read((), gin_bindings, trust_code), checkpoint, episodes, seed))
     return results[0] if RunFolder(base_dir).holds_run() else results
 
@@ -189,35 +172,19 @@ def opened_run(base_dir: Path, checkpoint: str | int, config: Config) -> Iterato
     manifest, weights = folder.policy(checkpoint)
     if foreign := manifest.get("foreign_agent"):
         raise UserError(f"{folder.path} was trained by your own {foreign}, so it holds no policy that we can load.")
-    with _as_stored(folder, manifest, config):
-        run = _empty_run(on_prompts=manifest["environment"] is None)
-        run.load(manifest, weights)
-        yield run
+    with config.in_force(folder.read_config()):
+        from dopamine_lm.core.starting import as_stored
+        from dopamine_lm.stored.run import kind_of_run
+
+        with as_stored(folder, manifest):
+            yield kind_of_run(manifest["settings"])(manifest, weights)
 
 
 @contextlib.contextmanager
 def untrained_run(config: Config) -> Iterator["StoredRun"]:
     """Yields what collects by a configuration alone."""
     with config.in_force():
-        from dopamine_lm.stored.run import runner_for_playing
+        from dopamine_lm.stored.run import kind_of_run, runner_for_playing
 
-        yield _empty_run(on_prompts=runner_for_playing().generation is not None)
-
-
-def _empty_run(on_prompts: bool) -> "StoredRun":
-    if on_prompts:
-        from dopamine_lm.stored.prompts import PromptRun
-
-        return PromptRun()
-    from dopamine_lm.stored.episodes import EpisodeRun
-
-    return EpisodeRun()
-
-
-@contextlib.contextmanager
-def _as_stored(folder: RunFolder, manifest: dict[str, Any], config: Config) -> Iterator[None]:
-    with config.in_force(folder.read_config()):
-        from dopamine_lm.core.starting import as_stored
-
-        with as_stored(folder, manifest):
-            yield
+        runner_for_playing()  # whose settings then have taken effect
+        yield kind_of_run(effective())()

@@ -52,6 +52,4 @@ def _serve_stored(values: flags.FlagValues, config: Config, listener: "Listener"
     with api.opened_run(values.base_dir, values.checkpoint, config) as stored:
         from dopamine_lm.serving import server
 
-        if stored.task is None or stored.task.stored_spec is None:
-            raise UserError(f"{values.base_dir} tunes a model on prompts, and has no episodes. Use generate or export.")
-        server.serve_policy(stored.task, listener)
+        server.serve_policy(stored.task_to_serve(), listener)

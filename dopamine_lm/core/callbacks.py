@@ -6,7 +6,6 @@ import inspect
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from dopamine_lm.errors import StopTraining, warn
 from dopamine_lm.runs.metrics import Metrics
@@ -34,7 +33,9 @@ class Answers:
 
 @dataclasses.dataclass
 class Callbacks:
-    callbacks: Sequence[Any]
+    """The user's callbacks, and the run that they are told of."""
+
+    callbacks: Sequence[object]
     run: Run
 
     @contextlib.contextmanager
@@ -61,13 +62,10 @@ class Callbacks:
             except StopTraining:
                 answers.stops = True
             answers.count += 1
-            for name, value in result.items() if isinstance(result, Mapping) else ():
-                if name not in metrics and isinstance(name, str) and _is_number(value):
-                    answers.added[name] = float(value)
-                elif value is not metrics.get(name):
-                    warn(f"A callback's {name!r} is not logged. It needs a name of its own, and one number.")
+            if isinstance(result, Mapping):
+                answers.added |= _new_numbers(result, metrics)
 
-    def _tell(self, callback: Any, event: str) -> None:
+    def _tell(self, callback: object, event: str) -> None:
         method = getattr(callback, event, None)
         if callable(method) and not inspect.isclass(callback):
             try:
@@ -78,5 +76,15 @@ class Callbacks:
                 method(self.run)
 
 
-def _is_number(value: Any) -> bool:
+def _new_numbers(result: Mapping, metrics: Metrics) -> dict[str, float]:
+    found = {}
+    for name, value in result.items():
+        if name not in metrics and isinstance(name, str) and _is_number(value):
+            found[name] = float(value)
+        elif value is not metrics.get(name):
+            warn(f"A callback's {name!r} is not logged. It needs a name of its own, and one number.")
+    return found
+
+
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()

@@ -32,7 +32,8 @@ class Evaluation(NamedTuple):
 
     def warn_of_copies(self, warn_once: WarnOnce) -> None:
         """Warns if more than half of the episodes repeat another one step for step."""
-        distinct, played = self.distinct_episodes, len(self.outcomes)
+        distinct = self.distinct_episodes
+        played = len(self.outcomes)
         if distinct and 2 * distinct < played:
             warn_once(
                 f"{played - distinct} of {played} evaluation episodes are exact copies of another, so the mean return "

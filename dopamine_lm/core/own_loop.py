@@ -22,6 +22,8 @@ from dopamine_lm.utils.seeding import derive_seed
 
 
 class _Handed(NamedTuple):
+    """One step of the user's loop."""
+
     before: TimeStep
     action: Action
     after: TimeStep

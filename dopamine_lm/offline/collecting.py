@@ -71,7 +71,8 @@ def played(lanes: Lanes, seeds: range, task: Task | None, scripted: bool, epsilo
 
 def write_dataset(path: Path, records: Iterable[Record]) -> dict[str, Any]:
     """Writes the file atomically, and returns its counts and mean return."""
-    returns, transitions = [], 0
+    returns = []
+    transitions = 0
     with written_whole(path) as partial, opener(path)(partial, "wt", encoding="utf-8") as file:
         for record in records:
             file.write(json.dumps(record, separators=(",", ":")) + "\n")

@@ -51,7 +51,8 @@ class ImplicitHead(keras.layers.Layer):
             role: part(features, seed, training=training, **({} if role == "value" else actions))
             for role, part in self.heads_by_role.items()
         }
-        twins, logits = (outputs["head"].q_values, outputs["twin"].q_values), None
+        twins = (outputs["head"].q_values, outputs["twin"].q_values)
+        logits = None
         q_values = tf.minimum(*twins)
         if self.beta:
             logits = outputs["behaviour"].q_values

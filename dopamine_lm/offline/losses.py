@@ -59,7 +59,8 @@ class CQLLoss(UnitlessLoss):
     """QLearningLoss plus `cql_weight` times logsumexp(Q) - Q(logged action) (Kumar et al. 2020)."""
 
     def __init__(self, cql_weight: NonNegative = 1.0) -> None:
-        self._cql_weight, self._q_learning = cql_weight, QLearningLoss()
+        self._cql_weight = cql_weight
+        self._q_learning = QLearningLoss()
 
     def require_head(self, head: Any) -> None:
         self._q_learning.require_head(head)
@@ -83,7 +84,8 @@ class ImplicitQLoss(UnitlessLoss):
     """
 
     def __init__(self, expectile: Fraction = 0.9, cql_weight: NonNegative = 0.01) -> None:
-        self._expectile, self._cql_weight = expectile, cql_weight
+        self._expectile = expectile
+        self._cql_weight = cql_weight
 
     def require_head(self, head: Any) -> None:
         if not isinstance(head, ImplicitHead):

@@ -75,8 +75,7 @@ class DatasetSource(AgentSource):
 
 def build_source(run: Runner) -> Source:
     """Builds the source of a run with `Runner.dataset`. It evaluates in an environment, if one is named."""
-    assert run.dataset is not None
-    dataset = Dataset(run.dataset)
+    dataset = Dataset(run.dataset or ())
     with contextlib.ExitStack() as until_lanes:
         try:
             env = until_lanes.enter_context(run.first_environment("evaluation"))

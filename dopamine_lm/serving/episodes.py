@@ -1,6 +1,7 @@
 """Keeps the clients' open episodes, and applies each request exactly once."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any, cast
@@ -41,8 +42,11 @@ class Episodes:
     """`learner` plays the episodes that are trained on, and `player` the others."""
 
     def __init__(self, spec: EnvSpec, learner: Actor, player: Actor, limits: Server, info_keys: Sequence[str]) -> None:
-        self._spec, self._learner, self._player = spec, learner, player
-        self._limits, self._info_keys = limits, info_keys
+        self._spec = spec
+        self._learner = learner
+        self._player = player
+        self._limits = limits
+        self._info_keys = info_keys
         self.expired = 0
         self._open: dict[str, OpenEpisode] = {}  # the longest silent comes first
         self._ended = cachetools.LRUCache[str, int | None](_REMEMBERED_ENDINGS)  # the digest of the last request
@@ -63,12 +67,14 @@ class Episodes:
                 call.answer = Refusal(422, f"{str(error).removesuffix('.')}.")
         self._act()
         silent_since = time.monotonic() - self._limits.episode_timeout
-        while self._open and self._open[name := next(iter(self._open))].heard_at < silent_since:
+        silent = itertools.takewhile(lambda name: self._open[name].heard_at < silent_since, self._open)
+        for name in list(silent):
             self._cut(name)
             self.expired += 1
 
     def _apply(self, call: Call) -> dict[str, Any] | None:
-        request, name = call.request, call.request.episode
+        request = call.request
+        name = request.episode
         if isinstance(request, StartEpisode):
             return self._start(request)
         if name not in self._open:
@@ -76,7 +82,8 @@ class Episodes:
                 return {}
             why = "has ended, expired, was lost when the server stopped, or was never started"
             raise Refusal(410, f"The episode {name!r} is unknown: it {why}. Start a new one.")
-        episode = self._open[name] = self._open.pop(name)
+        episode = self._open.pop(name)
+        self._open[name] = episode  # at the end, as the one that was heard last
         episode.heard_at = time.monotonic()
         if call.digest == episode.digest:
             return episode.answer
@@ -92,7 +99,8 @@ class Episodes:
                 chosen = episode.actor.logged(episode.lane, cast(int | str, chosen))
         except UserError as error:
             raise self._failed(name, error) from None
-        episode.digest, episode.action = call.digest, chosen
+        episode.digest = call.digest
+        episode.action = chosen
         if step.last:
             self._ended[name] = self._open.pop(name).digest
             return {}
@@ -100,7 +108,8 @@ class Episodes:
         return None
 
     def _start(self, request: StartEpisode) -> dict[str, Any]:
-        name, actor = request.episode, self._learner if request.training_enabled else self._player
+        name = request.episode
+        actor = self._learner if request.training_enabled else self._player
         if name in self._ended or (name in self._open and self._open[name].actor is not actor):
             raise Refusal(409, f"The episode {name!r} has been started before. Give each episode a new id.")
         if name not in self._open:
@@ -110,7 +119,8 @@ class Episodes:
         return {}
 
     def _checked(self, request: GetAction, episode: OpenEpisode) -> TimeStep:
-        spec, observation = self._spec, request.observation
+        spec = self._spec
+        observation = request.observation
         info: dict[str, Any] = {"action_mask": request.action_mask, "valid_actions": request.valid_actions}
         spec.actions.require_fitting(request.action_mask, request.valid_actions)
         if request.reward and not episode.steps:
@@ -146,7 +156,8 @@ class Episodes:
         return ours
 
     def _observe(self, name: str, episode: OpenEpisode, step: TimeStep) -> None:
-        episode.newest, episode.score = step, episode.score + step.reward
+        episode.newest = step
+        episode.score += step.reward
         if episode.lane is not None:
             episode.actor.observe(episode.lane, episode.action, step)
             if step.last:
@@ -169,23 +180,26 @@ class Episodes:
         except UserError as error:
             if actor is not self._player:
                 _require_sound(actor)
-            for name in names if len(names) > 1 else ():  # one client's overflow must not fail the others
-                self._act_in(actor, [name])
             if len(names) == 1:
                 self._asking[names[0]].answer = self._failed(names[0], error)
+            else:
+                for name in names:  # one client's overflow must not fail the others
+                    self._act_in(actor, [name])
             return
         for name, episode in zip(names, episodes, strict=True):
             episode.action = actions[episode.lane] if episode.action is None else episode.action
             action = self._spec.actions.to_env(episode.action, episode.newest)
             episode.answer = {"action": action.tolist() if isinstance(action, np.ndarray) else action}
-            episode.steps, self._asking[name].answer = episode.steps + 1, episode.answer
+            episode.steps += 1
+            self._asking[name].answer = episode.answer
 
     def _failed(self, name: str, error: UserError) -> Refusal:
         self._cut(name)
         return Refusal(422, f"{str(error).removesuffix('.')}. The episode has been cut.")
 
     def _cut(self, name: str) -> None:
-        episode, self._ended[name] = self._open.pop(name), None
+        episode = self._open.pop(name)
+        self._ended[name] = None
         if episode.lane is not None:
             episode.actor.cut(episode.lane)
 

@@ -2,17 +2,19 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 from dopamine_lm.config import parts
+from dopamine_lm.config.settings import Settings
 from dopamine_lm.core.agent import POLICY_SETTINGS, DQNAgent
 from dopamine_lm.core.evaluation import Evaluation
 from dopamine_lm.core.runner import OTHER_SOURCES, Runner
 from dopamine_lm.core.task import Task
 from dopamine_lm.envs.spec import EnvSpec
-from dopamine_lm.errors import Unbound, WarnOnce
+from dopamine_lm.errors import Unbound, UserError, WarnOnce
 from dopamine_lm.networks.q_network import Weights
 from dopamine_lm.runs import migrate
 from dopamine_lm.runs.checkpoint import State
@@ -24,23 +26,45 @@ _FOR_PLAYING = ("create_environment_fn", "num_envs", "max_steps_per_episode", "e
 
 
 class StoredRun(abc.ABC):
-    """A run's policy, rebuilt without what only training needs. With no `task`, it can only collect."""
+    """A run's policy, rebuilt without what only training needs. With no checkpoint, it can only collect."""
 
-    def __init__(self) -> None:
-        self.task: Task | None = None
-        self.epsilon = 0.0  # in evaluation
+    def __init__(self, manifest: State | None = None, weights: Weights | None = None) -> None:
+        self._manifest = manifest
+        self._weights = weights or {}
 
-    def load(self, manifest: State, weights: Weights) -> None:
-        """Builds the task, and gives its network a checkpoint's weights."""
+    @classmethod
+    @abc.abstractmethod
+    def accepts(cls, settings: Settings) -> bool:
+        """Whether this kind is the one for a run with these settings."""
+
+    @functools.cached_property
+    def agent(self) -> DQNAgent:
+        """The agent, with the checkpoint's weights and nothing that learns."""
+        assert self._manifest is not None
         free_leftovers()
-        agent = agent_for_acting(self._spec(manifest))
-        self.task = agent.task
-        self.epsilon = agent.epsilon_eval
-        self.task.network.load(migrate.weights(weights, manifest, self.task.network))
+        agent = agent_for_acting(self._spec(self._manifest))
+        network = agent.task.network
+        network.load(migrate.weights(self._weights, self._manifest, network))
+        return agent
 
     @abc.abstractmethod
     def for_user(self) -> Any:
         """Returns what `load_policy` does."""
+
+    @abc.abstractmethod
+    def export(self, output: Path) -> None:
+        """Writes the policy as a folder that needs none of our code."""
+
+    def task_to_serve(self) -> Task:
+        """Returns the task whose policy answers a server's clients."""
+        return self.agent.task
+
+    def generate(self, prompts: list[str], chat: bool | None, **sampling: Any) -> list[str]:
+        """Returns a text for each prompt. `sampling` is as for `TunedModel.generate`."""
+        raise UserError(
+            "This run holds an agent that chooses among actions, and writes no text. "
+            "dopamine_lm.load_policy gives its action for an observation, and evaluate plays whole episodes."
+        )
 
     def evaluate(self, episodes: int | None, seed: int, transcribe: bool, video: Path | None) -> dict[str, Any]:
         """Returns what the command prints."""
@@ -53,7 +77,7 @@ class StoredRun(abc.ABC):
         except Unbound:
             if video or runner.dataset is None:
                 raise
-            evaluation = self._on_held_out(runner, seeds)
+            evaluation = self._on_held_out(runner, runner.dataset, seeds)
         evaluation.warn_of_copies(WarnOnce())
         returns = [outcome.score for outcome in evaluation.outcomes]
         result: dict[str, Any] = {
@@ -88,19 +112,25 @@ class StoredRun(abc.ABC):
         self, runner: Runner, seeds: range, scripted: bool, epsilon: float | None
     ) -> Generator[dict[str, Any], None, None]: ...
 
-    def _on_held_out(self, runner: Runner, seeds: range) -> Evaluation:
+    def _on_held_out(self, runner: Runner, source: Any, seeds: range) -> Evaluation:
         from dopamine_lm.offline.dataset import Dataset
         from dopamine_lm.offline.fillers import filler_for
         from dopamine_lm.offline.held_out import HeldOutEvaluator
         from dopamine_lm.offline.source import agent_for_logs
 
-        assert self.task is not None and runner.dataset is not None
-        spec = self.task.spec
-        dataset = Dataset(runner.dataset)
-        agent = agent_for_logs(dataset, lambda: DQNAgent(spec))  # a whole one, because this needs its loss
-        agent.task.network.load(self.task.network.weights())
+        task = self.agent.task
+        dataset = Dataset(source)
+        agent = agent_for_logs(dataset, lambda: DQNAgent(task.spec))  # a whole one, because this needs its loss
+        agent.task.network.load(task.network.weights())
         filler = filler_for(agent.task, agent, dataset, runner.num_envs)
         return HeldOutEvaluator(agent, dataset, filler, runner.clip_rewards)(seeds, None, lambda: None)
+
+
+STORED_RUNS: list[type[StoredRun]] = []  # the kinds, of which a plugin puts its own first
+
+
+def kind_of_run(settings: Settings) -> type[StoredRun]:
+    return next(kind for kind in STORED_RUNS if kind.accepts(settings))
 
 
 def agent_for_acting(spec: EnvSpec) -> DQNAgent:

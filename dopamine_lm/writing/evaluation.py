@@ -12,7 +12,8 @@ from dopamine_lm.utils.tally import with_spreads
 from dopamine_lm.writing.generation import Generation
 from dopamine_lm.writing.sampling import PromptSampler
 
-_SAMPLES_SHOWN, _CHARACTERS_SHOWN = 8, 500
+_SAMPLES_SHOWN = 8
+_CHARACTERS_SHOWN = 500
 
 
 def evaluate_completions(

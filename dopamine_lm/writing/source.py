@@ -100,7 +100,8 @@ class PromptBatches:
     """
 
     def __init__(self, rows: Sequence[Row], model: LanguageModel) -> None:
-        self._rows, self._model = rows, model
+        self._rows = rows
+        self._model = model
         self._lengths: np.ndarray | None = None
         if len(rows) <= _MOST_TOKENIZED_AT_START:
             self._lengths, cut = self._measured(rows)
@@ -113,7 +114,8 @@ class PromptBatches:
 
     def draw(self, count: int, rng: np.random.Generator) -> list[Row]:
         """Returns prompts of one padded length. Over many batches, each prompt is as likely as any other."""
-        pool, lengths = self._rows, self._lengths
+        pool = self._rows
+        lengths = self._lengths
         if lengths is None:
             pool = [pool[index] for index in rng.integers(len(pool), size=_BATCHES_IN_A_POOL * count)]
             lengths, cut = self._measured(pool)

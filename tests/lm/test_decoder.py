@@ -1,4 +1,4 @@
-"""Our own decoder: its cache, its dtypes, its refusals, and chat templates. lm/test_against_pytorch.py has its numbers."""
+"""Our own decoder: its cache, its dtypes, its refusals and chat templates. test_against_pytorch.py has its numbers."""
 
 import json
 

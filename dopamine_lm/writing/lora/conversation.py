@@ -43,7 +43,8 @@ class Conversation(Memory):
     allowed = np.zeros(0, bool)  # no action is listed
 
     def __init__(self, model: LanguageModel, max_turns: int | None) -> None:
-        self._model, self._max_turns = model, max_turns
+        self._model = model
+        self._max_turns = max_turns
         self._opening: list[Message] = []
         self._turns: list[list[Message]] = []
         self._reply: Message = {}

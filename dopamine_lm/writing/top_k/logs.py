@@ -111,7 +111,8 @@ def _prompts_of(episode: LoggedEpisode, model: LanguageModel) -> Iterator[tuple[
         if not all(isinstance(text, str) for text in texts):
             raise UserError(f"{episode.place}: the field {name} must hold strings, for a language model to read.")
     history = ""
-    for observation, action in zip(episode.observations, [*episode.actions, *[""] * _goes_on(episode)], strict=False):
+    actions = [*episode.actions, ""] if _goes_on(episode) else episode.actions
+    for observation, action in zip(episode.observations, actions, strict=False):
         history += _line(observation) if observation else ""
         tokens, is_cut = model.tokenize(history)
         yield tokens, is_cut
