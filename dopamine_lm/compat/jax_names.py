@@ -24,11 +24,8 @@ CONSTANTS: dict[str, Any] = {
     **_BOARDS,
     "minatar_env.DTYPE": "float",
     **{f"jax_networks.{task}_OBSERVATION_DTYPE": "float" for task in tf_names.OBSERVATION_SIZES},
-    **{
-        f"jax_networks.{task}_{end}_VALS": values
-        for task, bounds in tf_names.BOUNDS.items()
-        for end, values in zip(("MIN", "MAX"), zip(*bounds, strict=True), strict=True)
-    },
+    **{f"jax_networks.{task}_MIN_VALS": tuple(low for low, _ in bounds) for task, bounds in tf_names.BOUNDS.items()},
+    **{f"jax_networks.{task}_MAX_VALS": tuple(high for _, high in bounds) for task, bounds in tf_names.BOUNDS.items()},
 }
 
 
@@ -48,22 +45,28 @@ NETWORKS = {
 
 
 def _classic_network(name: str, _: Any, last: Lookup) -> dict[str, Any]:
-    lows, highs = (last(f"{name}.{end}_vals", default=None) or () for end in ("min", "max"))
+    lows = last(f"{name}.min_vals") or ()
+    highs = last(f"{name}.max_vals") or ()
     if len(lows) != len(highs):
         raise Refused("min_vals and max_vals must have the same length.")
-    sizes = (last(f"{name}.hidden_units", default=512),) * last(f"{name}.num_layers", default=2)
-    return dense(*zip(lows, highs, strict=True)) | {"MLP.hidden_sizes": sizes}
+    hidden_units = last(f"{name}.hidden_units", default=512)
+    num_layers = last(f"{name}.num_layers", default=2)
+    bounds = zip(lows, highs, strict=True)
+    return dense(*bounds) | {"MLP.hidden_sizes": (hidden_units,) * num_layers}
 
 
 def _network(reference: Any, last: Lookup) -> dict[str, Any]:
     name = bare_name(reference)
-    if name not in (*NETWORKS, *CLASSIC_NETWORKS):
-        raise Refused(f"We have: {', '.join([*NETWORKS, *CLASSIC_NETWORKS])}.")
-    return NETWORKS.get(name) or _classic_network(name, None, last)
+    if name in NETWORKS:
+        return NETWORKS[name]
+    if name in CLASSIC_NETWORKS:
+        return _classic_network(name, None, last)
+    raise Refused(f"We have: {', '.join([*NETWORKS, *CLASSIC_NETWORKS])}.")
 
 
 def bare_name(reference: Any) -> str:
-    return str(getattr(reference, "name", reference)).rpartition(".")[2]
+    name = str(getattr(reference, "name", reference))
+    return name.rpartition(".")[2]
 
 
 # AdamW without decay is Optax's Adam, which adds epsilon after the bias correction.
@@ -79,7 +82,8 @@ _OPTIMIZER_DEFAULTS = {"learning_rate": 6.25e-5, "beta1": 0.9, "beta2": 0.999, "
 
 
 def _optimizer_setting(parameter: str, value: Any, last: Lookup) -> dict[str, Any]:
-    chosen = bare_name(last(*(f"{agent}.optimizer" for agent in ("DQNAgent", *AGENTS)), default="adam"))
+    settings = [f"{agent}.optimizer" for agent in ("DQNAgent", *AGENTS)]
+    chosen = bare_name(last(*settings, default="adam"))
     optimizer = _OPTIMIZERS.get(chosen, chosen)
     if optimizer not in _OPTIMIZER_PARAMETERS:
         raise Refused(f"The optimizer is {chosen}, and we have: {', '.join(_OPTIMIZERS)}.")
@@ -267,15 +271,20 @@ def why_idle(agent: str, part: str, parameter: str, last: Lookup) -> str | None:
     value = last(f"{part}.{parameter}")
     if part in OLD_BUFFERS:
         newer = last(f"ReplayBuffer.{parameter.replace('replay_', 'max_')}")
-        return None if newer is None else "" if newer == value else "Dopamine now reads ReplayBuffer's"
-    if part in CLASSIC_NETWORKS and bare_name(last(*(f"{name}.network" for name in AGENTS))) != part:
-        return "the agent has another network"
-    if (agent, parameter) == (ATARI_100K, "evaluation_steps"):
+        if newer is None:
+            return None
+        return "" if newer == value else "Dopamine now reads ReplayBuffer's"
+    if part in CLASSIC_NETWORKS:
+        network = last(*(f"{name}.network" for name in AGENTS))
+        if bare_name(network) != part:
+            return "the agent has another network"
+    if agent == ATARI_100K and parameter == "evaluation_steps":
         return "Atari 100k evaluates num_eval_episodes episodes"
     if "JaxFullRainbowAgent" not in AGENT_PARTS[agent]:
         return None
     overridden: dict[str, tuple[str, ...]] = {"JaxDQNAgent": ("network", "epsilon_fn", "seed", "loss_type")}
-    overridden["JaxFullRainbowAgent"] = ("network", "seed", "mse_loss") if agent == ATARI_100K else ()
+    if agent == ATARI_100K:
+        overridden["JaxFullRainbowAgent"] = ("network", "seed", "mse_loss")
     if parameter in overridden.get(part, ()):
         return f"Dopamine's {agent!r} agent does not read it"
     if _is_noisy(agent, last) and parameter in ("epsilon_fn", "epsilon_train", "epsilon_decay_period"):

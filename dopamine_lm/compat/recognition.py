@@ -16,8 +16,10 @@ def is_dopamine_import(statement: Statement) -> bool:
 
 def without_dopamines_imports(given: Sequence[Statement]) -> list[Statement]:
     """Dopamine's JAX files also import flax, which they do not use."""
-    unused = ["flax"] if any(map(is_dopamine_import, given)) else []
-    return [each for each in given if not (is_dopamine_import(each) or getattr(each, "module", None) in unused)]
+    if not any(map(is_dopamine_import, given)):
+        return list(given)
+    others = [each for each in given if not is_dopamine_import(each)]
+    return [each for each in others if not (isinstance(each, Import) and each.module == "flax")]
 
 
 def require_known_module(statement: Import) -> None:
@@ -38,17 +40,24 @@ def dopamine_name(selector: str) -> str | None:
     qualifier, _, name = selector.rpartition(".")
     modules = {state.registry[match].module or "" for match in state.registry.matching_selectors(selector)}
     is_users = any(module.split(".")[0] not in ("dopamine", "dopamine_lm", "tf") for module in modules)
-    is_qualified = qualifier.rpartition(".")[2] in vocabulary.QUALIFIERS
-    return name if not is_users and (is_qualified or (not qualifier and name in vocabulary.NAMES)) else None
+    if is_users:
+        return None
+    if qualifier:
+        last_module = qualifier.rpartition(".")[2]
+        return name if last_module in vocabulary.QUALIFIERS else None
+    return name if name in vocabulary.NAMES else None
 
 
 def is_dopamines_alone(statement: Statement) -> bool:
     """Whether the statement uses a name that exists in Dopamine and not here."""
     if isinstance(statement, Import):
         return is_dopamine_import(statement)
-    value, part = statement.value, statement.part
-    if (isinstance(value, Reference) and dopamine_name(value.name)) or _constant_name(value):
+    value = statement.value
+    if isinstance(value, Reference) and dopamine_name(value.name):
         return True
+    if _constant_name(value):
+        return True
+    part = statement.part
     if part in tf_names.SHARED_PARTS:
         return statement.parameter in vocabulary.PARTS[part].keys() - tf_names.SHARED_PARAMETERS
     return bool(statement.parameter and dopamine_name(part))
@@ -63,7 +72,8 @@ def without_macros(bindings: Sequence[Binding]) -> list[Binding]:
         if isinstance(value, Macro) and value.name in macros:
             used.add(value.name)
             return map_leaves(filled, macros[value.name])
-        return vocabulary.CONSTANTS.get(_constant_name(value) or "", value)
+        constant = _constant_name(value)
+        return vocabulary.CONSTANTS[constant] if constant else value
 
     def without(binding: Binding) -> Binding:
         with located(f"In {binding.origin.label}"):
@@ -74,5 +84,8 @@ def without_macros(bindings: Sequence[Binding]) -> list[Binding]:
 
 
 def _constant_name(value: Any) -> str | None:
-    name = ".".join(value.name.split(".")[-2:]) if isinstance(value, Macro) else None
+    if not isinstance(value, Macro):
+        return None
+    module_and_constant = value.name.split(".")[-2:]
+    name = ".".join(module_and_constant)
     return name if name in vocabulary.CONSTANTS else None

@@ -44,7 +44,8 @@ BOUNDS = {
     "ACROBOT": [(-limit, limit) for limit in (1.0, 1.0, 1.0, 1.0, 5.0, 5.0)],
     "MOUNTAINCAR": [(-1.2, 0.6), (-0.07, 0.07)],
 }
-_CARTPOLE, _ACROBOT = dense(*BOUNDS["CARTPOLE"]), dense(*BOUNDS["ACROBOT"])
+_CARTPOLE = dense(*BOUNDS["CARTPOLE"])
+_ACROBOT = dense(*BOUNDS["ACROBOT"])
 NETWORKS = {
     "NatureDQNNetwork": convolutional(None),
     "RainbowNetwork": convolutional(3**-0.5),

@@ -48,15 +48,21 @@ def in_our_names(given: Sequence[Statement], stored: Sequence[Statement]) -> lis
     bindings = without_macros([statement for statement in given if isinstance(statement, Binding)])
     # Dopamine's defaults apply only to a whole Dopamine config, not to a few of its names added to one of ours.
     has_our_config = any(b.origin.shipped or b.name == "create_environment.name" for b in bindings)
-    is_whole = not stored and (not has_our_config or any(s.module.startswith("dopamine.") for s in imports))
+    imports_dopamine = any(statement.module.startswith("dopamine.") for statement in imports)
+    is_whole = not stored and (imports_dopamine or not has_our_config)
     dopamine_files = {statement.origin.file for statement in given if is_dopamines_alone(statement)} - {None}
-    translation = _Translation(bindings, [s for s in stored if isinstance(s, Binding)], is_whole, dopamine_files)
+    stored_bindings = [statement for statement in stored if isinstance(statement, Binding)]
+    translation = _Translation(bindings, stored_bindings, is_whole, dopamine_files)
     return [*without_dopamines_imports(imports), *translation.result()]
 
 
 class _Translation:
+    """Translates one configuration's bindings, each in the light of the others."""
+
     def __init__(self, bindings: list[Binding], stored: list[Binding], is_whole: bool, dopamine_files: set[Any]):
-        self._stored, self._is_whole, self._dopamine_files = stored, is_whole, dopamine_files
+        self._stored = stored
+        self._is_whole = is_whole
+        self._dopamine_files = dopamine_files
         self._bindings = [self._unqualified(binding) for binding in bindings]
         self._agent = self._agent_name() if is_whole else None
         environment = self._last(["Runner", "TrainRunner"], "create_environment_fn")
@@ -102,7 +108,8 @@ class _Translation:
 
     def _why_idle(self, binding: Binding) -> str | None:
         """Returns the reason why Dopamine would ignore a binding, or None. An empty reason needs no warning."""
-        part, parameter = binding.part, binding.parameter
+        part = binding.part
+        parameter = binding.parameter
         if not self._agent or parameter not in vocabulary.PARTS.get(part, ()):
             return None
         read = vocabulary.ENVIRONMENTS.get(self._environment, ())
@@ -118,7 +125,7 @@ class _Translation:
         if self._agent == "implicit_quantile" and part == "RainbowAgent":
             if parameter == "network":
                 return "Dopamine's 'implicit_quantile' agent does not read it"
-            if (parameter, binding.value) == ("replay_scheme", "prioritized"):
+            if parameter == "replay_scheme" and binding.value == "prioritized":
                 return "Dopamine's IQN never sets a priority. Bind DQNAgent.sampler = @PrioritizedSampler for that"
         return None
 
@@ -129,8 +136,9 @@ class _Translation:
     def _translated(self, binding: Binding) -> list[Binding]:
         rule = vocabulary.PARTS.get(binding.part, {}).get(binding.parameter)
         if rule is None:  # the parameter is ours or the user's, and needs no translation
-            ends_steps = self._is_whole and binding.name == "Runner.evaluation_episodes"
-            return [binding, *_as_bindings({"Runner.evaluation_steps": None} if ends_steps else {}, "", _DEFAULTS)]
+            if self._is_whole and binding.name == "Runner.evaluation_episodes":
+                return [binding, *_as_bindings({"Runner.evaluation_steps": None}, "", _DEFAULTS)]
+            return [binding]
         origin = binding.origin
         if rule != f"{binding.part}.{binding.parameter}":
             origin = dataclasses.replace(origin, label=f"{origin.label}, as {binding.name}")
@@ -156,7 +164,6 @@ class _Translation:
         return {}
 
     def _meaning_by_context(self, binding: Binding) -> dict[str, Any]:
-        scope, value = binding.scope, binding.value
         match binding.parameter:
             case "optimizer":
                 return {"DQNAgent.optimizer": _renamed(binding, tf_names.OPTIMIZERS)}
@@ -166,13 +173,14 @@ class _Translation:
             case "epsilon_fn":
                 is_constant = _one_of(binding, vocabulary.EPSILON_FUNCTIONS) == "identity_epsilon"
                 unbound = 0.1 if self._agent == "jax_quantile" else 0.01
-                final = self._lookup(*(f"{agent}.epsilon_train" for agent in _AGENTS), default=unbound)
+                settings = [f"{agent}.epsilon_train" for agent in _AGENTS]
+                final = self._lookup(*settings, default=unbound)
                 return {"DQNAgent.epsilon_start": final if is_constant else 1.0}
             case name if name in _ATARI_KWARGS:
-                return {"create_environment.kwargs": self._atari_kwargs(scope)}
+                return {"create_environment.kwargs": self._atari_kwargs(binding.scope)}
             case "environment_name" | "version":
                 return {"create_environment.name": self._gym_id(binding)}
-            case "tf_device" if not _is_where_tensorflow_computes(value):
+            case "tf_device" if not _is_where_tensorflow_computes(binding.value):
                 _warn_ignored(
                     binding, "TensorFlow uses its first GPU, if any. CUDA_VISIBLE_DEVICES chooses or hides it"
                 )
@@ -184,15 +192,17 @@ class _Translation:
         kwargs = {"noop_max": 30} if self._agent == jax_names.ATARI_100K else {}
         kwargs |= self._last(["create_environment"], "kwargs", scope) or {}
         for name, parts in _ATARI_KWARGS.items():
-            if (setting := self._last(parts, name, scope)) is not None:
+            setting = self._last(parts, name, scope)
+            if setting is not None:
                 kwargs[name.replace("max_noops", "noop_max")] = setting
         return kwargs
 
     def _gym_id(self, binding: Binding) -> str:
-        name, version = (self._last([binding.part], key, binding.scope) for key in ("environment_name", "version"))
+        name = self._last([binding.part], "environment_name", binding.scope)
+        version = self._last([binding.part], "version", binding.scope)
         if name is None:
             _refuse(binding, "Bind create_gym_environment.environment_name too.")
-        if (name, version) == ("LunarLander", "v2"):
+        if name == "LunarLander" and version == "v2":
             if binding.parameter == "version":
                 warn("Gymnasium has retired LunarLander-v2, so this run uses LunarLander-v3.")
             version = "v3"
@@ -201,17 +211,26 @@ class _Translation:
     def _agent_name(self) -> str:
         chosen = [binding for binding in self._bindings if binding.name == "create_agent.agent_name"]
         if chosen:
-            return _one_of(chosen[-1], [name for name in vocabulary.AGENT_PARTS if name != jax_names.ATARI_100K])
+            agent_names = [name for name in vocabulary.AGENT_PARTS if name != jax_names.ATARI_100K]
+            return _one_of(chosen[-1], agent_names)
         bound = {binding.part for binding in self._bindings}
-        return next((agent for part, agent in _TELLING_PARTS.items() if part in bound), "dqn")
+        for part, agent in _TELLING_PARTS.items():
+            if part in bound:
+                return agent
+        return "dqn"
 
     def _lookup(self, *names: str, default: Any = None) -> Any:
-        return next((b.value for b in reversed([*self._stored, *self._in_force]) if b.name in names), default)
+        values = [binding.value for binding in (*self._stored, *self._in_force) if binding.name in names]
+        return values[-1] if values else default
 
     def _last(self, parts: Iterable[str], parameter: str, scope: str = "") -> Any:
         """Returns a parameter's last bound value in `scope`, or else its last unscoped one, or else None."""
         matches = [b for b in (*self._stored, *self._bindings) if b.part in parts and b.parameter == parameter]
-        return next((b.value for level in (scope, "") for b in reversed(matches) if b.scope == level), None)
+        for level in (scope, ""):
+            values = [binding.value for binding in matches if binding.scope == level]
+            if values:
+                return values[-1]
+        return None
 
     @staticmethod
     def _unqualified(binding: Binding) -> Binding:
@@ -224,12 +243,17 @@ class _Translation:
             _refuse(binding, f"We have no counterpart of {part}.{did_you_mean(part, vocabulary.PARTS)}")
         if part not in tf_names.SHARED_PARTS and binding.parameter not in vocabulary.PARTS[part]:
             known = vocabulary.PARTS[part]
-            _refuse(binding, (did_you_mean(binding.parameter, known) or f" It has: {', '.join(known)}.").strip())
+            advice = did_you_mean(binding.parameter, known) or f" It has: {', '.join(known)}."
+            _refuse(binding, advice.strip())
         return dataclasses.replace(binding, part=part)
 
 
 def _as_bindings(values: dict[str, Any], scope: str, origin: Origin) -> list[Binding]:
-    return [Binding(scope, name.split(".")[0], name.split(".")[1], value, origin) for name, value in values.items()]
+    bindings = []
+    for name, value in values.items():
+        part, parameter = name.split(".")
+        bindings.append(Binding(scope, part, parameter, value, origin))
+    return bindings
 
 
 def _referred_to(value: Any) -> str | None:
@@ -239,7 +263,8 @@ def _referred_to(value: Any) -> str | None:
 def _one_of(binding: Binding, options: Iterable[str]) -> str:
     choice = _referred_to(binding.value) or binding.value
     if not isinstance(choice, str) or choice not in options:
-        _refuse(binding, f"We have: {', '.join(options)}. docs/agents.md shows how to write parts of your own.")
+        known = ", ".join(options)
+        _refuse(binding, f"We have: {known}. docs/reference/agents.md shows how to write parts of your own.")
     return choice
 
 
@@ -248,11 +273,14 @@ def _renamed(binding: Binding, names: dict[str, str]) -> Any:
     if _referred_to(binding.value) is None:
         return binding.value
     scope, slash, _ = binding.value.name.rpartition("/")
-    return ours(f"{scope}{slash}{names[_one_of(binding, names)]}")
+    our_name = names[_one_of(binding, names)]
+    return ours(f"{scope}{slash}{our_name}")
 
 
 def _scopes_in(bindings: Iterable[Binding]) -> set[str]:
-    return {b.value.name.rpartition("/")[0] for b in bindings if isinstance(b.value, Reference)} - {""}
+    references = [binding.value for binding in bindings if isinstance(binding.value, Reference)]
+    scopes = {reference.name.rpartition("/")[0] for reference in references}
+    return scopes - {""}
 
 
 def _is_where_tensorflow_computes(device: Any) -> bool:
