@@ -56,7 +56,8 @@ def inherit(settings: Mapping[str, str], source: str) -> None:
         key = (binding.scope, _find_part(binding.part).selector)
         origin = state.origins.get((*key, binding.parameter))
         is_bound = state.bindings.get(key, {}).get(binding.parameter) is not None
-        if not (is_bound and (origin is None or origin.is_users)):
+        is_users = origin is None or origin.is_users
+        if not (is_bound and is_users):
             _bind_stored([dataclasses.replace(binding, origin=Origin(source))], [])
 
 
@@ -67,7 +68,8 @@ def run_imports(statements: Sequence[Statement], stored: Sequence[Statement]) ->
     for statement in statements:
         if isinstance(statement, Import):
             file = statement.origin.file
-            user_code.import_module(statement.module, file.resolve().parent if file else None)
+            beside = file.resolve().parent if file else None
+            user_code.import_module(statement.module, beside)
     stored_modules = [s.module for s in stored if isinstance(s, Import)]
     for module in filter(user_code.may_import, stored_modules):
         user_code.import_module(module)
@@ -88,7 +90,8 @@ def _bind_stored(bindings: list[Binding], skipped_modules: list[str]) -> None:
         except UserError as error:
             reason = str(error) if PYTHON_OBJECT in str(error) else f"{error} {advice}"
             value = Unavailable(f"This run needs {binding.name}. {reason}")
-        _bind(dataclasses.replace(binding, origin=Origin(binding.origin.label, implied=True)), value)
+        origin = Origin(binding.origin.label, implied=True)
+        _bind(dataclasses.replace(binding, origin=origin), value)
 
 
 def _bind_checked(bindings: list[Binding]) -> None:
@@ -102,11 +105,13 @@ def _bind_checked(bindings: list[Binding]) -> None:
                 _bind(binding, _resolve(binding.value, macros))
             except UserError as error:
                 raise UserError(f"In {binding.origin.label}: {error}") from None
-    for name in macros.keys() - used_macros:
+    unused_macros = macros.keys() - used_macros
+    if unused_macros:
+        name = unused_macros.pop()
         parameters = [f"{part.name}.{parameter}" for part in _parts() for parameter in _parameters(part)]
+        suggestion = did_you_mean(name, used_macros) or did_you_mean(name, parameters)
         raise UserError(
-            f"In {macros[name].origin.label}: this defines the macro {name!r}, which nothing uses."
-            + (did_you_mean(name, used_macros) or did_you_mean(name, parameters))
+            f"In {macros[name].origin.label}: this defines the macro {name!r}, which nothing uses.{suggestion}"
         )
 
 
@@ -169,14 +174,17 @@ def _find_part(name: str) -> Any:
 
 
 def signature_of(part: Any) -> inspect.Signature:
-    return inspect.signature(part.wrapped.__init__ if inspect.isclass(part.wrapped) else part.wrapped)
+    function = part.wrapped.__init__ if inspect.isclass(part.wrapped) else part.wrapped
+    return inspect.signature(function)
 
 
 def _parameters(part: Any) -> list[str]:
-    return [
+    names = [
         name
         for name, parameter in signature_of(part).parameters.items()
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        and name not in ("self", *(part.denylist or ()))
-        and name in (part.allowlist or [name])
     ]
+    if part.allowlist:
+        names = [name for name in names if name in part.allowlist]
+    denied = part.denylist or ()
+    return [name for name in names if name != "self" and name not in denied]

@@ -60,7 +60,8 @@ def effective() -> Settings:
     settings = {}
     for key in _built_parts():
         passed_by_gin = state.operative.get(key, {})
-        for parameter, value in {**passed_by_gin, **state.received.get(key, {})}.items():
+        arguments = passed_by_gin | state.received.get(key, {})
+        for parameter, value in arguments.items():
             if any(gin.config.iterate_references(passed_by_gin.get(parameter))):
                 value = passed_by_gin[parameter]  # the reference says more than the object made from it
             settings[_name(*key, parameter)] = render(value)
@@ -74,7 +75,8 @@ def without_secrets(settings: Settings) -> Settings:
         if not name.endswith(("Generation.prompts", "Generation.eval_prompts")):  # data, which can be long
             (binding,) = read_binding(f"{name} = {text}")
             assert isinstance(binding, Binding)
-            if (value := _masked(binding.parameter, binding.value)) != binding.value:
+            value = _masked(binding.parameter, binding.value)
+            if value != binding.value:
                 masked[name] = render(value)
     return masked
 
@@ -98,8 +100,10 @@ def as_gin(settings: Settings) -> str:
     outside = {module for module in homes if module.split(".")[0] not in (parts.MODULE, "gin", "__main__")}
     paragraphs = {"": [f"import {module}" for module in sorted(outside | state.imports.keys())]}
     for name, value in settings.items():
-        paragraphs.setdefault(name.rpartition(".")[0], []).append(f"{name} = {value}")
-    return "\n".join("\n".join(lines) + "\n" for lines in paragraphs.values() if lines)
+        part = name.rpartition(".")[0]
+        paragraphs.setdefault(part, []).append(f"{name} = {value}")
+    texts = ["\n".join(lines) + "\n" for lines in paragraphs.values() if lines]
+    return "\n".join(texts)
 
 
 def unsafe_differences(stored: Settings, current: Settings) -> list[str]:
@@ -135,7 +139,9 @@ def report_idle_bindings() -> None:
             origin = state.origins.get((scope, selector, parameter))
             if selector.startswith("gin.") or (origin and not origin.is_users):
                 continue
-            name = _name(scope, selector, parameter) + (f" (in {origin.label})" if origin else "")
+            name = _name(scope, selector, parameter)
+            if origin:
+                name += f" (in {origin.label})"
             if scope and not any(f"{known}/".startswith(f"{scope}/") for known in entered):
                 raise UserError(f"{name}: nothing uses the scope {scope!r}.{did_you_mean(scope, entered)}")
             if not builds:
@@ -146,15 +152,18 @@ def report_idle_bindings() -> None:
 
 def report_ignored(part: str, parameters: Iterable[str], reason: str) -> None:
     """Warns of each of these parameters that the user has bound to something other than its default."""
-    key, defaults = ("", f"{parts.MODULE}.{part}"), _defaults(_built_parts())
+    key = ("", f"{parts.MODULE}.{part}")
+    defaults = _defaults(_built_parts())
     for parameter in parameters:
-        name, origin = f"{part}.{parameter}", state.origins.get((*key, parameter))
+        name = f"{part}.{parameter}"
+        origin = state.origins.get((*key, parameter))
         if origin and origin.is_users and render(state.bindings[key][parameter]) != defaults.get(name):
             warn(f"{name} (in {origin.label}) has no effect: {reason}.")
 
 
 def _built_parts() -> list[state.PartKey]:
-    return [key for key in {**state.operative, **state.received} if not key[1].startswith("gin.")]
+    built = state.operative | state.received
+    return [(scope, selector) for scope, selector in built if not selector.startswith("gin.")]
 
 
 def defaults_of(names: Collection[str]) -> Settings:
@@ -202,21 +211,30 @@ def render(value: Any) -> str:
         case list():
             return f"[{', '.join(map(render, value))}]"
         case tuple():
-            return f"({', '.join(map(render, value))}{',' if len(value) == 1 else ''})"
+            listed = ", ".join(map(render, value))
+            return f"({listed},)" if len(value) == 1 else f"({listed})"
         case Mapping():
             items = sorted(f"{render(key)}: {render(item)}" for key, item in value.items())
             return f"{{{', '.join(items)}}}"
         case functools.partial() if _is_our_part(value.func):
             return render(value.func)  # the part records the partial's arguments itself
-    # A part that was made before the run began has left no record of its arguments.
-    if _is_our_part(type(value)) and any(
-        name == f"{parts.MODULE}.{type(value).__name__}" for _, name in state.received
-    ):
-        return f"{render(type(value))}()"
-    if (inspect.isclass(value) or inspect.isfunction(value)) and (part := state.registration(value)):
-        return f"@{state.gin_name(part.selector)}"
-    name = getattr(value, "__name__", type(value).__name__)
-    return f"%{PYTHON_OBJECT}{re.sub(r'[^A-Za-z0-9_]', '', name) or 'object'}"
+    return _render_object(value)
+
+
+def _render_object(value: Any) -> str:
+    kind = type(value)
+    if _is_our_part(kind):
+        # A part that was made before the run began has left no record of its arguments.
+        recorded = {selector for _, selector in state.received}
+        if f"{parts.MODULE}.{kind.__name__}" in recorded:
+            return f"{render(kind)}()"
+    if inspect.isclass(value) or inspect.isfunction(value):
+        part = state.registration(value)
+        if part:
+            return f"@{state.gin_name(part.selector)}"
+    name = getattr(value, "__name__", kind.__name__)
+    identifier = re.sub(r"[^A-Za-z0-9_]", "", name) or "object"
+    return f"%{PYTHON_OBJECT}{identifier}"
 
 
 def _is_our_part(value: Any) -> bool:

@@ -29,27 +29,28 @@ def users_sources(used: Iterable[Any]) -> dict[str, bytes]:
     It follows their references into other modules that are no installed package. Of the main program or a notebook,
     it takes single functions and classes, because the rest changes from run to run.
     """
-    built = [key for key in state.operative if not key[1].startswith("gin.")]
-    given = [value for key in built for value in state.received.get(key, {}).values()]
-    environment = state.received.get(("", f"{parts.MODULE}.create_environment"), {}).get("name") or ""
     imported = [sys.modules[name] for name in state.imports if name in sys.modules]
-    waiting = [*used, *(state.registry[selector].wrapped for _, selector in built), *imported]
-    waiting += [sys.modules.get(environment.rpartition(":")[0])]
-    waiting += [each for value in given for each in (value if isinstance(value, tuple) else [value]) if callable(each)]
-    callbacks = state.received.get(("", f"{parts.MODULE}.Runner"), {}).get("callbacks", ())
-    seen, sources = set(map(id, callbacks)), dict[str, bytes]()
+    waiting = [*used, *_configured_code(imported)]
+    callbacks = _received_by("Runner").get("callbacks", ())
+    seen = set(map(id, callbacks))
+    sources: dict[str, bytes] = {}
     while waiting:
-        if id(value := waiting.pop()) in seen:
+        value = waiting.pop()
+        if id(value) in seen:
             continue
         seen.add(id(value))
         if isinstance(value, functools.partial):
             waiting += [value.func, *value.args, *value.keywords.values()]
         elif inspect.ismodule(value):
-            if _is_users(value) or (value in imported and value.__name__.split(".")[0] not in (parts.MODULE, "gin")):
+            if _is_users(value):
                 sources |= _source_of_module(value)
-                waiting += vars(value).values() if _is_users(value) else ()
-        elif inspect.ismethod(value) or not (inspect.isfunction(value) or inspect.isclass(value)):
-            waiting.append(value.__func__ if inspect.ismethod(value) else type(value))
+                waiting += vars(value).values()
+            elif value in imported and value.__name__.split(".")[0] not in (parts.MODULE, "gin"):
+                sources |= _source_of_module(value)
+        elif inspect.ismethod(value):
+            waiting.append(value.__func__)
+        elif not (inspect.isfunction(value) or inspect.isclass(value)):
+            waiting.append(type(value))
         elif value.__module__ == "__main__":
             with contextlib.suppress(OSError, TypeError):  # typed at a prompt, where Python keeps no source
                 sources[f"__main__.{value.__qualname__}"] = _source_of_definition(value).encode(errors="replace")
@@ -57,6 +58,25 @@ def users_sources(used: Iterable[Any]) -> dict[str, bytes]:
         else:
             waiting.append(sys.modules.get(value.__module__))
     return dict(sorted(sources.items()))
+
+
+def _configured_code(imported: list[types.ModuleType]) -> Iterator[Any]:
+    """Yields the built parts, the imports, the environment's module, and the callables that the parts were given."""
+    built = [(scope, selector) for scope, selector in state.operative if not selector.startswith("gin.")]
+    for _, selector in built:
+        yield state.registry[selector].wrapped
+    yield from imported
+    environment = _received_by("create_environment").get("name") or ""
+    module_name = environment.rpartition(":")[0]
+    yield sys.modules.get(module_name)
+    for key in built:
+        for value in state.received.get(key, {}).values():
+            items = value if isinstance(value, tuple) else [value]
+            yield from filter(callable, items)
+
+
+def _received_by(part: str) -> dict[str, Any]:
+    return state.received.get(("", f"{parts.MODULE}.{part}"), {})
 
 
 def is_users_code(module_name: str | None) -> bool:
@@ -79,8 +99,12 @@ def _is_users(module: types.ModuleType) -> bool:
 @functools.cache
 def _installed_in(folder: Path) -> frozenset[str]:
     """Returns the files that an installer has put there. An editable install lists none of the project's."""
-    records = [each.read_text("RECORD") or "" for each in importlib.metadata.distributions(path=[str(folder)])]
-    return frozenset(row[0] for record in records for row in csv.reader(record.splitlines()) if row)
+    files: set[str] = set()
+    for distribution in importlib.metadata.distributions(path=[str(folder)]):
+        record = distribution.read_text("RECORD") or ""
+        rows = csv.reader(record.splitlines())
+        files.update(row[0] for row in rows if row)
+    return frozenset(files)
 
 
 def _source_of_module(module: types.ModuleType) -> dict[str, bytes]:
@@ -103,7 +127,9 @@ def _source_of_definition(value: Any) -> str:
 
 
 def _functions_of(value: Any) -> list[Any]:
-    members = [getattr(each, "__func__", each) for each in vars(value).values()] if inspect.isclass(value) else [value]
+    members = [value]
+    if inspect.isclass(value):
+        members = [getattr(each, "__func__", each) for each in vars(value).values()]
     functions = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
     return [each for each in functions if each.__module__ == "__main__" and each.__code__.co_filename != "<string>"]
 

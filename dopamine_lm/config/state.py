@@ -37,9 +37,11 @@ def gin_name(selector: str) -> str:
 
 
 def snapshot() -> Tables:
-    return [
-        {key: copy.copy(value) if type(value) is dict else value for key, value in table.items()} for table in _TABLES
-    ]
+    return [_copied(table) for table in _TABLES]
+
+
+def _copied(table: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: copy.copy(value) if type(value) is dict else value for key, value in table.items()}
 
 
 def install(tables: Tables | None = None) -> None:

@@ -26,17 +26,23 @@ SHIPPED = _PACKAGE / "gin_configs" if (_PACKAGE / "gin_configs").is_dir() else _
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
+    """`@Name`, or `@Name()` if it is called."""
+
     name: str  # includes any gin scopes
     called: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Macro:
+    """`%NAME`."""
+
     name: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
+    """Where a statement was written. Messages show its label."""
+
     label: str
     file: Path | None = None
     implied: bool = False  # the statement comes from a run's stored config.gin, or from Dopamine's defaults
@@ -52,6 +58,8 @@ class Origin:
 
 @dataclasses.dataclass(frozen=True)
 class Binding:
+    """`scope/Part.parameter = value`, or the definition of a macro."""
+
     scope: str
     part: str
     parameter: str  # empty where the statement defines a macro
@@ -66,6 +74,8 @@ class Binding:
 
 @dataclasses.dataclass(frozen=True)
 class Import:
+    """`import module`."""
+
     module: str
     origin: Origin
 
@@ -94,14 +104,18 @@ def shipped_configs() -> list[str]:
 
 
 def read(gin_files: Files, gin_bindings: Bindings) -> list[Statement]:
-    files = [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files or ()
-    bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings or ()
-    given = bindings.items() if isinstance(bindings, Mapping) else ()
-    statements = [
-        *(statement for file in files for statement in read_file(file)),
-        *(statement for binding in (() if given else bindings) for statement in read_binding(binding)),
-        *(_python_binding(name, value) for name, value in given),
-    ]
+    if isinstance(gin_files, str | os.PathLike):
+        gin_files = [gin_files]
+    if isinstance(gin_bindings, str):
+        gin_bindings = [gin_bindings]
+    statements: list[Statement] = []
+    for file in gin_files or ():
+        statements += read_file(file)
+    if isinstance(gin_bindings, Mapping):
+        statements += [_python_binding(name, value) for name, value in gin_bindings.items()]
+    else:
+        for text in gin_bindings or ():
+            statements += read_binding(text)
     _require_bounded_macros([statement for statement in statements if isinstance(statement, Binding)])
     return statements
 
@@ -109,7 +123,8 @@ def read(gin_files: Files, gin_bindings: Bindings) -> list[Statement]:
 def read_file(name: File, includers: tuple[Path, ...] = (), counter: Any = None) -> Iterator[Statement]:
     """Yields the statements of a path or a shipped config, with its includes expanded and counted."""
     path = _locate(name, includers)
-    return _parse(read_text(path, "gin file"), str(path), (*includers, path), counter or itertools.count(1))
+    text = read_text(path, "gin file")
+    return _parse(text, str(path), (*includers, path), counter or itertools.count(1))
 
 
 def read_binding(text: str) -> Iterator[Statement]:
@@ -122,13 +137,17 @@ def _python_binding(name: str, value: Any) -> Binding:
 
     def referring(leaf: Any) -> Any:
         found = re.fullmatch(r"@([\w./]+)(\(\))?", leaf) if isinstance(leaf, str) else None
-        return Reference(found[1], bool(found[2])) if found else leaf
+        if not found:
+            return leaf
+        part, brackets = found.groups()
+        return Reference(part, called=bool(brackets))
 
-    if not (isinstance(name, str) and (parsed := re.fullmatch(r"(?:([\w/]+)/)?([\w.]+)\.(\w+)", name))):
+    parsed = re.fullmatch(r"(?:([\w/]+)/)?([\w.]+)\.(\w+)", name) if isinstance(name, str) else None
+    if not parsed:
         raise UserError(f"A key of gin_bindings is a name such as 'DQNAgent.gamma', and not {name!r}.")
-    return Binding(
-        parsed[1] or "", parsed[2], parsed[3], map_leaves(referring, value), Origin(f"the binding of {name}")
-    )
+    scope, part, parameter = parsed.groups(default="")
+    origin = Origin(f"the binding of {name}")
+    return Binding(scope, part, parameter, map_leaves(referring, value), origin)
 
 
 def _require_bounded_macros(bindings: list[Binding]) -> None:
@@ -144,7 +163,8 @@ def _require_bounded_macros(bindings: list[Binding]) -> None:
         if isinstance(value, Macro) and value.name in macros:
             visit(macros[value.name], (*within, value.name), depth + 1)
         elif isinstance(value, list | tuple | dict):
-            for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            items = [*value.keys(), *value.values()] if isinstance(value, dict) else value
+            for item in items:
                 visit(item, within, depth + 1)
 
     for binding in bindings:
@@ -157,7 +177,8 @@ def _locate(name: File, includers: tuple[Path, ...]) -> Path:
     if includers:
         in_shipped_config = Origin("", includers[-1]).shipped
         folders = [SHIPPED] if in_shipped_config else [includers[-1].parent, *folders]
-    found = [path for folder in folders if os.path.isfile(path := folder / os.path.expanduser(name))]
+    candidates = [folder / os.path.expanduser(name) for folder in folders]
+    found = [path for path in candidates if os.path.isfile(path)]
     open_files = [path.resolve() for path in includers]
     for path in found:
         # A user's classic/dqn.gin may include the shipped file of the same name.
@@ -165,9 +186,11 @@ def _locate(name: File, includers: tuple[Path, ...]) -> Path:
             return path
     if found:
         raise UserError(f"{includers[-1]} includes {name}, which includes it in turn.")
-    known, folder = shipped_configs(), Path(name).parent
-    if os.path.isdir(folders[0] / folder):
-        known += [str(folder / path.name) for path in (folders[0] / folder).glob("*.gin")]
+    known = shipped_configs()
+    named_folder = Path(name).parent
+    searched_folder = folders[0] / named_folder
+    if os.path.isdir(searched_folder):
+        known += [str(named_folder / path.name) for path in searched_folder.glob("*.gin")]
     included_by = f" (included by {includers[-1]})" if includers else ""
     raise UserError(
         f"There is no gin file {str(name)!r}{included_by}.{did_you_mean(str(name), known)} "
@@ -176,6 +199,8 @@ def _locate(name: File, includers: tuple[Path, ...]) -> Path:
 
 
 class _InertValues(config_parser.ParserDelegate):
+    """Keeps references and macros as names, where gin would look them up."""
+
     def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
         return Reference(scoped_configurable_name, evaluate)
 
@@ -188,7 +213,8 @@ def _parse(text: str, source: str, files: tuple[Path, ...], includes: Iterator[i
         return Origin(f"{source}, line {line}", files[-1]) if files else Origin(source)
 
     if slip := first_slip(text):
-        raise UserError(f"Cannot parse {origin(slip[0]).label}: {slip[1]}.")
+        line, advice = slip
+        raise UserError(f"Cannot parse {origin(line).label}: {advice}.")
     try:
         parsed = list(config_parser.ConfigParser(text, _InertValues()))
     except SyntaxError as error:

@@ -20,16 +20,26 @@ _LOOKALIKES = {
 def first_slip(text: str) -> tuple[int, str] | None:
     """Returns the line number of the first mistake and advice on fixing it, or None."""
     if "\0" in text:
-        return text.count("\n", 0, text.index("\0")) + 1, "it holds a NUL character. Save it as UTF-8"
-    depth, earlier, previous = 0, None, None
+        line = text.count("\n", 0, text.index("\0")) + 1
+        return line, "it holds a NUL character. Save it as UTF-8"
+    depth = 0
+    previous = None
+    earlier = None  # the token before `previous`
     for token in _tokens(text):
         slip = None if token.type == tokenize.STRING else _odd_character(token.string)
-        depth += (token.string in ("(", "[", "{")) - (token.string in (")", "]", "}"))
+        if token.string in ("(", "[", "{"):
+            depth += 1
+        elif token.string in (")", "]", "}"):
+            depth -= 1
         if depth > DEEPEST_NESTING:
             slip = f"brackets may nest {DEEPEST_NESTING} deep"
-        if slip := slip or (previous and _misplaced(earlier, previous, token, depth)):
-            return token.start[0], slip
-        earlier, previous = previous, token
+        if previous and not slip:
+            slip = _misplaced(earlier, previous, token, depth)
+        if slip:
+            line, _ = token.start
+            return line, slip
+        earlier = previous
+        previous = token
     return None
 
 
@@ -45,7 +55,8 @@ def _odd_character(text: str) -> str | None:
         if character in _LOOKALIKES or not (character.isascii() or character.isalnum()):
             plain = "a plain space" if character.isspace() else _LOOKALIKES.get(character)
             advice = f"Write {plain}" if plain else "It can stand only in a string or a comment"
-            return f"it holds U+{ord(character):04X} {unicodedata.name(character, '')}".strip() + f". {advice}"
+            name = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
+            return f"it holds {name}. {advice}"
     return None
 
 
@@ -57,7 +68,8 @@ def _misplaced(
         return f"a minus cannot stand before {word}. Write the negative number itself"
     if token.type == tokenize.NUMBER and len(word) > _LONGEST_NUMBER:
         return f"a number may have {_LONGEST_NUMBER} digits"
-    if token.type == tokenize.NUMBER and earlier and (earlier.type, previous.string, depth) == (token.type, ",", 0):
+    follows_bare_comma = previous.string == "," and depth == 0
+    if token.type == tokenize.NUMBER and follows_bare_comma and earlier and earlier.type == tokenize.NUMBER:
         return f"{earlier.string},{word} has a comma. A number has only a decimal point, and a list needs brackets"
     is_value = previous.string == "=" or (depth > 0 and previous.string in "([{,:")
     if token.type == tokenize.NAME and is_value and word not in ("True", "False", "None"):

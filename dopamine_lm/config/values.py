@@ -3,6 +3,7 @@
 import functools
 import numbers
 import reprlib
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import pydantic
@@ -29,7 +30,8 @@ _WORDING = {  # pydantic's words, and a gin file's
     "callable": "a class or function (in gin: @Name)",
 }
 _SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 200
+_SHORT.maxstring = 200
+_SHORT.maxother = 200
 
 
 def checked(name: str, annotation: Any, value: Any) -> Any:
@@ -41,13 +43,16 @@ def checked(name: str, annotation: Any, value: Any) -> Any:
     except pydantic.ValidationError as error:
         faults = error.errors()
     in_items = [fault for fault in faults if any(isinstance(part, int) for part in fault["loc"])]
-    texts = (
-        "a list or tuple" if each["type"] == "sequence_str" else each["msg"].partition(" be ")[2]
-        for each in in_items or faults
-    )
-    wanted = dict.fromkeys(_WORDING.get(text, text) for text in texts)
+    wanted = dict.fromkeys(map(_what_is_wanted, in_items or faults))
     subject = f"Each item of {name}" if in_items else name
     raise UserError(f"{subject} must be {' or '.join(wanted)}, not {_SHORT.repr(value)}.")
+
+
+def _what_is_wanted(fault: Mapping[str, Any]) -> str:
+    if fault["type"] == "sequence_str":
+        return "a list or tuple"
+    wanted = fault["msg"].partition(" be ")[2]  # as in "Input should be a valid integer"
+    return _WORDING.get(wanted, wanted)
 
 
 @functools.cache
@@ -61,5 +66,6 @@ def _plain(value: Any) -> Any:
         return tuple(map(_plain, value))
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         number: Any = value
-        return int(number) if isinstance(value, numbers.Integral) or float(value).is_integer() else float(value)
+        is_whole = isinstance(value, numbers.Integral) or float(value).is_integer()
+        return int(number) if is_whole else float(value)
     return value
