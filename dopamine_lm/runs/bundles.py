@@ -11,7 +11,8 @@ _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset
 
 def encode(value: Any, place: str) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        return {"array" if isinstance(value, np.ndarray) else "scalar": np.array(value)}
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {kind: np.array(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, bytes):

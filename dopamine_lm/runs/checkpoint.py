@@ -14,7 +14,9 @@ import safetensors.numpy
 from dopamine_lm.runs import files
 
 FORMAT_VERSION = 3
-MANIFEST, POLICY, TRAINING = "manifest.json", "policy.safetensors", "training.safetensors"
+MANIFEST = "manifest.json"
+POLICY = "policy.safetensors"
+TRAINING = "training.safetensors"
 State = dict[str, Any]  # what a checkpoint stores: JSON's values and NumPy arrays, nested in any way
 Chunks = Mapping[str, Callable[[], State]]  # maps a replay chunk's name to a function that returns its rows
 
@@ -33,7 +35,11 @@ class Damaged(Exception):
 
 def oldest_first(chunks: Chunks) -> list[tuple[str, range, Callable[[], dict[str, Any]]]]:
     """The order to restore them in: where a chunk is partly evicted, the later ones overwrite those slots."""
-    return sorted(((*span_of(name), read) for name, read in chunks.items()), key=lambda chunk: chunk[1].start)
+    listed = []
+    for name, read in chunks.items():
+        ring, rows = span_of(name)
+        listed.append((ring, rows, read))
+    return sorted(listed, key=lambda chunk: chunk[1].start)
 
 
 def span_of(chunk: str) -> tuple[str, range]:
@@ -48,11 +54,15 @@ def checksum(content: bytes) -> str:
 
 def sealed(manifest: dict[str, Any]) -> bytes:
     """Serializes the manifest together with its own checksum."""
-    return json.dumps({"sha256": checksum(json.dumps(manifest).encode()), **manifest}, indent=1).encode()
+    seal = checksum(json.dumps(manifest).encode())
+    return json.dumps({"sha256": seal, **manifest}, indent=1).encode()
 
 
 class Checkpoint:
-    """One saved checkpoint. docs/run_folder.md describes its manifest, whose paths are relative to checkpoints/."""
+    """One saved checkpoint.
+
+    docs/reference/run_folder.md describes its manifest, whose paths are relative to checkpoints/.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -60,7 +70,8 @@ class Checkpoint:
         self._root = folder.parent
         try:
             self.manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
-            intact = self.manifest.pop("sha256") == checksum(json.dumps(self.manifest).encode())
+            seal = self.manifest.pop("sha256")
+            intact = seal == checksum(json.dumps(self.manifest).encode())
         except OSError as error:
             raise Damaged(f"{folder / MANIFEST}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -84,7 +95,8 @@ class Checkpoint:
         return {name: functools.partial(self._chunk, path) for name, path in self.manifest["chunks"].items()}
 
     def _chunk(self, path: str) -> dict[str, Any]:
-        return dict(files.unpack(lz4.frame.decompress(self._read(path))))
+        packed = lz4.frame.decompress(self._read(path))
+        return dict(files.unpack(packed))
 
     def _read(self, path: str) -> bytes:
         try:

@@ -33,6 +33,8 @@ _BEFORE_THE_FIRST: dict[str, Any] = {"chunks": {}, "best": None, "kept": [], "ne
 
 
 class Checkpoints:
+    """A run's checkpoints, which share the chunks of replay that have not changed."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._previous = _BEFORE_THE_FIRST  # the manifest last saved or resumed from
@@ -42,8 +44,11 @@ class Checkpoints:
         return list(self._previous["chunks"])
 
     def any_saved(self) -> bool:
+        if self._folders():
+            return True
         chunks = self._root.glob(f"{_REPLAY}/*")
-        return bool(self._folders()) or any(not self._partial(path.name.split("-")[0]).exists() for path in chunks)
+        writers = (chunk.name.split("-")[0] for chunk in chunks)  # the checkpoint that wrote each
+        return any(not self._partial(name).exists() for name in writers)
 
     def policy(self, which: str | int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Returns the manifest and the weights of 'latest', 'best' or an iteration."""
@@ -73,14 +78,14 @@ class Checkpoints:
     ) -> None:
         """Adds a checkpoint. Its policy survives pruning if `keep` is set, or while `score` is the best so far."""
         previous = self._previous
-        name = f"{max((int(folder.name) for folder in self._folders()), default=0) + 1:06d}"
+        newest = max((int(folder.name) for folder in self._folders()), default=0)
+        name = f"{newest + 1:06d}"
         self._discard_unfinished()
         self._delete(previous.get("drops", []))  # in case the last process ended before deleting them
         try:
             self._partial(name).mkdir(parents=True)
-            manifest: dict[str, Any] = (
-                about | {"format_version": FORMAT_VERSION} | self._write_files(name, policy, training, chunks)
-            )
+            manifest: dict[str, Any] = about | {"format_version": FORMAT_VERSION}
+            manifest |= self._write_files(name, policy, training, chunks)
             manifest |= _retention(name, manifest["checksums"], previous, score, keep)
             files.write_durably(self._partial(name) / MANIFEST, sealed(manifest))
             files.sync_folder(self._partial(name))
@@ -96,16 +101,20 @@ class Checkpoints:
     def _write_files(
         self, name: str, policy: dict[str, np.ndarray], training: dict[str, Any], chunks: Chunks
     ) -> dict[str, Any]:
-        checksums, chunk_paths = {}, {}
-        for file, content in ((POLICY, safetensors.numpy.save(policy)), (TRAINING, files.pack(training))):
+        checksums = {}
+        chunk_paths = {}
+        contents = {POLICY: safetensors.numpy.save(policy), TRAINING: files.pack(training)}
+        for file, content in contents.items():
             files.write_durably(self._partial(name) / file, content)
             checksums[f"{name}/{file}"] = checksum(content)
         (self._root / _REPLAY).mkdir(exist_ok=True)
         for chunk, rows in chunks.items():
-            if path := self._previous["chunks"].get(chunk):
+            path = self._previous["chunks"].get(chunk)
+            if path:
                 checksums[path] = self._previous["checksums"][path]
             else:
-                path, content = f"{_REPLAY}/{name}-{chunk}.lz4", lz4.frame.compress(files.pack(rows()))
+                path = f"{_REPLAY}/{name}-{chunk}.lz4"
+                content = lz4.frame.compress(files.pack(rows()))
                 files.write_durably(self._root / path, content)
                 checksums[path] = checksum(content)
             chunk_paths[chunk] = path
@@ -187,8 +196,11 @@ def _retention(
     if score is not None and (best is None or score >= best["score"]):
         best = {"name": name, "score": score}
     kept = [*previous["kept"], name] if keep else previous["kept"]
-    policies = {name, *kept, *([best["name"]] if best else [])}
-    needs = {*own_files, *(f"{policy}/{file}" for policy in policies for file in (MANIFEST, POLICY))}
+    policies = {name, *kept}
+    if best:
+        policies.add(best["name"])
+    policy_files = {f"{policy}/{file}" for policy in policies for file in (MANIFEST, POLICY)}
+    needs = set(own_files) | policy_files
     guards = needs | set(previous["needs"])
     drops = set(previous["guards"]) - guards
     return {

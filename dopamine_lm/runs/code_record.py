@@ -19,17 +19,20 @@ def record_code(folder: RunFolder, sources: Mapping[str, bytes], step: int) -> N
     """Notes the code that trains from this step on, and warns of each edit since the last time."""
     had_record = (folder.path / "code.json").exists()
     # A version that began at this step or later has left nothing in the checkpoint.
-    record = {
-        name: [each for each in versions if each["from_step"] < step] for name, versions in _read(folder.path).items()
-    }
+    record = {}
+    for name, versions in _read(folder.path).items():
+        record[name] = [each for each in versions if each["from_step"] < step]
     with folder.writing():
         for name, source in sources.items():
             versions = record.setdefault(name, [])
             # Beside the copy, a hash of the whole source would let a password be guessed. And a new key is no edit.
-            digest = hashlib.sha256(masking.masked_source(source, masking.is_secret)).hexdigest()
-            if versions and versions[-1]["sha256"] in (digest, hashlib.sha256(source).hexdigest()):
+            masked = masking.masked_source(source, masking.is_secret)
+            digest = hashlib.sha256(masked).hexdigest()
+            unmasked_digest = hashlib.sha256(source).hexdigest()
+            if versions and versions[-1]["sha256"] in (digest, unmasked_digest):
                 continue
-            copy = f"code/{re.sub(r'[^A-Za-z0-9_.]', '', name)[:200]}.{digest[:12]}.py"
+            stem = re.sub(r"[^A-Za-z0-9_.]", "", name)[:200]
+            copy = f"code/{stem}.{digest[:12]}.py"
             if versions:
                 warn(
                     f"{file_of(name)} has been edited since step {versions[-1]['from_step']}, and the run goes on with "
@@ -40,7 +43,8 @@ def record_code(folder: RunFolder, sources: Mapping[str, bytes], step: int) -> N
             (folder.path / "code").mkdir(exist_ok=True)
             files.replace_atomically(folder.path / copy, masking.masked_source(source, masking.may_be_secret))
             versions.append({"from_step": step, "sha256": digest, "copy": copy})
-        content = json.dumps({name: versions for name, versions in record.items() if versions}, indent=1)
+        record = {name: versions for name, versions in record.items() if versions}
+        content = json.dumps(record, indent=1)
         files.replace_atomically(folder.path / "code.json", content.encode())
 
 

@@ -45,12 +45,14 @@ def pack(tree: Any) -> bytes:
         return {"$array": key}
 
     text = json.dumps(tree, default=set_aside)
-    return safetensors.numpy.save({**arrays, "json": np.frombuffer(text.encode(), np.uint8)})
+    arrays["json"] = np.frombuffer(text.encode(), np.uint8)
+    return safetensors.numpy.save(arrays)
 
 
 def unpack(content: bytes) -> Any:
     arrays = safetensors.numpy.load(content)
-    return json.loads(
-        arrays["json"].tobytes(),
-        object_hook=lambda item: arrays[item["$array"]] if "$array" in item else item,
-    )
+
+    def put_back(item: dict[str, Any]) -> Any:
+        return arrays[item["$array"]] if "$array" in item else item
+
+    return json.loads(arrays["json"].tobytes(), object_hook=put_back)

@@ -20,6 +20,8 @@ _CONFIG_HEADER = "# The settings that took effect in this run.\n\n"
 
 
 class RunFolder:
+    """The files of one run, which need not exist yet."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.config_file = self.path / "config.gin"
@@ -44,7 +46,10 @@ class RunFolder:
     def began_in(self) -> int:
         """The format that the run began in."""
         versions = self._versions()
-        return versions[1] if versions and self.checkpoints.any_saved() else FORMAT_VERSION
+        if versions is None or not self.checkpoints.any_saved():
+            return FORMAT_VERSION
+        _, began_in = versions
+        return began_in
 
     def policy(self, which: str | int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Returns the manifest and the stored weights of 'latest', 'best' or an iteration."""
@@ -102,8 +107,11 @@ class RunFolder:
             yield
 
     def require_ours(self) -> None:
+        if self.holds_run():
+            return
         ours = ("config.gin", "metrics.jsonl", "checkpoints", "samples.jsonl", "code.json")
-        if not self.holds_run() and (foreign := [name for name in ours if (self.path / name).exists()]):
+        foreign = [name for name in ours if (self.path / name).exists()]
+        if foreign:
             raise UserError(
                 f"{self.path} has {' and '.join(foreign)} but no format.json, so it is not a run of ours "
                 "and we will not write over it. Use another base_dir."
@@ -117,7 +125,8 @@ class RunFolder:
     def write_config(self, gin_text: str) -> None:
         with self.writing():
             if not self.checkpoints.any_saved():
-                files.replace_atomically(self._format_file, json.dumps({"format_version": FORMAT_VERSION}).encode())
+                content = json.dumps({"format_version": FORMAT_VERSION})
+                files.replace_atomically(self._format_file, content.encode())
             files.replace_atomically(self.config_file, (_CONFIG_HEADER + gin_text).encode())
 
     @contextlib.contextmanager

@@ -51,9 +51,11 @@ class Heartbeat:
             else:
                 self._display.say("Finishing this step and saving. A second signal stops at once, and may lose work.")
         elif wait and now - wait.since >= _SECONDS_OF_SILENCE:
-            if now - wait.since >= 2 * (self._reported_at - wait.since):  # each time that the wait has doubled
+            waited = now - wait.since
+            last_reported = self._reported_at - wait.since
+            if waited >= 2 * last_reported:
                 self._reported_at = now
-                self._display.say(f"Waiting for {wait.what}, for {now - wait.since:.0f} s so far.")
+                self._display.say(f"Waiting for {wait.what}, for {waited:.0f} s so far.")
         elif not self._display.shows_bar and now - self._display.spoke_at >= _SECONDS_OF_SILENCE:
             progress = self._progress()
             if progress != self._last_progress:  # a server may be idle for days

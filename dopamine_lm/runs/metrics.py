@@ -3,6 +3,7 @@
 import io
 import json
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -48,6 +49,8 @@ _TAGS = {
 
 
 class MetricsLog:
+    """A run's two logs of the same metrics: metrics.jsonl, and TensorBoard's event file."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._lines = folder.metrics_file
         self._events = folder.tensorboard / "events.out.tfevents.0.dopamine_lm"
@@ -55,15 +58,18 @@ class MetricsLog:
     def match(self, history: History) -> None:
         """Makes both logs match `history`, whatever state the last process left them in. Logged texts are kept."""
         self._events.parent.mkdir(exist_ok=True)
-        header = _record(Event(file_version="brain.Event:2"))
-        logged = _whole_records(self._events.read_bytes() if self._events.exists() else b"")
-        entries = (each for entry in history for each in _in_events(entry))
-        events = (logged.get((each.ended_at, each.metrics["steps"])) or _event(each) for each in entries)
-        for path, expected in (
-            (self._lines, b"".join(_line(entry.metrics | (entry.added or {})) for entry in history)),
-            (self._events, header + b"".join(events)),
-        ):
-            found = path.read_bytes() if path.exists() else b""
+        logged = _whole_records(_content_of(self._events))
+        lines = []
+        events = [_record(Event(file_version="brain.Event:2"))]
+        for entry in history:
+            added = entry.added or {}
+            lines.append(_line(entry.metrics | added))
+            for each in _in_events(entry):
+                time_and_step = (each.ended_at, each.metrics["steps"])
+                events.append(logged.get(time_and_step) or _event(each))
+        contents = {self._lines: b"".join(lines), self._events: b"".join(events)}
+        for path, expected in contents.items():
+            found = _content_of(path)
             if expected.startswith(found):  # appending keeps an open TensorBoard following the file
                 files.write_durably(path, expected[len(found) :], "ab")
             else:
@@ -73,7 +79,8 @@ class MetricsLog:
 
     def append(self, entry: Entry) -> None:
         files.write_durably(self._lines, _line(entry.metrics), "ab")
-        files.write_durably(self._events, b"".join(map(_event, _in_events(entry))), "ab")
+        events = [_event(each) for each in _in_events(entry)]
+        files.write_durably(self._events, b"".join(events), "ab")
 
 
 def read_metrics(folder: RunFolder) -> list[Metrics]:
@@ -81,8 +88,10 @@ def read_metrics(folder: RunFolder) -> list[Metrics]:
     text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
     rows = []
     for number, line in enumerate(text.splitlines(keepends=True), start=1):
+        if not line.strip():
+            continue
         try:
-            rows += [json.loads(line)] if line.strip() else []
+            rows.append(json.loads(line))
         except ValueError:
             if line.endswith("\n"):  # a last line without a newline is still being written
                 raise UserError(f"{path}, line {number}, is damaged. Training there again restores it.") from None
@@ -95,6 +104,10 @@ def untuned_rows(metrics: Metrics) -> list[Metrics]:
     return [{"steps": 0, **untuned}] if untuned else []
 
 
+def _content_of(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
 def _line(metrics: Metrics) -> bytes:
     finite = {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
     return json.dumps(finite).encode() + b"\n"
@@ -103,9 +116,15 @@ def _line(metrics: Metrics) -> bytes:
 def _in_events(entry: Entry) -> list[Entry]:
     """The untuned model's figures are drawn at step 0, and the callbacks' follow the others."""
     metrics = {name: value for name, value in entry.metrics.items() if not name.startswith("untuned_")}
-    first = [Entry(entry.ended_at, row) for row in untuned_rows(entry.metrics) if not metrics["iteration"]]
-    added = [Entry(entry.ended_at + 1e-3, {"steps": metrics["steps"], **entry.added})] if entry.added else []
-    return [*first, entry._replace(metrics=metrics), *added]
+    entries = []
+    untuned = untuned_rows(entry.metrics)
+    if untuned and not metrics["iteration"]:
+        entries += [Entry(entry.ended_at, row) for row in untuned]
+    entries.append(entry._replace(metrics=metrics))
+    if entry.added:
+        added = {"steps": metrics["steps"], **entry.added}
+        entries.append(Entry(entry.ended_at + 1e-3, added))
+    return entries
 
 
 def _event(entry: Entry) -> bytes:
@@ -114,21 +133,26 @@ def _event(entry: Entry) -> bytes:
         for name, value in entry.metrics.items()
         if value is not None and name not in ("iteration", "steps")
     ]
-    values += [_text_value(tag, text) for tag, text in (entry.texts or {}).items()]
-    return _record(Event(wall_time=entry.ended_at, step=entry.metrics["steps"], summary=Summary(value=values)))
+    if entry.texts:
+        values += [_text_value(tag, text) for tag, text in entry.texts.items()]
+    event = Event(wall_time=entry.ended_at, step=entry.metrics["steps"], summary=Summary(value=values))
+    return _record(event)
 
 
 def _text_value(tag: str, text: str) -> Summary.Value:
     # TensorBoard reads Markdown and HTML. An indented block is shown as it is, whatever it holds.
-    block = "\n".join(f"    {line}" for line in text.splitlines()).encode(errors="backslashreplace")
+    block = "\n".join(f"    {line}" for line in text.splitlines())
+    tensor = TensorProto(dtype="DT_STRING", string_val=[block.encode(errors="backslashreplace")])
     about = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
-    return Summary.Value(tag=tag, metadata=about, tensor=TensorProto(dtype="DT_STRING", string_val=[block]))
+    return Summary.Value(tag=tag, metadata=about, tensor=tensor)
 
 
 def _tag(name: str) -> str:
     if name in _TAGS:
         return _TAGS[name]
-    return f"Eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"Train/{name.removeprefix('train_')}"
+    if name.startswith("eval_"):
+        return f"Eval/{name.removeprefix('eval_')}"
+    return f"Train/{name.removeprefix('train_')}"
 
 
 def _record(event: Event) -> bytes:
@@ -144,11 +168,14 @@ def _framed(payload: bytes) -> bytes:
 
 def _whole_records(content: bytes) -> dict[tuple[float, int], bytes]:
     """Returns an event file's undamaged records, by their time and step."""
-    records, start = {}, 0
+    records = {}
+    start = 0
     while start < len(content):
-        record = content[start : start + 16 + int.from_bytes(content[start : start + 8], "little")]
-        if _framed(record[12:-4]) == record:
-            event = Event.FromString(record[12:-4])
+        length = int.from_bytes(content[start : start + 8], "little")
+        record = content[start : start + 12 + length + 4]  # as `_framed` lays it out
+        payload = record[12:-4]
+        if _framed(payload) == record:
+            event = Event.FromString(payload)
             records[event.wall_time, event.step] = record
         start += len(record)
     return records

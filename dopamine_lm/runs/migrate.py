@@ -1,7 +1,7 @@
 """Turns what an earlier release stored into today's form, as it is opened. No other module knows the old formats.
 
 What made an old run different becomes data: ordinary settings, which the run inherits, and its stored spaces. The files
-stay as they are until the run's next save. docs/run_folder.md lists what each format lacked.
+stay as they are until the run's next save. docs/reference/run_folder.md lists what each format lacked.
 """
 
 import functools
@@ -40,8 +40,11 @@ _NEVER = 2**31 - 1  # a period that no run reaches
 
 def inherited(stored: Settings, began_in: int) -> Settings:
     """Picks the settings that an old run lays over today's defaults and shipped configs."""
-    names = tuple(name for version, names in _INHERITED.items() if began_in <= version for name in names)
-    return {name: value for name, value in stored.items() if name.endswith(names)}
+    endings: tuple[str, ...] = ()
+    for version, names in _INHERITED.items():
+        if began_in <= version:
+            endings += names
+    return {name: value for name, value in stored.items() if name.endswith(endings)}
 
 
 def settings(stored: Settings, began_in: int) -> Settings:
@@ -59,14 +62,17 @@ def settings(stored: Settings, began_in: int) -> Settings:
 def manifest(stored: Manifest, began_in: int) -> Manifest:
     if stored.get("format_version") == FORMAT_VERSION:
         return stored
-    migrated: Manifest = {"foreign_agent": None} | stored | {"settings": settings(stored["settings"], began_in)}
+    migrated: Manifest = {"foreign_agent": None} | stored
+    migrated["settings"] = settings(stored["settings"], began_in)
     if began_in > 1 or not stored["environment"]:
         return migrated
     if stored["settings"].get("Runner.generation", "None") != "None":
         return migrated | {"environment": None}
-    if len(stored["environment"]["layout"].get("shape", ())) >= 3 and not migrated["foreign_agent"]:
+    shape = stored["environment"]["layout"].get("shape", ())
+    if len(shape) >= 3 and not migrated["foreign_agent"]:
         migrated["settings"]["DQNAgent.image_format"] = "'channels_last'"
-    return migrated | {"environment": stored["environment"] | {"calls_action_masks": False}}
+    migrated["environment"] = stored["environment"] | {"calls_action_masks": False}
+    return migrated
 
 
 def weights(stored: Mapping[str, np.ndarray], manifest: Mapping[str, Any], network: Any) -> Weights:
@@ -77,7 +83,8 @@ def weights(stored: Mapping[str, np.ndarray], manifest: Mapping[str, Any], netwo
     of_head = [name for name in network.variables if name.startswith("head/")]
     for name, variable in network.variables.items():
         if name in of_head and name not in stored and hasattr(variable, "path"):
-            by_path = "/".join(["head", *variable.path.split("/")[-2:]])  # as format 1 named a user's head's
+            layer_and_variable = variable.path.split("/")[-2:]
+            by_path = "/".join(["head", *layer_and_variable])  # as format 1 named a user's head's
             by_order = f"head/{of_head.index(name)}"  # as format 2 named those of a user's subclass of our head
             for old_name in {by_path, by_order} & migrated.keys():
                 migrated[name] = migrated.pop(old_name)
@@ -90,7 +97,7 @@ def checkpoint(stored: Checkpoint, began_in: int) -> Checkpoint:
     if stored.manifest.get("format_version") == FORMAT_VERSION:
         return stored
     if began_in == 1 and "ClassifierReward.model_name" in stored.manifest["settings"]:
-        warn("ClassifierReward may score otherwise than when this run began. docs/run_folder.md says when.")
+        warn("ClassifierReward may score otherwise than when this run began. docs/reference/run_folder.md says when.")
     return _OldCheckpoint(stored.folder, began_in)
 
 
@@ -101,6 +108,8 @@ def fit_to(saved: Checkpoint, agent: Any) -> None:
 
 
 class _OldCheckpoint(Checkpoint):
+    """Reads a checkpoint of an earlier format as if it were of today's."""
+
     def __init__(self, folder: Path, began_in: int) -> None:
         super().__init__(folder)
         self.manifest = manifest(self.manifest, began_in)
@@ -119,13 +128,14 @@ class _OldCheckpoint(Checkpoint):
         if self._began_in == 1:  # its input files are read otherwise today, and replay already holds their rows
             state["collector"].pop("data", None)
             state["collector"].pop("prompts", None)
-        state["agent"]["replay"] = self._replay[0]
+        replay_state, _ = self._replay
+        state["agent"]["replay"] = replay_state
         if self.agent:
             state["agent"] = self._completed(state["agent"])
         return state
 
     def replay_chunks(self) -> Chunks:
-        chunks = self._replay[1]
+        _, chunks = self._replay
         blank = self.agent.task.new_store().blank
         if "Decoding.top_k" in self.manifest["settings"] and isinstance(blank, dict):
             return {name: functools.partial(_with_prompts_as, blank, read) for name, read in chunks.items()}
@@ -140,13 +150,16 @@ class _OldCheckpoint(Checkpoint):
         is_logged = stored.get("Runner.dataset", "None") != "None"
         if "step_count" in state:
             if is_logged:  # the slot before an episode's first row is numbered by the capacity
-                first_rows = next(read for ring, _, read in oldest_first(chunks) if ring == "steps")()
+                read_oldest = next(read for ring, _, read in oldest_first(chunks) if ring == "steps")
+                first_rows = read_oldest()
                 capacity = int(first_rows["previous"][0])
             return state | {"capacity": capacity}, chunks
         horizon = int(stored["DQNAgent.update_horizon"])
         if is_logged:
-            capacity = max(state["observation_count"], 2 * (int(stored["DQNAgent.stack_size"]) + horizon))
-        state, chunks = replay_of_format_1(state, chunks, capacity, horizon, float(stored["DQNAgent.gamma"]))
+            stack_size = int(stored["DQNAgent.stack_size"])
+            capacity = max(state["observation_count"], 2 * (stack_size + horizon))
+        gamma = float(stored["DQNAgent.gamma"])
+        state, chunks = replay_of_format_1(state, chunks, capacity, horizon, gamma)
         if "Decoding.top_k" in stored:
             sizes = [int(stored[f"Decoding.{name}"]) for name in ("max_new_tokens", "top_k", "top_k")]
             chunks = {name: functools.partial(_with_entries, read, sizes) for name, read in chunks.items()}
@@ -155,20 +168,23 @@ class _OldCheckpoint(Checkpoint):
     def _completed(self, stored: State) -> State:
         fresh = self.agent.state()
         state = fresh | stored
-        state["learner"] = learner = fresh["learner"] | stored["learner"]
+        learner = fresh["learner"] | stored["learner"]
+        state["learner"] = learner
         state["parts"] = fresh["parts"] | stored.get("parts", {})
         if "parts" not in stored:  # format 1 saved one part, and only the memories of text games
             state["parts"]["exploration"]["own"] = bundles.encode(stored.get("repeats") or [], "repeats")
             state["memories"] = stored.get("memories") or [None] * len(stored["replay"]["lanes"])
         if "waiting" in fresh and "waiting" not in stored:  # a run on prompts kept a memory that held nothing
             state["memories"] = []
-        if units := self.manifest["settings"].get("RecurrentMemory.units"):  # the policy makes the next hidden state
+        units = self.manifest["settings"].get("RecurrentMemory.units")
+        if units:  # the policy makes the next hidden state
             state["memories"] = [np.zeros(int(units), np.float32) for _ in state["memories"]]
         for role, part in fresh["parts"].items():
             own = state["parts"][role]
             own["variables"] = _among(own["variables"], part["variables"])
         if fresh["learner"]["target"]:
-            learner["target"] = weights(learner["target"] or self.policy(), self.manifest, self.agent.task.network)
+            target = learner["target"] or self.policy()
+            learner["target"] = weights(target, self.manifest, self.agent.task.network)
         if len(learner["optimizer"]) < len(fresh["learner"]["optimizer"]):
             warn("This run has variables that its release did not train. They now do, and the optimizer starts afresh.")
             learner["optimizer"] = fresh["learner"]["optimizer"]
@@ -178,7 +194,12 @@ class _OldCheckpoint(Checkpoint):
 def _among(stored: list[np.ndarray], fresh: list[np.ndarray]) -> list[np.ndarray]:
     """Today we find more of a part's variables, in the same order. Those that were not saved keep their first value."""
     waiting = list(stored)
-    merged = [waiting.pop(0) if waiting and waiting[0].shape == each.shape else each for each in fresh]
+    merged = []
+    for variable in fresh:
+        if waiting and waiting[0].shape == variable.shape:
+            merged.append(waiting.pop(0))
+        else:
+            merged.append(variable)
     return stored if waiting else merged
 
 
@@ -191,14 +212,16 @@ def _short_texts(stored: Settings) -> Settings:
 
 def _default_encoder(stored: Settings) -> Settings:
     """Format 1 did not name the encoder that it chose, but has its settings."""
-    built = {name.rpartition(".")[0] for name in stored} & {"MLP", "NatureCNN", "TransformerEncoder"}
+    parts = {name.rpartition(".")[0] for name in stored}
+    built = parts & {"MLP", "NatureCNN", "TransformerEncoder"}
     is_chosen = stored.get("DQNAgent.encoder") == "None" and "Decoding.top_k" not in stored
     return {"DQNAgent.encoder": f"@{min(built)}"} if is_chosen and built else {}
 
 
 def _raw_atari(stored: Settings) -> Settings:
     """Format 1 gave ale-py's own environment for a Gym-era id. Today, one of ale-py's own kwargs asks for that."""
-    name = stored.get("create_environment.name", "None").strip("'").rpartition(":")[2]
+    with_module = stored.get("create_environment.name", "None").strip("'")
+    name = with_module.rpartition(":")[2]
     if not re.search("-v[04]$", name) or stored["create_environment.kwargs"] not in ("None", "{}"):
         return {}
     import ale_py  # noqa: F401  (registers the ids)
@@ -206,7 +229,8 @@ def _raw_atari(stored: Settings) -> Settings:
     spec = gymnasium.registry.get(name)
     if spec is None or spec.entry_point != "ale_py.env:AtariEnv":
         return {}
-    return {"create_environment.kwargs": repr({"obs_type": spec.kwargs.get("obs_type", "rgb")})}
+    kwargs = {"obs_type": spec.kwargs.get("obs_type", "rgb")}
+    return {"create_environment.kwargs": repr(kwargs)}
 
 
 def _idle_averages(stored: Settings) -> Settings:
@@ -220,7 +244,9 @@ def _with_entries(read: Any, sizes: list[int]) -> dict[str, Any]:
     """Format 1 packed the entries of a language model's state into one vector. The last takes what is left."""
     chunk = read()
     if "rows" in chunk:
-        chunk["entries"] = [{"rows": rows} for rows in np.split(chunk.pop("rows"), np.cumsum(sizes), axis=1)]
+        packed = chunk.pop("rows")
+        entries = np.split(packed, np.cumsum(sizes), axis=1)
+        chunk["entries"] = [{"rows": rows} for rows in entries]
     return chunk
 
 
@@ -248,13 +274,12 @@ def replay_of_format_1(state: State, chunks: Chunks, capacity: int, horizon: int
     transitions: list[Transition] = []
     for ring, rows, read in oldest_first(chunks):
         if ring == "transitions":
-            chunk = read()
-            columns = (chunk["stacks"][:, 0], chunk["stacks"][:, 1, -1], chunk["actions"], chunk["rewards"])
-            listed = zip(*(column.tolist() for column in (*columns, chunk["discounts"] == 0)), strict=True)
-            transitions += list(listed)[max(0, numbers.start - rows.start) :]
+            evicted = max(0, numbers.start - rows.start)
+            transitions += _transitions_in(read())[evicted:]
     for lane in state["lanes"]:  # the steps that were still short of n successors
         for index, (stack, action, _) in enumerate(lane["waiting"]):
-            total = sum(gamma**delay * reward for delay, (*_, reward) in enumerate(lane["waiting"][index:]))
+            rewards = [reward for _, _, reward in lane["waiting"][index:]]
+            total = sum(gamma**delay * reward for delay, reward in enumerate(rewards))
             transitions.append((stack, lane["stack"][-1], action, total, False))
 
     steps, successors = _single_steps(transitions, capacity, horizon, gamma)
@@ -270,12 +295,21 @@ def replay_of_format_1(state: State, chunks: Chunks, capacity: int, horizon: int
     for ring, rows, read in oldest_first(chunks):
         if ring == "observations":
             converted[f"steps-{rows.start}-{rows.stop}"] = functools.partial(read_steps, rows, read)
-    lanes = [
-        {"newest": lane["stack"][-1], "waiting": [successors[stack[-1]] for stack, *_ in lane["waiting"]]}
-        for lane in state["lanes"]
-    ]
+    lanes = []
+    for lane in state["lanes"]:
+        waiting = [successors[stack[-1]] for stack, *_ in lane["waiting"]]
+        lanes.append({"newest": lane["stack"][-1], "waiting": waiting})
     counts = {"step_count": state["observation_count"], "first_window": numbers.start, "window_count": numbers.stop}
     return {**counts, "capacity": capacity, "lanes": lanes, "sampler": state["sampler"]}, converted
+
+
+def _transitions_in(chunk: State) -> list[Transition]:
+    stacks = chunk["stacks"][:, 0].tolist()
+    ends = chunk["stacks"][:, 1, -1].tolist()  # the newest slot of the next state's stack
+    actions = chunk["actions"].tolist()
+    returns = chunk["rewards"].tolist()
+    terminals = (chunk["discounts"] == 0).tolist()
+    return list(zip(stacks, ends, actions, returns, terminals, strict=True))
 
 
 def _single_steps(
@@ -286,7 +320,9 @@ def _single_steps(
     It works backwards. The transition that follows another in its episode ends at the same slot, or one step later.
     The difference between their returns is the first one's own reward.
     """
-    actions, rewards, terminals = np.zeros(capacity, np.int32), np.zeros(capacity), np.zeros(capacity, bool)
+    actions = np.zeros(capacity, np.int32)
+    rewards = np.zeros(capacity)
+    terminals = np.zeros(capacity, bool)
     previous = np.full(capacity + 1, capacity, np.int32)
     successors: dict[int, int] = {}
     longest: dict[int, tuple[int, float]] = {}  # by the slot it ends at: a transition's start and return
@@ -299,9 +335,14 @@ def _single_steps(
             step, later = longest[after_end]
             reward = total - gamma * later + gamma**horizon * rewards[after_end]
         else:
-            step, reward, terminals[end] = end, total, terminal
-        successors[stack[-1]], longest[end] = step, (stack[-1], total)
-        actions[step], rewards[step] = action, reward
+            step = end
+            reward = total
+            terminals[end] = terminal
+        start = stack[-1]
+        successors[start] = step
+        longest[end] = (start, total)
+        actions[step] = action
+        rewards[step] = reward
         _link(previous, [*stack, step])
     return {"actions": actions, "rewards": rewards, "terminals": terminals, "previous": previous}, successors
 

@@ -46,6 +46,8 @@ class _PollingBar(progress.Progress):
 
 
 class Display:
+    """What a run shows on standard error."""
+
     def __init__(self) -> None:
         self._console = plain_console()
         self._bar = _PollingBar(
@@ -82,7 +84,9 @@ class Display:
     def sample(self, sample: Sample) -> None:
         """Shows the end of the prompt, or of a chat's last message, and the beginning of the completion."""
         prompt = sample["prompt"]
-        prompt = str(prompt[-1].get("content") if isinstance(prompt, list) else prompt)
+        if isinstance(prompt, list):
+            prompt = prompt[-1].get("content")
+        prompt = str(prompt)
         if len(prompt) > _PROMPT_CHARACTERS:
             prompt = "..." + prompt[-_PROMPT_CHARACTERS:]
         completion = sample["completion"]

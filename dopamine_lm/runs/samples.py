@@ -15,8 +15,10 @@ class SampleLog:
     """A checkpoint holds the file's length. What lies past that is cut off, because the run will write it again."""
 
     def __init__(self, folder: RunFolder, every: int | None) -> None:
-        self._path, self._every = folder.path / "samples.jsonl", every
-        self._bytes = self._count = 0
+        self._path = folder.path / "samples.jsonl"
+        self._every = every
+        self._bytes = 0
+        self._count = 0
 
     def match(self) -> None:
         found = self._path.stat().st_size if self._path.exists() else 0
@@ -34,7 +36,8 @@ class SampleLog:
                 lines.append(strict_json.dumps(sample) + "\n")
             self._count += 1
         if lines:
-            files.write_durably(self._path, content := "".join(lines).encode(), "ab")
+            content = "".join(lines).encode()
+            files.write_durably(self._path, content, "ab")
             self._bytes += len(content)
 
     def state(self) -> list[int]:

@@ -15,7 +15,7 @@ _ECHO_SECONDS = 1.0
 
 
 class StopRequested(Exception):
-    pass
+    """Raised between two steps, once a stop signal has come."""
 
 
 class Wait(NamedTuple):
@@ -41,9 +41,11 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT, signal.SIGTERM]
             # Windows has no SIGHUP, and under nohup a run is meant to outlive its terminal.
-            hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-            for number in (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])):
+            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                numbers.append(signal.SIGHUP)
+            for number in numbers:
                 self._outer_handlers[number] = signal.signal(number, self._handle)
         return self
 
