@@ -22,6 +22,8 @@ class Reference(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Appearance:
+    """How a figure looks, apart from its curves."""
+
     has_caption: bool = True
     size: tuple[float, float] | None = None  # in inches. None grows with the number of panels.
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)  # new titles and axis labels, by the old ones
@@ -35,7 +37,8 @@ def read_size(text: str) -> tuple[float, float]:
             f"--size is a width and a height of {_SHORTEST_SIDE} to {_LONGEST_SIDE} inches, such as 5.5x2.5, "
             f"and not {text!r}."
         )
-    return sides[0], sides[1]
+    width, height = sides
+    return width, height
 
 
 def read_label(text: str) -> tuple[str, str]:
@@ -47,14 +50,16 @@ def read_label(text: str) -> tuple[str, str]:
 
 def read_reference(text: str, tasks: Sequence[str]) -> Reference:
     """Reads '[task:] [name =] score'."""
-    task = max((task for task in tasks if text.startswith(f"{task}:")), key=len, default=None)
+    matching = [task for task in tasks if text.startswith(f"{task}:")]
+    task = max(matching, key=len, default=None)
     rest = text if task is None else text.removeprefix(f"{task}:")
     if task is None and ":" in text:
         raise UserError(f"--reference {text!r} begins with none of the tasks: {', '.join(map(repr, tasks))}.")
-    name, _, score = rest.rpartition("=")
-    if not math.isfinite(_number(score)):
+    name, _, written_score = rest.rpartition("=")
+    score = _number(written_score)
+    if not math.isfinite(score):
         raise UserError(f"--reference is '[task:] [name =] score', such as 'Solved = 475', and not {text!r}.")
-    return Reference(_number(score), without_controls(name.strip()), task)
+    return Reference(score, without_controls(name.strip()), task)
 
 
 def _number(text: str) -> float:

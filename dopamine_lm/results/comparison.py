@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +22,8 @@ Trace = np.ndarray  # [2, points]: steps and values
 
 
 class Line(NamedTuple):
+    """One method's runs, aggregated on one task or across tasks."""
+
     steps: np.ndarray
     estimate: statistics.Estimate
     runs: int
@@ -30,10 +32,14 @@ class Line(NamedTuple):
 
 
 Lines = dict[str, Line]  # by method
+Traces = dict[str, dict[str, list[Trace]]]  # by task and method
+Scales = dict[str, tuple[float, float]]  # by task: the scores that become 0 and 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
+    """All that a figure and its table show."""
+
     metric: str
     methods: list[str]
     tasks: dict[str, Lines]
@@ -47,46 +53,65 @@ def compare(
     curves: Sequence[Curve], metric: str | None, methods: Sequence[str], max_steps: int | None, window: int = 1
 ) -> Comparison:
     """Aggregates the curves. `methods` selects and orders the methods, each as 'name' or 'name -> new name'."""
-    curves = _chosen(curves, methods) if methods else curves
+    if methods:
+        curves = _chosen(curves, methods)
     curves = [
         dataclasses.replace(curve, method=without_controls(curve.method), task=without_controls(curve.task))
         for curve in curves
     ]
     metric = _metric(curves, metric)
-    traces: dict[str, dict[str, list[Trace]]] = defaultdict(lambda: defaultdict(list))  # by task and method
-    for curve in curves:
-        rows = [
-            row
-            for row in _with_untuned(curve.rows)
-            if row.get(metric) is not None and row["steps"] <= (max_steps or math.inf)
-        ]
-        if rows:
-            traces[curve.task][curve.method].append(np.array([(row["steps"], row[metric]) for row in rows], float).T)
-        else:
-            warn(f"{curve.source} has no {metric}{f' up to step {max_steps:,}' if max_steps else ''}, and is left out.")
-    if not traces:
-        raise UserError(f"No run has logged {metric} in these steps.")
-    tasks = {
-        task: {
+    traces = _traces(curves, metric, max_steps)
+    tasks: dict[str, Lines] = {}
+    for task, by_method in traces.items():
+        tasks[task] = {
             method: _line(statistics.mean, [runs], f"{method} on {task}", window) for method, runs in by_method.items()
         }
-        for task, by_method in traces.items()
-    }
-    shown = [name for name in dict.fromkeys(c.method for c in curves) if any(name in each for each in tasks.values())]
+    in_order = dict.fromkeys(curve.method for curve in curves)
+    with_a_line = {method for lines in tasks.values() for method in lines}
+    shown = [method for method in in_order if method in with_a_line]
     normalisation, scales = _scales(traces, metric)
-    across_tasks = {}
-    for method in shown if len(scales) > 1 else ():
-        if missing := [task for task in scales if method not in traces[task]]:
+    across_tasks = _across_tasks(traces, shown, scales, window) if len(scales) > 1 else {}
+    return Comparison(without_controls(metric), shown, tasks, across_tasks, normalisation, len(scales), window)
+
+
+def _traces(curves: Sequence[Curve], metric: str, max_steps: int | None) -> Traces:
+    traces: Traces = defaultdict(lambda: defaultdict(list))
+    last_step = max_steps or math.inf
+    for curve in curves:
+        rows = [row for row in _with_untuned(curve.rows) if row.get(metric) is not None]
+        points = [(row["steps"], row[metric]) for row in rows if row["steps"] <= last_step]
+        if points:
+            trace = np.array(points, float).T
+            traces[curve.task][curve.method].append(trace)
+        else:
+            limit = f" up to step {max_steps:,}" if max_steps else ""
+            warn(f"{curve.source} has no {metric}{limit}, and is left out.")
+    if not traces:
+        raise UserError(f"No run has logged {metric} in these steps.")
+    return traces
+
+
+def _across_tasks(traces: Traces, methods: Sequence[str], scales: Scales, window: int) -> Lines:
+    lines = {}
+    for method in methods:
+        missing = [task for task in scales if method not in traces[task]]
+        if missing:
             warn(f"{method} has no run on {', '.join(missing)}, and is left out of the mean across tasks.")
             continue
-        normalised = [
-            [np.stack([steps, (values - zero) / ((one - zero) or 1)]) for steps, values in traces[task][method]]
-            for task, (zero, one) in scales.items()
-        ]
-        if len(set(map(len, normalised))) > 1:
+        normalised = []
+        for task, (zero, one) in scales.items():
+            normalised.append([_normalised(trace, zero, one) for trace in traces[task][method]])
+        run_counts = {len(runs) for runs in normalised}
+        if len(run_counts) > 1:
             warn(f"{method} has more runs on some tasks than on others, and those weigh more across tasks.")
-        across_tasks[method] = _line(statistics.interquartile_mean, normalised, f"{method} across tasks", window)
-    return Comparison(without_controls(metric), shown, tasks, across_tasks, normalisation, len(scales), window)
+        lines[method] = _line(statistics.interquartile_mean, normalised, f"{method} across tasks", window)
+    return lines
+
+
+def _normalised(trace: Trace, zero: float, one: float) -> Trace:
+    steps, values = trace
+    span = (one - zero) or 1
+    return np.stack([steps, (values - zero) / span])
 
 
 def _with_untuned(rows: list[Metrics]) -> list[Metrics]:
@@ -94,9 +119,13 @@ def _with_untuned(rows: list[Metrics]) -> list[Metrics]:
 
 
 def _chosen(curves: Sequence[Curve], methods: Sequence[str]) -> list[Curve]:
-    known, chosen = list(dict.fromkeys(curve.method for curve in curves)), []
+    known = list(dict.fromkeys(curve.method for curve in curves))
+    chosen = []
     for request in methods:
-        name, _, new_name = (request, "", "") if request in known else request.partition(_RENAME)
+        name = request
+        new_name = ""
+        if request not in known:  # a method's own name may hold an arrow
+            name, _, new_name = request.partition(_RENAME)
         if name not in known:
             choices = ", ".join(map(repr, known))
             raise UserError(f"There is no method {name!r}.{did_you_mean(name, known)} There are: {choices}.")
@@ -107,10 +136,13 @@ def _chosen(curves: Sequence[Curve], methods: Sequence[str]) -> list[Curve]:
 def _metric(curves: Sequence[Curve], asked: str | None) -> str:
     logged: dict[str, set[str]] = defaultdict(set)  # by method
     for curve in curves:
-        logged[curve.method].update(name for row in curve.rows for name, value in row.items() if value is not None)
+        for row in curve.rows:
+            logged[curve.method].update(name for name, value in row.items() if value is not None)
+    methods_with = Counter(name for names in logged.values() for name in names)
     if asked is None:
-        return max(("eval_return", "train_return"), key=lambda name: sum(name in each for each in logged.values()))
-    if asked not in (known := sorted(set().union(*logged.values()))):
+        return "train_return" if methods_with["train_return"] > methods_with["eval_return"] else "eval_return"
+    known = sorted(methods_with)
+    if asked not in known:
         raise UserError(f"No run has logged {asked!r}.{did_you_mean(asked, known)} They have: {', '.join(known)}.")
     return asked
 
@@ -123,15 +155,14 @@ def _line(statistic: statistics.Statistic, tasks: Sequence[Sequence[Trace]], nam
         warn(f"The runs of {name} differ in length. Its line ends with the shortest, at step {ends[0]:,.0f}.")
     elif differ(ends):
         warn(f"For {name}, a task that ends before step {max(ends):,.0f} keeps its last score from there on.")
-    start = min(max(steps[0] for steps in logged), max(ends))
-    steps = np.unique(np.clip(np.concatenate(logged), start, max(ends)))
-    steps = steps[np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS).round().astype(int))]
+    steps = _plotted_steps(logged, max(ends))
 
     def estimate_with(window: int) -> statistics.Estimate:
-        scores = [
-            np.array([np.interp(np.minimum(steps, end), *_moving_average(trace, window)) for trace in runs])
-            for runs, end in zip(tasks, ends, strict=True)
-        ]
+        scores = []
+        for runs, end in zip(tasks, ends, strict=True):
+            up_to_end = np.minimum(steps, end)
+            averaged = [_moving_average(trace, window) for trace in runs]
+            scores.append(np.array([np.interp(up_to_end, *trace) for trace in averaged]))
         return statistics.estimate(statistic, scores)
 
     estimate = estimate_with(1)
@@ -140,15 +171,29 @@ def _line(statistic: statistics.Statistic, tasks: Sequence[Sequence[Trace]], nam
     return Line(steps, estimate, len(logged), traces, smoothed)
 
 
+def _plotted_steps(logged: Sequence[np.ndarray], end: float) -> np.ndarray:
+    """Returns the steps that any run has logged once all have begun, thinned out evenly."""
+    latest_start = max(steps[0] for steps in logged)
+    start = min(latest_start, end)
+    clipped = np.clip(np.concatenate(logged), start, end)
+    steps = np.unique(clipped)
+    places = np.linspace(0, len(steps) - 1, _MOST_POINTS).round().astype(int)
+    return steps[np.unique(places)]
+
+
 def _moving_average(trace: Trace, window: int) -> Trace:
     """Averages each point with those before it, so that a line never rises before its runs did."""
     if window == 1:
         return trace
-    return np.stack([trace[0], pandas.Series(trace[1]).rolling(window, min_periods=1).mean()])
+    steps, values = trace
+    averages = pandas.Series(values).rolling(window, min_periods=1).mean()
+    return np.stack([steps, averages])
 
 
 def _cut(trace: Trace, end: float) -> Trace:
-    return np.column_stack([trace[:, trace[0] < end], [end, np.interp(end, *trace)]])
+    steps, values = trace
+    last_point = [end, np.interp(end, steps, values)]
+    return np.column_stack([trace[:, steps < end], last_point])
 
 
 def differ(ends: Sequence[float]) -> bool:
@@ -156,7 +201,7 @@ def differ(ends: Sequence[float]) -> bool:
     return bool(ends) and min(ends) < 0.95 * max(ends)
 
 
-def _scales(traces: dict[str, dict[str, list[Trace]]], metric: str) -> tuple[str, dict[str, tuple[float, float]]]:
+def _scales(traces: Traces, metric: str) -> tuple[str, Scales]:
     """Returns the normalisation's name, and for each task that it covers the scores that become 0 and 1."""
     published = pandas.read_csv(Path(__file__).with_name("atari_scores.csv"), comment="#", index_col="game")
     games = [task for task in traces if task in published.index and metric.endswith("_return")]
@@ -164,5 +209,8 @@ def _scales(traces: dict[str, dict[str, list[Trace]]], metric: str) -> tuple[str
         if others := [task for task in traces if task not in games]:
             warn(f"No human score is known for {', '.join(others)}. The mean across tasks is of the other games.")
         return "human-normalised", {game: (published.random[game], published.human[game]) for game in games}
-    values = {task: np.hstack([t[1] for runs in each.values() for t in runs]) for task, each in traces.items()}
-    return "min-max normalised", {task: (each.min(), each.max()) for task, each in values.items()}
+    scales = {}
+    for task, by_method in traces.items():
+        scores = np.hstack([values for runs in by_method.values() for _, values in runs])
+        scales[task] = (scores.min(), scores.max())
+    return "min-max normalised", scales

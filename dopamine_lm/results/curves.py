@@ -20,6 +20,8 @@ _DOPAMINE_ITERATION = 250_000  # agent steps
 
 @dataclasses.dataclass(frozen=True)
 class Curve:
+    """The metrics of one method, on one task, with one seed."""
+
     method: str
     task: str
     seed: int
@@ -33,14 +35,19 @@ def task_name(environment: str | None, game: str | None = None) -> str:
     if environment is None:
         return "No environment"
     name = environment.rpartition(":")[2].removeprefix("dopamine_lm/")
-    return _atari_game(name) or (f"{name} {game}" if game else name)
+    if atari_game := _atari_game(name):
+        return atari_game
+    return f"{name} {game}" if game else name
 
 
 def read_json(path: Path) -> Iterator[Curve]:
     """Reads one of our baselines, or one of Dopamine's files of published curves."""
     try:
         content = json.loads(read_text(path, "curve file"))
-        yield from _dopamine_curves(path, content) if isinstance(content, list) else _baseline(path, content)
+        if isinstance(content, list):
+            yield from _dopamine_curves(path, content)
+        else:
+            yield from _baseline(path, content)
     except UserError:
         raise
     except RecursionError:
@@ -58,33 +65,44 @@ def _baseline(path: Path, record: dict[str, Any]) -> Iterator[Curve]:
         {"steps": int(steps), "train_return": _number(train), "eval_return": _number(evaluated)}
         for steps, train, evaluated in zip(record["steps"], record["train_return"], record["eval_return"], strict=True)
     ]
-    method, task = path.stem.rpartition("_")[0] or path.stem, task_name(record["environment"], record.get("game"))
+    method = path.stem.rpartition("_")[0] or path.stem  # METHOD_SEED.json
+    task = task_name(record["environment"], record.get("game"))
     yield Curve(f"{method} (baseline)", task, record["seed"], path, rows)
 
 
 def _dopamine_curves(path: Path, records: list[dict[str, Any]]) -> Iterator[Curve]:
     words = re.findall(r"[A-Za-z]+", path.stem)
-    spans = ("".join(words[start:stop]) for start, stop in itertools.combinations(range(len(words) + 1), 2))
-    games = set(filter(None, map(_atari_game, spans)))
+    games = set()
+    for start, stop in itertools.combinations(range(len(words) + 1), 2):  # a game's name may be several words
+        game = _atari_game("".join(words[start:stop]))
+        if game:
+            games.add(game)
     if len(games) != 1:
         raise UserError(f"Dopamine's curves name their game in the file's name, as in breakout.json. {path} does not.")
     (game,) = games
     runs: dict[tuple[str, int], list[Metrics]] = {}
     seeds: Counter[str] = Counter()
-    for record in ({key.lower(): value for key, value in each.items()} for each in records):
-        agent, steps = str(record["agent"]), (int(record["iteration"]) + 1) * _DOPAMINE_ITERATION
+    for written in records:
+        record = {key.lower(): value for key, value in written.items()}
+        agent = str(record["agent"])
+        steps = (int(record["iteration"]) + 1) * _DOPAMINE_ITERATION
+        earlier = runs.get((agent, seeds[agent]))
         # An agent's runs are concatenated, so a new run begins wherever the iteration number stops rising.
-        if (earlier := runs.get((agent, seeds[agent]))) and steps <= earlier[-1]["steps"]:
+        if earlier and steps <= earlier[-1]["steps"]:
             seeds[agent] += 1
-        runs.setdefault((agent, seeds[agent]), []).append({"steps": steps, "train_return": _number(record["value"])})
+        rows = runs.setdefault((agent, seeds[agent]), [])
+        rows.append({"steps": steps, "train_return": _number(record["value"])})
     for (agent, seed), rows in runs.items():
         yield Curve(f"{agent} (Dopamine)", game, seed, path, rows)
 
 
 def _number(value: Any) -> float | None:
-    return None if value is None or not math.isfinite(float(value)) else float(value)
+    if value is None:
+        return None
+    number = float(value)
+    return number if math.isfinite(number) else None
 
 
 def _atari_game(name: str) -> str | None:
     rom = atari.find_rom(name)
-    return rom and atari.game_name(rom)
+    return atari.game_name(rom) if rom else None

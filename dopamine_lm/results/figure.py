@@ -41,7 +41,9 @@ _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a method's name is text
     "text.usetex": False,
 }
-_PANEL_WIDTH, _PANEL_HEIGHT, _LEGEND_ROW = 3.4, 2.5, 0.2  # inches
+_PANEL_WIDTH = 3.4  # inches
+_PANEL_HEIGHT = 2.5
+_LEGEND_ROW = 0.2
 _CHARACTERS_AN_INCH = 13
 
 Styles = dict[str, dict[str, Any]]  # a line's properties, by its name in the legend
@@ -54,21 +56,30 @@ def draw(comparison: Comparison, with_tasks: bool, with_aggregate: bool, file_fo
     styles = _method_styles(comparison, with_tasks)
     reference_styles = _reference_styles(look.references)
     names = [*styles, *reference_styles]
-    fonts, missing = families_for("".join([*names, *tasks, comparison.metric, *look.labels.values()]))
+    texts = [*names, *tasks, comparison.metric, *look.labels.values()]
+    fonts, missing = families_for("".join(texts))
     if missing and file_format != "svg":  # an SVG is rendered with the viewer's fonts
         warn(f"No installed font has {''.join(sorted(missing))}. Install one, write an .svg, or rename with --method.")
 
     columns = _columns(len(tasks), look.size, with_aggregate)
-    heights = [math.ceil(len(tasks) / columns) * _PANEL_HEIGHT] if tasks else []
+    task_rows = math.ceil(len(tasks) / columns) if tasks else 0
+    heights = []
+    if tasks:
+        heights.append(task_rows * _PANEL_HEIGHT)
     if with_aggregate:
         heights.append(max(_PANEL_HEIGHT, 0.25 * len(comparison.across_tasks)))
-    width = look.size[0] if look.size else max(columns, 2 if with_aggregate else 1.4) * _PANEL_WIDTH
+    fewest_columns = 2 if with_aggregate else 1.4
+    width = look.size[0] if look.size else max(columns, fewest_columns) * _PANEL_WIDTH
     characters = int(width * _CHARACTERS_AN_INCH)
     labels = [textwrap.fill(name, characters - 8) for name in names]
-    legend_rows = math.ceil(len(labels) / max(1, characters // (max(map(len, labels)) + 8)))
+    widest_entry = max(map(len, labels)) + 8  # characters, with the sample of its line
+    entries_a_row = max(1, characters // widest_entry)
+    legend_rows = math.ceil(len(labels) / entries_a_row)
     caption = _caption(comparison, with_tasks, with_aggregate) if look.has_caption else ""
     caption_lines = textwrap.wrap(caption, int(width * _CHARACTERS_AN_INCH * 1.2))
-    height = look.size[1] if look.size else sum(heights) + _LEGEND_ROW * (legend_rows + 1 + len(caption_lines))
+    legend_height = _LEGEND_ROW * (legend_rows + 1 + len(caption_lines))
+    height = look.size[1] if look.size else sum(heights) + legend_height
+    metric_label = _METRICS.get(comparison.metric, comparison.metric)
 
     with matplotlib.rc_context(_STYLE | {"font.family": fonts}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -77,9 +88,10 @@ def draw(comparison: Comparison, with_tasks: bool, with_aggregate: bool, file_fo
         figure = Figure((width, height), layout="constrained")
         rows = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
         for place, (task, lines) in enumerate(tasks.items()):
-            axes = rows[0].add_subplot(math.ceil(len(tasks) / columns), columns, place + 1, title=task)
+            axes = rows[0].add_subplot(task_rows, columns, place + 1, title=task)
             _curves(axes, lines, styles)
-            axes.set_ylabel("" if place % columns else _METRICS.get(comparison.metric, comparison.metric))
+            is_leftmost = place % columns == 0
+            axes.set_ylabel(metric_label if is_leftmost else "")
             for reference in look.references:
                 if reference.task in (None, task):
                     axes.axhline(reference.score, **reference_styles.get(reference.name, _REFERENCE))
@@ -121,11 +133,16 @@ def _reference_styles(references: Sequence[Reference]) -> Styles:
 
 def _columns(tasks: int, size: tuple[float, float] | None, with_aggregate: bool) -> int:
     if not (size and tasks):
-        return min(tasks, 3 if tasks in (3, 5, 6, 9) else 2 if tasks < 5 else 4)
+        if tasks in (3, 5, 6, 9):
+            return 3
+        return min(tasks, 2) if tasks < 5 else 4
+    width, height = size
 
     def scale_of_panels(columns: int) -> float:
-        rows = math.ceil(tasks / columns) + int(with_aggregate)
-        return min(size[0] / columns / _PANEL_WIDTH, size[1] / rows / _PANEL_HEIGHT)
+        rows = math.ceil(tasks / columns)
+        if with_aggregate:
+            rows += 1
+        return min(width / columns / _PANEL_WIDTH, height / rows / _PANEL_HEIGHT)
 
     return max(range(1, tasks + 1), key=scale_of_panels)
 
@@ -138,7 +155,8 @@ def _relabel(figure: Figure, labels: Mapping[str, str]) -> None:
             choices = ", ".join(map(repr, known))
             raise UserError(f"The figure has no title or label {old!r}.{did_you_mean(old, known)} It has: {choices}.")
     for text in texts:
-        text.set_text(labels.get(text.get_text(), text.get_text()))
+        old = text.get_text()
+        text.set_text(labels.get(old, old))
 
 
 def _caption(comparison: Comparison, with_tasks: bool, with_aggregate: bool) -> str:
@@ -158,22 +176,27 @@ def _curves(axes: Axes, lines: Lines, styles: dict[str, Any]) -> None:
     for method, line in lines.items():
         steps = line.steps
         value, low, high = line.smoothed
-        marker = styles[method]["marker"] or ("o" if len(steps) == 1 else "")
-        axes.plot(steps, value, **styles[method] | {"marker": marker}, markevery=max(1, len(steps) // 8))
-        axes.fill_between(steps, low, high, color=styles[method]["color"], alpha=0.18, linewidth=0)
+        style = styles[method]
+        if len(steps) == 1 and not style["marker"]:  # a line of one point would not show
+            style = style | {"marker": "o"}
+        axes.plot(steps, value, **style, markevery=max(1, len(steps) // 8))
+        axes.fill_between(steps, low, high, color=style["color"], alpha=0.18, linewidth=0)
     axes.set(xlabel="Steps", xlim=(0, None))
     axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator("auto", steps=[1, 2, 5, 10]))
 
 
 def _aggregate(row: SubFigure, comparison: Comparison, styles: dict[str, Any]) -> None:
-    lines, measure = comparison.across_tasks, f"IQM, {comparison.normalisation}"
+    lines = comparison.across_tasks
+    measure = f"IQM, {comparison.normalisation}"
     over_time, at_the_end = row.subplots(1, 2)
     _curves(over_time, lines, styles)
     over_time.set(title=f"Across {comparison.aggregated_tasks} tasks", ylabel=measure)
     for place, (method, line) in enumerate(lines.items()):
         value, low, high = np.array(line.estimate)[:, -1]
         colour = styles[method]["color"]
-        at_the_end.barh(place, np.nan_to_num(high - low), 0.5, np.nan_to_num(low, nan=value), color=colour, alpha=0.4)
+        width = np.nan_to_num(high - low)  # one run has no interval
+        left = np.nan_to_num(low, nan=value)
+        at_the_end.barh(place, width, height=0.5, left=left, color=colour, alpha=0.4)
         at_the_end.vlines(value, place - 0.25, place + 0.25, color=colour, linewidth=2)
     at_the_end.use_sticky_edges = False
     at_the_end.set_yticks(range(len(lines)), [textwrap.fill(method, 24) for method in lines])

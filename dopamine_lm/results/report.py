@@ -23,20 +23,26 @@ def write_report(
     look: Appearance | None = None,
 ) -> str:
     """Writes a table, or a figure with a CSV table beside it. Returns the table."""
-    if (file_format := output.suffix[1:].lower()) not in _FORMATS:
-        raise UserError(f"--output must end in {', '.join(f'.{each}' for each in _FORMATS)}, and is {output}.")
+    file_format = output.suffix.removeprefix(".").lower()
+    if file_format not in _FORMATS:
+        suffixes = ", ".join(f".{each}" for each in _FORMATS)
+        raise UserError(f"--output must end in {suffixes}, and is {output}.")
     if panels == "aggregate" and not comparison.across_tasks:
         raise UserError("--panels aggregate needs two tasks or more, and a method that has run on all of them.")
     rows = list(rows_of(comparison, columns, threshold))
-    table = (as_latex if file_format == "tex" else as_csv)(rows, comparison.metric, columns, threshold)
-    table_file = output if file_format in ("csv", "tex") else output.with_suffix(".csv")
-    if table_file != output and table_file.is_file() and HEADER.encode() not in table_file.read_bytes()[:100]:
+    as_table = as_latex if file_format == "tex" else as_csv
+    table = as_table(rows, comparison.metric, columns, threshold)
+    has_figure = file_format not in ("csv", "tex")
+    table_file = output.with_suffix(".csv") if has_figure else output
+    if has_figure and table_file.is_file() and HEADER.encode() not in table_file.read_bytes()[:100]:
         raise UserError(f"The table would replace {table_file}, which is not one of ours. Give another --output.")
     contents = {table_file: table.encode(errors="backslashreplace")}
-    if table_file != output:
+    if has_figure:
+        with_tasks = panels != "aggregate"
         with_aggregate = panels != "tasks" and bool(comparison.across_tasks)
-        contents[output] = draw(comparison, panels != "aggregate", with_aggregate, file_format, look or Appearance())
+        contents[output] = draw(comparison, with_tasks, with_aggregate, file_format, look or Appearance())
     with contextlib.ExitStack() as both:  # neither file appears until both are written
         for path, content in contents.items():
-            both.enter_context(written_whole(path)).write_bytes(content)
+            partial = both.enter_context(written_whole(path))
+            partial.write_bytes(content)
     return table

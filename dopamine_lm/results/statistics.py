@@ -24,18 +24,21 @@ def mean(scores: np.ndarray) -> np.ndarray:
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:
     cut = len(scores) // 4
-    return np.sort(scores, axis=0)[cut : len(scores) - cut].mean(axis=0)
+    ranked = np.sort(scores, axis=0)
+    middle = ranked[cut : len(scores) - cut]
+    return middle.mean(axis=0)
 
 
 def estimate(statistic: Statistic, tasks: Sequence[np.ndarray]) -> Estimate:
     """Stratified bootstrap: takes [runs, steps] scores per task, and resamples runs within tasks, never the tasks."""
     value = statistic(np.concatenate(tasks))
     if min(map(len, tasks)) < 2:
-        return Estimate(value, *np.full((2, len(value)), np.nan))
+        return Estimate(value, low=np.full(len(value), np.nan), high=np.full(len(value), np.nan))
     rng = np.random.default_rng(0)
     draws = [rng.integers(len(runs), size=(_RESAMPLES, len(runs))) for runs in tasks]
-    resampled = [
-        statistic(np.concatenate([runs[drawn[number]] for runs, drawn in zip(tasks, draws, strict=True)]))
-        for number in range(_RESAMPLES)
-    ]
-    return Estimate(value, *np.percentile(resampled, [2.5, 97.5], axis=0))
+    resampled = []
+    for number in range(_RESAMPLES):
+        scores = [runs[drawn[number]] for runs, drawn in zip(tasks, draws, strict=True)]
+        resampled.append(statistic(np.concatenate(scores)))
+    low, high = np.percentile(resampled, [2.5, 97.5], axis=0)
+    return Estimate(value, low, high)

@@ -25,6 +25,8 @@ Figure = tuple[float, float, float]  # with its interval. What cannot be said is
 
 
 class Row(NamedTuple):
+    """One method's figures, on one task or across tasks."""
+
     task: str
     method: str
     line: Line
@@ -33,79 +35,109 @@ class Row(NamedTuple):
 
 
 def rows_of(comparison: Comparison, columns: Sequence[str], threshold: float | None) -> Iterator[Row]:
-    if differ(ends := [line.steps[-1] for line in comparison.across_tasks.values()]):
-        warn(f"The methods end at different steps. --max_steps {min(ends):.0f} compares them at one.")
-    elif {"best", "auc"} & set(columns):
-        for task, lines in comparison.tasks.items():
-            if differ(ends := [line.steps[-1] for line in lines.values()]):
-                warn(
-                    f"On {task}, the methods end at different steps. --max_steps {min(ends):.0f} compares them at one."
-                )
-    if ("best" in columns or threshold is not None) and not any(
-        word in comparison.metric for word in ("return", "reward")
-    ):
+    _warn_of_unequal_ends(comparison, columns)
+    takes_higher_as_better = "best" in columns or threshold is not None
+    is_score = "return" in comparison.metric or "reward" in comparison.metric
+    if takes_higher_as_better and not is_score:
         warn(f"The table takes a higher {comparison.metric} to be better.")
     across = f"IQM of {comparison.aggregated_tasks} tasks, {comparison.normalisation}"
-    for task, lines in {**comparison.tasks, across: comparison.across_tasks}.items():
+    panels = comparison.tasks | {across: comparison.across_tasks}
+    for task, lines in panels.items():
         statistic = statistics.interquartile_mean if task is across else statistics.mean
         for method, line in lines.items():
-            scores = {"best": [list(map(_best, runs)) for runs in line.traces]}
-            scores["auc"] = [list(map(_area, runs)) for runs in line.traces]
+            scores = {
+                "best": [list(map(_best, runs)) for runs in line.traces],
+                "auc": [list(map(_area, runs)) for runs in line.traces],
+            }
             figures = {"final": _last(line.estimate)}
             figures |= {name: _estimate(statistic, scores[name]) for name in columns if name != "final"}
             reached = None
             if threshold is not None and task is not across:
                 steps = [_steps_to(threshold, trace) for trace in line.traces[0]]
                 # A mean of those that reach it would flatter a method whose other runs fail.
-                figures["threshold"], reached = _estimate(statistic, [steps]), int(np.isfinite(steps).sum())
+                figures["threshold"] = _estimate(statistic, [steps])
+                reached = int(np.isfinite(steps).sum())
             yield Row(task, method, line, figures, reached)
 
 
+def _warn_of_unequal_ends(comparison: Comparison, columns: Sequence[str]) -> None:
+    ends = [line.steps[-1] for line in comparison.across_tasks.values()]
+    if differ(ends):
+        warn(f"The methods end at different steps. --max_steps {min(ends):.0f} compares them at one.")
+    elif "best" in columns or "auc" in columns:
+        for task, lines in comparison.tasks.items():
+            ends = [line.steps[-1] for line in lines.values()]
+            if differ(ends):
+                warn(
+                    f"On {task}, the methods end at different steps. --max_steps {min(ends):.0f} compares them at one."
+                )
+
+
 def as_csv(rows: Sequence[Row], metric: str, columns: Sequence[str], threshold: float | None) -> str:
-    more = [name for name in columns if name != "final"] + ["threshold"] * (threshold is not None)
-    titles = [
-        f"{name.replace('threshold', 'steps_to_threshold')}{end}" for name in more for end in ("", "_low", "_high")
-    ]
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow([*HEADER.split(","), *titles, *["runs_at_threshold"] * (threshold is not None)])
+    more = [name for name in columns if name != "final"]
+    if threshold is not None:
+        more.append("threshold")
+    titles = HEADER.split(",")
+    for name in more:
+        title = "steps_to_threshold" if name == "threshold" else name
+        titles += [title, f"{title}_low", f"{title}_high"]
+    if threshold is not None:
+        titles.append("runs_at_threshold")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(titles)
     for task, method, line, figures, reached in rows:
-        numbers = [each for name in ("final", *more) for each in figures.get(name, (math.nan,) * 3)]
-        cells = ["" if math.isnan(each) else f"{each:.6g}" for each in numbers] + [reached] * (threshold is not None)
-        writer.writerow([*map(_csv_safe, (task, method, metric)), line.runs, round(line.steps[-1]), *cells])
+        cells = [_csv_safe(task), _csv_safe(method), _csv_safe(metric), line.runs, round(line.steps[-1])]
+        for name in ("final", *more):
+            figure = figures.get(name, (math.nan, math.nan, math.nan))
+            cells += ["" if math.isnan(number) else f"{number:.6g}" for number in figure]
+        if threshold is not None:
+            cells.append(reached)
+        writer.writerow(cells)
     return text.getvalue()
 
 
 def as_latex(rows: Sequence[Row], metric: str, columns: Sequence[str], threshold: float | None) -> str:
-    titles = [_TITLES[name] for name in columns] + ([] if threshold is None else [f"Steps to ${threshold:g}$"])
+    titles = [_TITLES[name] for name in columns]
+    if threshold is not None:
+        titles.append(f"Steps to ${threshold:g}$")
     body = []
     for task, method, line, figures, reached in rows:
         cells = [_latex_figure(figures[name]) for name in columns]
         if threshold is not None:
             missed = "" if reached is None else f"{reached} of {line.runs} runs"
             cells.append(_latex_figure(figures["threshold"]) if reached == line.runs else missed)
-        body.append([_latex_safe(task), _latex_safe(method), str(line.runs), *cells])
-    header, *lines = (" & ".join(cells) + r" \\" for cells in (["Task", "Method", "Runs", *titles], *body))
+        body.append(_latex_row([_latex_safe(task), _latex_safe(method), str(line.runs), *cells]))
+    header = _latex_row(["Task", "Method", "Runs", *titles])
     about = f"% {metric}: means over runs, with 95% bootstrap intervals. It needs \\usepackage{{booktabs}}."
-    begin = rf"\begin{{tabular}}{{ll{'r' * (1 + len(titles))}}}"
-    return "\n".join([about, begin, r"\toprule", header, r"\midrule", *lines, r"\bottomrule", r"\end{tabular}", ""])
+    alignment = "llr" + "r" * len(titles)
+    begin = rf"\begin{{tabular}}{{{alignment}}}"
+    return "\n".join([about, begin, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
 
 
 def _best(trace: Trace) -> float:
-    return float(trace[1].max())
+    _, values = trace
+    return float(values.max())
 
 
 def _area(trace: Trace) -> float:
     """Divides the area under the curve by its width, so that it has the metric's own scale."""
     steps, values = trace
-    return float(np.trapezoid(values, steps) / np.ptp(steps)) if np.ptp(steps) else float(values[0])
+    width = np.ptp(steps)
+    if not width:
+        return float(values[0])
+    return float(np.trapezoid(values, steps) / width)
 
 
 def _steps_to(threshold: float, trace: Trace) -> float:
-    return float(next(iter(trace[0, trace[1] >= threshold]), math.nan))
+    steps, values = trace
+    reached_at = steps[values >= threshold]
+    return float(reached_at[0]) if len(reached_at) else math.nan
 
 
 def _estimate(statistic: statistics.Statistic, tasks: Sequence[Sequence[float]]) -> Figure:
-    return _last(statistics.estimate(statistic, [np.array(runs)[:, None] for runs in tasks]))
+    scores = [np.array(runs)[:, None] for runs in tasks]  # each [runs, 1]
+    return _last(statistics.estimate(statistic, scores))
 
 
 def _last(estimate: statistics.Estimate) -> Figure:
@@ -113,8 +145,19 @@ def _last(estimate: statistics.Estimate) -> Figure:
 
 
 def _latex_figure(figure: Figure) -> str:
-    value, low, high = (np.format_float_positional(each, 4, fractional=False, trim="-") for each in figure)
-    return f"${value}$" if low == "nan" else rf"${value}$ {{\scriptsize $[{low}, {high}]$}}"
+    value, low, high = figure
+    cell = f"${_four_digits(value)}$"
+    if math.isnan(low):
+        return cell
+    return rf"{cell} {{\scriptsize $[{_four_digits(low)}, {_four_digits(high)}]$}}"
+
+
+def _four_digits(number: float) -> str:
+    return np.format_float_positional(number, 4, fractional=False, trim="-")
+
+
+def _latex_row(cells: Sequence[str]) -> str:
+    return " & ".join(cells) + r" \\"
 
 
 def _latex_safe(text: str) -> str:
