@@ -62,16 +62,24 @@ class Plan:
             raise UserError(f"The sweep file {path} is not TOML: {error}.") from None
         except RecursionError:
             raise UserError(f"The sweep file {path} nests brackets, and the limit is one list for a key.") from None
-        if len(written := {key.lower(): value for key, value in table.items()}) < len(table):
+        written = {key.lower(): value for key, value in table.items()}
+        if len(written) < len(table):
             raise UserError(f"{path} has keys that differ only in letter case.")
         keys = [field.name for field in dataclasses.fields(self)]
-        for unknown in written.keys() - keys:
+        unknown_keys = written.keys() - keys
+        if unknown_keys:
+            unknown = unknown_keys.pop()
             raise UserError(f"{path} has {unknown!r}.{did_you_mean(unknown, keys)} Its keys are {', '.join(keys)}.")
         lists: dict[str, Any] = {}
         for key in keys:
-            value, kind = written.get(key, []), Sequence[Count] if key == "seeds" else Sequence[str]
-            in_file = checked(f"In {path}, {key}", kind, [value] if isinstance(value, str) else value)
-            lists[key] = (self.seeds or in_file) if key == "seeds" else (*in_file, *getattr(self, key))
+            value = _listed(written.get(key, []))
+            name = f"In {path}, {key}"
+            if key == "seeds":
+                in_file = checked(name, Sequence[Count], value)
+                lists[key] = self.seeds or in_file
+            else:
+                in_file = checked(name, Sequence[str], value)
+                lists[key] = (*in_file, *getattr(self, key))
         return Plan(**lists)
 
     def jobs_after(self, path: Path, base_dir: Path) -> list[Job]:
@@ -85,28 +93,37 @@ class Plan:
         Gin files are first looked for in the folder `beside`.
         """
         axes: dict[str, list[AxisValue]] = {}
-        for name, values in (_axis(text, beside) for text in self.grid):
-            if axes.setdefault(name, values) is not values:
+        for text in self.grid:
+            name, values = _axis(text, beside)
+            if name in axes:
                 raise UserError(f"The grid has two axes for {name}. List its values in one.")
+            axes[name] = values
         bound = [each.name for each in statements.read((), self.gin_bindings) if isinstance(each, Binding)]
         if "Runner.seed" in (*axes, *bound):
             raise UserError("A sweep binds Runner.seed itself. Give the seeds in --seeds.")
         seeds = dict.fromkeys(self.seeds or [0])
-        if (count := len(seeds) * math.prod(map(len, axes.values()))) > MOST_RUNS:
+        points = math.prod(len(values) for values in axes.values())
+        count = len(seeds) * points
+        if count > MOST_RUNS:
             raise UserError(f"This sweep has {count:,} runs, and the limit is {MOST_RUNS:,}.")
         jobs = []
         for choices in itertools.product(*axes.values()):
             point = {name: choice.text for name, choice in zip(axes, choices, strict=True)}
-            files = (*_paths(self.gin_files, beside), *(file for choice in choices for file in choice.gin_files))
-            bindings = (*self.gin_bindings, *(binding for choice in choices for binding in choice.gin_bindings))
-            folder, digest = base_dir / _folder_name(point), digest_of(files, bindings)
+            files = _paths(self.gin_files, beside)
+            bindings = tuple(self.gin_bindings)
+            for choice in choices:
+                files += choice.gin_files
+                bindings += choice.gin_bindings
+            folder = base_dir / _folder_name(point)
+            digest = digest_of(files, bindings)
             jobs += [Job(folder / f"seed_{seed}", point, seed, files, bindings, digest) for seed in seeds]
         return sorted(jobs, key=lambda job: job.seed)
 
 
 def digest_of(gin_files: Iterable[str], gin_bindings: Iterable[str]) -> str:
     """Hashes the parsed statements, so that editing a comment or moving a file leaves the digest unchanged."""
-    return _hash([_statement_text(statement) for statement in statements.read(list(gin_files), list(gin_bindings))])
+    parsed = statements.read(list(gin_files), list(gin_bindings))
+    return _hash([_statement_text(statement) for statement in parsed])
 
 
 def describe(point: Point) -> str:
@@ -116,11 +133,13 @@ def describe(point: Point) -> str:
     for (name, value), parameter in zip(point.items(), short, strict=True):
         value = value.strip("'").removeprefix("@")
         if name == FILES_AXIS:
-            words.append(re.sub(r"\.gin\b|['\[\]]", "", value).replace(", ", " + ") or "no file")
+            configs = re.sub(r"\.gin\b|['\[\]]", "", value)
+            words.append(configs.replace(", ", " + ") or "no file")
         elif name == "create_environment.name":
             words.append(value)
         else:
-            words.append(f"{parameter if short.count(parameter) == 1 else name}={value}")
+            label = parameter if short.count(parameter) == 1 else name
+            words.append(f"{label}={value}")
     return ", ".join(words)
 
 
@@ -135,11 +154,16 @@ def _axis(text: str, beside: Path) -> tuple[str, list[AxisValue]]:
         written = render(value)
         if name == FILES_AXIS:
             with located(f"In the axis {text!r}"):
-                names = checked("each value", Sequence[str], [value] if isinstance(value, str) else value)
+                names = checked("each value", Sequence[str], _listed(value))
             choices[written] = AxisValue(written, gin_files=_paths(names, beside))
         else:
             choices[written] = AxisValue(written, gin_bindings=(f"{name} = {written}",))
     return name, list(choices.values())
+
+
+def _listed(value: Any) -> Any:
+    """One string may stand for a list of it."""
+    return [value] if isinstance(value, str) else value
 
 
 def _paths(names: Iterable[str], beside: Path) -> tuple[str, ...]:
@@ -150,7 +174,8 @@ def _folder_name(point: Point) -> str:
     if not point:
         return ""
     ordered = dict(sorted(point.items()))
-    readable = re.sub(r"[^A-Za-z0-9.]+", "-", describe(ordered)).strip(".-")[:80]
+    hyphenated = re.sub(r"[^A-Za-z0-9.]+", "-", describe(ordered))
+    readable = hyphenated.strip(".-")[:80]
     return f"{readable}_{_hash(ordered)[:6]}"
 
 

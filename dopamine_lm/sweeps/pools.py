@@ -16,10 +16,14 @@ from dopamine_lm.workers.cluster import connect_to_ray
 
 
 class LocalPool:
+    """Shares this machine's cores and GPUs among the runs."""
+
     def __init__(self, runs: int, cpus_per_run: int | None) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._threads, self._stop = cpus_per_run or max(1, cores // runs), threading.Event()
-        self._executor = concurrent.futures.ThreadPoolExecutor(max(1, cores // self._threads))
+        cores = _usable_cores()
+        self._threads = cpus_per_run or max(1, cores // runs)
+        self._stop = threading.Event()
+        runs_at_once = max(1, cores // self._threads)
+        self._executor = concurrent.futures.ThreadPoolExecutor(runs_at_once)
         self._runs_on_gpu = dict.fromkeys(visible_gpus(), 0)
         self._lock = threading.Lock()
 
@@ -56,10 +60,13 @@ class LocalPool:
 
 
 class RayPool:
+    """Makes each attempt at a run a task on a Ray cluster."""
+
     def __init__(self, address: str, cpus_per_run: int, gpus_per_run: float) -> None:
         if gpus_per_run > 1 and not gpus_per_run.is_integer():
             raise UserError(f"--gpus_per_run is {gpus_per_run}. Ray shares out single GPUs only.")
-        self._ray, self._threads = connect_to_ray(address), cpus_per_run
+        self._ray = connect_to_ray(address)
+        self._threads = cpus_per_run
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         if not any(node.get("CPU", 0) >= cpus_per_run and node.get("GPU", 0) >= gpus_per_run for node in nodes):
             warn(f"No node has {cpus_per_run} CPUs and {gpus_per_run:g} GPUs. The runs wait until one joins.")
@@ -70,14 +77,16 @@ class RayPool:
 
     def submit(self, job: Job) -> concurrent.futures.Future[Ending]:
         task = self._attempt.remote(job, self._threads, Path.cwd(), gpus=self._gpus)
-        self._tasks[future := task.future()] = task
+        future = task.future()
+        self._tasks[future] = task
         return future
 
     def ending(self, future: concurrent.futures.Future[Ending]) -> Ending:
         try:
             return future.result()
         except self._ray.exceptions.RayTaskError as error:
-            return Ending("failed", str(error).strip().rpartition("\n")[2])
+            last_line = str(error).strip().rpartition("\n")[2]
+            return Ending("failed", last_line)
         except self._ray.exceptions.RayError as error:
             reason = " ".join(str(error).split())
             return Ending("died", f"Ray lost its worker ({type(error).__name__}: {reason})")
@@ -91,3 +100,9 @@ class RayPool:
 
 
 Pool = LocalPool | RayPool
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

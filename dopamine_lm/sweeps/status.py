@@ -21,6 +21,8 @@ _COLOURS = {"failed": "red", "running": "cyan", "waiting": "dim", "done": "green
 
 @dataclasses.dataclass
 class Status:
+    """How far one run of a sweep is."""
+
     job: Job
     state: State = "waiting"
     reason: str = ""  # why the last attempt failed or died
@@ -29,7 +31,8 @@ class Status:
     _log_size: int = 0
 
     def wait(self) -> None:
-        self.state, self._log_size = "waiting", self._current_log_size()
+        self._log_size = self._current_log_size()
+        self.state = "waiting"
 
     def refresh(self) -> None:
         """Updates the status from the run's folder, the only thing that a run on another machine shares with us."""
@@ -37,25 +40,29 @@ class Status:
             self.state = "running"
         if self.state != "waiting":
             with contextlib.suppress(UserError):  # the run repairs a damaged metrics file when it resumes
-                self.newest = [{}, *read_metrics(RunFolder(self.job.folder))][-1]
+                rows = read_metrics(RunFolder(self.job.folder))
+                self.newest = rows[-1] if rows else {}
 
     def summary(self) -> dict[str, object]:
-        return {
+        summary: dict[str, object] = {
             "base_dir": str(self.job.folder),
             "point": self.job.point,
             "seed": self.job.seed,
             "status": self.state,
             "restarts": self.restarts,
             **{name: self.newest.get(name) for name in ("steps", "train_return", "eval_return")},
-            **({"error": self.reason} if self.state == "failed" else {}),
         }
+        if self.state == "failed":
+            summary["error"] = self.reason
+        return summary
 
     def cells(self) -> list[str]:
-        steps, score = self.newest.get("steps"), self.newest.get("eval_return")
+        steps = self.newest.get("steps")
+        score = self.newest.get("eval_return")
         return [
             describe(self.job.point),
             str(self.job.seed),
-            self.state + (f" (restart {self.restarts})" if self.restarts else ""),
+            f"{self.state} (restart {self.restarts})" if self.restarts else self.state,
             "" if steps is None else f"{steps:,}",
             "" if score is None else f"{score:.5g}",
         ]
@@ -70,7 +77,9 @@ def table(statuses: Sequence[Status], most_rows: int) -> Table:
     caption = ", ".join(f"{count} {state}" for state, count in counts.items())
     shown = Table("Run", "Seed", "Status", "Steps", "Eval return", caption=caption, box=None, caption_justify="left")
     if len(statuses) > most_rows:
-        statuses = sorted(statuses, key=lambda status: list(_COLOURS).index(status.state))[:most_rows]
+        order = list(_COLOURS)
+        ranked = sorted(statuses, key=lambda status: order.index(status.state))
+        statuses = ranked[:most_rows]
     for status in statuses:
         shown.add_row(*map(Text, status.cells()), style=_COLOURS[status.state])
     return shown

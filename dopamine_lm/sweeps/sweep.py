@@ -41,15 +41,21 @@ def _warn_of_mixed_code(jobs: Sequence[Job]) -> None:
     for job in jobs:
         if RunFolder(job.folder).checkpoints.any_saved():
             code = code_versions(job.folder)
-            edited.update(differing_files(code, first.setdefault(describe(job.point), code)))
-            edited.update(differing_files(code, next(iter(first.values())), on_one_task=False))
+            first_at_point = first.setdefault(describe(job.point), code)
+            first_of_all = next(iter(first.values()))
+            edited.update(differing_files(code, first_at_point))
+            edited.update(differing_files(code, first_of_all, on_one_task=False))
     if edited:
         warn(f"This sweep's runs differ in their code: {', '.join(sorted(edited))}. See each one's code.json.")
 
 
 class _Sweep:
+    """Follows the runs' attempts in a pool until all have ended, or a stop signal comes."""
+
     def __init__(self, statuses: list[Status], pool: Pool) -> None:
-        self._statuses, self._pool, self._console = statuses, pool, plain_console()
+        self._statuses = statuses
+        self._pool = pool
+        self._console = plain_console()
         self._attempts: dict[concurrent.futures.Future, Status] = {}
         self._deaths: Counter[tuple[Path, int | None]] = Counter()  # by run and its last logged step
 
@@ -72,7 +78,8 @@ class _Sweep:
                         self._end(future)
                     if status.cells() != before and not self._console.is_terminal:  # a log file cannot show the table
                         self._console.print("  ".join(status.cells()).strip())
-                live.update(table(self._statuses, max(self._console.height - 4, 1)), refresh=True)
+                most_rows = max(self._console.height - 4, 1)
+                live.update(table(self._statuses, most_rows), refresh=True)
             if not signals.received:
                 live.update(table(self._statuses, len(self._statuses)))
         if not self._console.is_terminal:
@@ -80,17 +87,21 @@ class _Sweep:
 
     def _submit(self, status: Status) -> None:
         status.wait()
-        self._attempts[self._pool.submit(status.job)] = status
+        future = self._pool.submit(status.job)
+        self._attempts[future] = status
 
     def _end(self, future: concurrent.futures.Future) -> None:
         status = self._attempts.pop(future)
-        job, (kind, status.reason) = status.job, self._pool.ending(future)
+        job = status.job
+        ending = self._pool.ending(future)
+        status.reason = ending.reason
         place = (job.folder, status.newest.get("steps"))
-        self._deaths[place] += kind == "died"
-        if kind == "done":
+        if ending.kind == "died":
+            self._deaths[place] += 1
+        if ending.kind == "done":
             folder.mark_finished(job)
             status.state = "done"
-        elif kind == "died" and self._deaths[place] < MOST_DEATHS:
+        elif ending.kind == "died" and self._deaths[place] < MOST_DEATHS:
             self._console.print(f"{job.folder}: {status.reason} It continues from its checkpoint.")
             status.restarts += 1
             self._submit(status)

@@ -20,6 +20,8 @@ SECONDS_TO_SAVE = 300  # how long to wait for a run's checkpoint after telling i
 
 
 class Ending(NamedTuple):
+    """How an attempt ended."""
+
     kind: Literal["done", "failed", "died"]  # only a run that died is tried again
     reason: str = ""
 
@@ -74,4 +76,7 @@ def _ending(status: int, output: str) -> Ending:
     if status < 0 or status > 128:
         return Ending("died", f"Its process was ended by signal {abs(status) % 128}.")
     _, is_ours, message = f"\n{output}".rpartition("\nError: ")
-    return Ending("failed", message.strip() if is_ours else output.strip().rpartition("\n")[2])
+    if is_ours:
+        return Ending("failed", message.strip())
+    last_line = output.strip().rpartition("\n")[2]
+    return Ending("failed", last_line)

@@ -21,12 +21,16 @@ from dopamine_lm.workers.notes import FileNotes, Notes
 
 _SECONDS_BETWEEN_NOTES = 0.05  # so that a fast environment leaves none
 
+Failure = tuple[type[Exception], str, str]  # the error to raise, its message, and the traceback
+
 
 class Reply(NamedTuple):
+    """A worker's answer to one message."""
+
     result: Any
     warnings: list[str]
     has_notes: bool
-    failure: tuple[type[Exception], str, str] | None = None  # the error to raise, its message, and the traceback
+    failure: Failure | None = None
 
 
 class Host:
@@ -67,13 +71,19 @@ class Host:
             result = function(self, *arguments)
             reply = cloudpickle.dumps(Reply(result, self._warnings, self._has_notes))
         except Exception as error:
-            is_ours = isinstance(error, UserError | EnvironmentCrash)
-            kind = next(each for each in type(error).__mro__ if each.__name__ != "ExceptionProxy")  # gin adds those
-            text = "".join(traceback.format_exception((is_ours and error.__cause__) or error))
-            failure = (kind, str(error)) if is_ours else (EnvironmentCrash, f"A worker raised {described(error)}")
-            reply = cloudpickle.dumps(Reply(None, self._warnings, self._has_notes, (*failure, text)))
+            failure = _failure_of(error)
+            reply = cloudpickle.dumps(Reply(None, self._warnings, self._has_notes, failure))
         self._warnings = []
         return reply
+
+
+def _failure_of(error: Exception) -> Failure:
+    if not isinstance(error, UserError | EnvironmentCrash):
+        text = "".join(traceback.format_exception(error))
+        return EnvironmentCrash, f"A worker raised {described(error)}", text
+    kind = next(each for each in type(error).__mro__ if each.__name__ != "ExceptionProxy")  # gin adds those
+    text = "".join(traceback.format_exception(error.__cause__ or error))
+    return kind, str(error), text
 
 
 def serve(pipe: int, notes_file: int) -> None:
@@ -83,7 +93,8 @@ def serve(pipe: int, notes_file: int) -> None:
     host = Host(FileNotes(notes_file))
     while True:
         try:
-            connection.send_bytes(host.call(connection.recv_bytes()))
+            message = connection.recv_bytes()
+            connection.send_bytes(host.call(message))
         except (EOFError, OSError):
             _end_with_the_run()
 

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 
 class Notes(Protocol):
+    """One worker's notes, in the order that it left them."""
+
     def add(self, note: Any) -> None: ...
 
     def read(self) -> list[Any]: ...
@@ -29,7 +31,8 @@ class FileNotes:
         os.write(self._descriptor, pickle.dumps(note))
 
     def read(self) -> list[Any]:
-        content = io.BytesIO(os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0))
+        size = os.fstat(self._descriptor).st_size
+        content = io.BytesIO(os.pread(self._descriptor, size, 0))
         notes = []
         with contextlib.suppress(EOFError, pickle.UnpicklingError):  # the last may be half written
             while True:

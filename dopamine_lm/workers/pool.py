@@ -25,13 +25,16 @@ class WorkerTraceback(Exception):
 
 @dataclasses.dataclass
 class _Job:
+    """What a worker has been asked to do, kept so that its replacement can be asked again."""
+
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     calls: dict[int, Any] | None = None  # for `start_calls`, those that are still to be made
     saved: dict[int, Any] = dataclasses.field(default_factory=dict)  # the results of workers that have died
 
     def message(self) -> bytes:
-        return pickle.dumps((self.function, self.arguments if self.calls is None else (self.calls, *self.arguments)))
+        arguments = self.arguments if self.calls is None else (self.calls, *self.arguments)
+        return pickle.dumps((self.function, arguments))
 
     def take(self, results: dict[int, Any]) -> None:
         self.saved |= results
@@ -102,7 +105,8 @@ class Worker:
     def _replace(self) -> None:
         self.kill()
         self._transport = self._new_transport()
-        self._is_new = self._is_rebuilding = True
+        self._is_new = True
+        self._is_rebuilding = True
         try:
             for rebuild in self.rebuilders:
                 rebuild()
@@ -114,7 +118,8 @@ class Worker:
         reply = pickle.loads(self._receive(doing))
         if reply.has_notes:
             self._transport.notes.clear()
-        self._is_new = self.is_busy = False
+        self._is_new = False
+        self.is_busy = False
         for message in reply.warnings:
             warn(message)
         if reply.failure:
@@ -124,7 +129,9 @@ class Worker:
 
     def _receive(self, doing: str) -> bytes:
         """Waits for as long as new notes come within the time limit."""
-        limit = self._timeout + _SECONDS_TO_START * self._is_new
+        limit = self._timeout
+        if self._is_new:
+            limit += _SECONDS_TO_START
         deadline = time.monotonic() + limit
         seen = 0
         while True:
@@ -146,13 +153,15 @@ def started_workers(count: int, ray_address: str | None, timeout: float) -> Iter
         new_transport: Callable[[], Transport] = Process
         if ray_address:
             ray = _ray(ray_address, count, resources)
-            board = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Board).remote()
+            as_actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)
+            board = as_actor(Board).remote()
             resources.callback(ray.kill, board)
             new_transport = functools.partial(RayActor, ray, board)
         workers = []
         for number in range(count):
-            workers.append(Worker(f"Worker {number}", new_transport, timeout))
-            resources.callback(workers[-1].kill)
+            worker = Worker(f"Worker {number}", new_transport, timeout)
+            workers.append(worker)
+            resources.callback(worker.kill)
         yield workers
 
 
@@ -170,11 +179,13 @@ def _ray(address: str, count: int, resources: contextlib.ExitStack) -> Any:
         )
     ray = import_extra("ray", "ray")
     if not ray.is_initialized():
-        resources.callback(connect_to_ray(address).shutdown)
+        connect_to_ray(address)
+        resources.callback(ray.shutdown)
     elif address not in ("auto", ray.get_runtime_context().gcs_address):
         raise UserError(
             "This process is connected to Ray already. Set Runner.ray_address = 'auto' to use that cluster."
         )
-    if (cpus := ray.cluster_resources().get("CPU", 0)) < count:
+    cpus = ray.cluster_resources().get("CPU", 0)
+    if cpus < count:
         warn(f"Each of the {count} workers needs a CPU, and the Ray cluster has {cpus:g}. They wait for more nodes.")
     return ray

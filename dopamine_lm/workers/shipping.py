@@ -25,7 +25,8 @@ class Shipment:
     """
 
     def __init__(self, content: Any, label: str) -> None:
-        self._folder, self._path = os.getcwd(), [*sys.path, *user_code.folders]
+        self._folder = os.getcwd()
+        self._path = [*sys.path, *user_code.folders]
         self._scope = gin.current_scope()
         homes = {selector: part.wrapped.__module__ for selector, part in state.registry.items()}
         wanted = [selector for _, selector in state.bindings if _is_importable_users(homes[selector])]
@@ -42,10 +43,12 @@ class Shipment:
                     f"Workers cannot import {selector}, which the main program defines. Move it to a module."
                 )
         self._wrappers = [each for each in wanted if each in state.imported_by_name]
-        self._modules = [*state.imports, *(homes[each] for each in wanted if each not in self._wrappers)]
-        self._modules = [module for module in self._modules if module in sys.modules]
+        modules = list(state.imports)
+        modules += [homes[each] for each in wanted if each not in self._wrappers]
+        self._modules = [module for module in modules if module in sys.modules]
+        buffer = io.BytesIO()
         try:
-            _Pickler(buffer := io.BytesIO()).dump((content, bindings, dict(state.resumed)))
+            _Pickler(buffer).dump((content, bindings, dict(state.resumed)))
         except Exception as error:
             raise UserError(
                 f"{label} cannot be sent to workers ({described(error)}). Define it in a module, and have it make "
@@ -73,15 +76,15 @@ class Shipment:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Sends gin's references by name, and its macros and constants by value."""
+
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, gin.config.ConfigurableReference):
             return super().reducer_override(value)
         if value.configurable.selector in ("gin.macro", "gin.constant"):
             return functools.partial(_itself, value.scoped_configurable_fn()), ()
-        return gin.config.ConfigurableReference, (
-            "/".join([*value.scopes, value.configurable.selector]),
-            value.evaluate,
-        )
+        name = "/".join([*value.scopes, value.configurable.selector])
+        return gin.config.ConfigurableReference, (name, value.evaluate)
 
 
 def _itself(value: Any) -> Any:

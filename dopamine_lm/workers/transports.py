@@ -14,6 +14,8 @@ from dopamine_lm.workers.notes import BoardNotes, FileNotes, Notes
 
 
 class Transport(Protocol):
+    """The run's end of its link to one worker."""
+
     notes: Notes
 
     def send(self, message: bytes) -> None: ...
@@ -25,6 +27,8 @@ class Transport(Protocol):
 
 
 class Process:
+    """A worker on this machine, reached through a pipe."""
+
     def __init__(self) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         self._notes_file = tempfile.TemporaryFile()  # noqa: SIM115  (`kill` closes it)
@@ -69,7 +73,8 @@ class RayActor:
     def __init__(self, ray: Any, board: Any) -> None:
         self._ray = ray
         self.notes: Notes = BoardNotes(board)
-        self._actor = ray.remote(num_cpus=1)(Host).remote(self.notes)
+        as_actor = ray.remote(num_cpus=1)
+        self._actor = as_actor(Host).remote(self.notes)
 
     def send(self, message: bytes) -> None:
         self._reply = self._actor.call.remote(message)
@@ -80,7 +85,8 @@ class RayActor:
         except self._ray.exceptions.GetTimeoutError:
             raise TimeoutError from None
         except self._ray.exceptions.RayError as error:
-            raise EOFError(f"Ray says: {' '.join(str(error).split())}") from None
+            reason = " ".join(str(error).split())
+            raise EOFError(f"Ray says: {reason}") from None
 
     def kill(self) -> None:
         self._ray.kill(self._actor)
