@@ -32,12 +32,14 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     if values.base_dir and values.gin_files:
         raise UserError("A run has its own configuration. Give --base_dir or --gin_files, and not both.")
-    if (path := Path(values.output).expanduser()).exists():
+    path = Path(values.output).expanduser()
+    if path.exists():
         raise UserError(f"{path} exists already. Remove it, or give another --output.")
     config = Config.read(values.gin_files, values.gin_bindings, values.trust_code)
-    source = (
-        api.opened_run(values.base_dir, values.checkpoint, config) if values.base_dir else api.untrained_run(config)
-    )
+    if values.base_dir:
+        source = api.opened_run(values.base_dir, values.checkpoint, config)
+    else:
+        source = api.untrained_run(config)
     with contextlib.redirect_stdout(sys.stderr), source as stored:
         summary = stored.collect(path, values.episodes, values.seed, values.scripted, values.epsilon)
         if not any(each.origin.file for each in config.given):  # a file's bindings for training are no mistake here

@@ -17,10 +17,17 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, *names: str) -> None:
     texts = {name: (statements.SHIPPED / name).read_text(encoding="utf-8") for name in statements.shipped_configs()}
-    for name in (f"{each.lower().removesuffix('.gin')}.gin" for each in names):
+    if not names:
+        _print_list(texts)
+    for given in names:
+        name = given.lower().removesuffix(".gin") + ".gin"
         if name not in texts:
             raise UserError(f"There is no shipped config {name!r}.{did_you_mean(name, texts)}")
         print(encodable(texts[name]), end="")
+
+
+def _print_list(texts: dict[str, str]) -> None:
     width = max(map(len, texts)) + 2
-    for name, text in () if names else texts.items():
-        print(encodable(f"{name:<{width}}{text.splitlines()[0].removeprefix('# ')}"))
+    for name, text in texts.items():
+        summary = text.splitlines()[0].removeprefix("# ")
+        print(encodable(f"{name:<{width}}{summary}"))

@@ -51,13 +51,15 @@ def _dispatch(arguments: list[str]) -> None:
         raise UserError(
             f"There is no command {name!r}.{did_you_mean(name, COMMANDS)} There are: {', '.join(COMMANDS)}."
         )
-    command, values = COMMANDS[name], flags.FlagValues()
+    command = COMMANDS[name]
+    values = flags.FlagValues()
     values.set_gnu_getopt()  # flags may follow paths
     command.define_flags(values)
     if {"-h", "--help", "--helpfull"}.intersection(arguments):
         print(f"Usage: dopamine-lm {name} {getattr(command, 'PATHS', '[FLAGS]')}\n\n{command.SUMMARY}\n")
         print(f"Example: {command.EXAMPLE}\n")
-        print(values.get_help(include_special_flags=False).split(":\n", 1)[-1])
+        flags_help = values.get_help(include_special_flags=False)
+        print(flags_help.split(":\n", 1)[-1])  # without absl's heading
         return
     try:
         _, *paths = values(arguments)
@@ -67,7 +69,8 @@ def _dispatch(arguments: list[str]) -> None:
         raise UserError(
             f"{paths[0]!r} belongs to no flag. Quote each binding, and repeat --gin_files and --gin_bindings."
         )
-    for flag in getattr(command, "REQUIRED", {"base_dir"} & set(values)):
+    required_by_default = ["base_dir"] if "base_dir" in values else []
+    for flag in getattr(command, "REQUIRED", required_by_default):
         if values[flag].value in (None, "", []):
             raise UserError(f"--{flag} is required. `dopamine-lm {name} --help` has an example.")
     command.run(values, *paths)
@@ -77,10 +80,13 @@ def _own_message(error: Exception) -> str:
     """Drops what gin and Keras add to an exception as it passes through them."""
     message = str(error).split("\n  In call to configurable")[0]
     if message.startswith("Exception encountered when calling"):
-        message = message.split("\x1b[1m")[-1].split("\x1b[0m")[0]
+        from_bold_on = message.split("\x1b[1m")[-1]  # Keras sets the innermost message in bold
+        message = from_bold_on.split("\x1b[0m")[0]
     return for_terminal(message)
 
 
 def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any, **others: Any) -> None:
-    ours = issubclass(category, RunWarning)
-    sys.stderr.write(f"Warning: {message}\n" if ours else warnings.formatwarning(message, category, filename, lineno))
+    if issubclass(category, RunWarning):
+        sys.stderr.write(f"Warning: {message}\n")
+    else:
+        sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))

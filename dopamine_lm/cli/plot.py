@@ -47,4 +47,5 @@ def run(values: flags.FlagValues, *paths: str) -> None:
         references=[appearance.read_reference(text, list(compared.tasks)) for text in values.reference],
     )
     output = Path(values.output).expanduser()
-    print(encodable(report.write_report(compared, output, values.panels, columns, values.threshold, look)), end="")
+    table = report.write_report(compared, output, values.panels, columns, values.threshold, look)
+    print(encodable(table), end="")

@@ -31,14 +31,18 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     from dopamine_lm.serving.listener import TOKEN_VARIABLE, listening
 
-    for flag in ("gin_files", "seed") if values.no_train else ("checkpoint",):
+    idle_flags = ("gin_files", "seed") if values.no_train else ("checkpoint",)
+    for flag in idle_flags:
         if values[flag].present:
             raise UserError(f"--{flag} has no effect {'with' if values.no_train else 'without'} --no_train.")
     for package in ("starlette", "uvicorn"):
         import_extra(package, "serve")
     config = Config.read(values.gin_files, values.gin_bindings, values.trust_code).seeded(values.seed)
     with listening(values.host, values.port, os.environ.get(TOKEN_VARIABLE)) as listener:
-        (_serve_stored if values.no_train else _train)(values, config, listener)
+        if values.no_train:
+            _serve_stored(values, config, listener)
+        else:
+            _train(values, config, listener)
 
 
 def _train(values: flags.FlagValues, config: Config, listener: "Listener") -> None:

@@ -18,13 +18,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, *words: str) -> None:
     with Config().in_force():
-        defaults = {
-            f"{part.name}.{name}": settings.render(parameter.default)
-            for _, part in sorted(state.registry.items())
-            if part.module == parts.MODULE
-            for name, parameter in signature_of(part).parameters.items()
-            if parameter.default is not parameter.empty and name not in (part.denylist or ())
-        }
+        defaults = _defaults()
     for word in words:
         if not any(word.lower() in name.lower() for name in defaults):
             known = {each for name in defaults for each in (name, *name.split("."))}
@@ -32,3 +26,14 @@ def run(values: flags.FlagValues, *words: str) -> None:
     for name, default in defaults.items():
         if not words or any(word.lower() in name.lower() for word in words):
             print(f"{name} = {default}")
+
+
+def _defaults() -> settings.Settings:
+    our_parts = [part for _, part in sorted(state.registry.items()) if part.module == parts.MODULE]
+    defaults = {}
+    for part in our_parts:
+        denied = part.denylist or ()
+        for name, parameter in signature_of(part).parameters.items():
+            if parameter.default is not parameter.empty and name not in denied:
+                defaults[f"{part.name}.{name}"] = settings.render(parameter.default)
+    return defaults

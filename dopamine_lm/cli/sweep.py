@@ -1,9 +1,7 @@
 """`dopamine-lm sweep`."""
 
 import contextlib
-import functools
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from absl import flags
@@ -34,17 +32,24 @@ def run(values: flags.FlagValues) -> None:
         raise UserError(f"--seeds takes whole numbers, such as 0,1,2, and not {','.join(values.seeds)}.")
     if values.gpus_per_run and not values.ray_address:
         raise UserError("--gpus_per_run needs --ray_address. Local runs share whatever GPUs they see.")
-    plan = grid.Plan(values.gin_files, values.gin_bindings, values.grid, list(map(int, values.seeds)))
-    base_dir, file = Path(values.base_dir).expanduser().absolute(), Path(values.sweep_file or "").expanduser()
-    jobs = plan.jobs_after(file, base_dir) if values.sweep_file else plan.jobs(base_dir, beside=Path())
-    create_pool: Callable[[], pools.Pool] = functools.partial(pools.LocalPool, len(jobs), values.cpus_per_run)
-    if values.ray_address:
-        create_pool = functools.partial(
-            pools.RayPool, values.ray_address, values.cpus_per_run or 1, values.gpus_per_run
-        )
+    seeds = [int(seed) for seed in values.seeds]
+    plan = grid.Plan(values.gin_files, values.gin_bindings, values.grid, seeds)
+    base_dir = Path(values.base_dir).expanduser().absolute()
+    if values.sweep_file:
+        sweep_file = Path(values.sweep_file).expanduser()
+        jobs = plan.jobs_after(sweep_file, base_dir)
+    else:
+        jobs = plan.jobs(base_dir, beside=Path())
+
+    def create_pool() -> pools.Pool:
+        if values.ray_address:
+            return pools.RayPool(values.ray_address, values.cpus_per_run or 1, values.gpus_per_run)
+        return pools.LocalPool(len(jobs), values.cpus_per_run)
+
     with contextlib.redirect_stdout(sys.stderr):  # Ray prints there when a node dies
         statuses = sweep.run_sweep(base_dir, jobs, create_pool)
     for status in statuses:
         print(strict_json.dumps(status.summary()))
-    if failures := sum(status.state == "failed" for status in statuses):
+    failures = sum(status.state == "failed" for status in statuses)
+    if failures:
         raise UserError(f"{failures} of {len(jobs)} runs failed. Each one's output is in its folder's {folder.LOG}.")

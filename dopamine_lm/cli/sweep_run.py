@@ -21,7 +21,8 @@ def _stop_with_the_parent() -> None:
 
 def _train(base_dir: str, *flags: str) -> int:
     threading.Thread(target=_stop_with_the_parent, daemon=True).start()
-    with contextlib.suppress(filelock.Timeout), filelock.FileLock(RunFolder(base_dir).lock_file, SECONDS_TO_SAVE):
+    lock = filelock.FileLock(RunFolder(base_dir).lock_file, SECONDS_TO_SAVE)
+    with contextlib.suppress(filelock.Timeout), lock:  # waits for an earlier attempt that is still saving
         pass
     return cli.main(["train", f"--base_dir={base_dir}", *flags])
 
