@@ -12,7 +12,7 @@ from dopamine_lm.errors import UserError, warn
 from dopamine_lm.sweeps.grid import Job
 from dopamine_lm.sweeps.worker import SECONDS_TO_SAVE, Ending, attempt
 from dopamine_lm.utils.nvidia import visible_gpus
-from dopamine_lm.workers.cluster import connect_to_ray
+from dopamine_lm.workers.pool import connect_to_ray
 
 
 class LocalPool:

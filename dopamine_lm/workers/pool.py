@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import pickle
+import socket
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from dopamine_lm.config import state, user_code
 from dopamine_lm.errors import EnvironmentCrash, UserError, import_extra, warn
-from dopamine_lm.workers.cluster import connect_to_ray
 from dopamine_lm.workers.notes import Board
 from dopamine_lm.workers.transports import Process, RayActor, Transport
 
@@ -169,6 +171,19 @@ def shares(items: int, workers: int) -> list[range]:
     """Splits the items evenly among as many workers as get one."""
     count = min(items, workers)
     return [range(index * items // count, (index + 1) * items // count) for index in range(count)]
+
+
+def connect_to_ray(address: str) -> Any:
+    """Connects this process to a cluster, and returns the module `ray`."""
+    ray = import_extra("ray", "ray")
+    try:
+        target = urlsplit(f"//{address}")
+        if target.port:  # Ray would retry a mistyped address for many minutes
+            socket.create_connection((target.hostname, target.port), timeout=30).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot connect to Ray at {address}: {error}") from None
+    return ray
 
 
 def _ray(address: str, count: int, resources: contextlib.ExitStack) -> Any:
