@@ -54,7 +54,7 @@ class WorkerTerm:
         ]
         busy = list(zip(self._workers, shares(len(calls), len(self._workers)), strict=False))
         for worker, share in busy:
-            worker.start_calls(_score, {index: calls[index] for index in share}, self._key, separators.get())
+            worker.start_calls(_score, {index: calls[index] for index in share}, self._key, dict(separators.get()))
         results: dict[int, Scored] = {}
         for worker, _ in busy:
             results |= worker.finish("calling the reward function")
