@@ -15,13 +15,30 @@ PATIENCE = {
 }
 BUDGETS = (10_000, 30_000, 50_000, 70_000, 90_000)
 BRANDS = (
-    *("Audi", "BMW", "Ford", "Honda", "Hyundai", "Lexus", "Mazda"),
-    *("Mercedes-Benz", "Porsche", "Subaru", "Tesla", "Toyota", "Volkswagen"),
+    "Audi",
+    "BMW",
+    "Ford",
+    "Honda",
+    "Hyundai",
+    "Lexus",
+    "Mazda",
+    "Mercedes-Benz",
+    "Porsche",
+    "Subaru",
+    "Tesla",
+    "Toyota",
+    "Volkswagen",
 )
 TYPES = ("convertible", "electric", "luxury", "sedan", "SUV", "truck")
 FEATURES = (
-    *("Apple CarPlay", "backup camera", "blind spot monitoring", "heated seats"),
-    *("leather seats", "navigation system", "sunroof", "third-row seating"),
+    "Apple CarPlay",
+    "backup camera",
+    "blind spot monitoring",
+    "heated seats",
+    "leather seats",
+    "navigation system",
+    "sunroof",
+    "third-row seating",
 )
 
 _AMOUNT = re.compile(r"(?<![\w.,])(\$ ?)?(\d{1,3}(?:,\d{3}){1,2}|\d{1,9})(\.\d{1,2})?(?!,?\d) ?([a-z]*)")
@@ -29,6 +46,8 @@ _TURNS_PER_PATIENCE = 3
 
 
 class Buyer(NamedTuple):
+    """A customer, with the car that they want and what they can spend."""
+
     personality: str
     budget: int
     brand: str
@@ -37,9 +56,13 @@ class Buyer(NamedTuple):
 
     @classmethod
     def drawn(cls, rng: np.random.Generator) -> "Buyer":
-        features = tuple(rng.choice(FEATURES, rng.integers(1, 5), replace=False).tolist())
-        personality, budget = pick(list(PATIENCE), None, rng), pick(BUDGETS, None, rng)
-        return cls(personality, budget, pick(BRANDS, None, rng), pick(TYPES, None, rng), features)
+        num_features = rng.integers(1, 5)
+        features = tuple(rng.choice(FEATURES, num_features, replace=False).tolist())
+        personality = pick(list(PATIENCE), None, rng)
+        budget = pick(BUDGETS, None, rng)
+        brand = pick(BRANDS, None, rng)
+        kind = pick(TYPES, None, rng)
+        return cls(personality, budget, brand, kind, features)
 
     @property
     def wishes(self) -> str:
@@ -49,10 +72,15 @@ class Buyer(NamedTuple):
         """Pays from 70% of the budget to 110% for a car with every wish. The list price is the highest named."""
         lines = [message["content"] for message in messages if message["role"] == "user"]
         quotes = [prices(line) for line in lines]
-        offers, patience = [min(quote) for quote in quotes if quote], PATIENCE[self.personality]
+        offers = [min(quote) for quote in quotes if quote]
+        patience = PATIENCE[self.personality]
         wishes = (self.brand, self.kind, *self.features)
-        share = sum(any(mentions(line, wish) for line in lines) for wish in wishes) / len(wishes)
-        list_price = f" MSRP=${max(map(max, filter(None, quotes))):,}" if offers else ""
+        granted = [wish for wish in wishes if any(mentions(line, wish) for line in lines)]
+        share = len(granted) / len(wishes)
+        list_price = ""
+        if offers:
+            highest = max(price for quote in quotes for price in quote)
+            list_price = f" MSRP=${highest:,}"
         if quotes[-1] and offers[-1] <= self.budget * (0.7 + 0.4 * share):
             return f"I will take it. Output: Decision=Accept{list_price} Buy Price=${offers[-1]:,}"
         if len(offers) > patience or len(lines) > _TURNS_PER_PATIENCE * patience:
@@ -67,7 +95,10 @@ def prices(text: str) -> list[int]:
     """Reads amounts such as $25,000, 25000 and 25k. A year, a mileage and anything under $1,000 is no price."""
     found = []
     for dollar, whole, fraction, unit in _AMOUNT.findall(text.lower()):
-        amount = float(whole.replace(",", "") + fraction) * (1000 if unit in ("k", "thousand", "grand") else 1)
-        if amount >= 1000 and (dollar or not (1950 <= amount <= 2050 or unit in ("miles", "km"))):
+        amount = float(whole.replace(",", "") + fraction)
+        if unit in ("k", "thousand", "grand"):
+            amount *= 1000
+        is_year_or_mileage = 1950 <= amount <= 2050 or unit in ("miles", "km")
+        if amount >= 1000 and (dollar or not is_year_or_mileage):
             found.append(round(amount))
     return found

@@ -31,46 +31,65 @@ class CarDealer(gymnasium.Env[str, str]):
     """
 
     def __init__(self, partner: Partner | None = None, reward: Reward = "share") -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
-        self._partner, self._reward = checked_partner(partner), checked("reward", Reward, reward)
+        self.observation_space = text_space()
+        self.action_space = text_space()
+        self._partner = checked_partner(partner)
+        self._reward = checked("reward", Reward, reward)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
-        self._buyer, self._said, self._heard = Buyer.drawn(self.np_random), list[str](), ""
-        self._chat = PartnerChat(self._partner or self._buyer.reply, _BRIEFING.format(buyer=self._buyer, turns=_TURNS))
+        self._buyer = Buyer.drawn(self.np_random)
+        self._said: list[str] = []
+        self._heard = ""
+        briefing = _BRIEFING.format(buyer=self._buyer, turns=_TURNS)
+        self._chat = PartnerChat(self._partner or self._buyer.reply, briefing)
         return "You sell cars, and a buyer has come in. Make a sale at a good price.", {}
 
     def step(self, action: str) -> Step:
         reply = self._chat.answer(action)
         self._said.append(action)
         self._heard += f" {reply}"
-        if not (decision := _DECISION.search(reply)):
+        decision = _DECISION.search(reply)
+        if not decision:
             return reply, 0.0, len(self._said) == _TURNS, False, {"won": False}
         is_sold = decision[1].lower() == "accept"
-        list_price, price = (int(each.replace(",", "")) if each else 0 for each in decision.groups()[1:])
+        list_price = _amount(decision[2])
+        price = _amount(decision[3])
         if self._reward == "price":
-            reward = price / 1000 * is_sold
+            reward = price / 1000 if is_sold else 0.0
         else:
             reward = sale_reward(is_sold, self._buyer.budget, list_price, price)
         return _DECISION.sub("", reply).strip(), reward, True, False, {"won": is_sold}
 
     def scripted_action(self) -> str:
         """Asks for the wishes and the budget, offers that car above the budget, and comes down by a tenth at a time."""
-        if len(self._said) < 2:
-            return ("Hello! What are you looking for?", "What is your budget?")[len(self._said)]
+        if not self._said:
+            return "Hello! What are you looking for?"
+        if len(self._said) == 1:
+            return "What is your budget?"
         if offers := prices(self._said[-1]):
             return f"I can come down to ${round(0.9 * offers[0], -2):,.0f}."
         wishes = ", ".join(each for each in (*BRANDS, *TYPES, *FEATURES) if mentions(self._heard, each))
-        price = [*prices(self._heard), 50_000][0] * self.np_random.uniform(1.0, 1.4)
+        amounts = prices(self._heard)
+        budget = amounts[0] if amounts else 50_000
+        price = budget * self.np_random.uniform(1.0, 1.4)
         return f"For ${round(price, -2):,.0f}: {wishes or 'a good car'}."
 
     def random_action(self) -> str:
-        car = " ".join(pick(each, None, self.np_random) for each in (BRANDS, TYPES))
-        return f"This {car} costs ${self.np_random.integers(5, 100)},000."
+        brand = pick(BRANDS, None, self.np_random)
+        kind = pick(TYPES, None, self.np_random)
+        thousands = self.np_random.integers(5, 100)
+        return f"This {brand} {kind} costs ${thousands},000."
 
 
 def sale_reward(is_sold: bool, budget: float, list_price: float, price: float) -> float:
     """Returns price / mean(budget, list price) for a sale, and (list price - budget) / list price for no sale."""
     if not list_price:
         return 0.0
-    return price / ((budget + list_price) / 2) if is_sold else 1 - budget / list_price
+    if is_sold:
+        return price / ((budget + list_price) / 2)
+    return 1 - budget / list_price
+
+
+def _amount(digits: str | None) -> int:
+    return int(digits.replace(",", "")) if digits else 0

@@ -26,10 +26,13 @@ class ChessEndgame(gymnasium.Env[str, str]):
     """
 
     def __init__(self, pieces: Pieces | None = None, opponent: Opponent | None = None) -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
+        self.observation_space = text_space()
+        self.action_space = text_space()
         import_extra("chess", "chess")
-        self._pieces, self._stockfish = checked("pieces", Pieces | None, pieces), Stockfish()
-        if checked("opponent", Opponent | None, opponent) == "stockfish":
+        self._pieces = checked("pieces", Pieces | None, pieces)
+        self._stockfish = Stockfish()
+        opponent = checked("opponent", Opponent | None, opponent)
+        if opponent == "stockfish":
             self._stockfish.require(OR_RANDOM)
         self._against_stockfish = opponent != "random" and self._stockfish.program is not None
 
@@ -43,13 +46,16 @@ class ChessEndgame(gymnasium.Env[str, str]):
         require_offered(action, self._moves())
         board.push_san(action)
         if not is_over(board):
-            board.push(
-                self._stockfish.best_move(board) if self._against_stockfish else random_move(board, self.np_random)
-            )
+            board.push(self._reply())
         return board.fen(), float(board.is_checkmate()), is_over(board), False, self._info()
 
     def close(self) -> None:
         self._stockfish.close()
+
+    def _reply(self) -> Any:
+        if self._against_stockfish:
+            return self._stockfish.best_move(self._board)
+        return random_move(self._board, self.np_random)
 
     def _moves(self) -> list[str]:
         # The marks for check and mate would give the winning move away.
@@ -65,10 +71,12 @@ class ChessEndgame(gymnasium.Env[str, str]):
 
 def random_endgame(pieces: Pieces | None, seed: int | None, rng: np.random.Generator) -> Any:
     chess = import_extra("chess", "chess")
-    symbols = "kK" + pick([pieces] if pieces else ["Q", "R", "QR", "RR"], seed, rng)
+    piece_sets = [pieces] if pieces else ["Q", "R", "QR", "RR"]
+    symbols = "kK" + pick(piece_sets, seed, rng)
     while True:
         board = chess.Board(None)
-        for symbol, square in zip(symbols, rng.choice(64, len(symbols), replace=False), strict=True):
+        squares = rng.choice(64, len(symbols), replace=False)
+        for symbol, square in zip(symbols, squares, strict=True):
             board.set_piece_at(int(square), chess.Piece.from_symbol(symbol))
         if board.is_valid():
             return board

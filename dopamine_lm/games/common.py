@@ -16,7 +16,9 @@ T = TypeVar("T")
 
 def pick(options: Sequence[T], seed: int | None, rng: np.random.Generator) -> T:
     """Picks an option, at random if `seed` is None. Consecutive seeds cycle through them, so evaluation covers each."""
-    return options[int(rng.integers(len(options))) if seed is None else seed % len(options)]
+    if seed is None:
+        return options[int(rng.integers(len(options)))]
+    return options[seed % len(options)]
 
 
 def require_offered(action: Any, offered: Collection[str]) -> None:
@@ -29,5 +31,10 @@ def words(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", text.lower())
 
 
+def spaced(text: str) -> str:
+    """Returns a text's words with a space on each side of each, so that `in` finds only whole words."""
+    return f" {' '.join(words(text))} "
+
+
 def mentions(text: str, phrase: str) -> bool:
-    return f" {' '.join(words(phrase))} " in f" {' '.join(words(text))} "
+    return spaced(phrase) in spaced(text)

@@ -3,7 +3,7 @@
 import unicodedata
 from pathlib import Path
 
-from dopamine_lm.games.common import words
+from dopamine_lm.games.common import spaced, words
 from dopamine_lm.games.guessing import GuessingGame
 from dopamine_lm.games.partner import Partner
 from dopamine_lm.utils.tables import read_table
@@ -28,12 +28,16 @@ def guess_my_city(partner: Partner | None = None) -> GuessingGame:
 
 
 class Cities:
+    """The subject of Guess My City."""
+
     opening = "I am from a large city. Ask me questions to find out which."
 
     def __init__(self) -> None:
-        (_, columns), *rows = read_table(Path(__file__).with_suffix(".csv"), "table")
+        header, *rows = read_table(Path(__file__).with_suffix(".csv"), "table")
+        _, columns = header
         self._cities = {cells[0]: dict(zip(columns, cells, strict=True)) for _, cells in rows}
-        self.secrets, self.questions = list(self._cities), [question for question, _, _ in _TOPICS.values()]
+        self.secrets = list(self._cities)
+        self.questions = [question for question, _, _ in _TOPICS.values()]
         self._names = {
             column: {city[column]: _plain(city[column]) for city in self._cities.values()}
             for column in ("city", "country", "continent", "language")
@@ -51,9 +55,10 @@ class Cities:
             if named := self._named(column, question):
                 return "Yes." if city[column] in named else "No."
         asked = set(words(question))
-        answers = [
-            answer.format(city[column]) for column, (_, keys, answer) in _TOPICS.items() if asked & set(words(keys))
-        ]
+        answers = []
+        for column, (_, keys, answer) in _TOPICS.items():
+            if asked & set(words(keys)):
+                answers.append(answer.format(city[column]))
         return " ".join(answers[:2]) or "I cannot say. Ask about the place, its language, its weather or its sights."
 
     def guess(self, secret: str) -> str:
@@ -70,4 +75,6 @@ class Cities:
 
 def _plain(text: str) -> str:
     """Drops case, accents and punctuation, and puts a space on each side of every word."""
-    return f" {' '.join(words(unicodedata.normalize('NFKD', text).encode('ascii', 'ignore').decode()))} "
+    decomposed = unicodedata.normalize("NFKD", text)
+    unaccented = decomposed.encode("ascii", "ignore").decode()
+    return spaced(unaccented)

@@ -33,31 +33,43 @@ class GuessingGame(gymnasium.Env[str, str]):
     """A question costs 1, and the right guess nothing. The game judges guesses, so no partner can be talked round."""
 
     def __init__(self, subject: Subject, partner: Partner | None) -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
-        self._subject, self._partner = subject, checked_partner(partner)
+        self.observation_space = text_space()
+        self.action_space = text_space()
+        self._subject = subject
+        self._partner = checked_partner(partner)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
         subject = self._subject
-        self._secret = secret = pick(subject.secrets, seed, self.np_random)
+        secret = pick(subject.secrets, seed, self.np_random)
+        self._secret = secret
         partner = self._partner or (lambda messages: subject.answer(secret, messages[-1]["content"]))
-        self._chat, self._heard = PartnerChat(partner, subject.briefing(secret)), list[tuple[str, str]]()
+        self._chat = PartnerChat(partner, subject.briefing(secret))
+        self._heard: list[tuple[str, str]] = []
         return subject.opening, {}
 
     def step(self, action: str) -> Step:
         won = self._subject.is_guess(action, self._secret)
-        answer = "Yes." if won else self._chat.answer(action) if words(action) else "Please ask a question."
+        if won:
+            answer = "Yes."
+        elif words(action):
+            answer = self._chat.answer(action)
+        else:
+            answer = "Please ask a question."
         self._heard.append((action, answer))
-        return answer, 0.0 if won else -1.0, won or len(self._heard) == _TURNS, False, {"won": won}
+        reward = 0.0 if won else -1.0
+        ended = won or len(self._heard) == _TURNS
+        return answer, reward, ended, False, {"won": won}
 
     def scripted_action(self) -> str:
         """Asks something that tells the remaining secrets apart, or guesses one. It knows only what it has heard."""
-        subject, remaining = self._subject, list(self._subject.secrets)
+        subject = self._subject
+        remaining = list(subject.secrets)
         for question, answer in self._heard:
-            remaining = [each for each in remaining if not subject.is_guess(question, each)] or remaining
-            remaining = [
-                each for each in remaining if words(subject.answer(each, question)) == words(answer)
-            ] or remaining
+            unguessed = [each for each in remaining if not subject.is_guess(question, each)]
+            remaining = unguessed or remaining
+            fitting = [each for each in remaining if words(subject.answer(each, question)) == words(answer)]
+            remaining = fitting or remaining
         asked = {question for question, _ in self._heard}
         telling = [
             question
@@ -69,4 +81,5 @@ class GuessingGame(gymnasium.Env[str, str]):
         return subject.guess(pick(remaining, None, self.np_random))
 
     def random_action(self) -> str:
-        return pick([*self._subject.questions, *map(self._subject.guess, self._subject.secrets)], None, self.np_random)
+        guesses = [self._subject.guess(secret) for secret in self._subject.secrets]
+        return pick([*self._subject.questions, *guesses], None, self.np_random)

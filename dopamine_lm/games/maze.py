@@ -34,7 +34,8 @@ class Maze(gymnasium.Env[str, int]):
     def __init__(self, show_position: bool = True) -> None:
         self.observation_space = text_space()
         self.action_space = gymnasium.spaces.Discrete(len(MOVES))  # type: ignore[assignment]
-        self._position, self._show_position = STARTS[0], show_position
+        self._position = STARTS[0]
+        self._show_position = show_position
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
@@ -48,22 +49,29 @@ class Maze(gymnasium.Env[str, int]):
         if destination in _CELLS:
             self._position = destination
         won = self._position == GOAL
-        return self._describe(), 0.0 if won else -1.0, won, False, {"won": won}
+        reward = 0.0 if won else -1.0
+        return self._describe(), reward, won, False, {"won": won}
 
     def scripted_action(self) -> int:
         """Returns the first move of the shortest path to the goal."""
         row, column = self._position
         if row == 1 and column not in (3, 9):
-            move = "right" if column < (3 if column < 6 else 9) else "left"
+            way_down = 3 if column < 6 else 9
+            move = "right" if column < way_down else "left"
+        elif row == 5 and column != GOAL[1]:
+            move = "right" if column < GOAL[1] else "left"
         else:
-            move = "down" if row != 5 or column == GOAL[1] else "right" if column < GOAL[1] else "left"
+            move = "down"
         return list(MOVES).index(move)
 
     def _neighbour(self, move: str) -> Cell:
-        return self._position[0] + MOVES[move][0], self._position[1] + MOVES[move][1]
+        row, column = self._position
+        down, right = MOVES[move]
+        return row + down, column + right
 
     def _describe(self) -> str:
         walls = [move for move in MOVES if self._neighbour(move) not in _CELLS]
-        goal, (row, column) = f"The goal is at row {GOAL[0]}, column {GOAL[1]}.", self._position
+        goal = f"The goal is at row {GOAL[0]}, column {GOAL[1]}."
+        row, column = self._position
         places = f"{goal} You are at row {row}, column {column}. " if self._show_position else ""
         return f"{places}Walls: {', '.join(walls)}."

@@ -26,7 +26,8 @@ class PartnerChat:
     """An episode as the partner sees it. The system message has its secret, and the agent is the user."""
 
     def __init__(self, partner: Partner, briefing: str) -> None:
-        self._partner, self._messages = partner, [{"role": "system", "content": briefing}]
+        self._partner = partner
+        self._messages = [{"role": "system", "content": briefing}]
 
     def answer(self, text: str) -> str:
         self._messages.append({"role": "user", "content": text})

@@ -17,7 +17,8 @@ class Stockfish:
 
     def __init__(self) -> None:
         # Debian puts it in /usr/games, which is often not on the path.
-        self.program = shutil.which("stockfish", path=os.pathsep.join([*os.get_exec_path(), "/usr/games"]))
+        search_path = os.pathsep.join([*os.get_exec_path(), "/usr/games"])
+        self.program = shutil.which("stockfish", path=search_path)
         self._engine: Any = None
 
     def require(self, advice: str = "") -> None:
@@ -32,11 +33,14 @@ class Stockfish:
         """Picks one of the four best moves at depth 1, like the lowest skill level, whose noise cannot be seeded."""
         lines = self._started().analyse(board, self._limit(depth=1), multipv=4, game=object())
         scores = [line["score"].relative.score(mate_score=100_000) for line in lines]
-        return lines[int(np.argmax(scores + _NOISE * rng.random(len(lines))))]["pv"][0]
+        noise = _NOISE * rng.random(len(lines))
+        best = int(np.argmax(scores + noise))
+        return lines[best]["pv"][0]
 
     def close(self) -> None:
         if self._engine:
-            self._engine, engine = None, self._engine
+            engine = self._engine
+            self._engine = None
             engine.close()
 
     def _limit(self, **limits: int) -> Any:

@@ -30,7 +30,9 @@ _FURNITURE = {
 _FOOD = ("fresh food", "fruit", "stale food")
 
 Place = tuple[str, str]  # a room, and its floor or its furniture
-_CARRIED, _EATEN, _FRIDGE = ("", "hands"), ("", "eaten"), ("kitchen", "fridge")
+_CARRIED = ("", "hands")
+_EATEN = ("", "eaten")
+_FRIDGE = ("kitchen", "fridge")
 _FIRST_PLACES = {
     "bowl": ("bedroom", "table"),
     "coffee cup": ("dining room", "table"),
@@ -50,31 +52,39 @@ class TextNav(gymnasium.Env[str, str]):
     """
 
     def __init__(self, partial: bool = False) -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
+        self.observation_space = text_space()
+        self.action_space = text_space()
         self._partial = partial
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
         self._room = pick(list(_EXITS), seed, self.np_random)
-        self._places, self._closed = dict(_FIRST_PLACES), {"chest", "fridge"}
+        self._places = dict(_FIRST_PLACES)
+        self._closed = {"chest", "fridge"}
         return f"{_TASK}\n\n{self.observation(self._view())}", self._info()
 
     def step(self, action: str) -> Step:
         commands = self._commands()
         require_offered(action, commands)
-        observation, info = self.observation(commands[action]()), self._info()
-        return observation, float(info["won"]), info["won"] or self._places["stale food"] == _EATEN, False, info
+        event = commands[action]()
+        observation = self.observation(event)
+        info = self._info()
+        ended = info["won"] or self._places["stale food"] == _EATEN
+        return observation, float(info["won"]), ended, False, info
 
     def scripted_action(self) -> str:
         """Returns the next command of a shortest solution."""
-        place, commands = self._places["stale food"], self._commands()
+        place = self._places["stale food"]
         goal = "kitchen" if place in (_CARRIED, _FRIDGE) else place[0]
         if self._room != goal:
             return f"go {_first_direction(self._room, goal)}"
         if place == _FRIDGE:
             return "close fridge"
         wanted = "insert stale food" if place == _CARRIED else "take stale food"
-        return next((each for each in commands if each.startswith(wanted)), f"open {_FURNITURE.get(goal)}")
+        for command in self._commands():
+            if command.startswith(wanted):
+                return command
+        return f"open {_FURNITURE.get(goal)}"
 
     def _info(self) -> Info:
         won = self._places["stale food"] == _FRIDGE and "fridge" in self._closed
@@ -82,12 +92,14 @@ class TextNav(gymnasium.Env[str, str]):
 
     def _commands(self) -> dict[str, Callable[[], str]]:
         """Maps each available command to a function that carries it out and returns the text that the player sees."""
-        room, furniture = self._room, _FURNITURE.get(self._room, "")
+        room = self._room
+        furniture = _FURNITURE.get(room, "")
         commands: dict[str, Callable[[], str]] = {
             f"go {direction}": functools.partial(self._go, beyond) for direction, beyond in _EXITS[room].items()
         }
         if furniture in ("chest", "fridge"):
-            commands[f"{'open' if furniture in self._closed else 'close'} {furniture}"] = self._swing_door
+            verb = "open" if furniture in self._closed else "close"
+            commands[f"{verb} {furniture}"] = self._swing_door
         moves = [(f"take {thing}", thing, _CARRIED) for thing in self._things_at((room, "floor"))]
         moves += [(f"drop {thing}", thing, (room, "floor")) for thing in self._things_at(_CARRIED)]
         moves += [(f"eat {thing}", thing, _EATEN) for thing in self._things_at(_CARRIED) if thing in _FOOD]
@@ -96,7 +108,9 @@ class TextNav(gymnasium.Env[str, str]):
             wording = "put {} on table" if furniture == "table" else f"insert {{}} into {furniture}"
             moves += [(f"take {thing} from {furniture}", thing, _CARRIED) for thing in self._things_at(spot)]
             moves += [(wording.format(thing), thing, spot) for thing in self._things_at(_CARRIED)]
-        return commands | {move[0]: functools.partial(self._move, *move) for move in moves}
+        for command, thing, place in moves:
+            commands[command] = functools.partial(self._move, command, thing, place)
+        return commands
 
     def _go(self, room: str) -> str:
         self._room = room
@@ -104,33 +118,40 @@ class TextNav(gymnasium.Env[str, str]):
 
     def _swing_door(self) -> str:
         furniture = _FURNITURE[self._room]
-        self._closed ^= {furniture}
         if furniture in self._closed:
-            return f"You close the {furniture}."
-        return f"You open the {furniture}. {self._contents()}"
+            self._closed.remove(furniture)
+            return f"You open the {furniture}. {self._contents()}"
+        self._closed.add(furniture)
+        return f"You close the {furniture}."
 
     def _move(self, command: str, thing: str, place: Place) -> str:
         self._places[thing] = place
         return f"You {command}."
 
     def _view(self) -> str:
-        furniture, floor = _FURNITURE.get(self._room), self._things_at((self._room, "floor"))
+        furniture = _FURNITURE.get(self._room)
+        floor = self._things_at((self._room, "floor"))
         sentences = []
         if furniture in self._closed:
             sentences.append(f"There is a closed {furniture}.")
         elif furniture:
-            sentences += [f"There is {'a' if furniture == 'table' else 'an open'} {furniture}.", self._contents()]
+            article = "a" if furniture == "table" else "an open"
+            sentences.append(f"There is {article} {furniture}.")
+            sentences.append(self._contents())
         if floor:
             sentences.append(f"On the floor: {', '.join(floor)}.")
-        return " ".join([*sentences, f"Exits: {', '.join(_EXITS[self._room])}."])
+        sentences.append(f"Exits: {', '.join(_EXITS[self._room])}.")
+        return " ".join(sentences)
 
     def _contents(self) -> str:
-        return f"It holds {', '.join(self._things_at((self._room, _FURNITURE[self._room]))) or 'nothing'}."
+        things = self._things_at((self._room, _FURNITURE[self._room]))
+        return f"It holds {', '.join(things) or 'nothing'}."
 
     def observation(self, event: str) -> str:
         if self._partial:
             return event
-        return f"{event} You are in the {self._room}. You carry {', '.join(self._things_at(_CARRIED)) or 'nothing'}."
+        carried = ", ".join(self._things_at(_CARRIED)) or "nothing"
+        return f"{event} You are in the {self._room}. You carry {carried}."
 
     def _things_at(self, place: Place) -> list[str]:
         return [thing for thing, where in self._places.items() if where == place]
@@ -139,7 +160,8 @@ class TextNav(gymnasium.Env[str, str]):
 def _first_direction(start: str, goal: str) -> str:
     """Searches breadth first."""
     routes = [(room, direction) for direction, room in _EXITS[start].items()]
-    while routes[0][0] != goal:
+    while True:
         room, direction = routes.pop(0)
+        if room == goal:
+            return direction
         routes += [(beyond, direction) for beyond in _EXITS[room].values()]
-    return routes[0][1]

@@ -32,12 +32,14 @@ class TextArena(gymnasium.Env[str, str]):
     """
 
     def __init__(self, game: str = "GuessTheNumber-v0", **settings: Any) -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
+        self.observation_space = text_space()
+        self.action_space = text_space()
         self._package = import_extra("textarena", "textarena")
         self._name = game
         _require_playable(self._package, game)
         with self._own_randomness(0):
-            self._game = self._core = self._package.make(game, **settings)
+            self._game = self._package.make(game, **settings)
+        self._core = self._game
         while isinstance(self._core, self._package.Wrapper):  # its wrappers would repeat the whole history
             self._core = self._core.env
 
@@ -63,7 +65,8 @@ class TextArena(gymnasium.Env[str, str]):
             if not has_ended:
                 return news, 0.0, False, False, {}
             rewards, details = self._game.close()
-        last_words, is_invalid = details[0].get("reason") or "", details[0]["invalid_move"]
+        last_words = details[0].get("reason") or ""
+        is_invalid = details[0]["invalid_move"]
         return f"{news}\n{last_words}".strip(), float(rewards[0]), True, False, {"invalid_move": is_invalid}
 
     def _news(self) -> str:
@@ -75,7 +78,9 @@ class TextArena(gymnasium.Env[str, str]):
     @contextlib.contextmanager
     def _own_randomness(self, seed: int | None = None) -> Iterator[None]:
         """Its games draw on the global generators, which all lanes and the user's program share."""
-        seed, outer_state = int(self.np_random.integers(2**31)) if seed is None else seed, np.random.get_state()
+        if seed is None:
+            seed = int(self.np_random.integers(2**31))
+        outer_state = np.random.get_state()
         np.random.seed(seed % 2**32)
         try:
             with seeded(seed):

@@ -35,9 +35,11 @@ class TextWorld(gymnasium.Env[str, str]):
         split: Split = "train",
         num_games: int | None = None,
     ) -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
+        self.observation_space = text_space()
+        self.action_space = text_space()
         self._textworld = import_extra("textworld", "textworld")
-        split, num_games = checked("split", Split, split), checked("num_games", PositiveCount | None, num_games)
+        split = checked("split", Split, split)
+        num_games = checked("num_games", PositiveCount | None, num_games)
         self._games: Sequence[Path]
         if games is not None and challenge is None and settings is None:
             self._games = find_games(Path(games).expanduser(), split)[:num_games]
@@ -55,8 +57,10 @@ class TextWorld(gymnasium.Env[str, str]):
         else:
             self._game.load(path)
         self._game.seed(int(self.np_random.integers(1, 2**30)))
-        state, self._score = self._game.reset(), 0
-        return _cleaned(_END_OF_LOGO.sub("", state.feedback, count=1)), _info(state)
+        state = self._game.reset()
+        self._score = 0
+        opening = _END_OF_LOGO.sub("", state.feedback, count=1)
+        return _cleaned(opening), _info(state)
 
     def step(self, action: str) -> Step:
         before = self._score

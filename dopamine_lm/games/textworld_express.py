@@ -23,12 +23,15 @@ class TextWorldExpress(gymnasium.Env[str, str]):
     """
 
     def __init__(self, game: str = "twc", params: str = "", split: Split = "train", num_games: int = 1000) -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
+        self.observation_space = text_space()
+        self.action_space = text_space()
         self._split = checked("split", Split, split)
         self._engine = _java().jvm.textworldexpress.runtime.PythonInterface()
         refusal = self._engine.load(checked("game", str, game), checked("params", str, params))
-        seeds = list(getattr(self._engine, f"getSeeds{split.title()}")().subList(0, 1))
-        self._seeds = range(seeds[0], seeds[0] + checked("num_games", PositiveCount, num_games))
+        split_seeds = getattr(self._engine, f"getSeeds{split.title()}")()
+        seeds = list(split_seeds.subList(0, 1))
+        count = checked("num_games", PositiveCount, num_games)
+        self._seeds = range(seeds[0], seeds[0] + count)
         if num_games > 1000:
             raise UserError(f"num_games is {num_games}, and a split of TextWorldExpress has 1,000.")
         # The engine rejects a non-numeric parameter only when it generates a game.
@@ -38,13 +41,18 @@ class TextWorldExpress(gymnasium.Env[str, str]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
-        state, self._score = self._new_game(pick(self._seeds, seed, self.np_random)), 0.0
+        game_seed = pick(self._seeds, seed, self.np_random)
+        state = self._new_game(game_seed)
+        self._score = 0.0
         return f"{self._engine.getTaskDescription()}\n\n{state['observation'].strip()}", _info(state)
 
     def step(self, action: str) -> Step:
         state = json.loads(self._engine.stepJSON(action))
-        before, self._score, info = self._score, max(0.0, state["score"]), _info(state)
-        return state["observation"].strip(), self._score - before, info["won"] or state["taskfailure"], False, info
+        before = self._score
+        self._score = max(0.0, state["score"])
+        info = _info(state)
+        ended = info["won"] or state["taskfailure"]
+        return state["observation"].strip(), self._score - before, ended, False, info
 
     def _new_game(self, seed: int) -> dict[str, Any]:
         return dict(json.loads(self._engine.generateNewGameJSON(seed, self._split, False)))

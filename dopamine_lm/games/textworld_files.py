@@ -23,7 +23,9 @@ _MOST_GAMES = 1_000_000
 def find_games(path: Path, split: Split) -> list[Path]:
     if not path.exists():
         raise UserError(f"There is no TextWorld game or folder at {path}.")
-    folders = {child.name.lower(): child for child in path.iterdir() if child.is_dir()} if path.is_dir() else {}
+    folders = {}
+    if path.is_dir():
+        folders = {child.name.lower(): child for child in path.iterdir() if child.is_dir()}
     has_splits = any(name in folders for names in _FOLDER_NAMES.values() for name in names)
     if has_splits or split != "train":
         own = [folders[name] for name in _FOLDER_NAMES[split] if name in folders]
@@ -53,11 +55,14 @@ class GeneratedGames(Sequence[Path]):
             "tw-cooking": {"split": _FOLDER_NAMES[split][-1]},
             "tw-simple": {"test": split == "test"},
         }
-        self._arguments = [challenge, *_as_flags({**held_out.get(challenge, {}), **settings})]
+        options = {**held_out.get(challenge, {}), **settings}
+        self._arguments = [challenge, *_as_flags(options)]
         self._seeds = range(_FIRST_SEEDS[split], _FIRST_SEEDS[split] + count)
-        made_from = json.dumps([import_extra("textworld", "textworld").__version__, *self._arguments])
+        version = import_extra("textworld", "textworld").__version__
+        made_from = json.dumps([version, *self._arguments])
+        digest = hashlib.sha256(made_from.encode()).hexdigest()
         cache = Path(os.environ.get("DOPAMINE_LM_CACHE") or "~/.cache/dopamine_lm").expanduser()
-        self._folder = cache / f"{challenge}-{hashlib.sha256(made_from.encode()).hexdigest()[:12]}"
+        self._folder = cache / f"{challenge}-{digest[:12]}"
         self[0]  # generate one game now, so that bad settings fail early
 
     def __len__(self) -> int:
@@ -77,13 +82,15 @@ class GeneratedGames(Sequence[Path]):
         environment = {**os.environ, "PYTHONHASHSEED": "0"}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, start_new_session=True)
         if result.returncode:
-            reason = (result.stderr.strip().splitlines() or [f"status {result.returncode}"])[-1]
+            lines = result.stderr.strip().splitlines()
+            reason = lines[-1] if lines else f"status {result.returncode}"
             raise UserError(f"TextWorld could not make {' '.join(self._arguments)} with seed {seed}: {reason}")
 
 
 def _tw_make() -> str:
     """Finds the tw-make script through pip's record of it, since it need not be beside Python or on the PATH."""
-    recorded = (str(file.locate()) for file in importlib.metadata.files("textworld") or () if file.name == "tw-make")
+    installed = importlib.metadata.files("textworld") or ()
+    recorded = [str(file.locate()) for file in installed if file.name == "tw-make"]
     for program in (*recorded, shutil.which("tw-make")):
         if program and os.path.isfile(program):
             return program

@@ -24,14 +24,18 @@ class TwentyQuestions(gymnasium.Env[str, str]):
     """
 
     def __init__(self, table: str | os.PathLike[str] = OUR_TABLE) -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
+        self.observation_space = text_space()
+        self.action_space = text_space()
         self._answers = read_answers(table)
         self._objects = list(self._answers)
-        self._offered = [*self._answers[self._objects[0]], *map(_guess, self._objects)]
+        questions = list(self._answers[self._objects[0]])
+        guesses = [_guess(name) for name in self._objects]
+        self._offered = questions + guesses
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
-        self._object, self._turn = pick(self._objects, seed, self.np_random), 0
+        self._object = pick(self._objects, seed, self.np_random)
+        self._turn = 0
         return "I am thinking of something. Ask me questions to find it.", {"valid_actions": list(self._offered)}
 
     def step(self, action: str) -> Step:
@@ -40,7 +44,9 @@ class TwentyQuestions(gymnasium.Env[str, str]):
         won = action == _guess(self._object)
         answer = "Yes." if won or self._answers[self._object].get(action) else "No."
         info = {"valid_actions": list(self._offered), "won": won}
-        return f"{action} {answer}", 0.0 if won else -1.0, won or self._turn == _TURNS, False, info
+        reward = 0.0 if won else -1.0
+        ended = won or self._turn == _TURNS
+        return f"{action} {answer}", reward, ended, False, info
 
 
 def _guess(name: str) -> str:
@@ -48,7 +54,9 @@ def _guess(name: str) -> str:
 
 
 def read_answers(path: str | os.PathLike[str]) -> dict[str, dict[str, bool]]:
-    (_, (_, *questions)), *rows = read_table(Path(path), "table", is_header=lambda names: len(names) > 1)
+    header, *rows = read_table(Path(path), "table", is_header=lambda names: len(names) > 1)
+    _, columns = header
+    questions = columns[1:]
     if not rows or not questions or not all(questions):
         raise UserError(f"{path} needs a question over each column but the first, and a row for each object.")
     table = {}

@@ -12,7 +12,8 @@ from dopamine_lm.errors import UserError, import_extra
 from dopamine_lm.games.common import Start, Step, pick, require_offered
 from dopamine_lm.utils.text_files import read_text
 
-_LETTERS, TRIES = 5, 6
+_LETTERS = 5
+TRIES = 6
 
 
 class Wordle(gymnasium.Env[str, str]):
@@ -23,7 +24,8 @@ class Wordle(gymnasium.Env[str, str]):
     """
 
     def __init__(self, words: str | os.PathLike[str] | None = None) -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
+        self.observation_space = text_space()
+        self.action_space = text_space()
         self._words = _packaged_words() if words is None else _read_words(words)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
@@ -39,7 +41,8 @@ class Wordle(gymnasium.Env[str, str]):
         won = action == self._secret
         info = {"valid_actions": list(self._words), "won": won}
         ended = won or len(self._guesses) == TRIES
-        return f"{action} {feedback(action, self._secret)}", 0.0 if won else -1.0, ended, False, info
+        reward = 0.0 if won else -1.0
+        return f"{action} {feedback(action, self._secret)}", reward, ended, False, info
 
     def scripted_action(self) -> str:
         """Returns a random word that is consistent with all the feedback so far."""
@@ -52,10 +55,15 @@ class Wordle(gymnasium.Env[str, str]):
 
 def feedback(guess: str, secret: str) -> str:
     """Shows a letter in upper case if it is in place, in lower case if it is elsewhere in the word, and else as -."""
-    return "".join(
-        mine.upper() if mine == true else mine if mine in secret else "-"
-        for mine, true in zip(guess, secret, strict=True)
-    )
+    marks = []
+    for guessed, true in zip(guess, secret, strict=True):
+        if guessed == true:
+            marks.append(guessed.upper())
+        elif guessed in secret:
+            marks.append(guessed)
+        else:
+            marks.append("-")
+    return "".join(marks)
 
 
 @functools.cache
@@ -68,7 +76,8 @@ def _packaged_words() -> tuple[str, ...]:
 def _read_words(path: str | os.PathLike[str]) -> tuple[str, ...]:
     words = set()
     for number, line in enumerate(read_text(path, "word list").splitlines(), start=1):
-        if word := unicodedata.normalize("NFC", line.strip().lower()):
+        word = unicodedata.normalize("NFC", line.strip().lower())
+        if word:
             if len(word) != _LETTERS or not word.isalpha():
                 raise UserError(f"{path}, line {number}: {line[:40]!r} is not one word of five letters.")
             if any(letter.upper() == letter or len(letter.upper()) > 1 for letter in word):

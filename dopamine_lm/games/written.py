@@ -21,7 +21,8 @@ class WrittenMaze(gymnasium.Env[str, str]):
     """Text that is no move costs 4, and leaves you in place."""
 
     def __init__(self, show_position: bool = True) -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
+        self.observation_space = text_space()
+        self.action_space = text_space()
         self._maze = Maze(show_position)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
@@ -48,7 +49,8 @@ class WrittenTextNav(gymnasium.Env[str, str]):
     """A command that is not possible uses up a turn."""
 
     def __init__(self, partial: bool = False) -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
+        self.observation_space = text_space()
+        self.action_space = text_space()
         self._house = TextNav(partial)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
@@ -76,20 +78,26 @@ class WrittenWordle(gymnasium.Env[str, str]):
     """Text that is no listed word costs 1 and a try, like a miss, and gets no feedback."""
 
     def __init__(self, words: str | os.PathLike[str] | None = None) -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
+        self.observation_space = text_space()
+        self.action_space = text_space()
         self._game = Wordle(words)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=None if seed is None else seed + 1)  # the game's own stream would draw its secret again
-        self._words, self._tries = self._game.reset(seed=seed)[1]["valid_actions"], 0
+        _, info = self._game.reset(seed=seed)
+        self._words = info["valid_actions"]
+        self._tries = 0
         return "Wordle. Write a word of five letters.", {}
 
     def step(self, action: str) -> Step:
         self._tries += 1
-        if (word := "".join(words(action))) not in self._words:  # LMRL-Gym's data has spaces between the letters
-            return "That is not in the word list.", -1.0, self._tries == TRIES, False, {"won": False}
+        is_last_try = self._tries == TRIES
+        word = "".join(words(action))  # LMRL-Gym's data has spaces between the letters
+        if word not in self._words:
+            return "That is not in the word list.", -1.0, is_last_try, False, {"won": False}
         observation, reward, _, _, info = self._game.step(word)
-        return observation, reward, info["won"] or self._tries == TRIES, False, {"won": info["won"]}
+        won = info["won"]
+        return observation, reward, won or is_last_try, False, {"won": won}
 
     def scripted_action(self) -> str:
         return self._game.scripted_action()
@@ -100,6 +108,14 @@ class WrittenWordle(gymnasium.Env[str, str]):
 
 def _means(text: str, command: str) -> bool:
     """Whether a text gives the command. It may leave out the furniture, but not name another piece."""
-    said, wanted = ([_VERBS.get(word, word) for word in words(each)] for each in (text, command))
-    essential = [[word for word in each if word not in _OPTIONAL_WORDS] for each in (said, wanted)]
-    return essential[0] == essential[1] and _FURNITURE.intersection(said) <= set(wanted)
+    said = _in_our_verbs(text)
+    wanted = _in_our_verbs(command)
+    return _essential(said) == _essential(wanted) and _FURNITURE.intersection(said) <= set(wanted)
+
+
+def _in_our_verbs(text: str) -> list[str]:
+    return [_VERBS.get(word, word) for word in words(text)]
+
+
+def _essential(said: list[str]) -> list[str]:
+    return [word for word in said if word not in _OPTIONAL_WORDS]

@@ -23,9 +23,12 @@ class WrittenChess(gymnasium.Env[str, str]):
     """
 
     def __init__(self, endgame: bool = False, pieces: Pieces | None = None, opponent: Opponent = "stockfish") -> None:
-        self.observation_space, self.action_space = text_space(), text_space()
-        self._chess, self._stockfish = import_extra("chess", "chess"), Stockfish()
-        self._endgame, self._pieces = checked("endgame", bool, endgame), checked("pieces", Pieces | None, pieces)
+        self.observation_space = text_space()
+        self.action_space = text_space()
+        self._chess = import_extra("chess", "chess")
+        self._stockfish = Stockfish()
+        self._endgame = checked("endgame", bool, endgame)
+        self._pieces = checked("pieces", Pieces | None, pieces)
         if pieces and not endgame:
             raise UserError("pieces is for dopamine_lm/WrittenChessEndgame-v0. A whole game has all of them.")
         self._against_stockfish = checked("opponent", Opponent, opponent) == "stockfish"
@@ -39,19 +42,28 @@ class WrittenChess(gymnasium.Env[str, str]):
 
     def step(self, action: str) -> Step:
         board = self._board
-        if not (move := self._legal_move(action)):
+        move = self._legal_move(action)
+        if not move:
             return board.fen(), -1.0, False, False, {"won": False}
         board.push(move)
         won = board.is_checkmate()
         if not is_over(board):
             board.push(self._reply())
-        return board.fen(), 1.0 if won else -1.0 if board.is_checkmate() else 0.0, is_over(board), False, {"won": won}
+        if won:
+            reward = 1.0
+        elif board.is_checkmate():
+            reward = -1.0
+        else:
+            reward = 0.0
+        return board.fen(), reward, is_over(board), False, {"won": won}
 
     def scripted_action(self) -> str:
-        return str(self._board.san(self._stockfish.best_move(self._board)))
+        move = self._stockfish.best_move(self._board)
+        return str(self._board.san(move))
 
     def random_action(self) -> str:
-        return str(self._board.san(random_move(self._board, self.np_random)))
+        move = random_move(self._board, self.np_random)
+        return str(self._board.san(move))
 
     def close(self) -> None:
         self._stockfish.close()

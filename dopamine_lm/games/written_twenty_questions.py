@@ -27,7 +27,11 @@ _SAME_AS = {
     **dict.fromkeys(words("wear clothing clothes wearable"), "worn"),
     **dict.fromkeys(words("house household indoors"), "home"),
     **dict.fromkeys(words("instrument musical music"), "musical instrument"),
-    **{"creature": "animal", "human": "person", "predator": "hunt", "aquatic": "water", "transportation": "vehicle"},
+    "creature": "animal",
+    "human": "person",
+    "predator": "hunt",
+    "aquatic": "water",
+    "transportation": "vehicle",
 }
 
 
@@ -36,6 +40,8 @@ def written_twenty_questions(table: str | os.PathLike[str] = OUR_TABLE, partner:
 
 
 class Objects:
+    """The subject of Twenty Questions."""
+
     opening = "I am thinking of something. Ask me yes or no questions to find it."
 
     def __init__(self, table: str | os.PathLike[str]) -> None:
@@ -50,14 +56,18 @@ class Objects:
     def answer(self, secret: str, question: str) -> str:
         if column := self._column(question):
             return "Yes." if self._answers[secret][column] else "No."
-        return "No." if any(self.is_guess(question, each) for each in self.secrets) else "I do not know."
+        is_wrong_guess = any(self.is_guess(question, each) for each in self.secrets)
+        return "No." if is_wrong_guess else "I do not know."
 
     def guess(self, secret: str) -> str:
         return f"Is it the {secret}?"
 
     def is_guess(self, text: str, secret: str) -> bool:
         """It must name nothing else, so "Is it bigger than a cat?" is no guess."""
-        return text == self.guess(secret) or (bool(_topic(secret)) and _topic(text) == _topic(secret))
+        if text == self.guess(secret):
+            return True
+        topic = _topic(secret)
+        return bool(topic) and _topic(text) == topic
 
     def _find_column(self, question: str) -> str | None:
         """Finds the table's question that has every word asked, and of which an alternative is asked whole."""
@@ -66,12 +76,16 @@ class Objects:
         asked = _topic(question, translate=True)
         for column in self.questions:
             alternatives = [_topic(each, translate=True) for each in column.split(" or ")]
-            if asked <= frozenset.union(*alternatives) and any(each and each <= asked for each in alternatives):
+            has_every_word = asked <= frozenset.union(*alternatives)
+            if has_every_word and any(each <= asked for each in alternatives if each):
                 return column
         return None
 
 
 @functools.lru_cache(maxsize=512)
 def _topic(text: str, translate: bool = False) -> frozenset[str]:
-    meant = words(" ".join(_SAME_AS.get(word, word) for word in words(text))) if translate else words(text)
+    meant = words(text)
+    if translate:
+        translated = " ".join(_SAME_AS.get(word, word) for word in meant)
+        meant = words(translated)
     return frozenset(word.removesuffix("s") for word in meant if word not in _FILLER)
