@@ -64,8 +64,13 @@ _GPT2 = {
     "final_norm": "ln_f",
 }
 DECODERS = {
-    **dict.fromkeys(("llama", "mistral", "qwen2"), _LLAMA),
-    **{"qwen3": _QWEN3, "gemma3_text": _GEMMA3, "bloom": _BLOOM, "gpt2": _GPT2},
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _QWEN3,
+    "gemma3_text": _GEMMA3,
+    "bloom": _BLOOM,
+    "gpt2": _GPT2,
 }
 _OUTSIDE_BLOCKS = ("embeddings", "positions", "embedding_norm", "final_norm")
 
@@ -99,6 +104,8 @@ class Stored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
+    """All that tells one decoder from another."""
+
     config: Any  # transformers' own, with its defaults filled in
     tensors: Mapping[str, Stored]  # by our name, such as '3/q', '3/q.bias' or 'final_norm'
     attention: tuple[Attention, ...]  # for each block
@@ -121,14 +128,19 @@ class Architecture:
 def read_architecture(name: str, entries: Mapping[str, Any]) -> Architecture:
     import transformers  # it takes seconds, which a run without text should not pay
 
-    assumed = _ASSUMED | ({"layer_types": None} if entries["model_type"] == "mistral" else {})
-    assumed |= {"slow_but_exact": False} if entries.get("pretraining_tp", 1) != 1 else {}
+    assumed: dict[str, Any] = dict(_ASSUMED)
+    if entries["model_type"] == "mistral":
+        assumed["layer_types"] = None
+    if entries.get("pretraining_tp", 1) != 1:
+        assumed["slow_but_exact"] = False
     for key, value in assumed.items():
-        if (found := entries.get(key, value)) != value and (found or value):
+        found = entries.get(key, value)
+        if found != value and (found or value):
             raise UserError(f"{name} has {key} = {found!r} in its config.json, and we can compute only {value!r}.")
     try:
         with quiet_transformers():
-            return _architecture(name, transformers.CONFIG_MAPPING[entries["model_type"]](**entries))
+            config_class = transformers.CONFIG_MAPPING[entries["model_type"]]
+            return _architecture(name, config_class(**entries))
     except UserError:
         raise
     except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
@@ -136,7 +148,9 @@ def read_architecture(name: str, entries: Mapping[str, Any]) -> Architecture:
 
 
 def _architecture(name: str, config: Any) -> Architecture:
-    family, heads, blocks = config.model_type, config.num_attention_heads, config.num_hidden_layers
+    family = config.model_type
+    heads = config.num_attention_heads
+    blocks = config.num_hidden_layers
     if not 0 < blocks <= 4096:
         raise ValueError(f"{blocks} blocks")
     own: dict[str, Any]
@@ -149,18 +163,23 @@ def _architecture(name: str, config: Any) -> Architecture:
         own = {"attention": attention, "epsilon": config.rms_norm_eps}
     own["attention_scale"] = head_width**-0.5
     if family == "bloom":
-        own |= {"activation": "gelu_new", "interleaves": True, "alibi_slopes": _alibi_slopes(heads)}
+        own["activation"] = "gelu_new"
+        own["interleaves"] = True
+        own["alibi_slopes"] = _alibi_slopes(heads)
     elif family == "gemma3_text":
-        own |= {"activation": config.hidden_activation, "attention_scale": config.query_pre_attn_scalar**-0.5}
-        own |= {"embedding_scale": config.hidden_size**0.5, "norm_offset": 1.0}
-        own |= {"logit_cap": config.final_logit_softcapping}
+        own["activation"] = config.hidden_activation
+        own["attention_scale"] = config.query_pre_attn_scalar**-0.5
+        own["embedding_scale"] = config.hidden_size**0.5
+        own["norm_offset"] = 1.0
+        own["logit_cap"] = config.final_logit_softcapping
     else:
         own["activation"] = config.activation_function if family == "gpt2" else config.hidden_act
     if own["activation"] not in ACTIVATIONS:
         raise UserError(f"{name} has the activation {own['activation']!r}, and we have only {', '.join(ACTIVATIONS)}.")
     tensors = _tensors(config, head_width)
-    if faulty := [each for each in tensors.values() if not all(type(size) is int and size > 0 for size in each.shape)]:
-        raise UserError(f"The config.json of {name} is not valid: it gives {faulty[0].name} no shape of whole numbers.")
+    for each in tensors.values():
+        if not all(type(size) is int and size > 0 for size in each.shape):
+            raise UserError(f"The config.json of {name} is not valid: it gives {each.name} no shape of whole numbers.")
     return Architecture(config, tensors, heads=heads, head_width=head_width, **own)
 
 
@@ -173,8 +192,11 @@ def _attention(name: str, config: Any, block: int, head_width: int) -> Attention
     is_local = config.model_type == "gemma3_text" and kind == "sliding_attention"
     rope = {"rope_theta": config.rope_local_base_freq if is_local else config.rope_theta}
     newer = getattr(config, "rope_parameters", None) or {}
-    rope |= newer.get(kind, newer) | ({} if is_local else getattr(config, "rope_scaling", None) or {})
-    return Attention(config.sliding_window if kind == "sliding_attention" else None, _rope(name, rope, head_width))
+    parameters = newer.get(kind, newer)
+    scaling = None if is_local else getattr(config, "rope_scaling", None)
+    rope |= parameters | (scaling or {})
+    window = config.sliding_window if kind == "sliding_attention" else None
+    return Attention(window, _rope(name, rope, head_width))
 
 
 def _rope(name: str, rope: Mapping[str, Any], head_width: int) -> tuple[float, ...]:
@@ -199,29 +221,61 @@ def _alibi_slopes(heads: int) -> tuple[float, ...]:
 
 
 def _tensors(config: Any, head_width: int) -> dict[str, Stored]:
-    family, width, names = config.model_type, config.hidden_size, DECODERS[config.model_type]
-    if family in ("bloom", "gpt2"):
-        queries, keys, hidden = width, width, getattr(config, "n_inner", None) or 4 * width
-        biased = set(names) - {"embeddings", "positions"}
-    else:
-        queries, keys = config.num_attention_heads * head_width, config.num_key_value_heads * head_width
-        hidden, biased = config.intermediate_size, set("qkv" if family == "qwen2" else "")
-        biased |= set("qkvo") if family not in ("mistral", "qwen2") and config.attention_bias else set()
-        biased |= {"gate", "up", "down"} if family == "llama" and config.mlp_bias else set()
-    shapes = {
-        "embeddings": (config.vocab_size, width),
-        "positions": (getattr(config, "n_positions", 0), width),
-        **{"q": (width, queries), "k": (width, keys), "v": (width, keys), "qkv": (width, 3 * width)},
-        **{"o": (queries, width), "gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)},
-        **{"q_norm": (head_width,), "k_norm": (head_width,)},
-    }
-    tensors = {} if config.tie_word_embeddings else {"output": Stored("lm_head.weight", shapes["embeddings"])}
+    names = DECODERS[config.model_type]
+    shapes = _shapes(config, head_width)
+    biased = _biased_layers(config)
+    tensors = {}
+    if not config.tie_word_embeddings:
+        tensors["output"] = Stored("lm_head.weight", shapes["embeddings"])
     in_blocks = [(f"{block}/", f"{names['blocks']}.{block}.") for block in range(config.num_hidden_layers)]
     for layer in sorted(names.keys() - {"blocks"}):
-        shape, is_transposed = shapes.get(layer, (width,)), layer in LINEAR_LAYERS and family != "gpt2"
-        for ours, theirs in [("", "")] if layer in _OUTSIDE_BLOCKS else in_blocks:
-            stored_shape = shape[::-1] if is_transposed else shape
+        shape = shapes.get(layer, (config.hidden_size,))
+        is_transposed = layer in LINEAR_LAYERS and config.model_type != "gpt2"
+        stored_shape = shape[::-1] if is_transposed else shape
+        prefixes = [("", "")] if layer in _OUTSIDE_BLOCKS else in_blocks
+        for ours, theirs in prefixes:
             tensors[ours + layer] = Stored(f"{theirs}{names[layer]}.weight", stored_shape, is_transposed)
             if layer in biased:
                 tensors[f"{ours}{layer}.bias"] = Stored(f"{theirs}{names[layer]}.bias", shape[-1:])
     return tensors
+
+
+def _shapes(config: Any, head_width: int) -> dict[str, tuple[int, ...]]:
+    """Returns the layers' shapes as we use them. A norm over the model's whole width is left out."""
+    width = config.hidden_size
+    if config.model_type in ("bloom", "gpt2"):
+        queries = width
+        keys = width
+        hidden = getattr(config, "n_inner", None) or 4 * width
+    else:
+        queries = config.num_attention_heads * head_width
+        keys = config.num_key_value_heads * head_width
+        hidden = config.intermediate_size
+    return {
+        "embeddings": (config.vocab_size, width),
+        "positions": (getattr(config, "n_positions", 0), width),
+        "q": (width, queries),
+        "k": (width, keys),
+        "v": (width, keys),
+        "qkv": (width, 3 * width),
+        "o": (queries, width),
+        "gate": (width, hidden),
+        "up": (width, hidden),
+        "down": (hidden, width),
+        "q_norm": (head_width,),
+        "k_norm": (head_width,),
+    }
+
+
+def _biased_layers(config: Any) -> set[str]:
+    family = config.model_type
+    if family in ("bloom", "gpt2"):
+        return set(DECODERS[family]) - {"embeddings", "positions"}
+    if family == "qwen2":
+        return {"q", "k", "v"}
+    biased = set()
+    if family != "mistral" and config.attention_bias:
+        biased |= {"q", "k", "v", "o"}
+    if family == "llama" and config.mlp_bias:
+        biased |= {"gate", "up", "down"}
+    return biased

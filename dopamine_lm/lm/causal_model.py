@@ -26,25 +26,34 @@ class Cache(NamedTuple):
     layers: list[tuple[tf.Tensor, tf.Tensor]]  # each block's keys and values, [B, key heads, S, D]
 
     def with_room(self, tokens: int | tf.Tensor) -> "Cache":
-        layers = tf.nest.map_structure(lambda each: tf.pad(each, [[0, 0], [0, 0], [tokens, 0], [0, 0]]), self.layers)
-        return Cache(tf.pad(self.positions, [[0, 0], [tokens, 0]], constant_values=PADDING), layers)
+        paddings = [[0, 0], [0, 0], [tokens, 0], [0, 0]]
+        layers = tf.nest.map_structure(lambda each: tf.pad(each, paddings), self.layers)
+        positions = tf.pad(self.positions, [[0, 0], [tokens, 0]], constant_values=PADDING)
+        return Cache(positions, layers)
 
     @classmethod
     def concatenated(cls, parts: Sequence["Cache"]) -> "Cache":
         layers = tf.nest.map_structure(lambda *each: tf.concat(each, axis=2), *(part.layers for part in parts))
-        return cls(tf.concat([part.positions for part in parts], axis=1), layers)
+        positions = tf.concat([part.positions for part in parts], axis=1)
+        return cls(positions, layers)
 
     def written(self, new: "Cache", after: tf.Tensor) -> "Cache":
         """Puts one token in the first empty slot, in place. `after` is the result of the pass that read the cache."""
         slot = tf.argmax(self.positions[0] == PADDING, output_type=tf.int32)
         # XLA copies the cache unless the write depends on the reads. This adds 0, or the run stops for NaN anyway.
-        slot += tf.cast(tf.math.is_nan(tf.reshape(after, [-1])[0]), tf.int32)
+        one_result = tf.reshape(after, [-1])[0]
+        slot += tf.cast(tf.math.is_nan(one_result), tf.int32)
         layers = self.layers
         if layers:
-            batch, heads = tf.shape(layers[0][0])[0], layers[0][0].shape[1]
-            places = tf.stack(tf.meshgrid(tf.range(batch), tf.range(heads), slot[None], indexing="ij"), axis=-1)
+            keys, _ = layers[0]
+            batch = tf.shape(keys)[0]
+            heads = keys.shape[1]
+            grid = tf.meshgrid(tf.range(batch), tf.range(heads), slot[None], indexing="ij")
+            places = tf.stack(grid, axis=-1)
             layers = tf.nest.map_structure(lambda a, b: tf.tensor_scatter_nd_update(a, places, b), layers, new.layers)
-        return Cache(tf.where(tf.range(tf.shape(self.positions)[1]) == slot, new.positions, self.positions), layers)
+        slots = tf.range(tf.shape(self.positions)[1])
+        positions = tf.where(slots == slot, new.positions, self.positions)
+        return Cache(positions, layers)
 
     def next_positions(self) -> tf.Tensor:
         return tf.reduce_max(self.positions, axis=1, keepdims=True) + 1
@@ -53,12 +62,17 @@ class Cache(NamedTuple):
 def positions_of(tokens: tf.Tensor) -> tf.Tensor:
     """Numbers [B, N] tokens from 0. Padding, on either side, takes no position."""
     is_token = tokens != PADDING
-    return tf.where(is_token, tf.cumsum(tf.cast(is_token, tf.int32), axis=1, exclusive=True), PADDING)
+    tokens_before = tf.cumsum(tf.cast(is_token, tf.int32), axis=1, exclusive=True)
+    return tf.where(is_token, tokens_before, PADDING)
 
 
 class CausalModel:
+    """A decoder's arithmetic, on weights that it is given."""
+
     def __init__(self, architecture: Architecture, weights: Weights, dtype: str) -> None:
-        self.architecture, self.weights, self._dtype = architecture, weights, dtype
+        self.architecture = architecture
+        self.weights = weights
+        self._dtype = dtype
         self.key_heads = weights["0/k"].shape[1] // architecture.head_width if "0/k" in weights else architecture.heads
         self.cache_bytes_per_token = 2 * 4 * len(architecture.attention) * self.key_heads * architecture.head_width
         # All blocks share one compiled function. XLA would take many times as long over the whole model.
@@ -85,19 +99,23 @@ class CausalModel:
 
         With [B, T] `places`, only those states are returned, which spares the last block most of its work.
         """
-        blocks = range(len(self.architecture.attention)) if blocks is None else blocks
+        if blocks is None:
+            blocks = range(len(self.architecture.attention))
         keys = positions if cache is None else tf.concat([cache.positions, positions], axis=1)
         geometry = functools.cache(functools.partial(self._geometry, positions, keys))
-        weights, layers = {**self.weights, **(adapters or {})}, []
+        weights = {**self.weights, **(adapters or {})}
+        run_block = self._compiled_block if compiled else self._block
+        layers = []
         for index, block in enumerate(blocks):
             own = {
                 name.removeprefix(f"{block}/"): tf.convert_to_tensor(weight)
                 for name, weight in weights.items()
                 if name.startswith(f"{block}/")
             }
-            inputs = (own, states, *geometry(self.architecture.attention[block]), cache and cache.layers[index])
+            bias, rotation = geometry(self.architecture.attention[block])
+            past = None if cache is None else cache.layers[index]
             wanted = places if block == blocks[-1] else None
-            states, layer = (self._compiled_block if compiled else self._block)(*inputs, wanted)
+            states, layer = run_block(own, states, bias, rotation, past, wanted)
             layers.append(layer)
         return states, Cache(positions, layers)
 
@@ -106,38 +124,51 @@ class CausalModel:
 
     def logits(self, final_states: tf.Tensor) -> tf.Tensor:
         """Maps [B, W] to [B, vocabulary]."""
-        output = tf.cast(self.weights.get("output", self.weights["embeddings"]), self._dtype)
-        logits = tf.cast(tf.matmul(tf.cast(final_states, self._dtype), output, transpose_b=True), tf.float32)
+        output = self.weights.get("output", self.weights["embeddings"])
+        output = tf.cast(output, self._dtype)
+        states = tf.cast(final_states, self._dtype)
+        logits = tf.cast(tf.matmul(states, output, transpose_b=True), tf.float32)
         cap = self.architecture.logit_cap
         return cap * tf.tanh(logits / cap) if cap else logits
 
     def _geometry(self, queries: tf.Tensor, keys: tf.Tensor, attention: Attention) -> tuple[tf.Tensor, Any]:
         """Returns what is added to the scores, [B, heads or 1, N, S], and the rotary cosines and sines if any."""
         distance = queries[:, None, :, None] - keys[:, None, None, :]
-        is_seen = (keys[:, None, None, :] != PADDING) & (distance >= 0) & (distance < (attention.window or 2**30))
+        window = attention.window or 2**30
+        is_token = keys[:, None, None, :] != PADDING
+        is_seen = is_token & (distance >= 0) & (distance < window)
         bias = tf.where(is_seen, 0.0, -1e30)  # finite, because a row of padding sees nothing
         if slopes := self.architecture.alibi_slopes:
             bias -= np.array(slopes, np.float32)[:, None, None] * tf.cast(distance, tf.float32)
         if not attention.frequencies:
             return bias, None
-        angles = tf.cast(queries, tf.float32)[:, None, :, None] * np.array(attention.frequencies, np.float32)
+        frequencies = np.array(attention.frequencies, np.float32)
+        angles = tf.cast(queries, tf.float32)[:, None, :, None] * frequencies
         return bias, (tf.cos(angles), tf.sin(angles))
 
     def _block(
         self, weights: Weights, states: tf.Tensor, bias: tf.Tensor, rotation: Any, past: Any, places: Any
     ) -> Any:
-        linear, norm = functools.partial(self._linear, weights), functools.partial(self._norm, weights)
-        attended, layer = self._attention(weights, norm("attention_norm", states), bias, rotation, past, places)
+        linear = functools.partial(self._linear, weights)
+        norm = functools.partial(self._norm, weights)
+        activate = ACTIVATIONS[self.architecture.activation]
+
+        normed = norm("attention_norm", states)
+        attended, layer = self._attention(weights, normed, bias, rotation, past, places)
         states = _at(states, places, axis=1) + norm("attention_output_norm", attended)
-        normed, activate = norm("mlp_norm", states), ACTIVATIONS[self.architecture.activation]
+
+        normed = norm("mlp_norm", states)
         hidden = linear("up", normed)
         hidden = activate(linear("gate", normed)) * hidden if "gate" in weights else activate(hidden)
-        return states + norm("mlp_output_norm", linear("down", hidden)), layer
+        output = norm("mlp_output_norm", linear("down", hidden))
+        return states + output, layer
 
     def _attention(
         self, weights: Weights, states: tf.Tensor, bias: tf.Tensor, rotation: Any, past: Any, places: Any
     ) -> Any:
-        sizes, batch, length = self.architecture, tf.shape(states)[0], tf.shape(states)[1]
+        sizes = self.architecture
+        batch = tf.shape(states)[0]
+        length = tf.shape(states)[1]
 
         def heads(projected: tf.Tensor) -> tf.Tensor:
             split = [batch, length, projected.shape[-1] // sizes.head_width, sizes.head_width]
@@ -145,35 +176,47 @@ class CausalModel:
 
         if "qkv" in weights:
             fused = heads(self._linear(weights, "qkv", states))
-            queries, keys, values = [fused[:, i::3] for i in range(3)] if sizes.interleaves else tf.split(fused, 3, 1)
+            if sizes.interleaves:
+                queries = fused[:, 0::3]
+                keys = fused[:, 1::3]
+                values = fused[:, 2::3]
+            else:
+                queries, keys, values = tf.split(fused, 3, axis=1)
         else:
-            queries, keys, values = (heads(self._linear(weights, name, states)) for name in "qkv")
+            queries = heads(self._linear(weights, "q", states))
+            keys = heads(self._linear(weights, "k", states))
+            values = heads(self._linear(weights, "v", states))
         queries = _rotated(self._norm(weights, "q_norm", queries), rotation)
         keys = _rotated(self._norm(weights, "k_norm", keys), rotation)
         # The cache and the new tokens are read apart, because joining them would copy the cache.
         stretches = [(keys, values)] if past is None else [past, (keys, values)]
-        queries, bias = _at(queries, places, axis=2), _at(bias, places, axis=2)
+        queries = _at(queries, places, axis=2)
+        bias = _at(bias, places, axis=2)
         length = tf.shape(queries)[2]
         # The query heads that share a key head are read as more rows of it.
         grouped = [batch, keys.shape[1], sizes.heads // keys.shape[1] * length]
         queries = tf.reshape(queries, [*grouped, sizes.head_width])
         scores = tf.concat([tf.matmul(queries, each, transpose_b=True) for each, _ in stretches], axis=-1)
         scores = tf.reshape(scores, [batch, sizes.heads, length, -1]) * sizes.attention_scale + bias
-        shares, cached = tf.reshape(tf.nn.softmax(scores), [*grouped, -1]), 0 if past is None else tf.shape(past[0])[2]
+        shares = tf.reshape(tf.nn.softmax(scores), [*grouped, -1])
+        cached = 0 if past is None else tf.shape(past[0])[2]
         mixed = tf.matmul(shares[..., cached:], values)
         if past is not None:
             mixed += tf.matmul(shares[..., :cached], past[1])
-        mixed = tf.transpose(tf.reshape(mixed, [batch, sizes.heads, length, sizes.head_width]), [0, 2, 1, 3])
+        mixed = tf.reshape(mixed, [batch, sizes.heads, length, sizes.head_width])
+        mixed = tf.transpose(mixed, [0, 2, 1, 3])
         mixed = tf.reshape(mixed, [batch, length, sizes.heads * sizes.head_width])
         return self._linear(weights, "o", mixed), (keys, values)
 
     def _linear(self, weights: Weights, name: str, inputs: tf.Tensor) -> tf.Tensor:
         rows = tf.reshape(inputs, [-1, inputs.shape[-1]])
-        outputs = tf.cast(tf.cast(rows, self._dtype) @ tf.cast(weights[name], self._dtype), tf.float32)
+        product = tf.cast(rows, self._dtype) @ tf.cast(weights[name], self._dtype)
+        outputs = tf.cast(product, tf.float32)
         if f"{name}.bias" in weights:
             outputs += weights[f"{name}.bias"]
         if f"{name}.a" in weights:
-            outputs += (LORA_SCALE * (rows @ weights[f"{name}.a"])) @ weights[f"{name}.b"]
+            low_rank = LORA_SCALE * (rows @ weights[f"{name}.a"])
+            outputs += low_rank @ weights[f"{name}.b"]
         return tf.reshape(outputs, [tf.shape(inputs)[0], tf.shape(inputs)[1], outputs.shape[-1]])
 
     def _norm(self, weights: Weights, name: str, inputs: tf.Tensor) -> tf.Tensor:
@@ -182,13 +225,16 @@ class CausalModel:
             return inputs
         if f"{name}.bias" in weights:
             inputs -= tf.reduce_mean(inputs, axis=-1, keepdims=True)
-        inputs *= tf.math.rsqrt(tf.reduce_mean(tf.square(inputs), axis=-1, keepdims=True) + self.architecture.epsilon)
-        return inputs * (self.architecture.norm_offset + weights[name]) + weights.get(f"{name}.bias", 0.0)
+        mean_square = tf.reduce_mean(tf.square(inputs), axis=-1, keepdims=True)
+        inputs *= tf.math.rsqrt(mean_square + self.architecture.epsilon)
+        gain = self.architecture.norm_offset + weights[name]
+        return inputs * gain + weights.get(f"{name}.bias", 0.0)
 
 
 def _rows(table: tf.Variable, indices: tf.Tensor) -> tf.Tensor:
     # After a gather from the variable itself, TensorFlow would copy it at every read.
-    return tf.cast(tf.gather(tf.convert_to_tensor(table), tf.maximum(indices, 0)), tf.float32)
+    rows = tf.gather(tf.convert_to_tensor(table), tf.maximum(indices, 0))
+    return tf.cast(rows, tf.float32)
 
 
 def _at(tensor: tf.Tensor, places: tf.Tensor | None, axis: int) -> tf.Tensor:
@@ -198,5 +244,6 @@ def _at(tensor: tf.Tensor, places: tf.Tensor | None, axis: int) -> tf.Tensor:
 def _rotated(heads: tf.Tensor, rotation: Any) -> tf.Tensor:
     if rotation is None:
         return heads
-    (cos, sin), (first, second) = rotation, tf.split(heads, 2, axis=-1)
+    cos, sin = rotation
+    first, second = tf.split(heads, 2, axis=-1)
     return tf.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -25,7 +25,9 @@ def chat_tokens(
     """
     if not tokenizer.chat_template:
         raise UserError(f"{name} has no chat template. Give it plain strings, or use a model that was tuned for chat.")
-    spelling = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '$^'})")
+    longest_first = sorted(special, key=len, reverse=True)
+    alternatives = "|".join(map(re.escape, longest_first)) or "$^"
+    spelling = re.compile(f"({alternatives})")
     hidden = _hidden(messages, spelling)
     try:
         text = tokenizer.apply_chat_template(
@@ -33,14 +35,16 @@ def chat_tokens(
         )
     except Exception as error:  # a template is code, and can raise anything
         raise UserError(f"The chat template of {name} refused {str(messages)[:200]}: {error}") from None
-    text, options = text.encode(errors="replace").decode(), {"add_special_tokens": False, "verbose": False}
+    text = text.encode(errors="replace").decode()
+    options = {"add_special_tokens": False, "verbose": False}
     if hidden == messages:
         return list(tokenizer(text, split_special_tokens=False, **options)["input_ids"])
-    first, *pieces = (piece.replace(_BREAK, "") for piece in spelling.split(text))
-    tokens = list(tokenizer(first, split_special_tokens=True, **options)["input_ids"])
+    pieces = [piece.replace(_BREAK, "") for piece in spelling.split(text)]
+    tokens = list(tokenizer(pieces[0], split_special_tokens=True, **options)["input_ids"])
     with _within_a_text(tokenizer):
-        for index, piece in enumerate(pieces):  # special tokens and texts, in turn
-            tokens += tokenizer(piece, split_special_tokens=index % 2 == 1, **options)["input_ids"]
+        for index, piece in enumerate(pieces[1:]):
+            is_text = index % 2 == 1  # special tokens and texts come in turn
+            tokens += tokenizer(piece, split_special_tokens=is_text, **options)["input_ids"]
     return tokens
 
 
@@ -63,4 +67,6 @@ def _hidden(value: Any, spelling: re.Pattern[str]) -> Any:
         return {_hidden(key, spelling): _hidden(item, spelling) for key, item in value.items()}
     if isinstance(value, list):
         return [_hidden(item, spelling) for item in value]
-    return spelling.sub(lambda match: _BREAK.join(match[0]), value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return spelling.sub(lambda match: _BREAK.join(match[0]), value)
+    return value

@@ -30,7 +30,8 @@ def read_messages(name: str, items: Any) -> list[Message]:
             raise UserError(f"{name}[{index}] has fields that differ only in letter case.")
         if not isinstance(message["content"], str):
             raise UserError(f"{name}[{index}] should have a string as its content: {reprlib.repr(message['content'])}.")
-        if (role := str(message["role"]).lower()) not in _ROLES:
+        role = str(message["role"]).lower()
+        if role not in _ROLES:
             raise UserError(f"{name}[{index}] has the role {reprlib.repr(role)}. The roles are {', '.join(_ROLES)}.")
         messages.append(message | {"role": role})
     return messages

@@ -7,9 +7,13 @@ from dopamine_lm.lm.tokenizer import Tokenizer
 
 
 class Endings:
+    """Finds the end of a completion. With `ends_with_line`, a line break is the first stop string."""
+
     def __init__(self, tokenizer: Tokenizer, stop_strings: Sequence[str], ends_with_line: bool = False) -> None:
-        has_line_break = ends_with_line and "\n" in tokenizer.detokenize(tokenizer.plain_tokens("a\na"))
-        self._tokenizer, self._stops = tokenizer, [*["\n"] * has_line_break, *stop_strings]
+        self._tokenizer = tokenizer
+        self._stops = list(stop_strings)
+        if ends_with_line and "\n" in tokenizer.detokenize(tokenizer.plain_tokens("a\na")):
+            self._stops.insert(0, "\n")
         # A completion's text leaves special tokens out, so these would never show in it.
         self._special_stops = [stop for stop in stop_strings if any(each in stop for each in tokenizer.special_tokens)]
         self.has_stop_strings = bool(self._stops)
@@ -24,22 +28,29 @@ class Endings:
         """Returns the first stop string's tokens if the model can write it, or else an end token."""
         tokenizer = self._tokenizer
         tokens = tokenizer.plain_tokens(self._stops[0]) if self._stops else []
-        return tokens if tokens and self.read(tokens)[1] else tokenizer.end_tokens[:1]
+        if tokens and not self.is_cut(tokens):
+            return tokens
+        return tokenizer.end_tokens[:1]
 
     def read(self, tokens: list[int]) -> tuple[str, bool]:
         """Returns the text of a completion so far, and whether its newest token has ended it."""
-        decode, has_ended = self._tokenizer.detokenize, tokens[-1] in self._tokenizer.end_tokens
-        tokens = tokens[:-1] if has_ended else tokens
-        if self._special_stops and (place := _first(self._special_stops, decode(tokens, True))) is not None:
-            while len(decode(tokens, True)) > place:
-                tokens, has_ended = tokens[:-1], True
+        decode = self._tokenizer.detokenize
+        has_ended = tokens[-1] in self._tokenizer.end_tokens
+        if has_ended:
+            tokens = tokens[:-1]
+        if self._special_stops:
+            place = _first(self._special_stops, decode(tokens, with_special=True))
+            while place is not None and len(decode(tokens, with_special=True)) > place:
+                tokens = tokens[:-1]
+                has_ended = True
         text = decode(tokens)
         place = _first(self._stops, text)
         return text[:place], has_ended or place is not None
 
     def is_cut(self, tokens: list[int]) -> bool:
         """Returns whether a completion ran into `Decoding.max_new_tokens` before it ended."""
-        return not self.read(tokens)[1]
+        _, has_ended = self.read(tokens)
+        return not has_ended
 
 
 def _first(stops: Sequence[str], text: str) -> int | None:

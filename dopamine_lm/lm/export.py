@@ -25,7 +25,8 @@ def export_merged(files: ModelFiles, adapters: Mapping[str, np.ndarray], output:
     adapted = {tensors[name].name: name for name in tensors if f"{name}.a" in adapters}
     stored_names = {pytorch_name(key): name for name, (_, key) in stored.places.items()}
     if "output" not in tensors and stored.are_equal(OUTPUT_LAYER, tensors["embeddings"].name):
-        del stored_names[pytorch_name(stored.places[OUTPUT_LAYER][1])]  # the config ties it
+        _, output_key = stored.places[OUTPUT_LAYER]
+        del stored_names[pytorch_name(output_key)]  # the config ties it
 
     def merged(key: str) -> np.ndarray:
         value = tf.cast(stored.read(stored_names[key]), tf.float32)

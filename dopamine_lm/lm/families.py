@@ -11,6 +11,8 @@ from dopamine_lm.lm.architectures import DECODERS
 
 
 class Use(enum.Enum):
+    """What a model is opened for. The value completes a message."""
+
     ENCODE = "encode text"
     GENERATE = "generate text"
     CLASSIFY = "classify text"
@@ -19,6 +21,8 @@ class Use(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Family:
+    """What we need to know of a family that transformers has in TensorFlow."""
+
     model_classes: dict[Use, str]
     layers_key: str  # this field and the next two are keys of config.json
     width_key: str
@@ -89,10 +93,12 @@ def require_honoured(name: str, revision: str, config: Any) -> None:
 
     assumed: dict[str, Any] = {**FAMILIES[config.model_type].assumed, "pruned_heads": {}, "quantization_config": None}
     for key, value in assumed.items():
-        if (found := getattr(config, key, value)) != value and (found or value):
+        found = getattr(config, key, value)
+        if found != value and (found or value):
             refuse_for_new_runs(
                 revision, f"{name} has {key} = {found!r} in its config.json, and we can compute only {value!r}."
             )
     for key in _ACTIVATION_KEYS:
-        if (found := getattr(config, key, "relu")) not in list(ACT2FN):
+        found = getattr(config, key, "relu")
+        if found not in list(ACT2FN):
             raise UserError(f"{name} has {key} = {found!r} in its config.json, and we have only {', '.join(ACT2FN)}.")

@@ -29,6 +29,8 @@ class Update(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
+    """The sizes of a model that decide how much memory a text takes."""
+
     weight_bytes: int
     blocks: int
     width: int
@@ -53,7 +55,8 @@ class Footprint:
 
         def fits(length: int) -> bool:
             scores = (update.blocks + _SCORE_COPIES) * self.heads * length
-            return update.batch_size * length * (update.blocks * _BLOCK_STATES * self.width + scores) <= self._floats()
+            per_token = update.blocks * _BLOCK_STATES * self.width + scores
+            return update.batch_size * length * per_token <= self._floats()
 
         return _longest(fits)
 

@@ -7,8 +7,7 @@ from dopamine_lm.lm.backbone import Backbone
 from dopamine_lm.lm.chats import Prompt, as_text
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.footprint import Update
-from dopamine_lm.lm.lengths import Limit
-from dopamine_lm.lm.truncation import configured_truncation
+from dopamine_lm.lm.truncation import Limit, configured_truncation
 
 
 class LanguageModel:
@@ -61,9 +60,14 @@ class LanguageModel:
 
     def separator(self, prompt: np.ndarray, completion: list[int]) -> str:
         """Returns the space that decoding puts between a prompt and its completion, or nothing if a word runs on."""
-        decode, end, start = self.tokenizer.detokenize, prompt[-4:].tolist(), completion[:4]
-        runs_on = not self.backbone.has_encoder and len(decode(end + start)) <= len(decode(end) + decode(start))
-        return "" if runs_on else " "
+        if self.backbone.has_encoder:
+            return " "
+        decode = self.tokenizer.detokenize
+        end = prompt[-4:].tolist()
+        start = completion[:4]
+        together = decode(end + start)
+        apart = decode(end) + decode(start)
+        return "" if len(together) <= len(apart) else " "
 
     def room_for_prompt(self, limit: Limit, new_tokens: int) -> int:
         """Leaves room for the run's own count of new tokens, or for `new_tokens` if that is more."""
@@ -80,7 +84,8 @@ class LanguageModel:
         """Returns how many logged tokens an update can learn after such a prompt."""
         room = self.limit.tokens - (0 if self.backbone.has_encoder else prompt_length)
         if self._update and self._update.logit_copies and not self.limit.is_set:
-            return min(room, max(self.new_tokens, self.backbone.footprint.longest_completion(self._update)))
+            longest = self.backbone.footprint.longest_completion(self._update)
+            return min(room, max(self.new_tokens, longest))
         return room
 
     def rows_at_once(self, prompt_length: int, batch_size: int) -> int:
@@ -89,6 +94,8 @@ class LanguageModel:
 
     def cut_message(self, prompts: str, limit: Limit | None = None, room: int | None = None) -> str:
         """Says that these prompts were cut to `room` tokens, and why. The defaults are those of training."""
-        fate = f"{prompts} lose their {self.truncation.lost_part}, to fit in {room or self.max_prompt_tokens} tokens"
+        limit = limit or self.limit
+        room = room or self.max_prompt_tokens
+        fate = f"{prompts} lose their {self.truncation.lost_part}, to fit in {room} tokens"
         beside = "" if self.backbone.has_encoder else " beside Decoding.max_new_tokens"
-        return f"{fate}{beside}. {(limit or self.limit).reason}"
+        return f"{fate}{beside}. {limit.reason}"

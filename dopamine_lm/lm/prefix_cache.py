@@ -19,10 +19,13 @@ from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING, bucket, close_bucket
 
 CHUNK_LENGTH = 64
-_MOST_CHUNKS, _MOST_BYTES = 512, 2**30  # the bytes are those of all the model's blocks together
+_MOST_CHUNKS = 512
+_MOST_BYTES = 2**30  # of all the model's blocks together
 
 
 class Chunk(NamedTuple):
+    """What a stretch of blocks made of up to CHUNK_LENGTH tokens."""
+
     states: tf.Tensor  # [1, N, W], padded on the right in a text's last chunk
     cache: Cache  # of these N tokens alone
 
@@ -31,7 +34,10 @@ class CachedBlocks:
     """Without adapters, these are the lowest blocks, which read tokens. With them, they are the top ones."""
 
     def __init__(self, model: CausalModel, blocks: range, adapters: Weights | None, jit_compile: bool) -> None:
-        self._model, self._blocks, self._adapters, self._jit_compile = model, blocks, adapters, jit_compile
+        self._model = model
+        self._blocks = blocks
+        self._adapters = adapters
+        self._jit_compile = jit_compile
         most_chunks = min(_MOST_CHUNKS, _MOST_BYTES // (CHUNK_LENGTH * model.cache_bytes_per_token))
         self._chunks = cachetools.LRUCache[bytes, Chunk](max(1, most_chunks))
         self._traced = functools.cache(self._trace)
@@ -40,10 +46,13 @@ class CachedBlocks:
 
     def run(self, inputs: tf.Tensor, positions: tf.Tensor, cache: Cache | None = None) -> tuple[tf.Tensor, Cache]:
         """Passes a batch through the blocks. The top ones return the model's last hidden states."""
-        model, is_top = self._model, self._adapters is not None
+        model = self._model
+        is_top = self._adapters is not None
         states = inputs if is_top else model.embed(inputs, positions)
         states, cache = model.run(states, positions, cache, self._blocks, self._adapters, self._jit_compile)
-        return model.final_states(states) if is_top else states, cache
+        if is_top:
+            states = model.final_states(states)
+        return states, cache
 
     def read(self, texts: Sequence[np.ndarray], below: Sequence[list[Chunk]] = ()) -> list[list[Chunk]]:
         """Returns the chunks of each text's tokens. The top blocks need those of the blocks `below`."""
@@ -57,7 +66,8 @@ class CachedBlocks:
     def _compare_adapters(self, earlier: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the adapters' values, and whether they are the earlier ones. Only that answer leaves the device."""
         values = tf.concat([tf.reshape(variable, [-1]) for variable in tf.nest.flatten(self._adapters)], axis=0)
-        return values, tf.reduce_all(tf.raw_ops.Equal(x=values, y=earlier, incompatible_shape_error=False))
+        are_equal = tf.raw_ops.Equal(x=values, y=earlier, incompatible_shape_error=False)
+        return values, tf.reduce_all(are_equal)
 
     def _read(self, text: np.ndarray, below: list[Chunk] | None) -> list[Chunk]:
         digest = hashlib.sha256()
@@ -65,12 +75,17 @@ class CachedBlocks:
         for start in range(0, len(text), CHUNK_LENGTH):
             own = np.asarray(text[start : start + CHUNK_LENGTH], np.int32)
             digest.update(own.tobytes())
-            if (chunk := self._chunks.get(digest.digest())) is None:
-                tokens = np.pad(own, (0, close_bucket(len(own)) - len(own)), constant_values=PADDING)[None]
+            key = digest.digest()
+            chunk = self._chunks.get(key)
+            if chunk is None:
+                padding = close_bucket(len(own)) - len(own)
+                tokens = np.pad(own, (0, padding), constant_values=PADDING)[None]
                 past = joined([chunks], bucket(start, 1)) if chunks else None
-                chunk = self._traced(past is not None)(below[len(chunks)].states if below else tokens, tokens, past)
+                read_chunk = self._traced(past is not None)
+                inputs = below[len(chunks)].states if below else tokens
+                chunk = read_chunk(inputs, tokens, past)
             if len(own) == CHUNK_LENGTH:
-                self._chunks[digest.digest()] = chunk
+                self._chunks[key] = chunk
             chunks.append(chunk)
         return chunks
 
@@ -79,9 +94,12 @@ class CachedBlocks:
 
         def read_chunk(inputs: tf.Tensor, tokens: tf.Tensor, past: Cache | None) -> Chunk:
             start = 0 if past is None else past.next_positions()
-            return Chunk(*self.run(inputs, tf.where(tokens == PADDING, PADDING, start + positions_of(tokens)), past))
+            positions = tf.where(tokens == PADDING, PADDING, start + positions_of(tokens))
+            states, cache = self.run(inputs, positions, past)
+            return Chunk(states, cache)
 
-        tokens, width = tf.TensorSpec([1, None], tf.int32), self._model.architecture.config.hidden_size
+        tokens = tf.TensorSpec([1, None], tf.int32)
+        width = self._model.architecture.config.hidden_size
         inputs = tokens if self._adapters is None else tf.TensorSpec([1, None, width])
         layer = tf.TensorSpec([1, self._model.key_heads, None, self._model.architecture.head_width])
         past = Cache(tokens, [(layer, layer)] * len(self._blocks)) if has_past else None

@@ -15,7 +15,10 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.lm.architectures import read_architecture
 
 PREFIX = "random:"
-_HEAD_WIDTH, _WIDEST, _DEEPEST, _END = 16, 1024, 24, "<|end|>"
+_HEAD_WIDTH = 16
+_WIDEST = 1024
+_DEEPEST = 24
+_END = "<|end|>"
 # What adds to the hidden state starts small, so that the adapters soon outweigh it. The output layer never learns, and
 # must be large enough to make a token near certain.
 _SCALES = {"embeddings": 0.5, "o": 0.1, "down": 0.1, "output": 2.0}
@@ -26,7 +29,8 @@ _QUERY_GAIN = 1.5  # attention scores then reach 6 either way, enough to pick ou
 def random_decoder(name: str) -> Path:
     """Writes the model 'random:WIDTHxBLOCKS' to a temporary folder. Stored runs rely on its weights never changing."""
     sizes = re.fullmatch(r"(\d{1,9})x(\d{1,9})", name.removeprefix(PREFIX).lower())
-    width, blocks = map(int, sizes.groups()) if sizes else (0, 0)
+    width = int(sizes[1]) if sizes else 0
+    blocks = int(sizes[2]) if sizes else 0
     if width % _HEAD_WIDTH or not (0 < width <= _WIDEST and 0 < blocks <= _DEEPEST):
         raise UserError(
             f"{name!r} should be like 'random:64x2': a width that is a multiple of {_HEAD_WIDTH} up to {_WIDEST}, "
@@ -56,12 +60,18 @@ def random_decoder(name: str) -> Path:
 
 
 def _weights(name: str, config: dict) -> dict[str, np.ndarray]:
-    rng, weights = np.random.RandomState(0), {}  # NumPy promises never to change this generator
+    rng = np.random.RandomState(0)  # NumPy promises never to change this generator
+    weights = {}
     for ours, tensor in sorted(read_architecture(name, config).tensors.items()):
-        scale = _SCALES.get(ours.rpartition("/")[2], 1.0) / np.sqrt(tensor.shape[-1])
-        gain = _QUERY_GAIN if ours.endswith("q_norm") else 1.0
-        value = np.full(tensor.shape, gain) if ours.endswith("norm") else scale * rng.standard_normal(tensor.shape)
-        weights[tensor.name if ours == "output" else f"model.{tensor.name}"] = value.astype(np.float32)
+        if ours.endswith("norm"):
+            gain = _QUERY_GAIN if ours.endswith("q_norm") else 1.0
+            value = np.full(tensor.shape, gain)
+        else:
+            layer = ours.rpartition("/")[2]
+            scale = _SCALES.get(layer, 1.0) / np.sqrt(tensor.shape[-1])
+            value = scale * rng.standard_normal(tensor.shape)
+        key = tensor.name if ours == "output" else f"model.{tensor.name}"
+        weights[key] = value.astype(np.float32)
     return weights
 
 

@@ -22,8 +22,10 @@ class Tokenizer:
     """It loads on first use. A text of more than `max_length` tokens loses its beginning."""
 
     def __init__(self, files: ModelFiles, config: Any, max_length: int) -> None:
-        self.name, self.max_length = files.name, max_length
-        self._files, self._config = files, config
+        self.name = files.name
+        self.max_length = max_length
+        self._files = files
+        self._config = config
         # Text that spells a special token stays text. With transformers' classes it is that token, as stored runs need.
         self._as_text = {"split_special_tokens": True} if files.runs_on_own_decoder else {}
         with gin.config_scope(None):  # one setting for all of a run's models
@@ -55,14 +57,17 @@ class Tokenizer:
 
     def most_tokens(self, prompts: list[Prompt]) -> int:
         """Returns the length of the longest text, uncut. It is many times faster than `tokenize` on each."""
-        most = max((len(self.chat_tokens(each, True)) for each in prompts if not isinstance(each, str)), default=0)
-        tokenizer, texts = self._tokenizer.backend_tokenizer, [each for each in prompts if isinstance(each, str)]
+        chats = [each for each in prompts if not isinstance(each, str)]
+        texts = [each for each in prompts if isinstance(each, str)]
+        most = max((len(self.chat_tokens(chat, to_reply=True)) for chat in chats), default=0)
+        tokenizer = self._tokenizer.backend_tokenizer
         tokenizer.encode_special_tokens = bool(self._as_text) or self._tokenizer.split_special_tokens
         tokenizer.no_truncation()  # transformers sets both anew for each call of its own
         tokenizer.no_padding()
         for start in range(0, len(texts), _TOKENIZED_AT_ONCE):
             batch = [text.encode(errors="replace").decode() for text in texts[start : start + _TOKENIZED_AT_ONCE]]
-            most = max(most, *map(len, tokenizer.encode_batch_fast(batch)))
+            lengths = [len(encoding) for encoding in tokenizer.encode_batch_fast(batch)]
+            most = max(most, *lengths)
         return most
 
     def plain_tokens(self, text: str) -> list[int]:
@@ -70,14 +75,16 @@ class Tokenizer:
         return self._tokens(text, add_special_tokens=False)
 
     def chat_tokens(self, messages: list[Message], to_reply: bool) -> list[int]:
-        if tokens := chat_tokens(self.name, self._tokenizer, self.special_tokens, messages, to_reply):
+        tokens = chat_tokens(self.name, self._tokenizer, self.special_tokens, messages, to_reply)
+        if tokens:
             return tokens
         raise UserError(f"The chat template of {self.name} wrote nothing for {str(messages)[:200]}.")
 
     def reply_tokens(self, prompt: Prompt, reply: str) -> list[int]:
         """Tokenizes a reply as it reads after its prompt. In a chat, it runs to the template's end token."""
         if isinstance(prompt, str):
-            before, whole = self.plain_tokens(prompt), self.plain_tokens(prompt + reply)
+            before = self.plain_tokens(prompt)
+            whole = self.plain_tokens(prompt + reply)
         else:
             before = self.chat_tokens(prompt, to_reply=True)
             whole = self.chat_tokens([*prompt, {"role": "assistant", "content": reply}], to_reply=False)
@@ -88,7 +95,8 @@ class Tokenizer:
         if isinstance(prompt, str):
             return self.plain_tokens(reply)
         # The template writes the prompt otherwise once a reply follows. It still shows which token ends a turn.
-        return self.plain_tokens(reply) + [token for token in whole[-_TEMPLATE_TAIL:] if token in self.end_tokens][:1]
+        turn_ends = [token for token in whole[-_TEMPLATE_TAIL:] if token in self.end_tokens]
+        return self.plain_tokens(reply) + turn_ends[:1]
 
     def spells_special_token(self, text: str) -> bool:
         return bool(self._as_text) and any(token in text for token in self.special_tokens)
@@ -108,11 +116,10 @@ class Tokenizer:
     @functools.cached_property
     def end_tokens(self) -> list[int]:
         """A model may name its end tokens in three places, and in each as a number or a list."""
-        named = (self._config.eos_token_id, self._files.settings(GENERATION_CONFIG).get("eos_token_id"))
-        tokens = tf.nest.flatten([*named, self._tokenizer.eos_token_id])
-        return [
-            token for token in dict.fromkeys(tokens) if token is not None and token in range(self._config.vocab_size)
-        ]
+        in_generation_config = self._files.settings(GENERATION_CONFIG).get("eos_token_id")
+        named = tf.nest.flatten([self._config.eos_token_id, in_generation_config, self._tokenizer.eos_token_id])
+        distinct = dict.fromkeys(named)
+        return [token for token in distinct if token is not None and token in range(self._config.vocab_size)]
 
     def has_unknown_words(self, tokens: np.ndarray | list[int]) -> bool:
         return self._tokenizer.unk_token_id in tokens and self._tokenizer.unk_token_id != self._tokenizer.eos_token_id
@@ -125,13 +132,15 @@ class Tokenizer:
     def _tokenizer(self) -> Any:
         import transformers
 
-        settings, loader = self._files.settings("tokenizer_config.json"), transformers.AutoTokenizer
+        settings = self._files.settings("tokenizer_config.json")
+        loader = transformers.AutoTokenizer
         options: dict[str, Any] = {"config": self._config, "trust_remote_code": False}
         is_list = isinstance(settings.get("extra_special_tokens"), list)
         is_version_5 = is_list or "backend" in settings or settings.get("tokenizer_class") == "TokenizersBackend"
         if is_version_5 or (self._files.runs_on_own_decoder and (self._files.folder / "tokenizer.json").exists()):
             # tokenizer.json says it all. Our version misreads version 5's settings, and its Llama needs sentencepiece.
-            loader, options = transformers.PreTrainedTokenizerFast, {"extra_special_tokens": {}} if is_list else {}
+            loader = transformers.PreTrainedTokenizerFast
+            options = {"extra_special_tokens": {}} if is_list else {}
         try:
             with quiet_transformers():
                 tokenizer = loader.from_pretrained(self._files.folder, truncation_side="left", **options)
@@ -140,8 +149,12 @@ class Tokenizer:
         if self._llama:
             self._llama.apply_settings(tokenizer, settings)
         # Gemma 3's small models lack an embedding for their last special token, which stands for an image.
-        last_special = self._as_text and tokenizer.added_tokens_decoder.get(len(tokenizer) - 1)
-        if len(tokenizer) - bool(last_special and last_special.special) > self._config.vocab_size:
+        needed_embeddings = len(tokenizer)
+        if self._as_text:
+            last_token = tokenizer.added_tokens_decoder.get(len(tokenizer) - 1)
+            if last_token and last_token.special:
+                needed_embeddings -= 1
+        if needed_embeddings > self._config.vocab_size:
             raise UserError(
                 f"{self._files.name} has {len(tokenizer)} tokens and only {self._config.vocab_size} embeddings."
             )
@@ -152,4 +165,6 @@ class Tokenizer:
 
 def as_prompt(tokenizer: Tokenizer, messages: list[Message]) -> Prompt:
     """A model without a chat template reads a plain transcript, in which each message ends its line."""
-    return messages if tokenizer.has_chat_template else "".join(f"{each['content'].rstrip()}\n" for each in messages)
+    if tokenizer.has_chat_template:
+        return messages
+    return "".join(f"{each['content'].rstrip()}\n" for each in messages)

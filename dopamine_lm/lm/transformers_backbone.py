@@ -13,10 +13,10 @@ import tensorflow as tf
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.families import Use, refuse_for_new_runs, require_honoured
 from dopamine_lm.lm.footprint import Footprint
-from dopamine_lm.lm.lengths import length_limit
 from dopamine_lm.lm.model_files import GENERATION_CONFIG, ModelFiles, require_room
 from dopamine_lm.lm.quiet import quiet_transformers
 from dopamine_lm.lm.tokenizer import Tokenizer
+from dopamine_lm.lm.truncation import length_limit
 from dopamine_lm.lm.weight_files import WeightFiles
 from dopamine_lm.utils.scope import building
 
@@ -24,22 +24,26 @@ _UNUSED = "pooler"  # a layer of the BERT families, which many checkpoints lack
 
 
 class TransformersBackbone:
+    """A model of transformers' own, with its sizes and its tokenizer. Its weights load on first use."""
+
     def __init__(self, files: ModelFiles, max_length: int | None, dtype_policy: str) -> None:
         import transformers  # it takes seconds, which a run without text should not pay
 
         family = files.family
-        self._files, self._dtype_policy = files, dtype_policy
+        self._files = files
+        self._dtype_policy = dtype_policy
         with quiet_transformers():
             self._model_class = getattr(transformers, family.model_classes[files.use])
             self.config = _config_for(self._model_class, files)
         self.width: int = getattr(self.config, family.width_key)
-        self.name, self.vocabulary_size = files.name, self.config.vocab_size
+        self.name = files.name
+        self.vocabulary_size = self.config.vocab_size
         self.has_encoder = files.use is Use.GENERATE and "num_decoder_layers" in self.config.to_dict()
         # When an encoder-decoder generates, these are the decoder's.
         self.num_layers: int = getattr(self.config, "num_decoder_layers" if self.has_encoder else family.layers_key)
-        positions = (
-            getattr(self.config, family.positions_key) - family.reserved_positions if family.positions_key else None
-        )
+        positions = None
+        if family.positions_key:
+            positions = getattr(self.config, family.positions_key) - family.reserved_positions
         shapes = WeightFiles(files).shapes
         used = [shape for name, shape in shapes.items() if self.has_encoder or not name.startswith("decoder.")]
         weights = sum(map(math.prod, used))
@@ -100,16 +104,19 @@ class TransformersBackbone:
             except (OSError, ValueError, safetensors.SafetensorError, tf.errors.InvalidArgumentError) as error:
                 raise UserError(f"The weights of {name} cannot be loaded: {error}") from None
         # transformers would only warn, and use random ones.
-        for key, found, wanted in report["mismatched_keys"]:
-            # PyTorch stores a dense layer's kernel transposed.
+        if report["mismatched_keys"]:
+            key, found, wanted = next(iter(report["mismatched_keys"]))
             is_kernel = any(each.shape == wanted and each.name.endswith("kernel:0") for each in model.weights)
-            wanted = tuple(wanted)[:: -1 if is_kernel and "/" not in key and "embed" not in key else 1]
+            wanted = tuple(wanted)
+            if is_kernel and "/" not in key and "embed" not in key:
+                wanted = wanted[::-1]  # PyTorch stores a dense layer's kernel transposed
             raise UserError(
                 f"The weights of {name} cannot be loaded: the tensor {key} has the shape {tuple(found)}, "
                 f"and its config.json needs {wanted}."
             )
         uses_all = self._files.use is Use.CLASSIFY
-        if lacking := sorted(key for key in report["missing_keys"] if uses_all or _UNUSED not in key):
+        lacking = sorted(key for key in report["missing_keys"] if uses_all or _UNUSED not in key)
+        if lacking:
             raise UserError(
                 f"The checkpoint of {name} lacks {len(lacking)} tensors that we use: {', '.join(lacking[:3])}"
             )
@@ -118,7 +125,8 @@ class TransformersBackbone:
 
 def _config_for(model_class: Any, files: ModelFiles) -> Any:
     """Reads config.json so that our version of transformers computes what the current version would."""
-    entries, is_t5 = dict(files.config), files.config["model_type"] == "t5"
+    entries = dict(files.config)
+    is_t5 = files.config["model_type"] == "t5"
     if files.use is Use.GENERATE and is_t5:
         entries["is_decoder"] = False  # PyTorch overrides it for the encoder, and TensorFlow does not
         entries.setdefault("scale_decoder_outputs", entries.get("tie_word_embeddings") is not False)

@@ -1,15 +1,23 @@
-"""Cuts a text that is too long for a model that writes or scores, so that its opening and its end stay."""
+"""How many tokens a model reads at most, and how a longer text is cut so that its opening and its end stay."""
 
 import bisect
 import dataclasses
+import itertools
+from typing import NamedTuple
 
 import gin
 import numpy as np
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
+from dopamine_lm.errors import UserError
 from dopamine_lm.lm.chats import Message, Prompt
+from dopamine_lm.lm.families import Use
+from dopamine_lm.lm.footprint import Footprint
+from dopamine_lm.lm.model_files import ModelFiles
 from dopamine_lm.lm.tokenizer import Tokenizer
+
+_ENCODERS_DEFAULT = 512  # an encoder reads every state, so a long default would cost every step
 
 
 @configurable()
@@ -49,13 +57,42 @@ class Truncation:
             return tokens
         head = limit // 2
         if self.keeps_opening and not isinstance(text, str):
-            head = max(head, min(_opening_length(tokenizer, text, tokens), limit * 7 // 8))
-        return np.delete(tokens, slice(head, head + len(tokens) - limit))
+            opening = _opening_length(tokenizer, text, tokens)
+            head = max(head, min(opening, limit * 7 // 8))
+        excess = len(tokens) - limit
+        return np.delete(tokens, slice(head, head + excess))
 
 
 def configured_truncation() -> Truncation:
     with gin.config_scope(None):  # one setting for all of a run's models
         return Truncation()
+
+
+class Limit(NamedTuple):
+    """The most tokens that a model reads, and why."""
+
+    tokens: int
+    reason: str  # a sentence for the message about a cut
+    is_set: bool = False  # whether a setting gave it, so that no estimate of the memory lowers it
+
+
+def length_limit(files: ModelFiles, max_length: int | None, positions: int | None, footprint: Footprint) -> Limit:
+    """XLA and GPUs would read past a position table in silence, so the limit is never above `positions`."""
+    name = files.name
+    if max_length and positions and max_length > positions:
+        raise UserError(f"TransformerEncoder.max_length is {max_length}, and {name} reads {positions} tokens at most.")
+    if max_length:
+        limit = Limit(max_length, f"TransformerEncoder.max_length is {max_length}.", is_set=True)
+    elif files.use is Use.ENCODE:
+        limit = Limit(_ENCODERS_DEFAULT, "TransformerEncoder.max_length is not set.")
+    elif length := configured_truncation().default_length:
+        limit = Limit(length, f"Truncation.default_length is {length}.", is_set=True)
+    else:
+        length = footprint.longest_read()
+        limit = Limit(length, f"The memory holds about {length} tokens. Truncation.default_length overrides that.")
+    if positions and positions <= limit.tokens:
+        return limit._replace(tokens=positions, reason=f"{name} has only {positions} positions, its max_length.")
+    return limit
 
 
 def _without_old_turns(tokenizer: Tokenizer, chat: list[Message], limit: int, to_reply: bool) -> np.ndarray:
@@ -68,13 +105,17 @@ def _without_old_turns(tokenizer: Tokenizer, chat: list[Message], limit: int, to
     def resumed_at(start: int) -> np.ndarray:
         return tokenizer.whole(chat[: starts[0]] + chat[start:], to_reply)
 
-    first = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: len(resumed_at(start)) <= limit)
+    def fits(start: int) -> bool:
+        return len(resumed_at(start)) <= limit
+
+    first = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)
     return resumed_at(starts[first])
 
 
 def _opening_length(tokenizer: Tokenizer, chat: list[Message], tokens: np.ndarray) -> int:
     """Counts the tokens before the first user's words: those that stay the same when that message is another."""
-    first = next((index for index, each in enumerate(chat) if each["role"] not in ("system", "developer")), len(chat))
-    other = tokenizer.whole([*chat[:first], {"role": "user", "content": "?"}])
+    opening = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), chat)
+    other = tokenizer.whole([*opening, {"role": "user", "content": "?"}])
     shared = min(len(other), len(tokens))
-    return int(np.cumprod(other[:shared] == tokens[:shared]).sum())
+    differences = np.flatnonzero(other[:shared] != tokens[:shared])
+    return int(differences[0]) if len(differences) else shared

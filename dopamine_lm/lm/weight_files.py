@@ -31,7 +31,8 @@ class WeightFiles:
                     name = re.sub(r"^(model|transformer)\.", "", pytorch_name(key))
                     shape = tuple(file.get_slice(key).get_shape())
                     # TensorFlow's GPT-2 saves a bias as a row.
-                    self.shapes[name], self.places[name] = shape[-1:] if key.endswith("bias:0") else shape, (path, key)
+                    self.shapes[name] = shape[-1:] if key.endswith("bias:0") else shape
+                    self.places[name] = (path, key)
 
     def read(self, name: str) -> tf.Tensor:
         path, key = self.places[name]
@@ -62,7 +63,8 @@ def pytorch_name(key: str) -> str:
 
 def _paths(files: ModelFiles) -> list[Path]:
     """Chooses as transformers does, because a folder that was saved twice can hold stale shards."""
-    if (single := files.folder / "model.safetensors").exists() or not (files.folder / INDEX).exists():
+    single = files.folder / "model.safetensors"
+    if single.exists() or not (files.folder / INDEX).exists():
         return [single]
     listed = files.settings(INDEX).get("weight_map")
     shards = set(map(str, listed.values())) if isinstance(listed, dict) else ()
