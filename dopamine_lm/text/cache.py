@@ -27,6 +27,8 @@ Prepared = tuple[np.ndarray, bool]  # a text's features, and whether it was cut
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EncodedText:
+    """A text with what its encoder made of it in front of replay."""
+
     text: str
     features: np.ndarray  # a float32 embedding, or int32 token ids
     truncated: bool
@@ -115,7 +117,8 @@ class TextCache:
         for text in distinct:
             if text in contents.recent:
                 contents.recent.move_to_end(text)  # or the new ones might push it out
-        if new := [text for text in distinct if self._find(text) is None]:
+        new = [text for text in distinct if self._find(text) is None]
+        if new:
             self._expected.update(new)
             self._add(new)
 
@@ -189,7 +192,8 @@ class TextCache:
         if state is None:
             return
         contents = self._training
-        unheld = {encoded.text: encoded for encoded in import_texts(state["unheld"])} if state["unheld"] else {}
+        texts = import_texts(state["unheld"]) if state["unheld"] else []
+        unheld = {encoded.text: encoded for encoded in texts}
         contents.room = state["room"]
         contents.recent.clear()
         for text in state["recent"]:
@@ -219,7 +223,8 @@ class TextCache:
         self._misses += len(texts)
         encoded = []
         for text, (features, truncated) in zip(texts, self._encode_all(texts), strict=True):
-            dtype = np.int32 if np.issubdtype(np.asarray(features).dtype, np.integer) else np.float32
+            are_tokens = np.issubdtype(np.asarray(features).dtype, np.integer)
+            dtype = np.int32 if are_tokens else np.float32
             encoded.append(EncodedText(text, np.array(features, dtype), bool(truncated)))
         return encoded
 
@@ -277,7 +282,8 @@ class StepCache:
     def count(self, observation: Observation, tally: Tally) -> None:
         """Counts the texts that were too long for their encoder."""
         while isinstance(observation, dict):  # a recurrent memory's row holds the observation as an entry
-            observation = observation[self._entry if self._entry in observation else "observation"]
+            key = self._entry if self._entry in observation else "observation"
+            observation = observation[key]
         if observation.truncated:
             tally.add("truncated_texts", observation.truncated)
 

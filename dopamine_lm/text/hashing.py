@@ -13,8 +13,9 @@ from dopamine_lm.config.values import PositiveCount
 
 def hash_vector(text: str, width: int) -> np.ndarray:
     """Returns uniform values of mean 0 and variance 1. Unlike a random generator, a hash is stable across releases."""
-    digest = np.frombuffer(hashlib.shake_256(text.encode(errors="surrogatepass")).digest(width), np.uint8)
-    return ((digest - 127.5) * math.sqrt(12) / 256).astype(np.float32)
+    digest = hashlib.shake_256(text.encode(errors="surrogatepass")).digest(width)
+    values = np.frombuffer(digest, np.uint8)
+    return ((values - 127.5) * math.sqrt(12) / 256).astype(np.float32)
 
 
 @configurable()

@@ -39,7 +39,8 @@ class TextMemory:
     """
 
     def __init__(self, length: PositiveCount = 4, repeat_penalty: NonNegative | Auto = "auto") -> None:
-        self.length, self.repeat_penalty = length, repeat_penalty
+        self.length = length
+        self.repeat_penalty = repeat_penalty
 
 
 @dataclasses.dataclass
@@ -63,32 +64,36 @@ class TextHistory(Memory):
         self.record = Record()
         self.stack: Stack = ()
         self.allowed = np.zeros(0, bool)
-        self._texts, self._length, self._action_texts = texts, length, action_texts
+        self._texts = texts
+        self._length = length
+        self._action_texts = action_texts
         self._numbers = tuple(map(str, range(num_actions)))
 
     def see(self, step: TimeStep) -> None:
-        observation, offered, texts = str(step.observation), step.valid_actions or self._numbers, self._texts
-        record = self.record = dataclasses.replace(
+        observation = str(step.observation)
+        offered = step.valid_actions or self._numbers
+        seen = ascii((observation, offered)).encode()
+        record = dataclasses.replace(
             self.record,
             observations=[observation, *self.record.observations][: self._length],
             offered=list(offered),
-            sight=hashlib.blake2b(ascii((observation, offered)).encode(), digest_size=8).hexdigest(),
+            sight=hashlib.blake2b(seen, digest_size=8).hexdigest(),
         )
+        self.record = record
         if not record.task_pieces:
-            record.task, record.task_pieces = observation, self._whole_pieces(observation)
+            record.task = observation
+            record.task_pieces = self._whole_pieces(observation)
             record.observations = record.task_pieces[-1:]  # the whole task would be encoded again, and might be cut
         here = record.uses_by_sight.get(record.sight, {})
         tried = [
             (place, record.uses[name], here.get(name, 0)) for place, name in enumerate(offered) if name in record.uses
         ]
         state = TextState(
-            texts.group(tuple(record.task_pieces)),
-            self._padded(record.observations),
-            self._padded(record.actions),
-            texts.group(
-                self._action_texts(record.task, self._recent_steps(), offered) if self._action_texts else offered
-            ),
-            np.array(tried, np.int32).reshape(-1, 3),
+            task=self._texts.group(tuple(record.task_pieces)),
+            observations=self._padded(record.observations),
+            past_actions=self._padded(record.actions),
+            offer=self._texts.group(self._offer_texts(offered)),
+            tried=np.array(tried, np.int32).reshape(-1, 3),
         )
         self.stack = (state,)
         self.allowed = np.ones(len(offered), bool) if step.action_mask is None else step.action_mask
@@ -97,8 +102,9 @@ class TextHistory(Memory):
         record = self.record
         name = record.offered[cast(int, action)]
         record.actions = [name, *record.actions][: self._length]
-        for uses in (record.uses, record.uses_by_sight.setdefault(record.sight, {})):
-            uses[name] = uses.get(name, 0) + 1
+        record.uses[name] = record.uses.get(name, 0) + 1
+        here = record.uses_by_sight.setdefault(record.sight, {})
+        here[name] = here.get(name, 0) + 1
 
     def first_use(self) -> str | None:
         """Returns the last action, if the episode had not taken it before."""
@@ -115,22 +121,33 @@ class TextHistory(Memory):
         self.allowed = mask if self._numbers else np.ones(len(self.record.offered), bool)
 
     def _padded(self, texts: list[str]) -> tuple[Any, ...]:
-        return (*(self._texts[text] for text in texts), *[self._texts.blank] * (self._length - len(texts)))
+        encoded = [self._texts[text] for text in texts]
+        blanks = [self._texts.blank] * (self._length - len(texts))
+        return tuple(encoded + blanks)
+
+    def _offer_texts(self, offered: tuple[str, ...]) -> tuple[str, ...]:
+        if not self._action_texts:
+            return offered
+        return self._action_texts(self.record.task, self._recent_steps(), offered)
 
     def _recent_steps(self) -> list[str]:
         # The first observation has no action before it, and is there as the task.
         pairs = zip(self.record.observations, self.record.actions, strict=False)
-        return [text for pair in pairs for text in pair][::-1]
+        newest_first = [text for pair in pairs for text in pair]
+        return newest_first[::-1]
 
     def _whole_pieces(self, task: str) -> list[str]:
         """Splits the task into paragraphs, and halves any that is too long for the encoder."""
-        waiting, pieces = [paragraph.strip() for paragraph in re.split(r"\n\s*\n", task.strip())][::-1], []
+        paragraphs = re.split(r"\n\s*\n", task.strip())
+        waiting = [paragraph.strip() for paragraph in reversed(paragraphs)]
+        pieces = []
         while waiting:
             piece = waiting.pop()
             if len(piece) > 1 and self._texts[piece].truncated:
                 middle = len(piece) // 2
-                middle = max(piece.rfind(" ", middle // 2, middle), 0) or middle
-                waiting += [piece[middle:], piece[:middle]]
+                space = piece.rfind(" ", middle // 2, middle)
+                cut = space if space > 0 else middle
+                waiting += [piece[cut:], piece[:cut]]
             else:
                 pieces.append(piece)
         return pieces

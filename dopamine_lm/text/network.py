@@ -65,16 +65,20 @@ class Combiner(keras.layers.Layer):
         if training and self.dropout and seed is not None:
             texts = tf.nn.experimental.stateless_dropout(texts, self.dropout, fold_in(seed, 1), "philox")
             action_texts = tf.nn.experimental.stateless_dropout(action_texts, self.dropout, fold_in(seed, 2), "philox")
-        texts, action_texts = self.read_text(texts), self.read_action(action_texts)
+        texts = self.read_text(texts)
+        action_texts = self.read_action(action_texts)
 
         task = masked_mean(_rows(texts, states.task), states.task != PADDING)
         pieces = [task[:, None], _rows(texts, states.observations), _rows(action_texts, states.past_actions)]
         joined = tf.reshape(tf.concat(pieces, axis=1), [task.shape[0], -1])
         state = tf.nn.relu(self.state_norm(self.read_state(joined)))
 
-        state_sum, state_factor = tf.split(self.state_terms(state)[:, None], 2, axis=-1)
-        action_sum, action_factor = tf.split(_rows(self.action_terms(action_texts), states.offer), 2, axis=-1)
-        return state, tf.nn.relu(state_sum + action_sum + state_factor * action_factor + self.relation_term(relations))
+        state_terms = self.state_terms(state)[:, None]
+        state_sum, state_factor = tf.split(state_terms, 2, axis=-1)
+        action_terms = _rows(self.action_terms(action_texts), states.offer)
+        action_sum, action_factor = tf.split(action_terms, 2, axis=-1)
+        pairs = state_sum + action_sum + state_factor * action_factor + self.relation_term(relations)
+        return state, tf.nn.relu(pairs)
 
 
 class TextQNetwork(QNetwork):
@@ -98,7 +102,8 @@ class TextQNetwork(QNetwork):
         texts = encoded(self.encoder, states.texts, training)
         action_texts = encoded(self.encoder, states.action_texts, training)
         features, pairs = self.middle["combiner"](texts, action_texts, states, seed, training=training)
-        return features, {"pairs": pairs, "offered": tf.broadcast_to(states.offer != PADDING, pairs.shape[:2])}
+        offered = tf.broadcast_to(states.offer != PADDING, pairs.shape[:2])
+        return features, {"pairs": pairs, "offered": offered}
 
     def _width(self, head_inputs: Outputs) -> int:
         return head_inputs["pairs"].shape[1]
@@ -106,17 +111,22 @@ class TextQNetwork(QNetwork):
 
 def _relations(texts: tf.Tensor, action_texts: tf.Tensor, states: TextStates) -> tf.Tensor:
     """Returns features that carry over to unseen words: each action's cosines with the state's texts, and its uses."""
-    texts, action_texts = (tf.math.l2_normalize(table, axis=-1) for table in (texts, action_texts))
+    texts = tf.math.l2_normalize(texts, axis=-1)
+    action_texts = tf.math.l2_normalize(action_texts, axis=-1)
     to_texts = tf.matmul(texts, action_texts, transpose_b=True)
     to_past = tf.matmul(_rows(action_texts, states.past_actions), action_texts, transpose_b=True)
     to_task = tf.where(states.task[..., None] != PADDING, _rows(to_texts, states.task), -1.0)
     cosines = [tf.reduce_max(to_task, axis=1, keepdims=True), _rows(to_texts, states.observations), to_past]
-    every, offer = tf.concat(cosines, axis=1), tf.maximum(states.offer, 0)
-    offered = (
-        tf.gather(every, offer[0], axis=2) if offer.shape[0] == 1 else tf.gather(every, offer, axis=2, batch_dims=1)
-    )
-    tried = states.tried
-    return tf.concat([tf.transpose(offered, [0, 2, 1]), tf.minimum(tried, 1.0), tf.math.log1p(tried)], axis=-1)
+    every = tf.concat(cosines, axis=1)
+    offer = tf.maximum(states.offer, 0)
+    if offer.shape[0] == 1:  # the states share one offer
+        offered = tf.gather(every, offer[0], axis=2)
+    else:
+        offered = tf.gather(every, offer, axis=2, batch_dims=1)
+    by_action = tf.transpose(offered, [0, 2, 1])
+    was_tried = tf.minimum(states.tried, 1.0)
+    log_uses = tf.math.log1p(states.tried)
+    return tf.concat([by_action, was_tried, log_uses], axis=-1)
 
 
 def _rows(table: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:

@@ -8,6 +8,11 @@ from dopamine_lm.text import hashing, scratch, task
 
 INPUTS["text"] = task.TextInput
 FIXED_IN_A_FORK += [
-    *(f"TransformerEncoder.{name}" for name in ("revision", "max_length", "trainable_layers")),
-    *("HashEncoder.", "ScratchTransformer.", "CrossEncoder.encoder", "TextMemory.length"),
+    "TransformerEncoder.revision",
+    "TransformerEncoder.max_length",
+    "TransformerEncoder.trainable_layers",
+    "HashEncoder.",
+    "ScratchTransformer.",
+    "CrossEncoder.encoder",
+    "TextMemory.length",
 ]

@@ -58,7 +58,8 @@ class ScratchTransformer(keras.layers.Layer):
     def call(self, tokens: tf.Tensor) -> tf.Tensor:
         tokens = tokens[:, : self.max_length + 1]
         present = tokens != PADDING
-        hidden = self.token_embedding(tf.maximum(tokens, 0)) + self.position_embedding(tf.range(tokens.shape[1]))
+        hidden = self.token_embedding(tf.maximum(tokens, 0))
+        hidden += self.position_embedding(tf.range(tokens.shape[1]))
         for block in self.blocks:
             hidden = block(hidden, present)
         return masked_mean(self.final_norm(hidden), present)
@@ -70,6 +71,8 @@ def _embedding(count: int, width: int) -> keras.layers.Embedding:
 
 
 class _Block(keras.layers.Layer):
+    """Self-attention and then two dense layers, each after a norm and added to its input."""
+
     def __init__(self, width: int, num_heads: int) -> None:
         super().__init__()
         self.attention_norm = keras.layers.LayerNormalization()
@@ -81,4 +84,5 @@ class _Block(keras.layers.Layer):
     def call(self, hidden: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
         normed = self.attention_norm(hidden)
         hidden += self.attention(normed, normed, attention_mask=present[:, None, :])
-        return hidden + self.contract(self.expand(self.dense_norm(hidden)))
+        expanded = self.expand(self.dense_norm(hidden))
+        return hidden + self.contract(expanded)

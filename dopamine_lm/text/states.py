@@ -1,6 +1,7 @@
 """A text game's state, and batches of them: the task, the recent steps and the offered actions, each encoded apart."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,14 +10,18 @@ import numpy as np
 from dopamine_lm.text.cache import EncodedText, TextGroup, batch_features
 from dopamine_lm.utils.padding import PADDING, bucket
 
-_FEWEST_ACTIONS, _FEWEST_TASK_PIECES = 16, 4
+_FEWEST_ACTIONS = 16
+_FEWEST_TASK_PIECES = 4
 _SHARED_FROM_ACTIONS = 256  # below this, sharing an offer saves less than the compilation that it costs
 # Padding a table saves compilations. A spare embedding is cheap, but a spare row of tokens costs a forward pass.
-_FEWEST_EMBEDDINGS, _FEWEST_TOKEN_ROWS = 64, 8
+_FEWEST_EMBEDDINGS = 64
+_FEWEST_TOKEN_ROWS = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class TextState:
+    """One step of a text game, as references to the cache's texts."""
+
     task: TextGroup
     observations: tuple[EncodedText, ...]  # newest first, and blank before the episode began
     past_actions: tuple[EncodedText, ...]
@@ -54,25 +59,32 @@ def batch_text_states(batches: Sequence[Sequence[TextState]], num_actions: int) 
     offers = {state.offer for state in every if state.offer.texts}
     is_shared = len(offers) == 1 and width >= _SHARED_FROM_ACTIONS
     task = np.full((*shape, pieces), PADDING, np.int32)
-    offer = np.full((len(batches), 1 if is_shared else shape[1], width), PADDING, np.int32)
+    offer_rows = 1 if is_shared else shape[1]
+    offer = np.full((len(batches), offer_rows, width), PADDING, np.int32)
     tried = np.zeros((*shape, width, 2), np.float32)
-    tables = [(TextTable(), TextTable()) for _ in batches]
-    observations, past_actions = [], []
-    for index, (batch, (texts, action_texts)) in enumerate(zip(batches, tables, strict=True)):
+    text_tables = [TextTable() for _ in batches]
+    action_tables = [TextTable() for _ in batches]
+    observations = []
+    past_actions = []
+    for index, batch in enumerate(batches):
+        texts = text_tables[index]
+        action_texts = action_tables[index]
         observations.append([texts.rows(state.observations) for state in batch])
         past_actions.append([action_texts.rows(state.past_actions) for state in batch])
         for row, state in enumerate(batch):
             task[index, row, : len(state.task.texts)] = texts.group_rows(state.task)
-            offer[index, 0 if is_shared else row, : len(state.offer.texts)] = action_texts.group_rows(state.offer)
-            tried[index, row, state.tried[:, 0]] = state.tried[:, 1:]
+            offer_row = 0 if is_shared else row
+            offer[index, offer_row, : len(state.offer.texts)] = action_texts.group_rows(state.offer)
+            places = state.tried[:, 0]
+            tried[index, row, places] = state.tried[:, 1:]
     return TextStates(
-        _stacked([texts for texts, _ in tables]),
-        _stacked([action_texts for _, action_texts in tables]),
-        task,
-        np.array(observations, np.int32),
-        np.array(past_actions, np.int32),
-        offer,
-        tried,
+        texts=_stacked(text_tables),
+        action_texts=_stacked(action_tables),
+        task=task,
+        observations=np.array(observations, np.int32),
+        past_actions=np.array(past_actions, np.int32),
+        offer=offer,
+        tried=tried,
     )
 
 
@@ -95,8 +107,11 @@ class TextTable:
 
 def _stacked(tables: Sequence[TextTable]) -> np.ndarray:
     distinct = [list(table.numbers) for table in tables]
-    fewest = _FEWEST_TOKEN_ROWS if distinct[0][0].features.dtype == np.int32 else _FEWEST_EMBEDDINGS
+    are_tokens = distinct[0][0].features.dtype == np.int32
+    fewest = _FEWEST_TOKEN_ROWS if are_tokens else _FEWEST_EMBEDDINGS
     size = bucket(max(map(len, distinct)), fewest)
     # Spare rows repeat the real ones, which keeps the running averages over a table unbiased.
-    features = batch_features([text for texts in distinct for text in (texts * (size // len(texts) + 1))[:size]])
-    return features.reshape(len(tables), size, -1)
+    rows: list[EncodedText] = []
+    for texts in distinct:
+        rows += itertools.islice(itertools.cycle(texts), size)
+    return batch_features(rows).reshape(len(tables), size, -1)

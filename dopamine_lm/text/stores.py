@@ -13,11 +13,15 @@ _STATE_OVERHEAD = 400  # bytes, of its Python objects
 
 
 class TextStore(Store):
+    """Its observations are single texts."""
+
     def __init__(self, cache: TextCache) -> None:
-        self._cache, self.blank = cache, cache.blank
+        self._cache = cache
+        self.blank = cache.blank
 
     def batch(self, stacks: Sequence[Stack]) -> np.ndarray:
-        return batch_features([text for stack in stacks for text in stack]).reshape(len(stacks), len(stacks[0]), -1)
+        texts = [text for stack in stacks for text in stack]
+        return batch_features(texts).reshape(len(stacks), len(stacks[0]), -1)
 
     def bytes_per_observation(self, observation: EncodedText) -> int:
         return 8  # the reference; how many distinct texts there will be is not known
@@ -35,7 +39,8 @@ class TextStore(Store):
         return self._texts[slot]
 
     def take(self, slots: np.ndarray) -> np.ndarray:
-        return batch_features(self._texts[slots.ravel()].tolist()).reshape(*slots.shape, -1)
+        texts = self._texts[slots.ravel()].tolist()
+        return batch_features(texts).reshape(*slots.shape, -1)
 
     def export(self, slots: np.ndarray) -> dict[str, Any]:
         table = TextTable()
@@ -49,11 +54,17 @@ class TextStore(Store):
 
 
 class TextStateStore(Store):
+    """Its observations are `TextState` objects."""
+
     def __init__(self, cache: TextCache, blank: TextState, num_actions: int) -> None:
-        self._cache, self.blank, self._num_actions = cache, blank, num_actions
+        self._cache = cache
+        self.blank = blank
+        self._num_actions = num_actions
 
     def batch(self, stacks: Sequence[Stack]) -> TextStates:
-        return index_states(batch_text_states([[stack[-1] for stack in stacks]], self._num_actions), 0)
+        newest = [stack[-1] for stack in stacks]
+        batches = batch_text_states([newest], self._num_actions)
+        return index_states(batches, 0)
 
     def bytes_per_observation(self, observation: TextState) -> int:
         return _STATE_OVERHEAD + 16 * len(observation.observations)
@@ -82,8 +93,11 @@ class TextStateStore(Store):
 
     def take(self, slots: np.ndarray) -> TextStates:
         """`slots` is [..., batch, 1], and each batch gets tables of its own."""
-        batches = batch_text_states(self._states[slots.reshape(-1, slots.shape[-2])].tolist(), self._num_actions)
-        return TextStates(*(array.reshape(*slots.shape[:-2], *array.shape[1:]) for array in batches))
+        batch_size = slots.shape[-2]
+        states = self._states[slots.reshape(-1, batch_size)].tolist()
+        batches = batch_text_states(states, self._num_actions)
+        arrays = [array.reshape(*slots.shape[:-2], *array.shape[1:]) for array in batches]
+        return TextStates(*arrays)
 
     def offered(self, slots: np.ndarray) -> np.ndarray:
         """Returns the action masks, as wide as `take` makes the offers of these slots."""
@@ -91,7 +105,8 @@ class TextStateStore(Store):
         return np.arange(offer_width(lengths)) < np.reshape(lengths, (*slots.shape, 1))
 
     def export(self, slots: np.ndarray) -> dict[str, Any]:
-        states, table = self._states[slots].tolist(), TextTable()
+        states = self._states[slots].tolist()
+        table = TextTable()
         remembered = [[table.rows(each.observations), table.rows(each.past_actions)] for each in states]
         groups = dict.fromkeys(group for each in states for group in (each.task, each.offer))
         numbers = {group: number for number, group in enumerate(groups)}
@@ -108,6 +123,7 @@ class TextStateStore(Store):
         groups = [TextGroup.of(texts[row] for row in rows) for rows in split_arrays(exported["groups"])]
         columns = (slots, exported["remembered"], exported["tasks_and_offers"], split_arrays(exported["tried"]))
         for slot, remembered, (task, offer), tried in zip(*columns, strict=True):
-            observations, past_actions = (tuple(texts[row] for row in rows) for rows in remembered)
+            observations = tuple(texts[row] for row in remembered[0])
+            past_actions = tuple(texts[row] for row in remembered[1])
             self.put(slot, TextState(groups[task], observations, past_actions, groups[offer], tried.copy()))
             groups[offer] = self._states[slot].offer  # the cache knows its own copy at once, however long the list

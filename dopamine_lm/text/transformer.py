@@ -100,12 +100,14 @@ class TransformerEncoder(keras.layers.Layer):
 
     def _embed(self, tokens: tf.Tensor) -> tf.Tensor:
         mask = tokens != PADDING
-        return masked_mean(self.backbone.hidden_states(tf.maximum(tokens, 0), mask), mask)
+        states = self.backbone.hidden_states(tf.maximum(tokens, 0), mask)
+        return masked_mean(states, mask)
 
     def _embed_all(self, texts: list[np.ndarray]) -> np.ndarray:
         embeddings = np.empty((len(texts), self.backbone.width), np.float32)
         for indices in _batches_by_length([len(tokens) for tokens in texts]):
-            batch = np.full((len(indices), len(texts[indices[0]])), PADDING, np.int32)
+            longest = len(texts[indices[0]])
+            batch = np.full((len(indices), longest), PADDING, np.int32)
             for row, index in zip(batch, indices, strict=True):
                 row[: len(texts[index])] = texts[index]
             with reporting_exhaustion("Lower TransformerEncoder.max_length, or use a smaller model."):
