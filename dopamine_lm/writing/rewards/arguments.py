@@ -30,28 +30,31 @@ def match_arguments(function: Callable[..., Any], columns: Sequence[str]) -> tup
         return [], known
 
     parameters = signature.parameters
-    first_two = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD][:2]
+    positional = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    first_two = positional[:2]
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     is_for_trl = (takes_any or "completion_ids" in first_two) and set(first_two) <= known.keys()
     if "completions" in parameters or is_for_trl:
         if first_two[1:] == ["completions"] and first_two[0] not in known and "prompts" not in parameters:
             known[first_two[0]] = known.pop("prompts")
-        named = list(itertools.takewhile(known.__contains__, first_two))
+        named = list(itertools.takewhile(lambda name: name in known, first_two))
         by_position = [known[name] for name in named]
         passed = set(named)
     else:
         by_position = list(_TEXTS)
         passed = {*first_two, *_TEXTS}
-        if "prompts" in first_two[1:] or set(first_two) & known.keys() - set(_TEXTS):
+        other_keywords = known.keys() - set(_TEXTS)
+        if "prompts" in first_two[1:] or set(first_two) & other_keywords:
             warn(
                 f"A reward function's parameters {' and '.join(first_two)} get the prompts and the completions, in "
                 "that order. To have arguments passed by name, call one parameter `completions`."
             )
-    return by_position, {
+    by_keyword = {
         keyword: name
         for keyword, name in known.items()
         if keyword not in passed and (takes_any or keyword in parameters)
     }
+    return by_position, by_keyword
 
 
 def _as_keyword(column: str, signature: Signature) -> str:
@@ -70,9 +73,10 @@ def _accepts(signature: Signature, keywords: Iterable[str]) -> bool:
 
 def _says_nothing(signature: Signature) -> bool:
     """Whether it is `(*args, **kwargs)`, apart from options that are keyword-only."""
-    kinds = [each.kind for each in signature.parameters.values() if each.default is each.empty]
+    parameters = list(signature.parameters.values())
+    kinds = [each.kind for each in parameters if each.default is each.empty]
     is_open = kinds == [Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD]
-    return is_open and next(iter(signature.parameters.values())).kind is Parameter.VAR_POSITIONAL
+    return is_open and parameters[0].kind is Parameter.VAR_POSITIONAL
 
 
 def _behind_decorators(function: Any, names: Collection[str], depth: int = _MOST_DECORATORS) -> Signature:

@@ -48,15 +48,18 @@ class ClassifierReward:
             raise UserError("ClassifierReward.as_pair needs with_prompt = True.")
         files = recorded_model("ClassifierReward", model_name, revision, Use.CLASSIFY)
         self._backbone = open_backbone(files, None, "float32")
-        config, _ = self._backbone.config, self._backbone.model  # a faulty checkpoint is refused now
+        config = self._backbone.config
+        _ = self._backbone.model  # a faulty checkpoint is refused now
         self._has_template = files.runs_on_own_decoder and self._backbone.tokenizer.has_chat_template
         labels = {name.lower(): index for index, name in config.id2label.items()}
         if label.lower() not in labels and config.num_labels > 1:
             raise UserError(f"ClassifierReward.label is {label!r}, and {model_name} has: {', '.join(labels)}.")
         if label.lower() not in (*labels, _DEFAULT_LABEL.lower()):
             warn(f"ClassifierReward.label has no effect: {model_name} has one output.")
-        self._label, self._with_prompt = labels.get(label.lower(), 0), with_prompt
-        self._as_pair = with_prompt and (_is_trained_on_pairs(config) if as_pair is None else as_pair)
+        self._label = labels.get(label.lower(), 0)
+        self._with_prompt = with_prompt
+        reads_pairs = _is_trained_on_pairs(config) if as_pair is None else as_pair
+        self._as_pair = with_prompt and reads_pairs
         could_be_cross_encoder = config.num_labels == 1 and not files.runs_on_own_decoder
         if with_prompt and as_pair is None and not self._as_pair and could_be_cross_encoder:
             warn(
@@ -72,9 +75,11 @@ class ClassifierReward:
 
     def of_each_label(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[list[float]]:
         """Returns for each completion the scores of all the model's labels, in the model's order."""
-        inputs, scores = [self._tokenize(*texts) for texts in zip(prompts, completions, strict=True)], []
-        rows_that_fit = self._backbone.footprint.rows_at_once(max((each.shape[1] for each in inputs), default=1))
+        inputs = [self._tokenize(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        most_tokens = max((each.shape[1] for each in inputs), default=1)
+        rows_that_fit = self._backbone.footprint.rows_at_once(most_tokens)
         rows = max(1, min(_CLASSIFIED_AT_ONCE, rows_that_fit))
+        scores = []
         for start in range(0, len(inputs), rows):
             batch = inputs[start : start + rows]
             longest = max(each.shape[1] for each in batch)
@@ -85,7 +90,8 @@ class ClassifierReward:
 
     def _tokenize(self, prompt: Prompt, completion: Prompt) -> np.ndarray:
         """Returns [2, length]: the token ids, and their types."""
-        tokenizer, limit = self._backbone.tokenizer, self._backbone.max_length
+        tokenizer = self._backbone.tokenizer
+        limit = self._backbone.max_length
         lost_part = "beginning"
         if self._as_pair:
             tokens, types, truncated = tokenizer.tokenize_pair(as_text(prompt), as_text(completion))
@@ -103,7 +109,8 @@ class ClassifierReward:
         return np.stack([tokens, types])
 
     def _score(self, inputs: tf.Tensor) -> tf.Tensor:
-        config, mask = self._backbone.config, tf.cast(inputs[:, 0] != PADDING, tf.int32)
+        config = self._backbone.config
+        mask = tf.cast(inputs[:, 0] != PADDING, tf.int32)
         tokens, types = tf.unstack(tf.maximum(inputs, 0), axis=1)
         logits = self._backbone.class_logits(tokens, types, mask)
         if config.problem_type == "multi_label_classification":
@@ -123,4 +130,6 @@ def _joined(prompt: Prompt, completion: str) -> str:
         return f"{as_text(prompt)}\n{completion}"
     # Only the tokenizer that wrote a completion knows whether it goes on with the prompt's last word.
     begins_a_word = completion[:1].isalnum() and bool(prompt[-1:].strip())
-    return prompt + separators.get().get((prompt, completion), " " * begins_a_word) + completion
+    likeliest = " " if begins_a_word else ""
+    separator = separators.get().get((prompt, completion), likeliest)
+    return prompt + separator + completion

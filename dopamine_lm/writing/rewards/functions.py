@@ -35,39 +35,38 @@ class Reward:
     def __init__(self, reward_fn: Any, columns: Sequence[str]) -> None:
         listed = reward_fn if isinstance(reward_fn, list | tuple) and reward_fn else [reward_fn]
         pairs = [(1.0, each) if callable(each) else each for each in listed]
-        for pair in pairs:
-            is_pair = isinstance(pair, list | tuple) and len(pair) == 2
-            if not (is_pair and isinstance(pair[0], numbers.Real) and math.isfinite(pair[0]) and callable(pair[1])):
-                raise UserError(
-                    "reward_fn must be a function of prompts and completions, or a list of them or of "
-                    f"(weight, function) pairs, not {reprlib.repr(reward_fn)}."
-                )
+        if not all(_is_weighted_function(pair) for pair in pairs):
+            raise UserError(
+                "reward_fn must be a function of prompts and completions, or a list of them or of "
+                f"(weight, function) pairs, not {reprlib.repr(reward_fn)}."
+            )
         self.weights = np.array([weight for weight, _ in pairs], float)
         self._columns = columns
         self.functions = [each for _, each in pairs]
         self.terms: list[Any] = [Term(each() if inspect.isclass(each) else each, columns) for _, each in pairs]
         self.columns_taken = [column for column in columns if any(term.takes(column) for term in self.terms)]
         names = [name_of(each).strip("<>") for each in self.functions]
-        self.names = [
-            f"{name}_{names[:i].count(name) + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)
-        ]
+        self.names = _told_apart(names)
         self.parts: dict[str, list[float | None]] = {}  # by function, what it returned in the last call
         self.progress = TrainerState()
         # What the functions passed to `log_metric` and `log_extra` in the last call.
-        self.metrics, self.extras = Tally(), dict[str, list[Any]]()
+        self.metrics = Tally()
+        self.extras: dict[str, list[Any]] = {}
 
     def __call__(
         self, rows: Sequence[Row], completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
     ) -> list[float | None]:
         """A function's None adds nothing. Where all give None, so does this."""
-        self.metrics, self.extras = Tally(), {}
+        self.metrics = Tally()
+        self.extras = {}
         results = [term.start(self._arguments(rows, completions, tokens)) for term in self.terms]
         values = [term.finish(result, rows, completions) for term, result in zip(self.terms, results, strict=True)]
         self.parts = {
             f"rewards/{name}": [None if math.isnan(each) else each for each in own.tolist()]
             for name, own in zip(self.names, values, strict=True)
         }
-        sums, is_unscored = np.nansum(self.weights[:, None] * values, axis=0), np.ravel(np.isnan(values).all(axis=0))
+        sums = np.nansum(self.weights[:, None] * values, axis=0)
+        is_unscored = np.ravel(np.isnan(values).all(axis=0))
         return [None if unscored else total for total, unscored in zip(sums.tolist(), is_unscored, strict=True)]
 
     def tally_parts(self, tally: Tally, prefix: str = "") -> None:
@@ -97,6 +96,8 @@ class Reward:
 
 
 class Term:
+    """One reward function of the sum. It gets the arguments that it takes, and its results are checked."""
+
     def __init__(self, function: Any, columns: Sequence[str]) -> None:
         self._function = function
         self._name = f"The reward function {name_of(function)}"
@@ -133,12 +134,14 @@ class Term:
         """Returns the rewards, with NaN for each None."""
         try:
             result = started.result()
-            result = list(result) if isinstance(result, Iterator) else result
+            if isinstance(result, Iterator):
+                result = list(result)
         except Exception as error:
             raise EnvironmentCrash(f"{self._name} raised {described(error)}") from error
         is_list = isinstance(result, list | tuple) or getattr(result, "dtype", None) == np.dtype(object)
         try:
-            values = np.asarray([0 if each is None else each for each in result] if is_list else result)
+            filled = [0 if each is None else each for each in result] if is_list else result
+            values = np.asarray(filled)
         except (ValueError, TypeError):
             values = np.asarray(None)
         if values.dtype.kind not in "biuf" or values.ndim == 0:
@@ -147,17 +150,39 @@ class Term:
             given = f"{len(values)} rewards" if values.ndim == 1 else f"the shape {values.shape}"
             raise UserError(f"{self._name} returned the wrong length: {given} for {len(rows)} completions.")
         values = values.astype(np.float64).ravel()
-        for index in np.flatnonzero(~(np.abs(values) <= LARGEST_FLOAT32)).tolist():
+        is_in_range = np.abs(values) <= LARGEST_FLOAT32  # which NaN is not
+        if not is_in_range.all():
+            index = int(np.flatnonzero(~is_in_range)[0])
+            shown = "NaN" if np.isnan(values[index]) else values[index]
             raise UserError(
-                f"{self._name} returned {'NaN' if np.isnan(values[index]) else values[index]} for the prompt "
+                f"{self._name} returned {shown} for the prompt "
                 f"{reprlib.repr(as_text(rows[index]['prompt']))} and the completion {completions[index]!r}."
             )
-        return np.where([each is None for each in result], np.nan, values) if is_list else values
+        if not is_list:
+            return values
+        is_none = [each is None for each in result]
+        return np.where(is_none, np.nan, values)
 
 
 def name_of(function: Any) -> str:
     function = getattr(function, "func", function)
     return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _is_weighted_function(pair: Any) -> bool:
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        return False
+    weight, function = pair
+    return isinstance(weight, numbers.Real) and math.isfinite(weight) and callable(function)
+
+
+def _told_apart(names: list[str]) -> list[str]:
+    """Numbers the names that occur more than once, from 1."""
+    distinct = []
+    for index, name in enumerate(names):
+        number = names[:index].count(name) + 1
+        distinct.append(f"{name}_{number}" if names.count(name) > 1 else name)
+    return distinct
 
 
 @functools.cache

@@ -64,7 +64,8 @@ class RewardRecord:
 def _digest_of_column(rows: Sequence[Row], column: str) -> str:
     """In pieces, because a column such as a program's test cases can fill much of the memory."""
     pieces = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
-    return _shown([digest_of([row.get(column) for row in piece]) for piece in pieces])
+    digests = [digest_of([row.get(column) for row in piece]) for piece in pieces]
+    return _shown(digests)
 
 
 def _differences(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
@@ -86,7 +87,12 @@ def _values_of(reward: Reward) -> tuple[dict[str, str], dict[str, str]]:
         arguments = _arguments_of(function) if isinstance(function, functools.partial) else {}
         for path, value in _simple_values(function, name, _DEEPEST, set()):
             is_given = path.removeprefix(f"{name}.") in arguments and _is_constant(value)
-            (given if is_given else held)[path] = _shown(_without_secrets(path.rpartition(".")[2], value))
+            own_name = path.rpartition(".")[2]
+            shown = _shown(_without_secrets(own_name, value))
+            if is_given:
+                given[path] = shown
+            else:
+                held[path] = shown
     return given, held
 
 
@@ -106,8 +112,10 @@ def _contents(holder: Any) -> dict[str, Any]:
         return {"": holder.func, **_arguments_of(holder)}
     if inspect.ismethod(holder):
         return {"": holder.__self__}
+    if inspect.isclass(holder) or inspect.ismodule(holder):
+        return {}
     if not inspect.isfunction(holder):
-        return {} if inspect.isclass(holder) or inspect.ismodule(holder) else dict(getattr(holder, "__dict__", {}))
+        return dict(getattr(holder, "__dict__", {}))
     if hasattr(holder, "__wrapped__") and not is_users_code(holder.__globals__.get("__name__")):
         return {"": holder.__wrapped__}  # a library's decorator, such as gin's
     parameters = inspect.signature(holder, follow_wrapped=False).parameters
@@ -127,7 +135,8 @@ def _may_hold_settings(value: Any) -> bool:
     """A library's object, such as an HTTP client or a model, holds ports, ids and names that differ in each process."""
     if isinstance(value, functools.partial | types.SimpleNamespace | argparse.Namespace) or inspect.isfunction(value):
         return True
-    return is_users_code(type(value.__self__ if inspect.ismethod(value) else value).__module__)
+    owner = value.__self__ if inspect.ismethod(value) else value
+    return is_users_code(type(owner).__module__)
 
 
 def _is_constant(value: Any) -> bool:
@@ -138,8 +147,10 @@ def _is_constant(value: Any) -> bool:
 
 def _is_simple(value: Any, depth: int) -> bool:
     if isinstance(value, list | tuple | set | frozenset | dict):
-        items = list(value.items() if isinstance(value, dict) else value) if len(value) <= _MOST_ITEMS else None
-        return depth > 0 and items is not None and all(_is_simple(each, depth - 1) for each in items)
+        if len(value) > _MOST_ITEMS or depth <= 0:
+            return False
+        items = list(value.items() if isinstance(value, dict) else value)
+        return all(_is_simple(each, depth - 1) for each in items)
     if isinstance(value, np.ndarray):
         return value.size <= _MOST_ITEMS
     return _is_constant(value) or isinstance(value, os.PathLike | re.Pattern)
@@ -159,4 +170,6 @@ def _without_secrets(name: str, value: Any) -> Any:
 def _shown(value: Any) -> str:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return str(value).removesuffix(".0")  # 2 and 2.0 are one setting
-    return str(value) if value is None or isinstance(value, bool) else _DIGEST + digest_of(value)
+    if value is None or isinstance(value, bool):
+        return str(value)
+    return _DIGEST + digest_of(value)

@@ -36,7 +36,8 @@ class WorkerTerm:
     """Takes the place of a `Term`."""
 
     def __init__(self, workers: list[Worker], function: Any, columns: Sequence[str], key: int) -> None:
-        self._workers, self._key = workers, key
+        self._workers = workers
+        self._key = key
         self._recipe = (Shipment(function, "The reward function"), columns)
         self._build(workers)
         for worker in workers:
@@ -48,10 +49,10 @@ class WorkerTerm:
     def finish(self, arguments: Mapping[str, Any], rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:
         columns = {name: value for name, value in arguments.items() if isinstance(value, list)}
         shared = {"trainer_state": arguments["trainer_state"]}
-        calls = [
-            (shared | {name: column[index : index + 1] for name, column in columns.items()}, rows[index], text)
-            for index, text in enumerate(completions)
-        ]
+        calls = []
+        for index, text in enumerate(completions):
+            own = {name: column[index : index + 1] for name, column in columns.items()}
+            calls.append((shared | own, rows[index], text))
         busy = list(zip(self._workers, shares(len(calls), len(self._workers)), strict=False))
         for worker, share in busy:
             worker.start_calls(_score, {index: calls[index] for index in share}, self._key, dict(separators.get()))
@@ -94,7 +95,8 @@ def _score(host: Host, calls: dict[int, Any], key: int, between: Any) -> dict[in
     with set_to(separators, between):
         for index, (arguments, _, _) in calls.items():  # async calls all start now, and run side by side
             loggers = {"log_metric": results[index].log_metric, "log_extra": results[index].log_extra}
-            running[term.start(arguments | loggers)] = index
+            started = term.start(arguments | loggers)
+            running[started] = index
             collect([future for future in running if future.done()])
         collect(concurrent.futures.as_completed(list(running)))
     return results
