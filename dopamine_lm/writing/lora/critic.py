@@ -30,7 +30,8 @@ class TokenCritic(keras.layers.Layer):
         self, num_actions: int, model: LanguageModel, hidden_size: PositiveCount = 256, min_probability: Decay = 0.01
     ) -> None:
         super().__init__(autocast=False)
-        self._logits, self._min_probability = model.backbone.model.logits, min_probability
+        self._logits = model.backbone.model.logits
+        self._min_probability = min_probability
         widths = {"q1": model.backbone.width + 1, "q2": model.backbone.width + 1, "value": 1}
         self.hidden = [keras.layers.Dense(hidden_size, "relu", name=f"{name}_hidden") for name in widths]
         self.outputs = [keras.layers.Dense(widths[name], kernel_initializer="zeros", name=name) for name in widths]
@@ -43,10 +44,12 @@ class TokenCritic(keras.layers.Layer):
     def call(self, scores: TurnScores) -> Values:
         """Returns `twins` [B, T, V] and `state_values` [B, T]. The turn's own Q-value is that of its last token."""
         shape = scores.tokens.shape
-        twins, values = self._values(tf.reshape(scores.critic_states, [-1, scores.critic_states.shape[-1]]))
+        states = tf.reshape(scores.critic_states, [-1, scores.critic_states.shape[-1]])
+        twins, values = self._values(states)
         twins = [tf.reshape(twin, [*shape, -1]) for twin in twins]
         taken = tf.gather(tf.minimum(*twins), tf.maximum(scores.tokens, 0), batch_dims=2)
-        last = tf.gather(taken, tf.maximum(tf.cast(scores.lengths, tf.int32) - 1, 0), batch_dims=1)
+        last_places = tf.maximum(tf.cast(scores.lengths, tf.int32) - 1, 0)
+        last = tf.gather(taken, last_places, batch_dims=1)
         return Values(last[:, None], twins=twins, state_values=tf.reshape(values, shape))
 
     def steered(self, logits: tf.Tensor, critic_states: tf.Tensor, beta: tf.Tensor) -> tf.Tensor:
@@ -55,10 +58,13 @@ class TokenCritic(keras.layers.Layer):
         scores = logits + beta * (tf.minimum(*twins) - values[:, None])
         if not self._min_probability:
             return scores
-        is_rare = logits < tf.reduce_max(logits, axis=1, keepdims=True) + math.log(self._min_probability)
+        threshold = tf.reduce_max(logits, axis=1, keepdims=True) + math.log(self._min_probability)
+        is_rare = logits < threshold
         return tf.where(is_rare & (beta != 0), -1e30, scores)
 
     def _values(self, states: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
-        *twins, value = (output(hidden(states)) for hidden, output in zip(self.hidden, self.outputs, strict=True))
+        results = [output(hidden(states)) for hidden, output in zip(self.hidden, self.outputs, strict=True)]
+        *twins, value = results
         # The model's output layer spreads W numbers over the vocabulary, so a twin needs no V x W weights of its own.
-        return [self._logits(twin[:, :-1]) + twin[:, -1:] for twin in twins], value[:, 0]
+        q_values = [self._logits(twin[:, :-1]) + twin[:, -1:] for twin in twins]
+        return q_values, value[:, 0]

@@ -10,7 +10,7 @@ import tensorflow as tf
 from dopamine_lm.lm.causal_model import Cache, positions_of
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.language_model import LanguageModel
-from dopamine_lm.lm.prefix_cache import CHUNK_LENGTH, joined
+from dopamine_lm.lm.prefix_cache import CHUNK_LENGTH, Chunk, joined
 from dopamine_lm.utils.padding import bucket, close_bucket
 from dopamine_lm.writing.decoding import Completion, Decoding, Request
 from dopamine_lm.writing.generator import Begun, Generator, padded_prompts, require_finite_logits
@@ -46,10 +46,13 @@ class LoraGenerator(Generator):
         if self._in_dialogue:
             states, caches = self._continue(names, [each.prompt for each in batch], rows, request.max_new_tokens)
         else:
-            prompts = padded_prompts(batch, rows, close_bucket(max(len(each.prompt) for each in batch)))
+            longest = max(len(each.prompt) for each in batch)
+            prompts = padded_prompts(batch, rows, close_bucket(longest))
             states, caches = read_prompts(prompts, close_bucket(request.max_new_tokens))
         first = choose(states, uniforms[0], strength, request.temperature)
-        return Begun(rows, functools.partial(loop, uniforms, strength, request.temperature), (first[0], caches), first)
+        go_on = functools.partial(loop, uniforms, strength, request.temperature)
+        tokens = first[0]
+        return Begun(rows, go_on, (tokens, caches), first)
 
     def _keep(self, completion: Completion, records: Sequence[np.ndarray], request: Request) -> None:
         _, kl, log_likelihood = records
@@ -64,7 +67,9 @@ class LoraGenerator(Generator):
         strength = 1.0
         if request.beta is not None and request.beta != "auto":
             strength = request.beta * self._lora.price_of_a_nat(self._network.scaling.rewards.unit)
-        return ("adapters", "reference") if request.measures or strength != 1 else ("adapters",), strength
+        if request.measures or strength != 1:
+            return ("adapters", "reference"), strength
+        return ("adapters",), strength
 
     def _trace(self, names: Names) -> list[Any]:
         """Traces once for all shapes. Only the shared block is compiled for each."""
@@ -72,56 +77,82 @@ class LoraGenerator(Generator):
         def traced(function: Any, *specs: Any) -> Any:
             return tf.function(function, autograph=False).get_concrete_function(*specs)
 
-        tokens, count, number = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int32), tf.TensorSpec([])
+        tokens = tf.TensorSpec([None, None], tf.int32)
+        count = tf.TensorSpec([], tf.int32)
         begin = traced(functools.partial(self._read_prompts, names), tokens, count)
+
         states, caches = tf.nest.map_structure(tf.TensorSpec.from_tensor, begin.structured_outputs)
-        choose = traced(functools.partial(self._choose), states, tf.TensorSpec([None], tf.float64), number, number)
-        noise = (tf.TensorSpec([None, None], tf.float64), number, number)
-        progress = (
-            tf.TensorSpec([2], tf.int32),
-            tf.TensorSpec([None], tf.bool),
-            (tf.TensorSpec([None], tf.int32), caches),
-        )
-        return [begin, choose, traced(functools.partial(self._loop, names), *noise, *progress)]
+        uniform = tf.TensorSpec([None], tf.float64)
+        number = tf.TensorSpec([])
+        choose = traced(functools.partial(self._choose), states, uniform, number, number)
+
+        uniforms = tf.TensorSpec([None, None], tf.float64)
+        span = tf.TensorSpec([2], tf.int32)
+        done = tf.TensorSpec([None], tf.bool)
+        carry = (tf.TensorSpec([None], tf.int32), caches)
+        loop = traced(functools.partial(self._loop, names), uniforms, number, number, span, done, carry)
+        return [begin, choose, loop]
 
     def _read_prompts(self, names: Names, prompts: tf.Tensor, room: tf.Tensor) -> Passed:
-        states, caches = self._pass(names, prompts, positions_of(prompts), [None] * (1 + len(names)))
+        no_caches = [None] * (1 + len(names))
+        states, caches = self._pass(names, prompts, positions_of(prompts), no_caches)
         return states, [cache.with_room(room) for cache in caches]
 
     def _continue(self, names: Names, prompts: list[np.ndarray], rows: int, room: int) -> Passed:
         """Like `_read_prompts`, from the chunks of earlier turns. Rows past the prompts' end repeat the first."""
-        below, order = self._lora.frozen.read(prompts), [*range(len(prompts)), *[0] * (rows - len(prompts))]
+        below = self._lora.frozen.read(prompts)
         tops = {name: self._lora.tops[name].read(prompts, below) for name in names}
-        states = {
-            name: tf.stack([texts[row][-1].states[0, (len(prompts[row]) - 1) % CHUNK_LENGTH] for row in order])
-            for name, texts in tops.items()
-        }
-        length = close_bucket(max(sum(chunk.states.shape[1] for chunk in chunks) for chunks in below) + room)
-        return states, [joined([texts[row] for row in order], length) for texts in (below, *tops.values())]
+        order = list(range(len(prompts))) + [0] * (rows - len(prompts))
 
-    def _loop(self, names: Names, uniforms: tf.Tensor, strength: Any, temperature: Any, *progress: Any) -> Any:
+        def newest_state(texts: list[list[Chunk]], row: int) -> tf.Tensor:
+            last_chunk = texts[row][-1]
+            place = (len(prompts[row]) - 1) % CHUNK_LENGTH
+            return last_chunk.states[0, place]
+
+        states = {name: tf.stack([newest_state(texts, row) for row in order]) for name, texts in tops.items()}
+        slots_used = [sum(chunk.states.shape[1] for chunk in chunks) for chunks in below]
+        length = close_bucket(max(slots_used) + room)
+        caches = [joined([texts[row] for row in order], length) for texts in (below, *tops.values())]
+        return states, caches
+
+    def _loop(
+        self,
+        names: Names,
+        uniforms: tf.Tensor,
+        strength: tf.Tensor,
+        temperature: tf.Tensor,
+        span: tf.Tensor,
+        done: tf.Tensor,
+        carry: tuple[tf.Tensor, list[Cache]],
+    ) -> Any:
         def step(index: tf.Tensor, state: tuple[tf.Tensor, list[Cache]]) -> tuple[list[tf.Tensor], Any]:
             tokens, caches = state
             states, new = self._pass(names, tokens[:, None], caches[0].next_positions(), caches)
             records = self._choose(states, uniforms[index], strength, temperature)
-            caches = [cache.written(own, after=records[1]) for cache, own in zip(caches, new, strict=True)]
-            return records, (records[0], caches)
+            chosen, kl, _ = records
+            caches = [cache.written(own, after=kl) for cache, own in zip(caches, new, strict=True)]
+            return records, (chosen, caches)
 
-        return self.token_loop(step, [tf.int32, tf.float32, tf.float32], *progress)
+        return self.token_loop(step, [tf.int32, tf.float32, tf.float32], span, done, carry)
 
     def _pass(self, names: Names, tokens: tf.Tensor, positions: tf.Tensor, caches: list[Any]) -> Passed:
         frozen, below = self._lora.frozen.run(tokens, positions, caches[0])
         tops = {name: self._lora.tops[name].run(frozen, positions, caches[1 + i]) for i, name in enumerate(names)}
-        return {name: top[0][:, -1] for name, top in tops.items()}, [below, *(top[1] for top in tops.values())]
+        newest = {name: states[:, -1] for name, (states, _) in tops.items()}
+        top_caches = [cache for _, cache in tops.values()]
+        return newest, [below, *top_caches]
 
     def _scores(self, states: dict[str, tf.Tensor], strength: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the [B, V] logits to sample from, and those that the KL is measured against."""
         logits_of = self._lora.backbone.model.logits
         if "reference" in states:  # together, so that the output layer is read once
-            tuned, reference = tf.split(logits_of(tf.concat([states["adapters"], states["reference"]], axis=0)), 2)
+            both = tf.concat([states["adapters"], states["reference"]], axis=0)
+            tuned, reference = tf.split(logits_of(both), 2)
             return reference + strength * (tuned - reference), reference
         logits = logits_of(states["adapters"])
-        return self._network.head.steered(logits, states["critic"], strength) if "critic" in states else logits, logits
+        if "critic" in states:
+            return self._network.head.steered(logits, states["critic"], strength), logits
+        return logits, logits
 
     def _choose(self, states: Any, uniform: tf.Tensor, strength: tf.Tensor, temperature: tf.Tensor) -> Any:
         """Returns the tokens, the KL to the reference at this temperature, and the reference's log-probabilities."""
@@ -130,11 +161,16 @@ class LoraGenerator(Generator):
         log_policy = tf.nn.log_softmax(scores / divisor)
         # In float32, the running sum would not register the rarest tokens.
         shares = tf.cast(tf.exp(log_policy), tf.float64)
-        if top_k := self._top_k:
-            shares = tf.where(scores >= tf.math.top_k(scores, top_k).values[:, -1:], shares, 0)
+        if self._top_k:
+            lowest_kept = tf.math.top_k(scores, self._top_k).values[:, -1:]
+            shares = tf.where(scores >= lowest_kept, shares, 0)
         sums = tf.cumsum(shares, axis=1)
-        sampled = tf.searchsorted(sums, uniform[:, None] * sums[:, -1:], side="right")[:, 0]
+        drawn = uniform[:, None] * sums[:, -1:]
+        sampled = tf.searchsorted(sums, drawn, side="right")[:, 0]
         tokens = tf.where(temperature > 0, sampled, tf.argmax(scores, axis=1, output_type=tf.int32))
         tokens = tf.minimum(tokens, scores.shape[1] - 1)  # NaN sorts past the end, and is reported by the caller
-        kl = tf.reduce_sum(tf.exp(log_policy) * (log_policy - tf.nn.log_softmax(reference / divisor)), axis=1)
-        return tokens, kl, tf.gather(tf.nn.log_softmax(reference), tokens, batch_dims=1)
+        policy = tf.exp(log_policy)
+        log_ratio = log_policy - tf.nn.log_softmax(reference / divisor)
+        kl = tf.reduce_sum(policy * log_ratio, axis=1)
+        log_likelihood = tf.gather(tf.nn.log_softmax(reference), tokens, batch_dims=1)
+        return tokens, kl, log_likelihood

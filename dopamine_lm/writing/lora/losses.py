@@ -49,12 +49,15 @@ class PathConsistencyLoss(TurnLoss):
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, training=True)
         next_values = target(batch.next_observations).state_values  # which runs none of the model's blocks
-        targets, advantage = batch.rewards + batch.discounts * next_values, now.features.advantage
+        targets = batch.rewards + batch.discounts * next_values
+        advantage = now.features.advantage
         is_short = targets < now.q_values[:, 0]
         # The same value, with a smaller gradient where the reward fell short. V learns from every turn alike.
-        advantage += tf.where(is_short, 1 - self._negative_weight, 0.0) * (tf.stop_gradient(advantage) - advantage)
+        damping = tf.where(is_short, 1 - self._negative_weight, 0.0)
+        advantage += damping * (tf.stop_gradient(advantage) - advantage)
         q_values = now.state_values + advantage
-        return weighted(tf.square((targets - q_values) / now.unit), q_values, batch)
+        errors = tf.square((targets - q_values) / now.unit)
+        return weighted(errors, q_values, batch)
 
 
 @configurable()
@@ -89,7 +92,8 @@ class TokenReturnLoss(TurnLoss):
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, training=True)
-        return _with_clone(_twin_errors(now, batch.rewards[:, None], self.cql_weight), now, batch)
+        errors = _twin_errors(now, batch.rewards[:, None], self.cql_weight)
+        return _with_clone(errors, now, batch)
 
 
 @configurable()
@@ -113,15 +117,21 @@ class ILQLLoss(TurnLoss):
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, training=True)
-        tokens, values = now.features.tokens, now.state_values
+        tokens = now.features.tokens
+        values = now.state_values
         next_values = tf.gather(online(batch.next_observations).state_values, 0, axis=1)
         after_turn = batch.rewards + batch.discounts * next_values
-        is_last = tf.pad(tokens[:, 1:], [[0, 0], [0, 1]], constant_values=PADDING) == PADDING
+        next_tokens = tf.pad(tokens[:, 1:], [[0, 0], [0, 1]], constant_values=PADDING)
+        is_last = next_tokens == PADDING
         terms = tf.where(is_last, after_turn[:, None], (1 - self.trace_decay) * tf.roll(values, -1, axis=1))
+        terms = tf.where(tokens != PADDING, terms, 0.0)
         places = np.arange(tokens.shape[1])
-        decays = np.tril(self.trace_decay ** np.abs(places[:, None] - places)).astype(np.float32)
-        targets = tf.stop_gradient(tf.where(tokens != PADDING, terms, 0.0) @ decays)
-        lagging = tf.stop_gradient(_taken(tf.minimum(*target(batch.observations).twins), tokens))
+        distances = np.abs(places[:, None] - places)
+        decays = np.tril(self.trace_decay**distances).astype(np.float32)
+        targets = tf.stop_gradient(terms @ decays)
+
+        smaller_twin = tf.minimum(*target(batch.observations).twins)
+        lagging = tf.stop_gradient(_taken(smaller_twin, tokens))
         errors = _twin_errors(now, targets, self.cql_weight)
         errors += expectile_loss((lagging - values) / now.unit, self.expectile)
         return _with_clone(errors, now, batch)
@@ -133,7 +143,8 @@ def _twin_errors(now: Values, targets: tf.Tensor, cql_weight: float) -> tf.Tenso
     for twin in now.twins:
         taken = _taken(twin, now.features.tokens)
         penalty = tf.reduce_logsumexp(twin / now.unit, axis=-1) - taken / now.unit
-        errors.append(huber((targets - taken) / now.unit, None) + cql_weight * penalty)
+        squared_error = huber((targets - taken) / now.unit, None)
+        errors.append(squared_error + cql_weight * penalty)
     return tf.add_n(errors)
 
 
@@ -142,7 +153,8 @@ def _with_clone(token_errors: tf.Tensor, now: Values, batch: Batch) -> LossOutpu
     scores = now.features
     critic_errors = tf.reduce_sum(tf.where(scores.tokens != PADDING, token_errors, 0.0), axis=1)
     cloning_errors = _per_token(-scores.log_policy, scores)
-    loss, errors, metrics = weighted(_per_token(critic_errors, scores) + cloning_errors, now.q_values[:, 0], batch)
+    errors = _per_token(critic_errors, scores) + cloning_errors
+    loss, errors, metrics = weighted(errors, now.q_values[:, 0], batch)
     return loss, errors, metrics | {"cloning_loss": tf.reduce_mean(cloning_errors)}
 
 

@@ -65,19 +65,24 @@ class Lora(keras.layers.Layer):
     ) -> None:
         super().__init__(autocast=False)
         self.backbone: Any = model.backbone
-        total, self.kl_weight = self.backbone.num_layers, kl_weight
-        count = total if isinstance(blocks, str) else blocks or min(total, _DEFAULT_BLOCKS)
+        self.kl_weight = kl_weight
+        total = self.backbone.num_layers
+        if isinstance(blocks, str):
+            count = total
+        elif blocks is None:
+            count = min(total, _DEFAULT_BLOCKS)
+        else:
+            count = blocks
         if count > total:
             raise UserError(f"Lora.blocks is {count}, and {self.backbone.name} has {total}.")
         if rank > self.backbone.width:
             raise UserError(f"Lora.rank is {rank}, and {self.backbone.name} is only {self.backbone.width} wide.")
-        self._adapted_blocks, self._sets = range(total - count, total), ("adapters", *["critic"] * has_critic)
+        self._adapted_blocks = range(total - count, total)
+        self._sets = ("adapters", "critic") if has_critic else ("adapters",)
         self._variables_by_name: dict[str, tf.Variable] = {}
-        for name in (f"{block}/{layer}" for block in self._adapted_blocks for layer in LINEAR_LAYERS):
-            if (kernel := self.backbone.model.weights.get(name)) is not None:
-                (inputs, outputs), bound = kernel.shape, kernel.shape[0] ** -0.5  # PEFT's initialization
-                self._add(f"{name}.a", keras.initializers.RandomUniform(-bound, bound)((inputs, rank)))
-                self._add(f"{name}.b", tf.zeros((rank, outputs)))
+        for block in self._adapted_blocks:
+            for layer in LINEAR_LAYERS:
+                self._adapt(f"{block}/{layer}", rank)
         self.frozen = CachedBlocks(self.backbone.model, range(total - count), None, jit_compile)
         self.tops = {
             name: CachedBlocks(self.backbone.model, self._adapted_blocks, self._set(name), jit_compile)
@@ -110,7 +115,8 @@ class Lora(keras.layers.Layer):
 
     def start_from(self, adapters: Mapping[str, np.ndarray]) -> None:
         """Makes these adapters both the start and the reference."""
-        own, reference = self.adapters, self.reference
+        own = self.adapters
+        reference = self.reference
         for name, value in adapters.items():
             if name not in own or own[name].shape != value.shape:
                 raise UserError("its adapters do not fit. Use the same Lora.rank, and at least as many Lora.blocks")
@@ -119,13 +125,20 @@ class Lora(keras.layers.Layer):
 
     def encode(self, turn: Turn) -> EncodedTurn:
         """Runs what is frozen. The result depends on this turn alone, down to its last bits."""
-        length, start = len(turn.tokens), turn.prompt_length
-        blank, below = blank_turn(self.backbone.width, length, length - start), self.frozen.read([turn.tokens])
-        blank.tokens[:length], blank.places[: length - start] = turn.tokens, np.arange(start, length)
+        length = len(turn.tokens)
+        start = turn.prompt_length
+        blank = blank_turn(self.backbone.width, length, length - start)
+        blank.tokens[:length] = turn.tokens
+        blank.places[: length - start] = np.arange(start, length)
+
+        below = self.frozen.read([turn.tokens])
         blank.states[:length] = states_of(below[0], length)
-        last = states_of(self.tops["reference"].read([turn.tokens], below)[0], length)
+        reference = self.tops["reference"].read([turn.tokens], below)
+        last = states_of(reference[0], length)
+
         written = np.where(blank.places == PADDING, PADDING, blank.tokens[blank.places])
-        log_reference = self._traced_log_probability(last[None, np.maximum(blank.places - 1, 0)], written[None])
+        before = last[np.maximum(blank.places - 1, 0)]
+        log_reference = self._traced_log_probability(before[None], written[None])
         return blank._replace(prompt_state=last[start - 1].copy(), log_reference=log_reference.numpy()[0])
 
     def price_of_a_nat(self, unit: Any) -> Any:
@@ -133,7 +146,8 @@ class Lora(keras.layers.Layer):
 
     def call(self, turns: EncodedTurn, unit: Any = 1.0) -> TurnScores:
         is_written = turns.places != PADDING
-        written = tf.where(is_written, tf.gather(turns.tokens, tf.maximum(turns.places, 0), batch_dims=1), PADDING)
+        at_places = tf.gather(turns.tokens, tf.maximum(turns.places, 0), batch_dims=1)
+        written = tf.where(is_written, at_places, PADDING)
         states = {name: self._states_before_tokens(turns, name) for name in self._sets}
         log_policy = self._log_probability(states["adapters"], written)
         advantage = self.price_of_a_nat(unit) * (log_policy - turns.log_reference)
@@ -145,18 +159,33 @@ class Lora(keras.layers.Layer):
 
     def _states_before_tokens(self, turns: EncodedTurn, name: str) -> tf.Tensor:
         model = self.backbone.model  # its blocks are not compiled one by one, because an update is compiled whole
-        positions, before = positions_of(turns.tokens), tf.maximum(turns.places - 1, 0)
+        positions = positions_of(turns.tokens)
+        before = tf.maximum(turns.places - 1, 0)
         states, _ = model.run(turns.states, positions, None, self._adapted_blocks, self._set(name), places=before)
         return model.final_states(states)
 
     def _log_probability(self, before: tf.Tensor, written: tf.Tensor) -> tf.Tensor:
         """Sums over the [B, T] written tokens. Each is predicted by the hidden state `before` it."""
         logits = self.backbone.model.logits(tf.reshape(before, [-1, self.backbone.width]))
-        surprise = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.reshape(tf.maximum(written, 0), [-1]), logits)
-        return -tf.reduce_sum(tf.where(written != PADDING, tf.reshape(surprise, tf.shape(written)), 0.0), axis=1)
+        labels = tf.reshape(tf.maximum(written, 0), [-1])
+        surprise = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        is_written = written != PADDING
+        surprise = tf.reshape(surprise, tf.shape(written))
+        return -tf.reduce_sum(tf.where(is_written, surprise, 0.0), axis=1)
 
     def _set(self, name: str) -> Weights:
         return _under(f"{name}/", self._variables_by_name)
+
+    def _adapt(self, name: str, rank: int) -> None:
+        """Gives a linear layer its two matrices in each set, if the model's family has that layer."""
+        kernel = self.backbone.model.weights.get(name)
+        if kernel is None:
+            return
+        inputs, outputs = kernel.shape
+        bound = inputs**-0.5  # PEFT's initialization
+        initializer = keras.initializers.RandomUniform(-bound, bound)
+        self._add(f"{name}.a", initializer((inputs, rank)))
+        self._add(f"{name}.b", tf.zeros((rank, outputs)))
 
     def _add(self, name: str, value: tf.Tensor) -> None:
         for learner in self._sets:
@@ -188,7 +217,8 @@ class TurnHead(keras.layers.Layer):
         if self.hidden:
             features = tf.concat([features, self.hidden(features)], axis=1)
         value = self.state_value(features)
-        return Values(value + scores.advantage[:, None] / scores.unit, state_values=value[:, 0])
+        q_values = value + scores.advantage[:, None] / scores.unit
+        return Values(q_values, state_values=value[:, 0])
 
 
 class TurnNetwork(WritingNetwork):

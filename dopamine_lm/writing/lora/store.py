@@ -38,9 +38,14 @@ class EncodedTurn(NamedTuple):
 
 def blank_turn(width: int, length: int, written: int) -> EncodedTurn:
     places_size = min(close_bucket(written), bucket(written, 4))  # each place costs a row of logits
-    tokens, places = (np.full(size, PADDING, np.int32) for size in (close_bucket(length), places_size))
-    states = np.zeros((len(tokens), width), np.float32)
-    return EncodedTurn(tokens, states, places, np.zeros(width, np.float32), np.zeros((), np.float32))
+    tokens = np.full(close_bucket(length), PADDING, np.int32)
+    return EncodedTurn(
+        tokens=tokens,
+        states=np.zeros((len(tokens), width), np.float32),
+        places=np.full(places_size, PADDING, np.int32),
+        prompt_state=np.zeros(width, np.float32),
+        log_reference=np.zeros((), np.float32),
+    )
 
 
 class TurnEncoder:
@@ -51,7 +56,8 @@ class TurnEncoder:
 
     def __init__(self, encode: Callable[[Turn], EncodedTurn], width: int) -> None:
         cache = cachetools.LRUCache[Any, EncodedTurn](_CACHE_BYTES, getsizeof=lambda encoded: encoded.states.nbytes)
-        self._encoded = cachetools.cached(cache, key=lambda turn: (turn.tokens.tobytes(), turn.prompt_length))(encode)
+        cached = cachetools.cached(cache, key=lambda turn: (turn.tokens.tobytes(), turn.prompt_length))
+        self._encoded = cached(encode)
         self._width = width
 
     def __call__(self, stacks: np.ndarray) -> EncodedTurn:
@@ -61,11 +67,15 @@ class TurnEncoder:
             encoded = {row: self._encoded(turn) for row, turn in enumerate(turns) if len(turn.tokens)}
         length = max((len(each.tokens) for each in encoded.values()), default=0)
         written = max((len(each.places) for each in encoded.values()), default=0)
-        columns = [np.stack([part] * len(turns)) for part in blank_turn(self._width, length, written)]
+        blank = blank_turn(self._width, length, written)
+        columns = [np.stack([part] * len(turns)) for part in blank]
         for row, turn in encoded.items():
             for column, part in zip(columns, turn, strict=True):
-                column[row, ...][tuple(slice(size) for size in part.shape)] = part
-        return EncodedTurn(*(column.reshape(*stacks.shape[:-1], *column.shape[1:]) for column in columns))
+                unpadded = tuple(slice(size) for size in part.shape)
+                padded = column[row, ...]  # a view, even of a single number
+                padded[unpadded] = part
+        shaped = [column.reshape(*stacks.shape[:-1], *column.shape[1:]) for column in columns]
+        return EncodedTurn(*shaped)
 
 
 class TurnStore(Store):

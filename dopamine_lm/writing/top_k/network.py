@@ -49,8 +49,10 @@ class PrefixEncoder(keras.layers.Layer):
             return prefix
         completion = prefix.completion[:, :-1]  # no state follows the last token
         states = self.decoder.read(prefix.context, completion)
-        steps, count = tf.range(states.shape[1]), tf.math.count_nonzero(completion != PADDING, 1, True, tf.int32)
-        newest, mean = masked_mean(states, steps == count), masked_mean(states, steps <= count)
+        steps = tf.range(states.shape[1])
+        count = tf.math.count_nonzero(completion != PADDING, axis=1, keepdims=True, dtype=tf.int32)
+        newest = masked_mean(states, steps == count)
+        mean = masked_mean(states, steps <= count)
         return prefix._replace(context=tf.concat([newest, mean], axis=1))
 
 
@@ -67,7 +69,8 @@ class TokenHead(keras.layers.Layer):
 
     def __init__(self, num_actions: int, model: LanguageModel, hidden_sizes: Sequence[PositiveCount] = (128,)) -> None:
         super().__init__(autocast=False)
-        self.model, self.num_actions = model, num_actions
+        self.model = model
+        self.num_actions = num_actions
         self.standardize = Standardize(adapts=True, each_feature=True, name="standardize")
         self.hidden = [keras.layers.Dense(size, "relu", name=f"hidden_{i}") for i, size in enumerate(hidden_sizes)]
         self.state_value = keras.layers.Dense(1, kernel_initializer="zeros", name="state_value")
@@ -81,14 +84,16 @@ class TokenHead(keras.layers.Layer):
     def call(self, prefix: Prefix, seed: tf.Tensor | None = None, training: bool = False) -> Values:
         written = tf.cast(prefix.completion != PADDING, tf.float32)
         bag = tf.einsum("bt,btw->bw", written, self._embedded(prefix.completion))
-        features = self.standardize(tf.concat([prefix.context, bag, written], axis=1), training=training)
+        features = tf.concat([prefix.context, bag, written], axis=1)
+        features = self.standardize(features, training=training)
         for layer in self.hidden:
             features = layer(features)
         if self.num_actions == 1:  # the state's value alone
             return Values(self.state_value(features), log_prior=prefix.log_prior)
         direction = self.direction(features) / math.sqrt(features.shape[1])
         leaning = tf.einsum("bkw,bw->bk", self._embedded(prefix.candidates), direction[:, 1:])
-        advantages = leaning / math.sqrt(self.model.backbone.width) + direction[:, :1] * tf.exp(prefix.log_prior)
+        advantages = leaning / math.sqrt(self.model.backbone.width)
+        advantages += direction[:, :1] * tf.exp(prefix.log_prior)
         advantages -= tf.reduce_sum(tf.nn.softmax(prefix.log_prior) * advantages, axis=1, keepdims=True)
         return Values(self.state_value(features) + advantages, log_prior=prefix.log_prior)
 
@@ -98,4 +103,5 @@ class TokenHead(keras.layers.Layer):
 
     @functools.cached_property
     def _spread(self) -> float:
-        return float(np.std(np.asarray(self.model.backbone.token_embeddings.numpy(), np.float32), axis=0).mean())
+        embeddings = np.asarray(self.model.backbone.token_embeddings.numpy(), np.float32)
+        return float(np.std(embeddings, axis=0).mean())
