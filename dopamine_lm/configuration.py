@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from dopamine_lm.compat.recognition import without_dopamines_imports
 from dopamine_lm.compat.translation import in_our_names
 from dopamine_lm.config import state, statements, user_code
-from dopamine_lm.config.binding import replace_config, run_imports
+from dopamine_lm.config.binding import replace_config, run_imports, wrapper_names
 from dopamine_lm.config.statements import Bindings, Files, Import, Statement
 from dopamine_lm.config.values import Count, checked
-from dopamine_lm.config.wrappers import wrapper_names
 from dopamine_lm.context import set_to
 from dopamine_lm.plugins import load_plugins
 from dopamine_lm.utils.backend import require_eager_tensorflow

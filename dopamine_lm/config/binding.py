@@ -1,16 +1,16 @@
 """Hands statements to gin, and refuses the misspellings that gin would let pass."""
 
 import dataclasses
+import importlib
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import gin
 
 from dopamine_lm.config import state, user_code
 from dopamine_lm.config.statements import Binding, Import, Macro, Origin, Reference, Statement, map_leaves, read_binding
-from dopamine_lm.config.wrappers import register_wrapper, wrapper_names
 from dopamine_lm.errors import UserError, did_you_mean
 
 PYTHON_OBJECT = "python."  # config.gin writes an object that a Python program passed in as %python.name
@@ -188,3 +188,29 @@ def _parameters(part: Any) -> list[str]:
         names = [name for name in names if name in part.allowlist]
     denied = part.denylist or ()
     return [name for name in names if name != "self" and name not in denied]
+
+
+def wrapper_names(statements: Sequence[Statement]) -> Iterator[str]:
+    """Yields the wrappers that are named with their module."""
+    bindings = [each for each in statements if isinstance(each, Binding)]
+    values = [each.value for each in bindings if each.name.endswith("create_environment.wrappers")]
+    lists = [value for value in values if isinstance(value, list | tuple)]
+    references = [item for wrappers in lists for item in wrappers if isinstance(item, Reference)]
+    for reference in references:
+        name = reference.name.rpartition("/")[2]
+        if "." in name:
+            yield name
+
+
+def register_wrapper(name: str) -> None:
+    if state.registry.matching_selectors(name):
+        return
+    module_name, _, attribute = name.rpartition(".")
+    user_code.import_module(module_name)
+    module = importlib.import_module(module_name)
+    wrapper = getattr(module, attribute, None)
+    if not callable(wrapper):
+        raise UserError(f"{module_name} has no wrapper {attribute!r}.{did_you_mean(attribute, dir(module))}")
+    if not state.registry.matching_selectors(name):  # the import may have registered it
+        gin.external_configurable(wrapper, attribute, module_name)
+        state.imported_by_name.add(name)

@@ -1,9 +1,12 @@
 """A pretrained Hugging Face model behind a small interface: tokens in, hidden states and variables out."""
 
+import os
+
+from dopamine_lm.config import parts
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.causal_backbone import CausalBackbone
-from dopamine_lm.lm.families import OVERFLOW_FLOAT16
-from dopamine_lm.lm.model_files import ModelFiles
+from dopamine_lm.lm.families import OVERFLOW_FLOAT16, Use
+from dopamine_lm.lm.model_files import ModelFiles, find_model
 from dopamine_lm.lm.transformers_backbone import TransformersBackbone
 
 # Both have the same attributes and methods. Their weights load on first use, so the target network of a frozen
@@ -29,3 +32,14 @@ def require_layers(backbone: Backbone, trainable_layers: int | str) -> int | Non
             f"TransformerEncoder.trainable_layers is {trainable_layers}, and {backbone.name} has {backbone.num_layers}."
         )
     return trainable_layers
+
+
+def recorded_model(part: str, model_name: str | os.PathLike[str], revision: str | None, use: Use) -> ModelFiles:
+    """Finds the model that a part names, at the revision that a continued run had, and records what it got."""
+    name = os.fspath(model_name)
+    if name == parts.resumed_value(part, "model_name"):
+        revision = revision or parts.resumed_value(part, "revision")
+    files = find_model(name, revision, use)
+    parts.record(part, "model_name", files.name)
+    parts.record(part, "revision", files.revision)
+    return files

@@ -1,5 +1,6 @@
 """Draws a comparison. It uses no pyplot, so it needs no display and leaves a notebook's figures alone."""
 
+import contextlib
 import io
 import itertools
 import math
@@ -10,6 +11,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
@@ -18,7 +20,6 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from dopamine_lm.errors import UserError, did_you_mean, warn
 from dopamine_lm.results.appearance import Appearance, Reference
 from dopamine_lm.results.comparison import Comparison, Lines
-from dopamine_lm.results.fonts import families_for
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -204,3 +205,27 @@ def _aggregate(row: SubFigure, comparison: Comparison, styles: dict[str, Any]) -
     at_the_end.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))  # close scores have long labels
     at_the_end.tick_params(axis="y", length=0)
     at_the_end.grid(False, axis="y")
+
+
+def families_for(text: str) -> tuple[list[str], set[str]]:
+    """Returns font families to fall back through, and the characters that none of them has."""
+    families = list(matplotlib.rcParams["font.family"])
+    default_font = font_manager.findfont(font_manager.FontProperties())
+    missing = _lacking(default_font, set(text) - {"\n"})
+    if not missing:
+        return families, missing
+    for path in sorted(font_manager.findSystemFonts()):
+        with contextlib.suppress(OSError, RuntimeError, NotImplementedError):  # a bitmap font, or a damaged one
+            remaining = _lacking(path, missing)
+            if remaining < missing:
+                font_manager.fontManager.addfont(path)  # Matplotlib's font cache may predate the font
+                families.append(font_manager.get_font(path).family_name)
+                missing = remaining
+        if not missing:
+            break
+    return families, missing
+
+
+def _lacking(font_file: str, characters: set[str]) -> set[str]:
+    present = font_manager.get_font(font_file).get_charmap()
+    return {character for character in characters if ord(character) not in present}

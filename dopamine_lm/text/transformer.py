@@ -11,10 +11,9 @@ import tensorflow as tf
 from dopamine_lm.config import parts
 from dopamine_lm.config.values import Count, PositiveCount
 from dopamine_lm.errors import UserError, WarnOnce
-from dopamine_lm.lm.backbone import open_backbone, require_layers
+from dopamine_lm.lm.backbone import open_backbone, recorded_model, require_layers
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import KNOWN_MODELS, MULTILINGUAL_MODEL
-from dopamine_lm.lm.recorded import recorded_model
 from dopamine_lm.networks.pooling import Standardize, masked_mean
 from dopamine_lm.text.hashing import hash_vector
 from dopamine_lm.utils.compiled import reporting_exhaustion

@@ -14,7 +14,7 @@ import cloudpickle
 import gin
 
 from dopamine_lm.config import parts, state, user_code
-from dopamine_lm.config.wrappers import register_wrapper
+from dopamine_lm.config.binding import register_wrapper
 from dopamine_lm.errors import UserError, described
 
 

@@ -10,13 +10,12 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError, WarnOnce
-from dopamine_lm.lm.backbone import open_backbone
+from dopamine_lm.lm.backbone import open_backbone, recorded_model
 from dopamine_lm.lm.chats import Message
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import CHAT_MODEL, find_model
-from dopamine_lm.lm.recorded import recorded_model
 from dopamine_lm.lm.tokenizer import as_prompt
 from dopamine_lm.lm.truncation import Truncation, configured_truncation
 from dopamine_lm.utils.compiled import reporting_exhaustion

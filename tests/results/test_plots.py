@@ -16,7 +16,7 @@ from PIL import Image
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
 from dopamine_lm.errors import UserError
-from dopamine_lm.results import fonts, statistics
+from dopamine_lm.results import figure, statistics
 from dopamine_lm.results.comparison import compare
 from dopamine_lm.results.report import write_report
 from dopamine_lm.results.sources import BASELINES, find_curves
@@ -159,7 +159,7 @@ def test_control_characters_in_a_name_are_spelled_out(plot):
 def test_a_character_comes_from_any_installed_font_or_is_named_once(plot, monkeypatch):
     stix = Path(matplotlib.get_data_path(), "fonts/ttf/STIXGeneral.ttf")  # has the first character, unlike the default
     monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", lambda: [str(stix)])
-    assert fonts.families_for("a\u306e\u5317") == (["sans-serif", "STIXGeneral"], {"\u5317"})
+    assert figure.families_for("a\u306e\u5317") == (["sans-serif", "STIXGeneral"], {"\u5317"})
     write_run("\u306e\u5317", [1, 2])
     (message,) = plot(".", output="a.png")[1].splitlines()
     assert "No installed font has \u5317." in message

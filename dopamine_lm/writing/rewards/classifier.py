@@ -9,11 +9,10 @@ import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.errors import UserError, WarnOnce, warn
-from dopamine_lm.lm.backbone import open_backbone
+from dopamine_lm.lm.backbone import open_backbone, recorded_model
 from dopamine_lm.lm.chats import Prompt, as_text
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import SENTIMENT_MODEL
-from dopamine_lm.lm.recorded import recorded_model
 from dopamine_lm.lm.truncation import configured_truncation
 from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING
