@@ -3,17 +3,20 @@
 There are two rings. A row of `steps` holds an observation, the action and reward that led to it, and the slot of the
 observation before. A row of `windows` names the first of `window_length` consecutive steps, and is added once they
 have all happened or their episode has ended. Rows never change, so a checkpoint saves only the new ones.
+
+A is the number of actions, B the batch size, and T the length of a window.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from dopamine_lm.errors import UserError
 from dopamine_lm.replay.batches import Batch, Window
 from dopamine_lm.replay.samplers import Sampler
-from dopamine_lm.replay.stores import Store, index_states
+from dopamine_lm.replay.stores import DictStore, Observation, Stack, States, Store, index_states
+from dopamine_lm.runs.checkpoint import State
 from dopamine_lm.utils.machine_memory import machine_bytes, require_memory
 
 _BYTES_PER_ROW = 32  # beside the observation and its mask
@@ -21,12 +24,14 @@ _BYTES_PER_ROW = 32  # beside the observation and its mask
 
 @dataclasses.dataclass
 class _OpenEpisode:
+    """Where the episode that a lane is playing stands in the `steps` ring."""
+
     newest: int  # the slot of its last observation
     waiting: list[int]  # the slots of the steps whose windows are not complete yet
 
 
 class Steps(NamedTuple):
-    """Rows of the `steps` ring, oldest first."""
+    """N rows of the `steps` ring, oldest first. Each field is [N]."""
 
     slots: np.ndarray
     previous: np.ndarray  # the slot of the observation before, or the capacity where an episode begins
@@ -50,8 +55,12 @@ class Replay:
     def __init__(
         self, store: Store, sampler: Sampler, *, capacity: int, num_actions: int, stack_size: int, window_length: int
     ) -> None:
-        self.capacity, self.window_length = capacity, window_length
-        self._store, self.sampler, self._stack_size, self._num_actions = store, sampler, stack_size, num_actions
+        self.capacity = capacity
+        self.window_length = window_length
+        self._store = store
+        self.sampler = sampler
+        self._stack_size = stack_size
+        self._num_actions = num_actions
         self._require_memory(store.blank)
         store.allocate(capacity)
         sampler.allocate(capacity)
@@ -64,7 +73,8 @@ class Replay:
         self._previous = np.zeros(capacity + 1, np.int32)
         self._previous[capacity] = capacity  # the store's blank slot comes before every episode
 
-        self._first_window = self._window_count = 0
+        self._first_window = 0
+        self._window_count = 0
         self._first_steps = np.zeros(capacity, np.int32)
 
         # These two follow from the rows, and are not saved.
@@ -81,8 +91,8 @@ class Replay:
         """How many lanes have begun an episode."""
         return len(self._lanes)
 
-    def begin_episode(self, lane: int, observation: Any, action_mask: np.ndarray | None) -> None:
-        """Starts a lane's episode. One that is still open there counts as cut."""
+    def begin_episode(self, lane: int, observation: Observation, action_mask: np.ndarray | None) -> None:
+        """Starts a lane's episode. One that is still open there counts as cut. The mask is [A] bool, or None."""
         if lane == len(self._lanes):
             self._add_lane(observation)
         self.cut(lane)
@@ -96,12 +106,15 @@ class Replay:
         """Copies a slow lane's frame stack to new rows, if it needs one that came more than `oldest` rows ago."""
         episode = self._lanes[lane]
         first = self._previous[episode.waiting[0]] if episode.waiting else episode.newest
-        needed, stack = (each[each != self.capacity] for each in self._stacks(np.array([first, episode.newest])))
-        if (self._step_count - 1 - needed[0]) % self.capacity > oldest:
+        first_stack, newest_stack = self._stacks(np.array([first, episode.newest]))
+        oldest_needed = first_stack[first_stack != self.capacity][0]
+        age = (self._step_count - 1 - oldest_needed) % self.capacity
+        if age > oldest:
             self.cut(lane)
             episode.newest = self.capacity
-            for slot in stack.tolist():
-                observation, mask = self._store.get(slot), ~self._forbidden[slot]
+            for slot in newest_stack[newest_stack != self.capacity].tolist():
+                observation = self._store.get(slot)
+                mask = ~self._forbidden[slot]
                 episode.newest = self._add_step(episode.newest, 0, 0.0, observation, mask, False)
 
     def add(
@@ -109,12 +122,15 @@ class Replay:
         lane: int,
         action: int,
         reward: float,
-        observation: Any,
+        observation: Observation,
         action_mask: np.ndarray | None,
         terminal: bool,
         last: bool,
     ) -> None:
-        """Adds a step. `terminal` stops returns and bootstrapping; `last` alone is a cut, which bootstraps."""
+        """Adds an action, and the step that followed. Its mask is [A] bool, or None to allow every action.
+
+        `terminal` stops returns and bootstrapping; `last` alone is a cut, which bootstraps.
+        """
         self._extend(self._lanes[lane], action, reward, observation, action_mask, terminal, last)
 
     def sample(self, batches: int, batch_size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -122,40 +138,62 @@ class Replay:
         return self.sampler.sample(self.live_rows("windows"), (batches, batch_size), rng)
 
     def transitions(self, slots: np.ndarray, horizon: int, gamma: float) -> Batch:
-        """Returns the first `horizon` steps of each window as one transition, without weights."""
-        first = last = self._first_steps.take(slots)
-        returns, discounts = self._rewards.take(first), np.full(slots.shape, gamma, np.float32)
+        """Returns the first `horizon` steps of each window as one transition, without weights.
+
+        `slots` is [..., B], and every array of the batch begins with those axes.
+        """
+        first = self._first_steps.take(slots)
+        last = first
+        returns = self._rewards.take(first)
+        discounts = np.full(slots.shape, gamma, np.float32)
         if horizon > 1:
             steps, valid = self._follow(first, horizon)
             powers = gamma ** np.arange(horizon + 1)
-            returns = np.einsum("t,t...", powers[:-1], self._rewards.take(steps) * valid).astype(np.float32)
-            last, discounts = steps[-1], powers.take(valid.sum(axis=0)).astype(np.float32)
+            rewards = self._rewards.take(steps) * valid
+            returns = np.einsum("t,t...", powers[:-1], rewards).astype(np.float32)
+            last = steps[-1]
+            discounts = powers.take(valid.sum(axis=0)).astype(np.float32)
         discounts[self._terminals.take(last)] = 0
         ends = np.array([self._previous.take(first), last])
-        states, masks = self._states(ends), self._masks(ends)  # both ends at once, so that texts are padded alike
-        before, after = index_states(states, 0), index_states(states, 1)
-        return Batch(before, masks[0], self._actions.take(first), returns, discounts, after, masks[1], None)
+        states = self._states(ends)  # both ends at once, so that texts are padded alike
+        masks = self._masks(ends)
+        return Batch(
+            observations=index_states(states, 0),
+            action_mask=masks[0],
+            actions=self._actions.take(first),
+            rewards=returns,
+            discounts=discounts,
+            next_observations=index_states(states, 1),
+            next_action_mask=masks[1],
+            weights=None,
+        )
 
     def windows(self, slots: np.ndarray, length: int) -> Window:
-        """Returns the first `length` steps of each window. Their time axis comes just before the batch's."""
+        """Returns the first `length` steps of each window. Slots [..., B] give actions [..., T, B], and so on."""
         steps, valid = self._follow(self._first_steps.take(slots), length)
         seen = np.concatenate([self._previous.take(steps[:1]), steps])
-        seen, steps, valid = (np.moveaxis(array, 0, -2) for array in (seen, steps, valid))
-        rewards, terminals = self._rewards.take(steps) * valid, self._terminals.take(steps) & valid
+        seen = np.moveaxis(seen, 0, -2)
+        steps = np.moveaxis(steps, 0, -2)
+        valid = np.moveaxis(valid, 0, -2)
+        rewards = self._rewards.take(steps) * valid
+        terminals = self._terminals.take(steps) & valid
         return Window(self._states(seen), self._masks(seen), self._actions.take(steps), rewards, terminals, valid)
 
     def steps(self, rows: range) -> Steps:
+        """Returns these rows of the `steps` ring, without their observations and actions."""
         slots = np.arange(rows.start, rows.stop) % self.capacity
         return Steps(slots, self._previous[slots], self._rewards[slots], self._terminals[slots])
 
     def largest_reward(self, rows: range) -> float:
-        return float(abs(self._rewards.take(np.arange(rows.start, rows.stop) % self.capacity)).max())
+        """Returns the largest absolute reward in these rows of the `steps` ring."""
+        slots = np.arange(rows.start, rows.stop) % self.capacity
+        return float(abs(self._rewards.take(slots)).max())
 
     def observations(self, slots: np.ndarray, path: tuple[str, ...]) -> np.ndarray:
-        """Returns the array at this path in each of these observations."""
-        store: Any = self._store
+        """Maps [N] slots of steps to [N, ...]: the array at this path of dict keys in each observation."""
+        store = self._store
         for name in path:
-            store = store.entry(name)
+            store = cast(DictStore, store).entry(name)
         return store.take(slots)
 
     def newest_slots(self) -> set[int]:
@@ -163,17 +201,20 @@ class Replay:
         return {episode.newest for episode in self._lanes}
 
     def following(self, slots: np.ndarray) -> np.ndarray:
-        """Returns, for each of these windows, the index of the one that begins a step later in its episode, or -1."""
+        """Maps [N] slots of windows to [N] indices into them: of the episode's next window, or -1 for none."""
         steps = self._first_steps.take(slots)
-        after = dict(zip(self._previous.take(steps).tolist(), range(len(steps)), strict=True))
-        return np.array([after.get(step, -1) for step in steps.tolist()])
+        starts = self._previous.take(steps).tolist()
+        window_from = {start: index for index, start in enumerate(starts)}
+        return np.array([window_from.get(step, -1) for step in steps.tolist()])
 
     def take_over(self, other: "Replay") -> None:
         """Adds the steps of a replay that may have another capacity and window length, an episode at a time."""
-        live, waiting = other.live_rows("windows"), (slot for each in other._lanes for slot in each.waiting)
-        learned_from = {*other._first_steps[np.arange(live.start, live.stop) % other.capacity].tolist(), *waiting}
+        live = other.live_rows("windows")
+        window_slots = np.arange(live.start, live.stop) % other.capacity
+        learned_from = {*other._first_steps[window_slots].tolist(), *other._waiting_slots()}
         episodes: dict[int, list[int]] = {}  # by the slot of the newest row
-        for slot in (row % other.capacity for row in other.live_rows("steps")):
+        for row in other.live_rows("steps"):
+            slot = row % other.capacity
             episodes[slot] = episodes.pop(other._previous.item(slot), [])
             episodes[slot].append(slot)
         for slots in episodes.values():
@@ -190,32 +231,38 @@ class Replay:
             self._complete(episode, len(episode.waiting))
 
     def update_priorities(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        """Tells the sampler the loss's errors on these windows. Both are [batches, B]."""
         self.sampler.update(slots, errors)
 
-    def open_episodes(self) -> list[tuple[tuple[Any, ...], np.ndarray]]:
-        """Returns each lane's newest stack of observations, as they were added, and its action mask."""
+    def open_episodes(self) -> list[tuple[Stack, np.ndarray]]:
+        """Returns each lane's newest stack of observations, as they were added, and its [A] action mask."""
         newest = np.array([episode.newest for episode in self._lanes], np.int32)
         stacks = [tuple(map(self._store.get, stack)) for stack in self._stacks(newest).tolist()]
         return list(zip(stacks, ~self._forbidden[newest], strict=True))
 
     def live_rows(self, ring: str) -> range:
+        """Returns the numbers of the rows that "steps" or "windows" still holds. Row n is in slot n % capacity."""
         if ring == "windows":
             return range(self._first_window, self._window_count)
         return range(max(0, self._step_count - self.capacity), self._step_count)
 
-    def export_rows(self, ring: str, rows: range) -> dict[str, Any]:
+    def export_rows(self, ring: str, rows: range) -> State:
+        """Returns these rows of a ring, in a form that a checkpoint can store."""
         slots = np.arange(rows.start, rows.stop) % self.capacity
         exported = {name: column[slots] for name, column in self._columns(ring).items()}
-        return exported | self._store.export(slots) if ring == "steps" else exported
+        if ring == "steps":
+            exported |= self._store.export(slots)
+        return exported
 
-    def restore_rows(self, ring: str, rows: range, exported: dict[str, Any]) -> None:
+    def restore_rows(self, ring: str, rows: range, exported: State) -> None:
+        """Takes what `export_rows` returned."""
         slots = np.arange(rows.start, rows.stop) % self.capacity
         for name, column in self._columns(ring).items():
             column[slots] = exported[name]
         if ring == "steps":
             self._store.restore(slots, exported)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         """Returns everything but the rows."""
         return {
             "capacity": self.capacity,
@@ -226,23 +273,28 @@ class Replay:
             "sampler": self.sampler.state(),
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """Call after `restore_rows`."""
+    def restore(self, state: State) -> None:
+        """Takes what `state` returned. Call it after `restore_rows`."""
         self._step_count = state["step_count"]
-        self._first_window, self._window_count = state["first_window"], state["window_count"]
+        self._first_window = state["first_window"]
+        self._window_count = state["window_count"]
         self._lanes = [_OpenEpisode(**episode) for episode in state["lanes"]]
         self.sampler.restore(state["sampler"])
 
         numbers = np.arange(self._first_window, self._window_count)
         firsts = self._first_steps[numbers % self.capacity]
         stacks = self._stacks(self._previous[firsts])
-        oldest = stacks[np.arange(len(stacks)), (stacks == self.capacity).sum(axis=1)]
+        blanks = (stacks == self.capacity).sum(axis=1)
+        oldest = stacks[np.arange(len(stacks)), blanks]
         np.maximum.at(self._evicts_below, oldest, numbers + 1)
 
-        steps = np.concatenate([firsts, np.array([slot for each in self._lanes for slot in each.waiting], np.int32)])
+        steps = np.concatenate([firsts, np.array(self._waiting_slots(), np.int32)])
         self._onward[steps] = steps
         continuing = steps[~self._terminals[self._previous[steps]]]
         self._onward[self._previous[continuing]] = continuing
+
+    def _waiting_slots(self) -> list[int]:
+        return [slot for episode in self._lanes for slot in episode.waiting]
 
     def _follow(self, first: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the slots of `length` steps on a new first axis, and which of them are before the episode's end."""
@@ -257,13 +309,14 @@ class Replay:
         return steps, valid
 
     def _stacks(self, newest: np.ndarray) -> np.ndarray:
+        """Maps slots [...] to the slots [..., stack] of the frame stacks that end in them."""
         stacks = np.empty((*newest.shape, self._stack_size), np.int32)
         stacks[..., -1] = newest
         for index in range(self._stack_size - 1, 0, -1):
             stacks[..., index - 1] = self._previous.take(stacks[..., index])
         return stacks
 
-    def _states(self, slots: np.ndarray) -> Any:
+    def _states(self, slots: np.ndarray) -> States:
         return self._store.take(self._stacks(slots))
 
     def _masks(self, slots: np.ndarray) -> np.ndarray:
@@ -282,12 +335,12 @@ class Replay:
             "previous": self._previous,
         }
 
-    def _require_memory(self, observation: Any) -> None:
+    def _require_memory(self, observation: Observation) -> None:
         row_bytes = self._store.bytes_per_observation(observation) + self._num_actions + _BYTES_PER_ROW
         advice = f"Set DQNAgent.replay_capacity well below {machine_bytes() // row_bytes:,}."
         require_memory(self.capacity * row_bytes, f"A replay of {self.capacity:,} observations needs about", advice)
 
-    def _add_lane(self, observation: Any) -> None:
+    def _add_lane(self, observation: Observation) -> None:
         self._require_memory(observation)  # only a real frame shows how well frames compress
         self._lanes.append(_OpenEpisode(self.capacity, []))
         # A lane writes up to two rows a step, and none that an open episode needs may be overwritten.
@@ -298,7 +351,14 @@ class Replay:
             )
 
     def _extend(
-        self, episode: _OpenEpisode, action: int, reward: float, observation: Any, mask: Any, terminal: bool, last: bool
+        self,
+        episode: _OpenEpisode,
+        action: int,
+        reward: float,
+        observation: Observation,
+        mask: np.ndarray | None,
+        terminal: bool,
+        last: bool,
     ) -> None:
         episode.newest = self._add_step(episode.newest, action, reward, observation, mask, terminal)
         if episode.waiting:
@@ -310,24 +370,35 @@ class Replay:
             self._complete(episode, 1)
 
     def _add_step(
-        self, previous: int, action: int, reward: float, observation: Any, mask: np.ndarray | None, terminal: bool
+        self,
+        previous: int,
+        action: int,
+        reward: float,
+        observation: Observation,
+        mask: np.ndarray | None,
+        terminal: bool,
     ) -> int:
         slot = self._step_count % self.capacity
         self._step_count += 1
         self._first_window = max(self._first_window, self._evicts_below.item(slot))
         self._store.put(slot, observation)
         self._forbidden[slot] = False if mask is None else ~mask
-        self._actions[slot], self._rewards[slot], self._terminals[slot] = action, reward, terminal
-        self._previous[slot], self._onward[slot] = previous, slot
+        self._actions[slot] = action
+        self._rewards[slot] = reward
+        self._terminals[slot] = terminal
+        self._previous[slot] = previous
+        self._onward[slot] = slot
         return slot
 
     def _complete(self, episode: _OpenEpisode, count: int) -> None:
         """Adds the windows that begin with the episode's oldest `count` waiting steps."""
         for first in episode.waiting[:count]:
-            self._first_steps[self._window_count % self.capacity] = oldest = first
+            self._first_steps[self._window_count % self.capacity] = first
             self._window_count += 1
+            oldest = first
             for _ in range(self._stack_size):
-                if (before := self._previous.item(oldest)) != self.capacity:
+                before = self._previous.item(oldest)
+                if before != self.capacity:
                     oldest = before
             self._evicts_below[oldest] = self._window_count
         del episode.waiting[:count]

@@ -16,7 +16,8 @@ def live_chunks(replay: Replay, saved: Iterable[str]) -> Chunks:
     for ring in ("steps", "windows"):
         live = replay.live_rows(ring)
         spans = [rows for saved_ring, rows in saved_spans if saved_ring == ring and rows.stop > live.start]
-        unsaved = range(max((rows.stop for rows in spans), default=live.start), live.stop)
+        saved_up_to = max((rows.stop for rows in spans), default=live.start)
+        unsaved = range(saved_up_to, live.stop)
         spans += [unsaved[start : start + _ROWS_PER_CHUNK] for start in range(0, len(unsaved), _ROWS_PER_CHUNK)]
         for rows in spans:
             chunks[f"{ring}-{rows.start}-{rows.stop}"] = functools.partial(replay.export_rows, ring, rows)
@@ -24,5 +25,6 @@ def live_chunks(replay: Replay, saved: Iterable[str]) -> Chunks:
 
 
 def restore_chunks(replay: Replay, chunks: Chunks) -> None:
+    """Fills replay's rings from a checkpoint's chunks."""
     for ring, rows, read in oldest_first(chunks):
         replay.restore_rows(ring, rows, read())

@@ -1,9 +1,9 @@
-"""Chooses which transitions to learn from.
+"""Chooses which transitions to learn from. B is the batch size.
 
 Transitions are numbered as they are completed. Number n lies in slot n % capacity.
 """
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -11,41 +11,54 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Fraction
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.replay.sum_tree import SumTree
+from dopamine_lm.runs.checkpoint import State
 
 _SMALLEST_ERROR = 1e-10  # keeps every transition reachable, and its weight finite
 
 
 class Sampler(Protocol):
-    def allocate(self, capacity: int) -> None: ...
+    """Draws batches from the transitions that replay holds."""
+
+    def allocate(self, capacity: int) -> None:
+        """Prepares for a replay of this many slots. It is called once, before the other methods."""
 
     def sample(self, live: range, shape: tuple[int, int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Returns slots and importance weights, both [batches, batch size]."""
+        """Draws among the transitions numbered in `live`. Returns slots and importance weights, both [batches, B]."""
 
-    def update(self, slots: np.ndarray, errors: np.ndarray) -> None: ...
+    def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        """Takes in the loss's errors on the transitions in these slots. Both are [batches, B]."""
 
-    def state(self) -> dict[str, Any]: ...
+    def state(self) -> State:
+        """Returns what a checkpoint needs."""
 
-    def restore(self, state: dict[str, Any]) -> None: ...
+    def restore(self, state: State) -> None:
+        """Takes what `state` returned."""
 
 
 @configurable()
 class UniformSampler:
+    """Draws every transition with the same probability, with replacement, as DQN does."""
+
     def __init__(self) -> None:
         self._capacity = 0
 
     def allocate(self, capacity: int) -> None:
+        """Notes how many slots there are."""
         self._capacity = capacity
 
     def sample(self, live: range, shape: tuple[int, int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        return rng.integers(live.start, live.stop, shape) % self._capacity, np.ones(shape, np.float32)
+        """Returns slots, and weights of 1, both [batches, B]."""
+        slots = rng.integers(live.start, live.stop, shape) % self._capacity
+        return slots, np.ones(shape, np.float32)
 
     def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
         """Errors do not matter to uniform sampling."""
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
+        """Returns nothing to save."""
         return {}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: State) -> None:
         """There is no state."""
 
 
@@ -54,16 +67,19 @@ class RolloutSampler:
     """Deals out the transitions that came since the last updates, in shuffled epochs, and never an older one."""
 
     def __init__(self) -> None:
-        self._rollout, self._undealt = range(0), np.zeros(0, np.int64)
+        self._rollout = range(0)
+        self._undealt = np.zeros(0, np.int64)
         self.skips_overwritten = False  # a server sets it, because episodes that clients abandon take up rows too
 
     def allocate(self, capacity: int) -> None:
+        """Notes how many slots there are."""
         self._capacity = capacity
 
     def rollout(self, live: range) -> np.ndarray:
-        """Returns the slots of the newest rollout, oldest first."""
+        """Returns the [N] slots of the newest rollout, oldest first. Any new transitions make a new rollout."""
         if live.stop > self._rollout.stop:
-            self._rollout, self._undealt = range(self._rollout.stop, live.stop), self._undealt[:0]
+            self._rollout = range(self._rollout.stop, live.stop)
+            self._undealt = self._undealt[:0]
         if self._rollout.start < live.start:
             if not self.skips_overwritten:
                 raise UserError(
@@ -76,19 +92,25 @@ class RolloutSampler:
         return np.arange(self._rollout.start, self._rollout.stop) % self._capacity
 
     def sample(self, live: range, shape: tuple[int, int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        slots, count = self.rollout(live), shape[0] * shape[1]
+        """Returns the next slots of the shuffled rollout, and weights of 1, both [batches, B]."""
+        slots = self.rollout(live)
+        count = shape[0] * shape[1]
         epochs = [rng.permutation(slots) for _ in range(len(self._undealt), count, len(slots))]
-        dealt, self._undealt = np.split(np.concatenate([self._undealt, *epochs]), [count])
-        return dealt.reshape(shape), np.ones(shape, np.float32)
+        deck = np.concatenate([self._undealt, *epochs])
+        self._undealt = deck[count:]
+        return deck[:count].reshape(shape), np.ones(shape, np.float32)
 
     def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
         """Errors do not matter to it."""
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
+        """Returns the rollout's bounds and the rest of its epoch, for a checkpoint."""
         return {"rollout": [self._rollout.start, self._rollout.stop], "undealt": self._undealt}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._rollout, self._undealt = range(*state["rollout"]), state["undealt"]
+    def restore(self, state: State) -> None:
+        """Takes what `state` returned."""
+        self._rollout = range(*state["rollout"])
+        self._undealt = state["undealt"]
 
 
 @configurable()
@@ -107,29 +129,36 @@ class PrioritizedSampler:
         self._known = range(0)  # the numbers of the transitions that are in the tree
 
     def allocate(self, capacity: int) -> None:
+        """Makes the tree of priorities."""
         self._capacity = capacity
         self._tree = SumTree(capacity)
 
     def sample(self, live: range, shape: tuple[int, int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Returns slots and importance weights, both [batches, B]. A batch draws once from each of B equal strata."""
         self._catch_up(live)
         strata = (np.arange(shape[1]) + rng.random(shape)) / shape[1]
-        slots = self._tree.find(strata.ravel() * self._tree.total).reshape(shape)
+        masses = strata.ravel() * self._tree.total
+        slots = self._tree.find(masses).reshape(shape)
         weights = self._tree.priorities[slots] ** -self._importance_exponent
-        return slots, (weights / weights.max(axis=1, keepdims=True)).astype(np.float32)
+        weights /= weights.max(axis=1, keepdims=True)
+        return slots, weights.astype(np.float32)
 
     def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        """Sets the priorities of these slots from their errors. Both are [batches, B]."""
         priorities = (np.abs(errors.astype(np.float64)) + _SMALLEST_ERROR) ** self._priority_exponent
         self._largest_priority = max(self._largest_priority, float(priorities.max()))
         self._tree.set(slots.ravel(), priorities.ravel())
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
+        """Returns the priorities, for a checkpoint."""
         return {
             "known": [self._known.start, self._known.stop],
             "priorities": self._tree.priorities[self._slots(self._known.start, self._known.stop)],
             "largest_priority": self._largest_priority,
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: State) -> None:
+        """Takes what `state` returned."""
         self._known = range(*state["known"])
         self._largest_priority = state["largest_priority"]
         self._tree.set(self._slots(*state["known"]), state["priorities"])

@@ -63,17 +63,23 @@ class Store(abc.ABC):
 
 
 def array_store(blank: np.ndarray) -> Store:
-    return FrameStore(blank) if blank.nbytes >= _COMPRESS_FROM_BYTES and blank.dtype == np.uint8 else ArrayStore(blank)
+    """Returns a store for arrays like `blank`, which compresses them if they are large images."""
+    is_large_image = blank.nbytes >= _COMPRESS_FROM_BYTES and blank.dtype == np.uint8
+    return FrameStore(blank) if is_large_image else ArrayStore(blank)
 
 
-def index_states(states: Any, index: int) -> Any:
+def index_states(states: States, index: int) -> States:
     """Indexes the first axis of every array in a structure."""
     if isinstance(states, dict):
         return {name: index_states(entry, index) for name, entry in states.items()}
-    return states[index] if isinstance(states, np.ndarray) else states._make(array[index] for array in states)
+    if isinstance(states, np.ndarray):
+        return states[index]
+    return states._make(array[index] for array in states)
 
 
 class ArrayStore(Store):
+    """Keeps observations as the rows of one array, [capacity + 1, ...]."""
+
     def __init__(self, blank: np.ndarray) -> None:
         self.blank = blank
 
@@ -95,10 +101,10 @@ class ArrayStore(Store):
     def take(self, slots: np.ndarray) -> np.ndarray:
         return self._rows.take(slots, axis=0)
 
-    def export(self, slots: np.ndarray) -> dict[str, Any]:
+    def export(self, slots: np.ndarray) -> State:
         return {"rows": self._rows[slots]}
 
-    def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
+    def restore(self, slots: np.ndarray, exported: State) -> None:
         self._rows[slots] = exported["rows"]
 
 
@@ -127,13 +133,14 @@ class FrameStore(Store):
         wanted = slots.ravel().tolist()
         # A state and its successor share most of their frames.
         unpacked = {slot: lz4.block.decompress(self._frames[slot]) for slot in set(wanted)}
-        pixels = np.frombuffer(b"".join([unpacked[slot] for slot in wanted]), np.uint8)
+        joined = b"".join([unpacked[slot] for slot in wanted])
+        pixels = np.frombuffer(joined, np.uint8)
         return pixels.reshape(*slots.shape, *self.blank.shape)
 
-    def export(self, slots: np.ndarray) -> dict[str, Any]:
+    def export(self, slots: np.ndarray) -> State:
         return join_arrays([np.frombuffer(self._frames[slot], np.uint8) for slot in slots])
 
-    def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
+    def restore(self, slots: np.ndarray, exported: State) -> None:
         for slot, frame in zip(slots, split_arrays(exported), strict=True):
             self._frames[slot] = frame.tobytes()
 
@@ -146,35 +153,36 @@ class DictStore(Store):
         self.blank = {name: store.blank for name, store in stores.items()}
 
     def entry(self, name: str) -> Store:
+        """Returns the store of one entry."""
         return self._stores[name]
 
-    def batch(self, stacks: Sequence[Stack]) -> dict[str, Any]:
+    def batch(self, stacks: Sequence[Stack]) -> dict[str, States]:
         return {
             name: store.batch([[frame[name] for frame in stack] for stack in stacks])
             for name, store in self._stores.items()
         }
 
-    def bytes_per_observation(self, observation: dict[str, Any]) -> int:
+    def bytes_per_observation(self, observation: dict[str, Observation]) -> int:
         return sum(store.bytes_per_observation(observation[name]) for name, store in self._stores.items())
 
     def allocate(self, capacity: int) -> None:
         for store in self._stores.values():
             store.allocate(capacity)
 
-    def put(self, slot: int, observation: dict[str, Any]) -> None:
+    def put(self, slot: int, observation: dict[str, Observation]) -> None:
         for name, store in self._stores.items():
             store.put(slot, observation[name])
 
-    def get(self, slot: int) -> dict[str, Any]:
+    def get(self, slot: int) -> dict[str, Observation]:
         return {name: store.get(slot) for name, store in self._stores.items()}
 
-    def take(self, slots: np.ndarray) -> dict[str, Any]:
+    def take(self, slots: np.ndarray) -> dict[str, States]:
         return {name: store.take(slots) for name, store in self._stores.items()}
 
-    def export(self, slots: np.ndarray) -> dict[str, Any]:
+    def export(self, slots: np.ndarray) -> State:
         return {"entries": [store.export(slots) for store in self._stores.values()]}
 
-    def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
+    def restore(self, slots: np.ndarray, exported: State) -> None:
         for store, entry in zip(self._stores.values(), exported["entries"], strict=True):
             store.restore(slots, entry)
 
@@ -184,8 +192,12 @@ def _compress(frame: np.ndarray) -> bytes:
 
 
 def join_arrays(arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
-    return {"joined": np.concatenate(arrays), "lengths": np.array([len(array) for array in arrays], np.int64)}
+    """Joins arrays of different lengths end to end, so that a checkpoint stores two arrays and not thousands."""
+    lengths = np.array([len(array) for array in arrays], np.int64)
+    return {"joined": np.concatenate(arrays), "lengths": lengths}
 
 
-def split_arrays(exported: dict[str, Any]) -> list[np.ndarray]:
-    return np.split(exported["joined"], np.cumsum(exported["lengths"])[:-1])
+def split_arrays(exported: State) -> list[np.ndarray]:
+    """The inverse of `join_arrays`."""
+    ends = np.cumsum(exported["lengths"])
+    return np.split(exported["joined"], ends[:-1])

@@ -1,4 +1,6 @@
-"""Draws slots in proportion to their priorities, a whole batch at a time."""
+"""Draws slots in proportion to their priorities, a whole batch of N at a time."""
+
+import math
 
 import numpy as np
 
@@ -6,19 +8,23 @@ _FAN_OUT = 32  # a wide tree has few levels, and each level costs the same few N
 
 
 class SumTree:
+    """A tree whose leaves are the [capacity] `priorities`, and whose other nodes hold the sum of their children."""
+
     def __init__(self, capacity: int) -> None:
         self._levels: list[np.ndarray] = []  # leaves first; row i holds the children of node i one level up
         rows = capacity
         while not self._levels or rows > 1:
-            rows = -(-rows // _FAN_OUT)
+            rows = math.ceil(rows / _FAN_OUT)
             self._levels.append(np.zeros((rows, _FAN_OUT)))
         self.priorities = self._levels[0].reshape(-1)[:capacity]
 
     @property
     def total(self) -> float:
+        """The sum of all priorities."""
         return float(self._levels[-1].sum())
 
     def set(self, slots: np.ndarray, priorities: np.ndarray | float) -> None:
+        """Gives [N] slots these [N] priorities, or all the same one, and updates the sums above them."""
         self.priorities[slots] = priorities
         nodes = slots
         for children, parents in zip(self._levels, self._levels[1:], strict=False):
@@ -27,7 +33,7 @@ class SumTree:
             parents.reshape(-1)[nodes] = children[nodes].sum(axis=1)
 
     def find(self, masses: np.ndarray) -> np.ndarray:
-        """Returns the slot at each cumulative priority in [0, `total`]. A slot of priority zero is never returned."""
+        """Maps [N] cumulative priorities in [0, `total`] to their [N] slots. A slot of priority 0 is never found."""
         nodes = np.zeros(len(masses), np.int64)
         draws = np.arange(len(masses))
         edges = np.zeros((len(masses), _FAN_OUT + 1))
