@@ -143,9 +143,11 @@ class NumberedActions(ActionSpace):
                 action = operator.index(cast(int, env_action)) - cast(int, self._first)
                 if 0 <= action < self.count:
                     return action
-            elif (given := np.asarray(env_action)).shape == np.shape(self._first):
-                digits = (given - self._first).ravel()
-                return int(np.ravel_multi_index(tuple(digits), self._sizes))
+            else:
+                given = np.asarray(env_action)
+                if given.shape == np.shape(self._first):
+                    digits = (given - self._first).ravel()
+                    return int(np.ravel_multi_index(tuple(digits), self._sizes))
         first = np.asarray(self.to_env(0)).tolist()
         last = np.asarray(self.to_env(self.count - 1)).tolist()
         raise UserError(f"{reprlib.repr(env_action)} is not an action; they are the numbers {first} to {last}")
@@ -208,13 +210,14 @@ class ListedActions(ActionSpace):
         return np.ones(len(step.valid_actions or ()), bool)
 
     def to_env(self, action: Action, step: TimeStep) -> str:
-        return (step.valid_actions or ())[cast(int, action)]
+        offered = step.valid_actions or ()
+        return offered[cast(int, action)]
 
     def from_env(self, env_action: object, step: TimeStep) -> int:
         offered = step.valid_actions or ()
         if isinstance(env_action, str):
             place = bisect.bisect_left(offered, env_action)
-            if offered[place : place + 1] == (env_action,):
+            if place < len(offered) and offered[place] == env_action:
                 return place
         raise UserError(f"the action {reprlib.repr(env_action)} is not among the valid_actions of its step")
 
@@ -287,4 +290,5 @@ def canonical_actions(raw: object) -> tuple[str, ...]:
 def written_version(env_name: str) -> str:
     """Returns a sentence that suggests the version of one of our games whose actions are written, or ''."""
     written = env_name.replace("dopamine_lm/", "dopamine_lm/Written")
-    return f" Did you mean {written!r}?" if written != env_name and written in gymnasium.registry else ""
+    exists = written != env_name and written in gymnasium.registry
+    return f" Did you mean {written!r}?" if exists else ""

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import SupportsFloat
 
 import ale_py
 import gymnasium
@@ -12,15 +12,16 @@ from ale_py import roms
 
 from dopamine_lm.config.values import Count, checked
 from dopamine_lm.envs.atari_modes import GamesInTurn, load_emulator
+from dopamine_lm.envs.observations import Observation
 from dopamine_lm.errors import UserError
 
-StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]  # what Gymnasium's `step` returns
+StepResult = tuple[Observation, SupportsFloat, bool, bool, dict[str, object]]  # what Gymnasium's `step` returns
 
 # ale-py ships these ROMs but has no one-player mode for them, and loading one ends the process.
 _TWO_PLAYER_GAMES = ("combat", "joust", "maze_craze", "warlords")
 
 # Set explicitly, because ale-py's defaults differ from Dopamine's protocol.
-_PROTOCOL: dict[str, Any] = {
+_PROTOCOL: dict = {
     "frameskip": 4,
     "maxpool": True,
     "stack_num": 1,  # the agent stacks frames itself, so that replay stores each frame once
@@ -39,20 +40,23 @@ def game_name(rom: str) -> str:
 
 
 def games() -> dict[str, str]:
+    """Returns the ROM id of each game that ale-py ships, by its name."""
     return {game_name(rom): rom for rom in roms.get_all_rom_ids()}
 
 
-def gym_era_kwargs(name: str) -> dict[str, Any] | None:
+def gym_era_kwargs(name: str) -> dict | None:
     """Returns the kwargs that ale-py registers for an old Gym id such as 'PongNoFrameskip-v4', or else None."""
     spec = gymnasium.registry.get(name)
     if spec is None or spec.entry_point != "ale_py.env:AtariEnv":
         return None
-    return spec.kwargs if re.fullmatch(rf"{game_name(spec.kwargs.get('game', ''))}[A-Za-z]*-v[04]", name) else None
+    game = game_name(spec.kwargs.get("game", ""))
+    return spec.kwargs if re.fullmatch(rf"{game}[A-Za-z]*-v[04]", name) else None
 
 
 def find_rom(name: str) -> str | None:
-    """Accepts 'MsPacman', 'ms_pacman', 'ALE/MsPacman-v5' and 'MsPacmanNoFrameskip-v4'."""
-    if registered := gym_era_kwargs(name):
+    """Returns the ROM id for 'MsPacman', 'ms_pacman', 'ALE/MsPacman-v5' or 'MsPacmanNoFrameskip-v4', or else None."""
+    registered = gym_era_kwargs(name)
+    if registered:
         return registered["game"]
     bare = re.sub(r"^ALE/(\w+)-v5$", r"\1", name).replace("_", "").lower()
     return next((rom for game, rom in games().items() if game.lower() == bare), None)
@@ -71,14 +75,18 @@ class AtariSettings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            setattr(self, field.name, checked(field.name, field.type, getattr(self, field.name)))
+            value = checked(field.name, field.type, getattr(self, field.name))
+            setattr(self, field.name, value)
 
 
 class AtariLanes:
-    """Several copies (lanes) of one game, which step together on ale-py's threads."""
+    """Several copies (lanes) of one game, which step together on ale-py's threads.
+
+    A frame is uint8: [84, 84] in grey, or [210, 160, 3] with `colour`.
+    """
 
     def __init__(self, rom: str, count: int, settings: AtariSettings, colour: bool) -> None:
-        options: dict[str, Any] = {
+        options: dict = {
             "grayscale": not colour,
             "img_height": 210 if colour else 84,
             "img_width": 160 if colour else 84,
@@ -86,16 +94,18 @@ class AtariLanes:
             "full_action_space": settings.full_action_space,
             "noop_max": settings.noop_max,
         }
-        self._games: Any
+        self._games: ale_py.AtariVectorEnv | GamesInTurn
         if settings.mode is None and settings.difficulty is None:
             self._games = ale_py.AtariVectorEnv(rom, count, **options, **_PROTOCOL)
         else:
             self._games = GamesInTurn(rom, count, settings.mode, settings.difficulty, **options)
-        self.action_space = self._games.single_action_space
+        self.action_space: gymnasium.Space = self._games.single_action_space
         self._terminal_on_life_loss = settings.terminal_on_life_loss
-        self._lives = self._games.reset()[1]["lives"].copy()  # ale-py wants a full reset before a partial one
+        _, info = self._games.reset()  # ale-py wants a full reset before a partial one
+        self._lives = info["lives"].copy()
 
-    def reset(self, lane: int, seed: int) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, lane: int, seed: int) -> tuple[np.ndarray, dict[str, object]]:
+        """Begins a game in one lane, and returns its first frame and info."""
         only_this_lane = np.arange(len(self._lives)) == lane
         frames, info = self._games.reset(seed=seed, options={"reset_mask": only_this_lane})
         self._lives[lane] = info["lives"][lane]
@@ -103,15 +113,17 @@ class AtariLanes:
 
     def step(self, actions: Sequence[object]) -> Iterator[StepResult]:
         """Yields an outcome for each action that is not None. The other lanes play a no-op."""
-        frames, *outcomes, info = self._games.step(np.array([action or 0 for action in actions], np.int32))
+        played = np.array([0 if action is None else action for action in actions], np.int32)
+        frames, *outcomes, info = self._games.step(played)
         life_lost = (info["lives"] < self._lives) & self._terminal_on_life_loss
         self._lives = info["lives"].copy()
         for lane, (reward, terminated, truncated) in enumerate(zip(*outcomes, strict=True)):
             if actions[lane] is not None:
-                lane_info = {"lives": int(self._lives[lane]), "life_lost": bool(life_lost[lane])}
+                lane_info: dict[str, object] = {"lives": int(self._lives[lane]), "life_lost": bool(life_lost[lane])}
                 yield frames[lane, 0], float(reward), bool(terminated), bool(truncated), lane_info
 
     def close(self) -> None:
+        """Closes the emulators."""
         self._games.close()
 
 
@@ -121,26 +133,31 @@ class AtariGame(gymnasium.Env[np.ndarray, int]):
     def __init__(self, rom: str, settings: AtariSettings) -> None:
         if rom in _TWO_PLAYER_GAMES:
             raise UserError(f"The Atari game {rom!r} needs two players, which ale-py cannot emulate.")
-        self.rom, self.settings = rom, settings
+        self.rom = rom
+        self.settings = settings
         self._lane = self.lanes(1)
         self.observation_space = gymnasium.spaces.Box(0, 255, (84, 84), np.uint8)
         self.action_space = self._lane.action_space
 
     def lanes(self, count: int, colour: bool = False) -> AtariLanes:
+        """Returns `count` new copies of this game, which step together."""
         return AtariLanes(self.rom, count, self.settings, colour)
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
+        """Begins a game, and returns its first [84, 84] frame and info."""
         super().reset(seed=seed)
-        return self._lane.reset(0, int(self.np_random.integers(2**31)) if seed is None else int(seed) % 2**31)
+        return self._lane.reset(0, _emulator_seed(self, seed))
 
     def step(self, action: int) -> StepResult:
+        """Plays an action for four frames. The [84, 84] observation is the maximum of the last two."""
         if not self.action_space.contains(action):  # ale-py would hang
             raise ValueError(f"{self.rom} has the actions {self.action_space}, and was given {action!r}.")
         return next(self._lane.step([int(action)]))
 
     def close(self) -> None:
+        """Closes the emulator."""
         self._lane.close()
 
 
@@ -157,19 +174,32 @@ class InColour(gymnasium.Wrapper):
         actions = emulator.getLegalActionSet() if game.settings.full_action_space else emulator.getMinimalActionSet()
         self.action_names = [action.name for action in actions]
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        seed = int(self.np_random.integers(2**31)) if seed is None else int(seed) % 2**31
-        self._screen = self._twin.reset(0, seed)[0]
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
+        """Resets both emulators with one seed, so that they play the same game."""
+        seed = _emulator_seed(self, seed)
+        self._screen, _ = self._twin.reset(0, seed)
         return self.env.reset(seed=seed, options=options)
 
     def step(self, action: int) -> StepResult:
+        """Steps both emulators, and returns the greyscale one's outcome."""
         outcome = self.env.step(action)
-        self._screen = next(self._twin.step([int(action)]))[0]
+        self._screen, *_ = next(self._twin.step([int(action)]))
         return outcome
 
-    def render(self) -> Any:
+    def render(self) -> Observation:
+        """Returns the newest screen, uint8 [210, 160, 3]."""
         return self._screen
 
     def close(self) -> None:
+        """Closes both emulators."""
         self._twin.close()
         self.env.close()
+
+
+def _emulator_seed(env: gymnasium.Env, seed: int | None) -> int:
+    """Returns a seed of 31 bits, as ale-py takes them. Without one, the environment's own generator draws it."""
+    if seed is None:
+        return int(env.np_random.integers(2**31))
+    return int(seed) % 2**31

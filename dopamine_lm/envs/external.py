@@ -12,7 +12,9 @@ class ExternalEnv(gymnasium.Env):
         self.outcome: tuple = ()
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        """Returns `outcome`, which the caller has set to (observation, info)."""
         return self.outcome
 
     def step(self, action: object) -> tuple:
+        """Returns `outcome`, which the caller has set to (observation, reward, terminated, truncated, info)."""
         return self.outcome

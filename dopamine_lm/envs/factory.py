@@ -3,15 +3,15 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Literal
+from typing import Literal
 
 import gymnasium
 
 from dopamine_lm.config import user_code
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.envs import atari
-from dopamine_lm.envs.minatar import FreshStickyAction
 from dopamine_lm.envs.spec import MULTI_AGENT_ADVICE
+from dopamine_lm.envs.wrappers import FreshStickyAction
 from dopamine_lm.errors import Unbound, UserError, did_you_mean, import_extra, warn
 
 Purpose = Literal["training", "evaluation", "video"]
@@ -24,9 +24,9 @@ _ATARI_KWARGS = tuple(inspect.signature(atari.AtariSettings).parameters)
 @configurable()
 def create_environment(
     name: str | None = None,
-    kwargs: Mapping[str, Any] | None = None,
-    eval_kwargs: Mapping[str, Any] | None = None,
-    wrappers: Sequence[Callable[..., Any]] = (),
+    kwargs: Mapping[str, object] | None = None,
+    eval_kwargs: Mapping[str, object] | None = None,
+    wrappers: Sequence[Callable[..., gymnasium.Env]] = (),
 ) -> gymnasium.Env:
     """Returns a Gymnasium environment.
 
@@ -44,10 +44,11 @@ def create_environment(
     if module:
         user_code.import_module(module)
     _register_suite(env_id)
-    rom = _rom(env_id, {*(kwargs or ()), *(eval_kwargs or ())}, bool(wrappers))
     arguments = dict(kwargs or {})
+    eval_arguments = dict(eval_kwargs or {})
+    rom = _rom(env_id, keywords={*arguments, *eval_arguments}, has_wrappers=bool(wrappers))
     if purpose.get() != "training":
-        arguments.update(eval_kwargs or {})
+        arguments.update(eval_arguments)
     env = _make_atari(env_id, rom, arguments) if rom else _make_registered(env_id, arguments)
     if env_id.startswith("MinAtar/"):
         env = FreshStickyAction(env)
@@ -78,19 +79,23 @@ def _rom(env_id: str, keywords: set[str], has_wrappers: bool) -> str | None:
         # Programs written for Gym preprocess these ids themselves, and need ale-py's own environment for that.
         wants_ale_py = has_wrappers or not keywords <= set(_ATARI_KWARGS)
         return None if wants_ale_py else atari.find_rom(env_id)
-    return None if env_id in gymnasium.registry and not env_id.startswith("ALE/") else atari.find_rom(env_id)
+    if env_id in gymnasium.registry and not env_id.startswith("ALE/"):
+        return None
+    return atari.find_rom(env_id)
 
 
-def _make_atari(env_id: str, rom: str, arguments: dict[str, Any]) -> gymnasium.Env:
-    for unknown in arguments.keys() - _ATARI_KWARGS:
-        raise UserError(f"Atari games take the kwargs {', '.join(_ATARI_KWARGS)}, not {unknown!r}.")
-    if registered := atari.gym_era_kwargs(env_id):
+def _make_atari(env_id: str, rom: str, arguments: dict) -> gymnasium.Env:
+    unknown = list(arguments.keys() - _ATARI_KWARGS)
+    if unknown:
+        raise UserError(f"Atari games take the kwargs {', '.join(_ATARI_KWARGS)}, not {unknown[0]!r}.")
+    registered = atari.gym_era_kwargs(env_id)
+    if registered:
         arguments = {"sticky_actions": registered["repeat_action_probability"] > 0, **arguments}
     game = atari.AtariGame(rom, atari.AtariSettings(**arguments))
     return atari.InColour(game) if purpose.get() == "video" else game
 
 
-def _make_registered(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:
+def _make_registered(env_id: str, arguments: dict) -> gymnasium.Env:
     if env_id not in gymnasium.registry:
         is_trusted = user_code.only_modules.get() is None
         untrusted = "" if is_trusted else f" The run's imports may register it. {user_code.TRUST_ADVICE}"
@@ -112,7 +117,9 @@ def _make_registered(env_id: str, arguments: dict[str, Any]) -> gymnasium.Env:
 
 
 def _can_render(env_id: str) -> bool:
-    creator: Any = gymnasium.registry[env_id].entry_point
-    creator = gymnasium.envs.registration.load_env_creator(creator) if isinstance(creator, str) else creator
-    # A function has no metadata to ask.
-    return not hasattr(creator, "metadata") or "rgb_array" in creator.metadata.get("render_modes", ())
+    creator: object = gymnasium.registry[env_id].entry_point
+    if isinstance(creator, str):
+        creator = gymnasium.envs.registration.load_env_creator(creator)
+    if not hasattr(creator, "metadata"):
+        return True  # a function has no metadata to ask
+    return "rgb_array" in creator.metadata.get("render_modes", ())

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import gymnasium
 
@@ -72,7 +72,7 @@ class Lanes:
         self.first_lane = 0  # in a worker, the run's number for lane 0
         self._max_steps = max_steps_per_episode
         self._simulators: AtariLanes | _GymnasiumLanes
-        self._closables: Sequence[AtariLanes | gymnasium.Env]
+        self._closables: Iterable[AtariLanes | gymnasium.Env]
         self._mask_methods: list[Callable[[], object] | None] = [None] * count
         if isinstance(self.env, AtariGame):
             self._simulators = self.env.lanes(count)
@@ -80,7 +80,8 @@ class Lanes:
             self._closables = [self._simulators]
         else:
             envs = [self.env, *(create_env() for _ in range(count - 1))]
-            if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
+            distinct = {id(getattr(env, "unwrapped", env)) for env in envs}
+            if len(distinct) < count:
                 raise UserError("Runner.create_environment_fn must return a new environment at each call.")
             self._simulators = _GymnasiumLanes(envs)
             self._names = [env_name(env) for env in envs]
@@ -179,14 +180,16 @@ class Lanes:
             if step.last:
                 step = self.reset(0, seed=index)
             else:
-                step = self.step([self.spec.actions.any_action(step, index), *idle])[0]
+                action = self.spec.actions.any_action(step, index)
+                step = self.step([action, *idle])[0]
         return fingerprints
 
     def _checked(self, lane: int, outcome: StepResult) -> TimeStep:
         episode = self.episodes[lane]
         own_mask = functools.partial(self._own_mask, lane) if self._mask_methods[lane] else None
+        at_time_limit = len(episode.actions) >= self._max_steps
         try:
-            step = checked_step(self.spec, outcome, len(episode.actions) >= self._max_steps, own_mask)
+            step = checked_step(self.spec, outcome, at_time_limit, own_mask)
         except UserError as error:
             raise UserError(f"{self._place(lane)}: {error}.") from None
         episode.score += step.reward
@@ -214,9 +217,11 @@ class _GymnasiumLanes:
         self._envs = envs
 
     def reset(self, lane: int, seed: int) -> tuple[Observation, dict]:
+        """Begins an episode in one lane, and returns its observation and info."""
         return self._envs[lane].reset(seed=seed)
 
     def step(self, actions: Sequence[object]) -> Iterator[StepResult]:
+        """Yields an outcome for each action that is not None. A lane steps only when its outcome is asked for."""
         for env, action in zip(self._envs, actions, strict=True):
             if action is not None:
                 yield env.step(action)

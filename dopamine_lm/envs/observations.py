@@ -23,8 +23,8 @@ SMALLEST_SCREEN = 36  # the side that the Nature CNN's three convolutions reduce
 _SMALLEST_GRID = 5  # a smaller board gains nothing from a convolution
 
 
-def layout_of(space: Any, without: str | None = None) -> Layout:
-    """`without` names an entry of a Dict that is no part of the observation."""
+def layout_of(space: object, without: str | None = None) -> Layout:
+    """Describes a Gymnasium space. `without` names an entry of a Dict that is no part of the observation."""
     match space:
         case spaces.Box() | spaces.MultiBinary():
             return _array_layout(space)
@@ -34,8 +34,9 @@ def layout_of(space: Any, without: str | None = None) -> Layout:
             return {"kind": "one_hot", "sizes": space.nvec.ravel().tolist(), "starts": space.start.ravel().tolist()}
         case spaces.Tuple() | spaces.Dict():
             children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-            parts: list[Any] = [[key, layout_of(child)] for key, child in children if key != without]
-            is_flat = all(part["kind"] not in ("text", "entries") and not is_image(part) for _, part in parts)
+            layouts = {key: layout_of(child) for key, child in children if key != without}
+            parts = [[key, part] for key, part in layouts.items()]
+            is_flat = all(part["kind"] not in ("text", "entries") and not is_image(part) for part in layouts.values())
             return {"kind": "joined" if is_flat else "entries", "parts": parts}
         case spaces.Graph() | spaces.Sequence() | spaces.OneOf():
             raise UserError(
@@ -48,14 +49,17 @@ def layout_of(space: Any, without: str | None = None) -> Layout:
 def can_read(stored: Layout, declared: Layout) -> bool:
     """Whether a stored layout reads the observations of a declared one. It may know less of them."""
     if "parts" in stored and "parts" in declared:
-        if [key for key, _ in stored["parts"]] != [key for key, _ in declared["parts"]]:
+        stored_parts = dict(stored["parts"])
+        declared_parts = dict(declared["parts"])
+        if list(stored_parts) != list(declared_parts):
             return False
-        return all(can_read(old, new) for (_, old), (_, new) in zip(stored["parts"], declared["parts"], strict=True))
+        return all(can_read(part, declared_parts[key]) for key, part in stored_parts.items())
     holds_any_number = stored.get("dtype") == "float32"
     return all(declared.get(key) == value or (key == "dtype" and holds_any_number) for key, value in stored.items())
 
 
 def is_image(layout: Layout) -> bool:
+    """Whether the observations are pixels or a grid, which are not joined into a vector with others."""
     return layout.get("dtype") == "uint8" or bool(layout.get("grid"))
 
 
@@ -64,11 +68,14 @@ def entries_of(layout: Layout) -> dict[str, Layout]:
     entries: dict[str, Layout] = {}
     for key, part in layout["parts"]:
         inner = entries_of(part) if part["kind"] == "entries" else {"": part}
-        entries |= {f"{key}/{name}" if name else str(key): each for name, each in inner.items()}
+        for name, entry in inner.items():
+            path = f"{key}/{name}" if name else str(key)
+            entries[path] = entry
     return entries
 
 
 def shape_of(layout: Layout) -> tuple[int, ...]:
+    """Returns the shape of one checked observation, for a layout of the kind array, one_hot or joined."""
     if layout["kind"] == "array":
         return tuple(layout["shape"]) or (1,)
     if layout["kind"] == "one_hot":
@@ -77,16 +84,19 @@ def shape_of(layout: Layout) -> tuple[int, ...]:
 
 
 def are_measured(layout: Layout) -> np.ndarray:
-    """Returns for each number of an array whether it is a measurement, and no part of a one-hot vector."""
+    """Returns bools in an observation's shape: whether each number is a measurement, and no part of a one-hot."""
     if layout["kind"] == "joined":
         return np.concatenate([are_measured(part).ravel() for _, part in layout["parts"]])
     return np.full(shape_of(layout), layout["kind"] == "array")
 
 
 def blank_observation(layout: Layout) -> Observation:
+    """Returns the zeros, or the empty text, that fill a frame stack before an episode's first observation."""
     if layout["kind"] == "entries":
         return {name: blank_observation(entry) for name, entry in entries_of(layout).items()}
-    return "" if layout["kind"] == "text" else np.zeros(shape_of(layout), layout.get("dtype", "float32"))
+    if layout["kind"] == "text":
+        return ""
+    return np.zeros(shape_of(layout), layout.get("dtype", "float32"))
 
 
 def checked_observation(layout: Layout, raw: Observation) -> Observation:
@@ -116,7 +126,7 @@ def checked_flag(name: str, raw: object) -> bool:
         return bool(raw)
     with contextlib.suppress(TypeError, ValueError):
         value = np.asarray(raw).item()
-        if isinstance(value, int | float) and value == value:
+        if isinstance(value, int | float) and value == value:  # NaN is no flag
             return bool(value)
     raise UserError(f"{name} should be True or False, and is {reprlib.repr(raw)}")
 
@@ -141,10 +151,14 @@ def _converted(layout: Layout, raw: Observation) -> Observation:
         case "joined":
             return np.concatenate([_converted(part, raw[key]).ravel() for key, part in layout["parts"]])
         case "entries":
-            entries: dict[str, Any] = {}
+            entries: dict[str, Observation] = {}
             for key, part in layout["parts"]:
                 inner = _converted(part, raw[key])
-                entries |= {f"{key}/{n}": v for n, v in inner.items()} if type(inner) is dict else {str(key): inner}
+                if type(inner) is dict:
+                    for name, entry in inner.items():
+                        entries[f"{key}/{name}"] = entry
+                else:
+                    entries[str(key)] = inner
             return entries
     if not isinstance(raw, str):
         raise UserError(f"the observation should be a string, and is of type {type(raw).__name__}")
@@ -152,9 +166,12 @@ def _converted(layout: Layout, raw: Observation) -> Observation:
 
 
 def as_bytes(observation: Observation) -> bytes:
+    """Returns a checked observation's content, for hashing."""
     if isinstance(observation, dict):
         return b"".join(map(as_bytes, observation.values()))
-    return observation.encode(errors="replace") if isinstance(observation, str) else observation.tobytes()
+    if isinstance(observation, str):
+        return observation.encode(errors="replace")
+    return observation.tobytes()
 
 
 def _array_layout(space: spaces.Box | spaces.MultiBinary) -> Layout:
@@ -164,13 +181,15 @@ def _array_layout(space: spaces.Box | spaces.MultiBinary) -> Layout:
     if has_pixels and isinstance(space, spaces.Box):
         layout["bounds"] = [int(space.low.min()), int(space.high.max())]
     is_discrete = space.dtype in (np.uint8, np.bool_) or isinstance(space, spaces.MultiBinary)
-    if len(shape) == 3 and sorted(shape)[1] >= (_SMALLEST_GRID if is_discrete else SMALLEST_SCREEN):
+    smallest_side = _SMALLEST_GRID if is_discrete else SMALLEST_SCREEN
+    if len(shape) == 3 and sorted(shape)[1] >= smallest_side:  # the shortest axis is taken for the channels
         layout["grid"] = True  # it has rows, columns and channels
     return layout
 
 
-def _one_hot(layout: Layout, raw: Any) -> np.ndarray:
-    array, offset = np.zeros(shape_of(layout), np.float32), 0
+def _one_hot(layout: Layout, raw: Observation) -> np.ndarray:
+    array = np.zeros(shape_of(layout), np.float32)
+    offset = 0
     for value, size, start in zip(np.ravel(raw), layout["sizes"], layout["starts"], strict=True):
         if not start <= value < start + size or value % 1:
             raise UserError(
@@ -181,7 +200,7 @@ def _one_hot(layout: Layout, raw: Any) -> np.ndarray:
     return array
 
 
-def _array(layout: Layout, raw: Any) -> np.ndarray:
+def _array(layout: Layout, raw: Observation) -> np.ndarray:
     is_bytes = layout["dtype"] == "uint8" and getattr(raw, "dtype", None) == np.uint8
     array = np.array(raw, np.uint8 if is_bytes else np.float32, order="C", ndmin=1)
     if array.shape != shape_of(layout):

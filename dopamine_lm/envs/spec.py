@@ -49,7 +49,10 @@ class EnvSpec:
                 f"A language model that writes its actions needs text observations and a Text action space, and "
                 f"{name} has {type(observations).__name__} and {type(actions).__name__}.{written_version(name)}"
             )
-        return _as_stored(cls({"kind": "text"}, 0, 0, writes_actions=True, longest_action=actions.max_length), env)
+        declared = cls(
+            {"kind": "text"}, num_actions=0, first_action=0, writes_actions=True, longest_action=actions.max_length
+        )
+        return _as_stored(declared, env)
 
     @functools.cached_property
     def actions(self) -> ActionSpace:
@@ -78,7 +81,9 @@ def env_name(env: object) -> str:
     """Returns an environment's id, its game, or else the name of its class."""
     core = getattr(env, "unwrapped", env)
     registered_id = getattr(getattr(core, "spec", None), "id", None)
-    return str(registered_id or getattr(core, "rom", type(core).__name__))
+    if registered_id:
+        return str(registered_id)
+    return str(getattr(core, "rom", type(core).__name__))
 
 
 def text_space() -> spaces.Text:

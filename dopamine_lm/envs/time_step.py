@@ -29,7 +29,8 @@ class TimeStep(NamedTuple):
         content = as_bytes(self.observation)
         mask = b"" if self.action_mask is None else self.action_mask.tobytes()
         offer = b"" if self.valid_actions is None else ascii(self.valid_actions).encode()
-        return hashlib.blake2b(content + mask + offer + repr(self.reward).encode(), digest_size=8).hexdigest()
+        reward = repr(self.reward).encode()
+        return hashlib.blake2b(content + mask + offer + reward, digest_size=8).hexdigest()
 
     @property
     def clipped_reward(self) -> float:

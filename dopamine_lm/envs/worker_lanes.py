@@ -3,12 +3,13 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import gymnasium
 
 from dopamine_lm.context import set_to
-from dopamine_lm.envs.actions import plain
+from dopamine_lm.envs.actions import Action, plain
+from dopamine_lm.envs.atari import StepResult
 from dopamine_lm.envs.factory import Purpose, purpose
 from dopamine_lm.envs.lanes import Episode, Lanes
 from dopamine_lm.envs.spec import EnvSpec, env_name, stored_spec
@@ -19,9 +20,14 @@ from dopamine_lm.workers.host import Host
 from dopamine_lm.workers.pool import Worker, shares
 from dopamine_lm.workers.shipping import Shipment
 
+Item = TypeVar("Item")
+
 
 class WorkerLanes(Lanes):
-    """This process keeps one environment, for its spaces, and each episode's seed and actions."""
+    """Steps its lanes in workers, and replays their episodes if one dies.
+
+    This process keeps one environment, for its spaces, and each episode's seed and actions.
+    """
 
     def __init__(
         self,
@@ -37,7 +43,8 @@ class WorkerLanes(Lanes):
         self._shares = dict(zip(workers, shares(count, len(workers)), strict=False))
         self._purpose = purpose.get()  # which also tells a worker's two sets of lanes apart
         # The program may have registered the environment itself.
-        shipment = Shipment((create_env, gymnasium.registry.get(env_name(self.env))), "The environment")
+        registration = gymnasium.registry.get(env_name(self.env))
+        shipment = Shipment((create_env, registration), "The environment")
         self._recipe = (shipment, run_seed.get(), self.spec, max_steps_per_episode)
         self._ask(_build, {worker: (share, *self._recipe) for worker, share in self._shares.items()})
         for worker in self._shares:
@@ -53,10 +60,11 @@ class WorkerLanes(Lanes):
         self.newest |= firsts
         return firsts
 
-    def step(self, actions: Sequence[Any]) -> dict[int, TimeStep]:
-        steps = self._each(_step, {lane: plain(action) for lane, action in enumerate(actions) if action is not None})
+    def step(self, actions: Sequence[Action | None]) -> dict[int, TimeStep]:
+        taken = {lane: plain(action) for lane, action in enumerate(actions) if action is not None}
+        steps = self._each(_step, taken)
         for lane, step in steps.items():
-            self.episodes[lane].actions.append(plain(actions[lane]))
+            self.episodes[lane].actions.append(taken[lane])
             self.episodes[lane].score += step.reward
         self.newest |= steps
         self.steps += len(steps)
@@ -74,15 +82,21 @@ class WorkerLanes(Lanes):
         finally:
             super().close()
 
-    def _each(self, function: Callable[..., Any], by_lane: Mapping[int, Any]) -> dict[int, TimeStep]:
-        own = {
-            worker: {lane - share.start: by_lane[lane] for lane in share if lane in by_lane}
-            for worker, share in self._shares.items()
-        }
-        answers = self._ask(function, {worker: (self.steps, each) for worker, each in own.items() if each})
-        return {self._shares[worker][lane]: step for worker, steps in answers.items() for lane, step in steps.items()}
+    def _each(self, function: Callable[..., dict[int, TimeStep]], by_lane: Mapping[int, object]) -> dict[int, TimeStep]:
+        """Sends each lane's seed or action to its worker, which numbers its own lanes from 0."""
+        arguments = {}
+        for worker, share in self._shares.items():
+            own = {lane - share.start: by_lane[lane] for lane in share if lane in by_lane}
+            if own:
+                arguments[worker] = (self.steps, own)
+        steps = {}
+        for worker, own_steps in self._ask(function, arguments).items():
+            for own_lane, step in own_steps.items():
+                steps[self._shares[worker][own_lane]] = step
+        return steps
 
-    def _ask(self, function: Callable[..., Any], arguments: Mapping[Worker, tuple[Any, ...]]) -> dict[Worker, Any]:
+    def _ask(self, function: Callable[..., Item], arguments: Mapping[Worker, tuple[object, ...]]) -> dict[Worker, Item]:
+        """Runs a function in several workers at once, each with its own arguments, and returns their results."""
         for worker, own in arguments.items():
             worker.start(function, self._purpose, *own)
         return {worker: worker.finish(self._doing(worker)) for worker in arguments}
@@ -96,7 +110,9 @@ class WorkerLanes(Lanes):
         self._ask(_build, {worker: (share, *self._recipe)})
         playing = [lane for lane in share if lane in self.newest and not self.newest[lane].last]
         episodes = {lane - share.start: self.episodes[lane] for lane in playing}
-        if self._ask(_play_again, {worker: (episodes,)})[worker] != [self.newest[i].fingerprint() for i in playing]:
+        replayed = self._ask(_play_again, {worker: (episodes,)})[worker]
+        expected = [self.newest[lane].fingerprint() for lane in playing]
+        if replayed != expected:
             raise EnvironmentCrash(
                 f"{worker.name} died while {self._doing(worker)}. Their episodes cannot be replayed, because the seed "
                 "does not determine the environment. The same command continues from the last checkpoint."
@@ -111,7 +127,7 @@ class _ReportingLanes(Lanes):
     ) -> None:
         self._host = host
 
-        def create_and_report() -> Any:
+        def create_and_report() -> gymnasium.Env:
             env = create_env()
             host.report_progress()
             return env
@@ -119,15 +135,15 @@ class _ReportingLanes(Lanes):
         super().__init__(create_and_report, count, max_steps, spec=spec)
 
     def close(self) -> None:
-        self._closables = self._reporting(self._closables)  # type: ignore[assignment]  # they are only iterated
+        self._closables = self._reporting(self._closables)
         super().close()
 
-    def _checked(self, lane: int, outcome: Any) -> TimeStep:
+    def _checked(self, lane: int, outcome: StepResult) -> TimeStep:
         """Follows every reset and every step, in a replay too."""
         self._host.report_progress()
         return super()._checked(lane, outcome)
 
-    def _reporting(self, items: Iterable[Any]) -> Iterator[Any]:
+    def _reporting(self, items: Iterable[Item]) -> Iterator[Item]:
         for item in items:
             yield item
             self._host.report_progress()
@@ -149,7 +165,7 @@ def _reset(host: Host, key: Purpose, steps: int, seeds: dict[int, int]) -> dict[
     return host.objects[key].reset_each(seeds)
 
 
-def _step(host: Host, key: Purpose, steps: int, actions: dict[int, Any]) -> dict[int, TimeStep]:
+def _step(host: Host, key: Purpose, steps: int, actions: dict[int, int | str]) -> dict[int, TimeStep]:
     lanes = host.objects[key]
     lanes.steps = steps + lanes.first_lane
     return lanes.step([actions.get(lane) for lane in range(len(lanes))])
@@ -157,7 +173,9 @@ def _step(host: Host, key: Purpose, steps: int, actions: dict[int, Any]) -> dict
 
 def _play_again(host: Host, key: Purpose, episodes: dict[int, Episode]) -> list[str] | None:
     lanes = host.objects[key]
-    return [lanes.newest[lane].fingerprint() for lane in episodes] if lanes.play_again(episodes) else None
+    if not lanes.play_again(episodes):
+        return None
+    return [lanes.newest[lane].fingerprint() for lane in episodes]
 
 
 def _close(host: Host, key: Purpose) -> None:

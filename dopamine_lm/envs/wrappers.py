@@ -1,25 +1,35 @@
-"""Finds what an environment or its wrappers do outside Gymnasium's `step` and `reset`."""
+"""Deals with what an environment or its wrappers keep or do outside Gymnasium's `step` and `reset`."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import gymnasium
 
+from dopamine_lm.envs.observations import Observation
 from dopamine_lm.errors import UserError, warn
 
 _CHANGE_THE_DATA = (gymnasium.ObservationWrapper, gymnasium.RewardWrapper, gymnasium.wrappers.NormalizeReward)
 
 
-def mask_method(env: Any) -> Callable[[], Any] | None:
+class FreshStickyAction(gymnasium.Wrapper):
+    """Makes a MinAtar episode depend on its seed alone, which exact resume needs."""
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
+        """Forgets the last episode's action, which MinAtar keeps and a sticky first step would repeat."""
+        self.unwrapped.game.last_action = 0  # type: ignore[attr-defined]
+        return self.env.reset(seed=seed, options=options)
+
+
+def mask_method(env: gymnasium.Env) -> Callable[[], object] | None:
     """Returns sb3-contrib's `action_masks`, unless it belongs inside a wrapper that changes the action space."""
     for layer in layers_of(env):
-        if callable(method := getattr(layer, "action_masks", None)):
+        method = getattr(layer, "action_masks", None)
+        if callable(method):
             return method if layer.action_space == env.action_space else None
     return None
 
 
-def check_for_running_statistics(env: Any, is_new_run: bool) -> None:
-    """A wrapper's statistics are not saved, and evaluation has wrappers of its own."""
+def check_for_running_statistics(env: gymnasium.Env, is_new_run: bool) -> None:
+    """Refuses, or warns of, a wrapper with running statistics. They are not saved, and evaluation has its own."""
     for wrapper in layers_of(env):
         if not isinstance(wrapper, gymnasium.Wrapper) or not getattr(wrapper, "update_running_mean", True):
             continue
@@ -36,12 +46,13 @@ def check_for_running_statistics(env: Any, is_new_run: bool) -> None:
         warn(message)  # any other wrapper may only be keeping score
 
 
-def _holds_statistics(holder: Any) -> bool:
+def _holds_statistics(holder: object) -> bool:
     words = {word for name in getattr(holder, "__dict__", ()) for word in name.lower().split("_")}
-    return {"running", "mean"} <= words or bool("mean" in words and words & {"count", "n", "steps", "m2"})
+    return "mean" in words and not words.isdisjoint({"running", "count", "n", "steps", "m2"})
 
 
-def layers_of(env: Any) -> Iterator[Any]:
+def layers_of(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
+    """Yields the wrappers from the outside in, and then the environment itself."""
     yield env
     if isinstance(env, gymnasium.Wrapper):
         yield from layers_of(env.env)
