@@ -1,8 +1,7 @@
-"""Reads a Dict or Tuple observation with an encoder for each entry."""
+"""Reads a Dict or Tuple observation with an encoder for each entry. B is the batch size, and F the features."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -10,8 +9,8 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable, record
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError, did_you_mean
-from dopamine_lm.networks.q_network import encoded, make_layer
-from dopamine_lm.networks.units import relu
+from dopamine_lm.networks.q_network import Layer, encoded, make_layer
+from dopamine_lm.networks.units import layer_at, relu
 
 
 @configurable("defaults")
@@ -25,14 +24,17 @@ class DictEncoder(keras.layers.Layer):
 
     def __init__(
         self,
-        defaults: Mapping[str, Callable[[], Any]],
-        encoders: Mapping[str | int, Callable[..., Any] | None] | None = None,
+        defaults: Mapping[str, Callable[[], Layer]],
+        encoders: Mapping[str | int, Callable[..., Layer] | None] | None = None,
         hidden_sizes: Sequence[PositiveCount] = (256,),
         film: bool = False,
     ) -> None:
         super().__init__()
-        chosen = {**defaults, **{str(name): encoder for name, encoder in (encoders or {}).items()}}
-        for name in chosen.keys() - defaults.keys():
+        replacements = {str(name): encoder for name, encoder in (encoders or {}).items()}
+        chosen = {**defaults, **replacements}
+        unknown = list(chosen.keys() - defaults.keys())
+        if unknown:
+            name = unknown[0]
             known = did_you_mean(name, defaults) or f" They are: {', '.join(defaults)}."
             raise UserError(f"DictEncoder.encoders names {name!r}, which is no entry of the observations.{known}")
         if not any(chosen.values()):
@@ -58,6 +60,7 @@ class DictEncoder(keras.layers.Layer):
 
     @property
     def backbone_variables(self) -> dict[str, tf.Variable]:
+        """The variables that the entries' encoders have chosen from their pretrained models, by entry and name."""
         return {
             f"{entry}/{name}": variable
             for entry, layer in self.entries.items()
@@ -65,18 +68,21 @@ class DictEncoder(keras.layers.Layer):
         }
 
     def call(self, observations: dict[str, tf.Tensor], training: bool = False) -> tf.Tensor:
+        """Maps a dict of entries, each [B, ...], to [B, F]."""
         features = {name: encoded(self.entries[name], observations[name], training) for name in self.texts}
         if self.conditioned:
-            condition, features = tf.concat(list(features.values()), axis=1), {}
+            condition = tf.concat(list(features.values()), axis=1)
+            features = {}
         for name, layer in self.entries.items():
             if name not in self.texts:
                 extras = {"condition": condition} if name in self.conditioned else {}
                 features[name] = encoded(layer, observations[name], training, **extras)
         joined = tf.concat(list(features.values()), axis=1)
         for index, layer in enumerate(self.hidden):
-            joined = relu(layer(joined), layer, readers=self.hidden[index + 1 : index + 2])
+            joined = relu(layer(joined), layer, readers=layer_at(self.hidden, index + 1))
         return joined
 
     @property
     def output_layer(self) -> keras.layers.Layer | None:
+        """The linear layer whose units are the features, if there is one."""
         return self.hidden[-1] if self.hidden else None

@@ -1,8 +1,11 @@
-"""The ways in which a head describes an action's return: a mean, probabilities over atoms, or quantiles."""
+"""The ways in which a head describes an action's return: a mean, probabilities over atoms, or quantiles.
+
+B is the batch size, A the number of actions, K that of atoms or quantiles, and F that of features.
+"""
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +13,8 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.scaling import Auto
+from dopamine_lm.networks.scaling import Auto, Scalar
+from dopamine_lm.replay.stores import States
 
 _UNSCALED_VMAX = 10.0  # the paper's, for clipped rewards
 
@@ -24,12 +28,12 @@ class Values(NamedTuple):
     quantiles: tf.Tensor | None = None  # [B, A, K], from a quantile head
     fractions: tf.Tensor | None = None  # [B, K], the cumulative probabilities that the quantiles are at
     log_prior: tf.Tensor | None = None  # [B, A], a language model's own log-probabilities
-    twins: Any = None  # two of [B, A]; this and the next two come from an ImplicitHead
+    twins: States = None  # a pair of tensors, each [B, A]; this and the next two come from an ImplicitHead
     state_values: tf.Tensor | None = None  # [B]
     behaviour_logits: tf.Tensor | None = None  # [B, A]
-    features: Any = None  # [B, F], the head's input, for auxiliary losses
+    features: States = None  # the head's input, for losses that read it: [B, F], or a structure of tensors
     sigma: tf.Tensor | None = None  # from HLGauss: the deviation by which a target is spread over the atoms
-    unit: Any = 1.0  # the size of a typical reward, in which our losses measure their errors
+    unit: Scalar = 1.0  # the size of a typical reward, in which our losses measure their errors
 
 
 class Atoms:
@@ -43,21 +47,26 @@ class Atoms:
         if width < 2 or (vmax != "auto" and low >= high):
             raise UserError(f"{need} and vmin below vmax, not {width} from {low} to {high}.")
 
-    def range(self, lowest: Any, highest: Any) -> tuple[Any, Any]:
+    def range(self, lowest: Scalar, highest: Scalar) -> tuple[Scalar, Scalar]:
         """Returns the atoms' ends, given those that would hold the returns."""
         if self._vmax != "auto":
-            return -self._vmax if self._vmin is None else self._vmin, self._vmax
-        return lowest if self._vmin is None else self._vmin, highest
+            lowest = -self._vmax
+            highest = self._vmax
+        if self._vmin is not None:
+            lowest = self._vmin
+        return lowest, highest
 
-    def values(self, logits: tf.Tensor, lowest: Any = -_UNSCALED_VMAX, highest: Any = _UNSCALED_VMAX) -> Values:
+    def values(self, logits: tf.Tensor, lowest: Scalar = -_UNSCALED_VMAX, highest: Scalar = _UNSCALED_VMAX) -> Values:
+        """Maps logits [B, A, K] to their atoms [K] and Q-values [B, A]. `lowest` and `highest` bound the returns."""
         low, high = self.range(lowest, highest)
         if tf.is_tensor(high):  # the returns so far may all lie below a bound vmin
             high = tf.where(high > low, high, low + highest - lowest)
         atoms, sigma = self._spaced(low, high)
         atoms = tf.cast(atoms, tf.float32)
-        return Values(tf.reduce_sum(tf.nn.softmax(logits) * atoms, axis=-1), logits, atoms, sigma=sigma)
+        q_values = tf.reduce_sum(tf.nn.softmax(logits) * atoms, axis=-1)
+        return Values(q_values, logits, atoms, sigma=sigma)
 
-    def _spaced(self, low: Any, high: Any) -> tuple[Any, Any]:
+    def _spaced(self, low: Scalar, high: Scalar) -> tuple[np.ndarray | tf.Tensor, tf.Tensor | None]:
         """Returns the atoms, and the deviation by which a target is spread over them, if it is."""
         raise NotImplementedError
 
@@ -69,8 +78,10 @@ class Categorical(Atoms):
     def __init__(self, num_atoms: PositiveCount = 51, vmin: float | None = None, vmax: float | Auto = "auto") -> None:
         super().__init__("Categorical needs 2 or more atoms", num_atoms, vmin, vmax)
 
-    def _spaced(self, low: Any, high: Any) -> tuple[Any, None]:
-        return low + (high - low) / (self.width - 1) * np.arange(self.width, dtype=float), None
+    def _spaced(self, low: Scalar, high: Scalar) -> tuple[np.ndarray | tf.Tensor, None]:
+        gap = (high - low) / (self.width - 1)
+        atoms = low + gap * np.arange(self.width, dtype=float)
+        return atoms, None
 
 
 @configurable()
@@ -91,7 +102,7 @@ class HLGauss(Atoms):
         super().__init__("HLGauss needs 2 or more bins", num_bins, vmin, vmax)
         self._smoothing = smoothing
 
-    def _spaced(self, low: Any, high: Any) -> tuple[Any, tf.Tensor]:
+    def _spaced(self, low: Scalar, high: Scalar) -> tuple[np.ndarray | tf.Tensor, tf.Tensor]:
         bin_width = (high - low) / self.width
         centres = low + bin_width * (np.arange(self.width) + 0.5)
         return centres, tf.convert_to_tensor(self._smoothing * bin_width)
@@ -105,6 +116,7 @@ class Quantiles:
         self.width = num_quantiles
 
     def values(self, quantiles: tf.Tensor) -> Values:
+        """Maps quantiles [B, A, K] to their fractions [B, K] and Q-values [B, A]."""
         fractions = _midpoints(quantiles.shape[0], self.width)
         return Values(tf.reduce_mean(quantiles, axis=-1), quantiles=quantiles, fractions=fractions)
 
@@ -128,15 +140,22 @@ class ImplicitQuantiles:
     width = 1
 
     def fractions(self, batch_size: int, seed: tf.Tensor | None, training: bool) -> list[tf.Tensor]:
-        """Returns fractions for the Q-values and fractions for the quantiles. Without a seed they are evenly spaced."""
+        """Returns fractions for the Q-values, and others for the quantiles, each [B, its number of samples].
+
+        Without a seed they are evenly spaced.
+        """
         counts = [self.num_acting_samples, self.num_samples if training else self.num_target_samples]
         if seed is None:
             return [_midpoints(batch_size, count) for count in counts]
-        return tf.split(tf.random.stateless_uniform([batch_size, sum(counts)], seed, alg="philox"), counts, axis=1)
+        drawn = tf.random.stateless_uniform([batch_size, sum(counts)], seed, alg="philox")
+        return tf.split(drawn, counts, axis=1)
 
     def cosines(self, fractions: tf.Tensor) -> tf.Tensor:
-        return tf.cos(fractions[..., None] * (np.arange(1, self.embedding_size + 1, dtype=np.float32) * math.pi))
+        """Maps fractions [B, K] to the cosines that describe them, [B, K, embedding_size]."""
+        frequencies = np.arange(1, self.embedding_size + 1, dtype=np.float32) * math.pi
+        return tf.cos(fractions[..., None] * frequencies)
 
 
 def _midpoints(batch_size: int, count: int) -> tf.Tensor:
-    return tf.broadcast_to((tf.range(count, dtype=tf.float32) + 0.5) / count, [batch_size, count])
+    fractions = (tf.range(count, dtype=tf.float32) + 0.5) / count
+    return tf.broadcast_to(fractions, [batch_size, count])

@@ -1,4 +1,7 @@
-"""Encoders of arrays: Keras layers from a batch of observations to [batch, features]."""
+"""Encoders of arrays: Keras layers from a batch of observations to [B, F].
+
+B is the batch size and F the number of features. H, W and C are an image's height, width and channels.
+"""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -12,43 +15,50 @@ from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.convolution import convolve, in_slices
-from dopamine_lm.networks.units import relu
+from dopamine_lm.networks.units import layer_at, relu
 from dopamine_lm.networks.weights import SpectralNorm, kernel_initializer
 
 ConvolutionPolicy = Literal["float32", "mixed_bfloat16"]
 
 
 def as_float(observations: tf.Tensor) -> tf.Tensor:
-    """Scales pixels to [0, 1]. They stay uint8 up to here."""
+    """Casts to float32, and scales uint8 pixels to [0, 1]. They stay uint8 up to here."""
     floats = tf.cast(observations, tf.float32)
     return floats / 255.0 if observations.dtype == tf.uint8 else floats
 
 
 def stack_last(states: tf.Tensor) -> tf.Tensor:
-    """Maps [batch, stack, ...] to [batch, ..., stack]. A stack of one has no axis, and colours join the stack's."""
+    """Maps [B, stack, ...] to [B, ..., stack]. A stack of one has no axis, and colours join the stack's."""
     if states.shape[1] == 1:
         return states[:, 0]
     rank = states.shape.rank
     stacked = tf.transpose(states, [0, *range(2, rank), 1])
-    return tf.reshape(stacked, [-1, *stacked.shape[1:3], stacked.shape[3] * stacked.shape[4]]) if rank == 5 else stacked
+    if rank != 5:
+        return stacked
+    _, height, width, colours, stack_size = stacked.shape
+    return tf.reshape(stacked, [-1, height, width, colours * stack_size])
 
 
 def as_images(observations: tf.Tensor) -> tf.Tensor:
+    """Gives [B, H, W] an axis of one channel, and leaves [B, H, W, C] as it is."""
     return observations[..., None] if observations.shape.rank == 3 else observations
 
 
 def flattened(features: tf.Tensor) -> tf.Tensor:
+    """Maps [B, ...] to [B, F]."""
     return tf.reshape(features, [-1, features.shape[1:].num_elements()])
 
 
 def renormalized(latents: tf.Tensor) -> tf.Tensor:
-    """Scales each of a batch's latents to span [0, 1], as SPR does."""
+    """Scales each of B latents, [B, ...], to span [0, 1], as SPR does."""
     axes = list(range(1, latents.shape.rank))
-    low, high = tf.reduce_min(latents, axes, keepdims=True), tf.reduce_max(latents, axes, keepdims=True)
+    low = tf.reduce_min(latents, axes, keepdims=True)
+    high = tf.reduce_max(latents, axes, keepdims=True)
     return (latents - low) / (high - low + 1e-5)
 
 
 def require_images(encoder: keras.layers.Layer, shape: tuple[int, ...], smallest: int = 1) -> None:
+    """Refuses a shape that is not [B, H, W] or [B, H, W, C], or has a side below `smallest`."""
     if len(shape) not in (3, 4) or min(shape[1:3]) < smallest:
         size = f" of {smallest} pixels a side or more" if smallest > 1 else ""
         raise UserError(
@@ -66,7 +76,7 @@ class ArrayEncoder(keras.layers.Layer):
 
 @configurable()
 class MLP(ArrayEncoder):
-    """ReLU layers.
+    """Dense ReLU layers, which read an observation as one vector.
 
     Args:
         input_bounds: a (low, high) for each number of an observation, which is scaled from that to [-1, 1].
@@ -89,24 +99,28 @@ class MLP(ArrayEncoder):
         self.bounds = np.array(input_bounds, np.float32)
         dense = [keras.layers.Dense(size, kernel_initializer=kernel_initializer()) for size in hidden_sizes]
         self.hidden = [SpectralNorm(layer) for layer in dense] if spectral_norm else dense
-        self.norms = [keras.layers.LayerNormalization() for _ in hidden_sizes if layer_norm]
+        self.norms = [keras.layers.LayerNormalization() for _ in hidden_sizes] if layer_norm else []
 
     def build(self, shape: tuple[int, ...]) -> None:
+        """Checks that `input_bounds` fits the observations."""
         if len(self.bounds) and len(self.bounds) != shape[1]:
             raise UserError(f"MLP.input_bounds has {len(self.bounds)} pairs, and an observation {shape[1]} numbers.")
 
     def call(self, observations: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Maps observations [B, ...] to [B, F]."""
         features = flattened(as_float(observations))
         if len(self.bounds):
-            low, high = self.bounds.repeat(features.shape[1] // len(self.bounds), axis=0).T  # once for each in a stack
+            stack_size = features.shape[1] // len(self.bounds)
+            low, high = self.bounds.repeat(stack_size, axis=0).T
             features = 2 * (features - low) / (high - low) - 1
         for index, layer in enumerate(self.hidden):
-            norm, reader = self.norms[index : index + 1], self.hidden[index + 1 : index + 2]
-            features = relu(layer(features, training=training), layer, norm, reader)
+            features = layer(features, training=training)
+            features = relu(features, layer, layer_at(self.norms, index), layer_at(self.hidden, index + 1))
         return features
 
     @property
     def output_layer(self) -> keras.layers.Layer | None:
+        """The linear layer whose units are the features, if there is one."""
         return self.hidden[-1] if self.hidden else None
 
 
@@ -148,9 +162,10 @@ class NatureCNN(ArrayEncoder):
             )
             for filters, size, stride in convolutions
         ]
-        self.norms = [keras.layers.LayerNormalization() for _ in convolutions if layer_norm]
+        self.norms = [keras.layers.LayerNormalization() for _ in convolutions] if layer_norm else []
 
     def build(self, shape: tuple[int, ...]) -> None:
+        """Checks that the images are large enough for the convolutions."""
         smallest = 1
         for layer in reversed(self.convolutions):
             if layer.padding == "valid":
@@ -158,17 +173,22 @@ class NatureCNN(ArrayEncoder):
         require_images(self, shape, smallest)
 
     def call(self, observations: tf.Tensor) -> tf.Tensor:
+        """Maps images [B, H, W] or [B, H, W, C] to [B, F]."""
         is_padded = self.convolutions[0].padding == "same"  # slicing the batch makes the padded network slower
         return self._features(observations) if is_padded else in_slices(self._features, observations)
 
     def _features(self, observations: tf.Tensor) -> tf.Tensor:
         features = as_images(observations)
         for index, convolution in enumerate(self.convolutions):
-            norm, reader = self.norms[index : index + 1], self.convolutions[index + 1 : index + 2]
-            features = relu(convolve(convolution, features), convolution, norm, reader)
-        features, self.map_shape = tf.cast(features, tf.float32), tuple(features.shape[1:])
-        return flattened(renormalized(features) if self.renormalize else features)
+            features = convolve(convolution, features)
+            features = relu(features, convolution, layer_at(self.norms, index), layer_at(self.convolutions, index + 1))
+        self.map_shape = tuple(features.shape[1:])
+        features = tf.cast(features, tf.float32)
+        if self.renormalize:
+            features = renormalized(features)
+        return flattened(features)
 
     @property
     def output_layer(self) -> keras.layers.Layer:
+        """The convolution whose outputs are the features."""
         return self.convolutions[-1]

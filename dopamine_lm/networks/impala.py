@@ -1,5 +1,9 @@
-"""The residual network of IMPALA (Espeholt et al. 2018), with the additions of Beyond the Rainbow."""
+"""The residual network of IMPALA (Espeholt et al. 2018), with the additions of Beyond the Rainbow.
 
+B is the batch size and F the number of features. H, W and C are an image's height, width and channels.
+"""
+
+import math
 from collections.abc import Sequence
 
 import keras
@@ -44,42 +48,61 @@ class ImpalaCNN(ArrayEncoder):
     ) -> None:
         super().__init__()
         self.stages = [_Stage(count, layer_norm, spectral_norm, dtype_policy) for count in channels]
-        self.pooled_size, self.renormalize = pooled_size, renormalize
+        self.pooled_size = pooled_size
+        self.renormalize = renormalize
 
     def build(self, shape: tuple[int, ...]) -> None:
+        """Checks that the observations are images."""
         require_images(self, shape)
 
     def call(self, observations: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Maps images [B, H, W] or [B, H, W, C] to [B, F]."""
         features = as_float(as_images(observations))
         for stage in self.stages:
             features = stage(features, training=training)
         if self.pooled_size:
             features = adaptive_max_pool(features, self.pooled_size)
-        features, self.map_shape = tf.nn.relu(features), tuple(features.shape[1:])
-        return flattened(renormalized(features) if self.renormalize else features)
+        self.map_shape = tuple(features.shape[1:])
+        features = tf.nn.relu(features)
+        if self.renormalize:
+            features = renormalized(features)
+        return flattened(features)
 
 
 def adaptive_max_pool(images: tf.Tensor, side: int) -> tf.Tensor:
     """[B, H, W, C] to [B, side, side, C]. A pixel on the border between two cells counts for both."""
     for _ in ("rows", "columns"):
         length = images.shape[1]
-        cells = [images[:, index * length // side : -(-(index + 1) * length // side)] for index in range(side)]
+        cells = []
+        for index in range(side):
+            start = index * length // side
+            stop = math.ceil((index + 1) * length / side)
+            cells.append(images[:, start:stop])
         images = tf.stack([tf.reduce_max(cell, axis=1) for cell in cells], axis=2)  # swaps the two axes
     return images
 
 
 class _Stage(keras.layers.Layer):
+    """A convolution, a max-pool, and two residual blocks of two convolutions each."""
+
     def __init__(self, channels: int, layer_norm: bool, spectral_norm: bool, dtype_policy: str) -> None:
         super().__init__()
-        self.entry, *residual = (
-            keras.layers.Conv2D(channels, 3, 1, "same", "channels_last", dtype=dtype_policy) for _ in range(5)
-        )
+
+        def convolution() -> keras.layers.Conv2D:
+            return keras.layers.Conv2D(channels, 3, 1, "same", "channels_last", dtype=dtype_policy)
+
+        self.entry = convolution()
+        residual = [convolution() for _ in range(4)]
         self.norm = keras.layers.LayerNormalization() if layer_norm else keras.layers.Identity()
         self.residual = [SpectralNorm(layer) for layer in residual] if spectral_norm else residual
 
     def call(self, features: tf.Tensor, training: bool = False) -> tf.Tensor:
-        features = tf.nn.max_pool2d(self.norm(tf.cast(self.entry(features), tf.float32)), 3, 2, "SAME")
+        """Maps [B, H, W, C] to [B, H / 2, W / 2, channels], rounded up."""
+        features = tf.cast(self.entry(features), tf.float32)
+        features = self.norm(features)
+        features = tf.nn.max_pool2d(features, 3, 2, "SAME")
         for first, second in (self.residual[:2], self.residual[2:]):
-            inner = relu(first(tf.nn.relu(features), training=training), first, readers=[second])
+            inner = first(tf.nn.relu(features), training=training)
+            inner = relu(inner, first, readers=[second])
             features += tf.cast(second(inner, training=training), tf.float32)
         return features

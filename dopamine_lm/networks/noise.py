@@ -20,24 +20,27 @@ class NoisyDense(keras.layers.Layer):
         self.initial_noise = initial_noise
 
     def build(self, shape: tuple[int, ...]) -> None:
+        """Makes the mean weights, and the scales of their noise."""
         bound = 1 / math.sqrt(shape[-1])
         scale = keras.initializers.Constant(self.initial_noise * bound)
-        kernel_shape, bias_shape = (shape[-1], self.units), (self.units,)
+        kernel_shape = (shape[-1], self.units)
+        bias_shape = (self.units,)
         self.kernel = self.add_weight(kernel_shape, keras.initializers.RandomUniform(-bound, bound), name="kernel")
         self.bias = self.add_weight(bias_shape, keras.initializers.RandomUniform(-bound, bound), name="bias")
         self.kernel_noise = self.add_weight(kernel_shape, scale, name="kernel_noise")
         self.bias_noise = self.add_weight(bias_shape, scale, name="bias_noise")
 
     def call(self, inputs: tf.Tensor, noise: tf.Tensor | None = None) -> tf.Tensor:
-        """`noise` has an entry for each input and each unit. Without it, the layer uses its mean weights."""
+        """Maps [batch, inputs] to [batch, units]. `noise` is [inputs + units]; without it, the mean weights apply."""
         outputs = inputs @ self.kernel + self.bias
         if noise is None:
             return outputs
-        noise_in, noise_out = noise[: -self.units], noise[-self.units :]
+        noise_in = noise[: -self.units]
+        noise_out = noise[-self.units :]
         return outputs + ((inputs * noise_in) @ self.kernel_noise + self.bias_noise) * noise_out
 
 
 def draw_noise(sizes: list[int], seed: tf.Tensor) -> list[tf.Tensor]:
-    """Returns noise for several layers from one draw, because each random op is slow to compile."""
+    """Returns a noise vector of each size, all from one draw, because each random op is slow to compile."""
     normal = tf.random.stateless_normal([sum(sizes)], seed, alg="philox")
     return tf.split(tf.sign(normal) * tf.sqrt(tf.abs(normal)), sizes)

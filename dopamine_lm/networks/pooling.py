@@ -8,9 +8,10 @@ _LARGEST_GAIN = 100.0
 
 
 def masked_mean(hidden_states: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """Averages [batch, length, width] over the positions where `mask` is true. The mean of none is 0."""
+    """Averages [batch, length, width] where `mask` [batch, length] is true, to [batch, width]. None gives 0."""
     total = tf.reduce_sum(tf.where(mask[..., None], hidden_states, 0.0), axis=1)
-    return total / tf.maximum(tf.reduce_sum(tf.cast(mask, tf.float32), axis=1, keepdims=True), 1.0)
+    count = tf.reduce_sum(tf.cast(mask, tf.float32), axis=1, keepdims=True)
+    return total / tf.maximum(count, 1.0)
 
 
 class Standardize(keras.layers.Layer):
@@ -23,16 +24,18 @@ class Standardize(keras.layers.Layer):
 
     def __init__(self, adapts: bool, each_feature: bool = False, name: str | None = None) -> None:
         super().__init__(dtype="float32", name=name)
-        self.adapts, self.each_feature = adapts, each_feature
+        self.adapts = adapts
+        self.each_feature = each_feature
 
     def build(self, shape: tuple[int, ...]) -> None:
+        """Makes the running averages."""
         self.batches = self.add_weight((), "zeros", trainable=False, name="batches")
         self.mean = self.add_weight(shape[-1:], "zeros", trainable=False, name="mean")
-        self.variance = self.add_weight(
-            shape[-1:] if self.each_feature else (), "ones", trainable=False, name="variance"
-        )
+        variance_shape = shape[-1:] if self.each_feature else ()
+        self.variance = self.add_weight(variance_shape, "ones", trainable=False, name="variance")
 
     def call(self, embeddings: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Maps [batch, width] to the same. In training, the batch first moves the averages."""
         if training and self.adapts:
             self.batches.assign_add(1.0)
             rate = tf.maximum(1.0 / self.batches, _SLOWEST_RATE)

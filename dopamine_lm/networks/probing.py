@@ -2,15 +2,15 @@
 
 import reprlib
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.errors import warn
-from dopamine_lm.networks.variables import Held, as_tensorflows, held_by
+from dopamine_lm.networks.variables import Held, Variable, as_tensorflows, held_by
 
-Forward = Callable[[], dict[str, Any]]  # runs the network on an example, and returns its outputs by name
+Forward = Callable[[], dict[str, tf.Tensor]]  # runs the network on an example, and returns its outputs by name
 
 
 def value_outputs(forward: Forward) -> tuple[str, ...]:
@@ -33,10 +33,13 @@ def value_outputs(forward: Forward) -> tuple[str, ...]:
         return found
 
     by_name = _traced(rises)()
-    return ("q_values", *by_name) if np.allclose(list(by_name.values()), 1, rtol=1e-3) else ()
+    all_are_values = np.allclose(list(by_name.values()), 1, rtol=1e-3)
+    return ("q_values", *by_name) if all_are_values else ()
 
 
-def untracked_variables(layers: Sequence[Any], tracked: Collection[Any], forward: Forward, warns: bool) -> list[Held]:
+def untracked_variables(
+    layers: Sequence[keras.layers.Layer], tracked: Collection[Variable], forward: Forward, warns: bool
+) -> list[Held]:
     """Returns the variables in these layers that Keras 3 does not know: TensorFlow's own, and tf_keras's.
 
     One that the network never reads, as in a model that only `prepare` calls, does not train.
@@ -48,7 +51,8 @@ def untracked_variables(layers: Sequence[Any], tracked: Collection[Any], forward
     untracked = [each for each in held_by(layers) if id(as_tensorflows(each.variable)) not in known]
     if not (untracked or warns):
         return []
-    read = {id(variable): variable for variable in _traced(lambda: forward()["q_values"]).variables}
+    graph = _traced(lambda: forward()["q_values"])
+    read = {id(variable): variable for variable in graph.variables}
     known |= {id(as_tensorflows(each.variable)) for each in untracked}
     strays = [variable.name for key, variable in read.items() if key not in known and variable.trainable]
     if strays and warns:
@@ -59,8 +63,8 @@ def untracked_variables(layers: Sequence[Any], tracked: Collection[Any], forward
     return [Held(variable, trains and id(as_tensorflows(variable)) in read) for variable, trains in untracked]
 
 
-def _traced(function: Callable[[], Any]) -> Any:
-    def in_a_scope() -> Any:
+def _traced(function: Callable[[], object]) -> tf.types.experimental.ConcreteFunction:
+    def in_a_scope() -> object:
         with tf.name_scope("probe"):  # outside a scope, a layer class named _Block is an invalid name
             return function()
 

@@ -121,7 +121,8 @@ class QNetwork:
             outputs |= self._in_users_units(outputs)
         if outputs.keys() <= set(Values._fields):
             return Values(**outputs)
-        return cast(Values, types.SimpleNamespace(**(Values._field_defaults | outputs)))
+        fields = Values._field_defaults | outputs  # a user's head has outputs of its own
+        return cast(Values, types.SimpleNamespace(**fields))
 
     def twin(self, seed: int) -> Self:
         """Returns a network of the same layers and scaling, with weights of its own."""
@@ -181,12 +182,14 @@ class QNetwork:
 
     def weights(self) -> dict[str, np.ndarray]:
         """Returns the whole policy: the variables, and the statistics by which it scales."""
-        return {name: np.array(variable.numpy()) for name, variable in self.variables.items()} | self.scaling.weights()
+        arrays = {name: np.array(variable.numpy()) for name, variable in self.variables.items()}
+        return arrays | self.scaling.weights()
 
     def load(self, weights: Weights) -> None:
         """Takes what `weights` returned, all of which must fit."""
         unmatched, unused = self.load_matching(weights)
-        if misfits := list(dict.fromkeys(unmatched + unused)):
+        misfits = list(dict.fromkeys(unmatched + unused))
+        if misfits:
             raise UserError(
                 f"The saved weights do not fit the configured network: {', '.join(misfits[:5])} "
                 "are missing, left over or of another shape."
@@ -247,7 +250,8 @@ class QNetwork:
             output = self.head(features, training=training, **others)
         if type(output) is Values:
             return output._asdict() | {"features": features}
-        return {"features": features, **self._checked(output, self._width(others))}
+        named = self._checked(output, self._width(others))
+        return {"features": features, **named}
 
     def _checked(self, output: object, width: int) -> Outputs:
         """Names and checks the output of a user's head."""
@@ -275,7 +279,8 @@ class QNetwork:
             values = distribution.values(outputs["logits"], lowest, highest)
             return {"unit": unit, "q_values": values.q_values, "atoms": values.atoms, "sigma": values.sigma}
         in_reward_units = {name: outputs[name] for name in self._value_fields if outputs.get(name) is not None}
-        return {"unit": unit, **tf.nest.map_structure(lambda each: centre + unit * each, in_reward_units)}
+        scaled = tf.nest.map_structure(lambda each: centre + unit * each, in_reward_units)
+        return {"unit": unit, **scaled}
 
 
 def make_layer(setting: str, factory: Callable[..., Layer], *arguments: int) -> Layer:

@@ -1,4 +1,7 @@
-"""A GRU between the encoder and the head, trained from a stored state with burn-in (Kapturowski et al. 2019)."""
+"""A GRU between the encoder and the head, trained from a stored state with burn-in (Kapturowski et al. 2019).
+
+B is the batch size, T the steps of a state, F the encoder's features, and U the GRU's units.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -39,22 +42,27 @@ class RecurrentCore(keras.layers.Layer):
     def __init__(self, memory: RecurrentMemory, num_actions: int) -> None:
         super().__init__()
         self.cell = keras.layers.GRUCell(memory.units, name="gru")
-        self.length, self.num_actions = memory.length, num_actions
+        self.length = memory.length
+        self.num_actions = num_actions
 
     def call(self, features: tf.Tensor, hidden: tf.Tensor, previous_actions: tf.Tensor) -> tf.Tensor:
         """Maps the features [B * T, F], stored states [B, T, U] and actions [B, T] to the last state, [B, U]."""
         features = tf.reshape(features, [*previous_actions.shape, -1])
-        inputs = tf.concat([features, tf.one_hot(previous_actions - FIRST_ACTION, self.num_actions)], axis=-1)
-        state, steps = hidden[:, 0], previous_actions.shape[1]
+        actions = tf.one_hot(previous_actions - FIRST_ACTION, self.num_actions)
+        inputs = tf.concat([features, actions], axis=-1)
+        state = hidden[:, 0]
+        steps = previous_actions.shape[1]
         for index, step in enumerate(tf.unstack(inputs, axis=1)):
             if index == steps - self.length:
                 state = tf.stop_gradient(state)
-            state = tf.where(previous_actions[:, index, None] == PADDING, state, self.cell(step, [state])[0])
+            is_padding = previous_actions[:, index, None] == PADDING
+            updated, _ = self.cell(step, [state])
+            state = tf.where(is_padding, state, updated)
         return state
 
 
 class RecurrentQNetwork(QNetwork):
-    """Its states are dicts of `observation`, `hidden` and `previous_action`, each [B, T, ...].
+    """A Q-network with a GRU. Its states are dicts of `observation`, `hidden` and `previous_action`, each [B, T, ...].
 
     Its `features` are the hidden state after the last step.
     """
@@ -79,4 +87,5 @@ class RecurrentQNetwork(QNetwork):
             lambda each: tf.reshape(each, [-1, 1, *each.shape[2:]]), states["observation"]
         )
         features, _ = super()._head_inputs(each_step, seed, training)
-        return self.middle["core"](features, states["hidden"], states["previous_action"]), {}
+        hidden = self.middle["core"](features, states["hidden"], states["previous_action"])
+        return hidden, {}

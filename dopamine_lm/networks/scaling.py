@@ -6,12 +6,13 @@ the user's units.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 Auto = Literal["auto"]  # a setting that follows the reward unit
+Scalar: TypeAlias = "float | tf.Tensor"  # a number, or one that a graph reads from the statistics
 
 # The names of the statistics among a policy's weights.
 REWARD_SUMS = "scaling/rewards"
@@ -22,7 +23,7 @@ _LARGEST_COUNTED = 100.0  # likewise: a sensor's glitch must not flatten its num
 _HEADROOM = 0.25  # of the returns' range, at both ends: a better policy earns returns that have not been seen
 
 
-def in_units(setting: float | Auto, automatic: float, unit: Any) -> Any:
+def in_units(setting: float | Auto, automatic: float, unit: Scalar) -> Scalar:
     """Returns a setting that has the rewards' units: the user's number, or `automatic` reward units."""
     return automatic * unit if setting == "auto" else setting
 
@@ -37,13 +38,16 @@ class _Scale:
 
     @property
     def is_applied(self) -> bool:
+        """Whether the network uses it: it still adapts, or it has statistics from before."""
         return self.adapts or bool(self.sums.any())
 
     def set_sums(self, sums: np.ndarray) -> None:
+        """Replaces the sums, and updates what graphs read."""
         self.sums = np.array(sums, np.float64)
         self._variable.assign(self._transform())
 
     def _transform(self) -> np.ndarray:
+        """Returns the float32 numbers that graphs read, made from the sums."""
         raise NotImplementedError
 
 
@@ -60,6 +64,7 @@ class ObservationScale(_Scale):
         super().__init__(np.zeros((3, *has_units.shape)), adapts)  # the count, the mean and the variance
 
     def __call__(self, observations: tf.Tensor) -> tf.Tensor:
+        """Maps float observations [batch, ...] to the same, standardized and clipped."""
         if not self.is_applied:
             return observations
         mean, gain, constant = tf.unstack(self._variable)
@@ -68,7 +73,7 @@ class ObservationScale(_Scale):
         return tf.clip_by_value(standardized, -_LARGEST_INPUT, _LARGEST_INPUT)
 
     def add(self, observations: np.ndarray) -> None:
-        """Takes in a batch (Chan et al. 1979)."""
+        """Adds observations [N, ...] to the mean and the variance (Chan et al. 1979)."""
         count, mean, variance = self.sums
         rows = observations.reshape(-1, *mean.shape).astype(np.float64)
         reach = np.where(variance > 0, _LARGEST_COUNTED * np.sqrt(variance), np.inf)
@@ -85,12 +90,15 @@ class ObservationScale(_Scale):
         is_scaled = self._has_units & (count > 0)
         # With nothing but zeros to read, no ReLU would be active, and only the last bias would learn.
         constant = 0.0 if varies.any() else is_scaled / np.sqrt(mean.size)
-        rows = np.broadcast_arrays(np.where(is_scaled, mean, 0), np.where(is_scaled, gain, 1), constant)
-        return np.array(rows, np.float32)
+        mean = np.where(is_scaled, mean, 0)
+        gain = np.where(is_scaled, gain, 1)
+        return np.array(np.broadcast_arrays(mean, gain, constant), np.float32)
 
 
 @dataclasses.dataclass
 class _RewardSums:
+    """Names the entries of a RewardScale's `sums`."""
+
     has_turns: float = 0.0  # 1 once a reward or a discount has come before an episode's end
     sizes: float = 0.0  # of |r|
     squares: float = 0.0
@@ -117,11 +125,12 @@ class RewardScale(_Scale):
 
     @property
     def is_one_turn(self) -> bool:
+        """Whether, so far, each episode's whole return has come at its end, undiscounted."""
         return not self.sums[0]
 
     @property
     def unit(self) -> float:
-        """It is 1 until a reward has shown another."""
+        """The size of a typical reward. It is 1 until a reward has shown another."""
         sums = _RewardSums(*self.sums.tolist())
         if sums.has_turns:
             return sums.squares / sums.sizes if sums.sizes else 1.0
@@ -133,12 +142,12 @@ class RewardScale(_Scale):
         sums = _RewardSums(*self.sums.tolist())
         return (sums.lowest_return, sums.highest_return) if sums.has_returns else None
 
-    def tensors(self) -> tuple[Any, Any, Any, Any]:
-        """Returns the unit, the centre, and the two ends of a range that holds the returns."""
+    def tensors(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Returns four scalars: the unit, the centre, and the two ends of a range that holds the returns."""
         return tuple(tf.unstack(self._variable))
 
     def add(self, rewards: np.ndarray, terminals: np.ndarray, gamma: float, returns: list[float]) -> None:
-        """Takes in the rewards of some steps, whether each ended its episode, and any discounted returns."""
+        """Takes in the [N] rewards of some steps, whether each ended its episode, and any discounted returns."""
         sums = _RewardSums(*self.sums.tolist())
         rewards = rewards.astype(np.float64)
         sums.sizes += np.abs(rewards).sum()
@@ -163,7 +172,9 @@ class RewardScale(_Scale):
         centre = sums.total / sums.endings if sums.endings and not sums.has_turns else 0.0
         lowest = min(sums.lowest_return, centre)
         highest = max(sums.highest_return, centre)
-        headroom = _HEADROOM * (highest - lowest) or self.unit
+        headroom = _HEADROOM * (highest - lowest)
+        if not headroom:
+            headroom = self.unit
         return np.array([self.unit, centre, lowest - headroom, highest + headroom], np.float32)
 
 
@@ -175,6 +186,7 @@ class Scaling:
         self.observations: dict[tuple[str, ...], ObservationScale] = {}  # by the array's path in replay's store
 
     def weights(self) -> dict[str, np.ndarray]:
+        """Returns the statistics that are in use, by their names among a policy's weights."""
         return {name: scale.sums for name, scale in self._by_name().items() if scale.is_applied}
 
     def load(self, weights: Mapping[str, np.ndarray]) -> list[str]:

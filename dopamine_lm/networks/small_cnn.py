@@ -1,4 +1,7 @@
-"""A convolutional encoder for boards and grid worlds."""
+"""A convolutional encoder for boards and grid worlds.
+
+B is the batch size and F the number of features. H, W and C are a grid's height, width and channels.
+"""
 
 from collections.abc import Sequence
 
@@ -16,7 +19,7 @@ from dopamine_lm.networks.encoders import (
     flattened,
     require_images,
 )
-from dopamine_lm.networks.units import relu
+from dopamine_lm.networks.units import layer_at, relu
 
 
 @configurable()
@@ -41,39 +44,51 @@ class SmallCNN(ArrayEncoder):
         super().__init__()
         if {len(numbers) for numbers in convolutions} != {2}:
             raise UserError(f"SmallCNN.convolutions must hold pairs (filters, size), not {convolutions}.")
-        self.categories, self.sizes = tuple(categories), tuple(size for _, size in convolutions)
+        self.categories = tuple(categories)
+        self.sizes = tuple(size for _, size in convolutions)
         # Dense layers on patches, because XLA's own convolutions are slow inside the learner's loop on a CPU.
         self.convolutions = [keras.layers.Dense(filters, dtype=dtype_policy) for filters, _ in convolutions]
         self.modulations = [keras.layers.Dense(2 * filters, kernel_initializer="zeros") for filters, _ in convolutions]
         self.hidden = [keras.layers.Dense(size, dtype=dtype_policy) for size in hidden_sizes]
-        self.norms = [keras.layers.LayerNormalization() for _ in (*convolutions, *hidden_sizes) if layer_norm]
+        self.norms = [keras.layers.LayerNormalization() for _ in (*convolutions, *hidden_sizes)] if layer_norm else []
 
     def call(self, observations: tf.Tensor, condition: tf.Tensor | None = None) -> tf.Tensor:
-        """`condition`, [batch, features], scales and shifts each channel (FiLM, Perez et al. 2018)."""
-        require_images(self, observations.shape, sum(self.sizes) - len(self.sizes) + 1)
-        features = self._one_hot(as_images(observations)) if self.categories else as_float(as_images(observations))
+        """Maps grids [B, H, W] or [B, H, W, C] to [B, F].
+
+        `condition`, [B, any width], scales and shifts each channel (FiLM, Perez et al. 2018).
+        """
+        smallest_side = sum(self.sizes) - len(self.sizes) + 1
+        require_images(self, observations.shape, smallest_side)
+        images = as_images(observations)
+        features = self._one_hot(images) if self.categories else as_float(images)
         layers = [*self.convolutions, *self.hidden]
         for index, layer in enumerate(layers):
             is_convolution = index < len(self.sizes)
-            features = layer(_patches(features, self.sizes[index]) if is_convolution else flattened(features))
+            inputs = _patches(features, self.sizes[index]) if is_convolution else flattened(features)
+            features = layer(inputs)
             if is_convolution and condition is not None:
                 # Without the division, Adam's steps on a wide embedding would swamp the image's features.
                 modulation = self.modulations[index](condition)[:, None, None] / condition.shape[1] ** 0.5
                 scale, shift = tf.split(modulation, 2, axis=-1)
                 features = tf.cast(features, tf.float32) * (1 + scale) + shift
-            features = relu(features, layer, self.norms[index : index + 1], layers[index + 1 : index + 2])
+            features = relu(features, layer, layer_at(self.norms, index), layer_at(layers, index + 1))
         return flattened(tf.cast(features, tf.float32))
 
     @property
     def output_layer(self) -> keras.layers.Layer:
-        return (self.hidden or self.convolutions)[-1]
+        """The linear layer whose units are the features."""
+        return self.hidden[-1] if self.hidden else self.convolutions[-1]
 
     def _one_hot(self, grids: tf.Tensor) -> tf.Tensor:
         stack_size = grids.shape[-1] // len(self.categories)
-        channels = enumerate(tf.unstack(tf.cast(grids, tf.int32), axis=-1))
-        return tf.concat([tf.one_hot(each, self.categories[index // stack_size]) for index, each in channels], axis=-1)
+        channels = tf.unstack(tf.cast(grids, tf.int32), axis=-1)
+        one_hots = [tf.one_hot(each, self.categories[index // stack_size]) for index, each in enumerate(channels)]
+        return tf.concat(one_hots, axis=-1)
 
 
 def _patches(images: tf.Tensor, size: int) -> tf.Tensor:
-    height, width = images.shape[1] - size + 1, images.shape[2] - size + 1
-    return tf.concat([images[:, y : y + height, x : x + width] for y in range(size) for x in range(size)], axis=-1)
+    """Maps [B, H, W, C] to the square patch at each place, [B, H - size + 1, W - size + 1, size * size * C]."""
+    height = images.shape[1] - size + 1
+    width = images.shape[2] - size + 1
+    shifted = [images[:, y : y + height, x : x + width] for y in range(size) for x in range(size)]
+    return tf.concat(shifted, axis=-1)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import keras
 import tensorflow as tf
@@ -22,28 +22,39 @@ class Held(NamedTuple):
     trains: bool  # a frozen tf_keras layer leaves its variables' own `trainable` true
 
 
-def held_by(part: Any) -> list[Held]:
+def held_by(part: object) -> list[Held]:
     """Returns the variables in a part's attributes, layers and lists, in the order of their assignment."""
     found: dict[int, Held] = {}
-    for variable, may_train in _Search().through(part, _DEEPEST, True):
+    for variable, may_train in _Search().through(part, _DEEPEST, may_train=True):
         trains = may_train and variable.trainable and tf.as_dtype(variable.dtype).is_floating
         found.setdefault(id(as_tensorflows(variable)), Held(variable, trains))
     return list(found.values())
 
 
-def variables_of(part: Any) -> list[Any]:
+def variables_of(part: object) -> list[Variable]:
+    """Like `held_by`, without saying which of them train."""
     return [each.variable for each in held_by(part)]
 
 
-def as_tensorflows(variable: Any) -> tf.Variable:
+def as_tensorflows(variable: Variable) -> tf.Variable:
+    """Returns the TensorFlow variable inside a Keras 3 one, and any other as it is."""
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
+class _Network(Protocol):
+    """What the search reads of a frozen copy of a Q-network."""
+
+    variables: Mapping[str, Variable]
+
+
 class _Search:
+    """One walk through a part's attributes, which enters each layer once."""
+
     def __init__(self) -> None:
         self._entered: set[int] = set()  # layers may refer to each other
 
-    def through(self, value: Any, depth: int, may_train: bool) -> Iterator[tuple[Any, bool]]:
+    def through(self, value: object, depth: int, may_train: bool) -> Iterator[tuple[Variable, bool]]:
+        """Yields each variable within `depth` plain objects of `value`, and whether its holders let it train."""
         if isinstance(value, tf.Variable | keras.Variable):
             yield value, may_train
         elif isinstance(value, keras.layers.Layer):
@@ -53,12 +64,12 @@ class _Search:
             yield from ((each, may_train and id(each) in training) for each in value.variables)
         elif getattr(type(value), "hides_variables", False):  # such as the learner, which the run saves
             if getattr(value, "is_copy", False):
-                yield from ((each, False) for each in value.variables.values())
+                yield from ((each, False) for each in cast(_Network, value).variables.values())
         elif depth:
             for child in _children(value):
                 yield from self.through(child, depth - 1, may_train)
 
-    def _through_layer(self, layer: Any, may_train: bool) -> Iterator[tuple[Any, bool]]:
+    def _through_layer(self, layer: keras.layers.Layer, may_train: bool) -> Iterator[tuple[Variable, bool]]:
         if id(layer) in self._entered:
             return
         self._entered.add(id(layer))
@@ -74,7 +85,7 @@ class _Search:
             yield from self.through(child, _DEEPEST, may_train)
 
 
-def _children(value: Any) -> list[Any]:
+def _children(value: object) -> list[object]:
     if isinstance(value, Mapping):
         return list(value.values())
     if isinstance(value, list | tuple):

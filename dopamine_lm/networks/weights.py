@@ -20,7 +20,8 @@ def kernel_initializer(variance: float | None = None) -> Callable[..., tf.Tensor
     draw = GlorotUniform() if variance is None else VarianceScaling(variance, "fan_in", "uniform")
 
     def initialize(shape: tuple[int, ...], dtype: str | None = None) -> tf.Tensor:
-        weights, advice = math.prod(shape), "Lower the network's sizes, such as hidden_sizes."
+        weights = math.prod(shape)
+        advice = "Lower the network's sizes, such as hidden_sizes."
         require_device_memory(BYTES_PER_WEIGHT * weights, f"A layer of {weights:,} weights needs", advice)
         return draw(shape, dtype)
 
@@ -38,14 +39,18 @@ class SpectralNorm(keras.layers.Layer):
         self.layer = layer
 
     def build(self, shape: tuple[int, ...]) -> None:
+        """Builds the layer, and makes the vector that the power iteration keeps."""
         self.layer.build(shape)
         self.direction = self.add_weight(self.layer.kernel.shape[-1:], "random_normal", trainable=False)
 
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Maps [batch, ..., inputs] to float32 [batch, ..., units], as the layer would with its kernel divided."""
         matrix = tf.reshape(self.layer.kernel, [-1, self.direction.shape[0]])
         # One step of power iteration, from where the last update left it.
-        left = tf.stop_gradient(tf.math.l2_normalize(tf.linalg.matvec(matrix, self.direction)))
+        left = tf.linalg.matvec(matrix, self.direction)
+        left = tf.stop_gradient(tf.math.l2_normalize(left))
         right = tf.linalg.matvec(matrix, left, transpose_a=True)
         if training:
             self.direction.assign(tf.math.l2_normalize(right))
-        return (tf.cast(self.layer(inputs), tf.float32) - self.layer.bias) / tf.norm(right) + self.layer.bias
+        without_bias = tf.cast(self.layer(inputs), tf.float32) - self.layer.bias
+        return without_bias / tf.norm(right) + self.layer.bias
