@@ -1,6 +1,6 @@
 """Finds dormant units, and recycles them as ReDo does (Sokar et al. 2023)."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import tensorflow as tf
@@ -10,11 +10,14 @@ from dopamine_lm.config.values import NonNegative, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.learner import Learner
 from dopamine_lm.learning.reinitialization import Reinitializer
-from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.networks.q_network import Layer, QNetwork
 from dopamine_lm.networks.units import Units, watching
+from dopamine_lm.networks.variables import Variable
 from dopamine_lm.replay.buffer import Replay
+from dopamine_lm.replay.stores import States
 
-_STATES, _AT_ONCE = 256, 32
+_STATES = 256
+_AT_ONCE = 32
 _LOGGED_THRESHOLD = 0.025  # the paper's, where it counts
 
 
@@ -28,30 +31,37 @@ class ReDo:
     """
 
     def __init__(self, period: PositiveCount = 4_000, threshold: NonNegative = 0.1) -> None:
-        self._period, self._threshold = period, threshold
+        self._period = period
+        self._threshold = threshold
 
     def begin_training(self, learner: Learner, replay: Replay) -> None:
-        self._replay, self._weights = replay, Reinitializer(learner)
-        if not any(units.readers for units in _units(learner.online, [learner.online.example_states])):
+        """Notes the first weights, and refuses a network that has no units to recycle."""
+        self._replay = replay
+        self._weights = Reinitializer(learner)
+        layers = _units(learner.online, [learner.online.example_states])
+        if not any(units.readers for units in layers):
             raise UserError("ReDo finds no ReLU layer of ours in this network. Set QHead.hidden_sizes, for one.")
 
     def after_updates(self, learner: Learner, previous_step: int, step: int) -> None:
+        """Once in each period, recycles the units that are dormant on states from replay."""
         if step // self._period == previous_step // self._period or not len(self._replay):
             return
         rng = np.random.default_rng([learner.seed, step])
         layers = [units for units in _units_in_replay(learner.online, self._replay, rng) if units.readers]
         for units in layers:
             for variable in _variables(units.incoming):
-                self._weights.replace(variable, self._weights.draw(variable, rng), dormant(units, self._threshold))
+                new = self._weights.draw(variable, rng)
+                self._weights.replace(variable, new, where=dormant(units, self._threshold))
         for units in layers:  # afterwards, because one layer's outgoing weights are the next one's incoming weights
-            for kernel in (variable for variable in _variables(units.readers) if len(variable.shape) > 1):
+            kernels = [variable for variable in _variables(units.readers) if len(variable.shape) > 1]
+            for kernel in kernels:
                 # A kernel reads the units once for each place in a patch or in a flattened map.
                 rows = np.resize(dormant(units, self._threshold), kernel.shape[-2])
-                self._weights.replace(kernel, 0.0, rows[:, None])
+                self._weights.replace(kernel, 0.0, where=rows[:, None])
 
 
 def dormant(units: Units, threshold: float) -> np.ndarray:
-    """Returns [N] bool (Sokar et al. 2023, definition 3.1)."""
+    """Returns [N] bool: which of a layer's N units are dormant (Sokar et al. 2023, definition 3.1)."""
     activity = np.mean(units.activity, axis=0)
     return activity <= threshold * activity.mean()
 
@@ -60,16 +70,21 @@ def dormant_share(learner: Learner, replay: Replay) -> float | None:
     """Returns the share of all hidden units that is dormant, or None if the network has no ReLU layer of ours."""
     rng = np.random.default_rng([learner.seed, learner.updates])
     layers = _units_in_replay(learner.online, replay, rng) if len(replay) else []
-    return float(np.concatenate([dormant(units, _LOGGED_THRESHOLD) for units in layers]).mean()) if layers else None
+    if not layers:
+        return None
+    is_dormant = np.concatenate([dormant(units, _LOGGED_THRESHOLD) for units in layers])
+    return float(is_dormant.mean())
 
 
 def _units_in_replay(network: QNetwork, replay: Replay, rng: np.random.Generator) -> list[Units]:
     live = replay.live_rows("windows")
     slots = rng.integers(live.start, live.stop, (_STATES // _AT_ONCE, _AT_ONCE)) % replay.capacity
-    return _units(network, (replay.transitions(part, 1, 1.0).observations for part in slots))
+    batches = (replay.transitions(part, horizon=1, gamma=1.0).observations for part in slots)
+    return _units(network, batches)
 
 
-def _units(network: QNetwork, batches: Any) -> list[Units]:
+def _units(network: QNetwork, batches: Iterable[States]) -> list[Units]:
+    """Returns each ReLU layer's activity on these batches. The head counts as the reader of the encoder's last."""
     with watching() as watched:
         for states in batches:
             network(tf.nest.map_structure(tf.constant, states))
@@ -80,5 +95,5 @@ def _units(network: QNetwork, batches: Any) -> list[Units]:
     return [units._replace(readers=head) if units.incoming[0] is last else units for units in watched.values()]
 
 
-def _variables(layers: Any) -> list[Any]:
+def _variables(layers: Iterable[Layer]) -> list[Variable]:
     return [variable for layer in layers for variable in layer.trainable_variables]

@@ -11,7 +11,13 @@ from dopamine_lm.utils.machine_memory import require_memory
 
 
 def require_memory_for_updates(network: QNetwork, batch_size: int, batches: int, more_activations: int) -> None:
-    """The estimate errs low, so that it refuses nothing that would have run."""
+    """Refuses an update on `batches` batches that would not fit in memory.
+
+    The estimate errs low, so that it refuses nothing that would have run.
+
+    Args:
+        more_activations: the numbers that a transition needs, beyond those that the weights' shapes show.
+    """
     shapes = [variable.shape for variable in network.trainable_variables]
     weights = sum(map(math.prod, shapes))
     state_bytes = sum(array.nbytes for array in tf.nest.flatten(network.example_states))

@@ -40,6 +40,8 @@ class UpdateResult(NamedTuple):
 
 
 class _Gradients(NamedTuple):
+    """What the loss gave on one update's transitions, before the optimizer's step."""
+
     gradients: list[tf.Tensor]
     errors: tf.Tensor  # [B]
     scalars: tf.Tensor  # the metrics, as one vector
@@ -131,8 +133,8 @@ class Learner:
     def read(self, replay: Replay, slots: np.ndarray, weights: np.ndarray) -> Sample:
         """Returns the n-step transitions in these slots of replay, with their importance weights. Both are [U, B]."""
         batch = replay.transitions(slots, self.horizon, self.gamma)._replace(weights=weights)
-        sample = Sample(batch, replay.windows(slots, self._loss_window) if self._loss_window else ())
-        return self._through_frozen_stage(sample)
+        window = replay.windows(slots, self._loss_window) if self._loss_window else ()
+        return self._through_frozen_stage(Sample(batch, window))
 
     def start_updates(self, samples: Sample, step: int, rate_factor: float) -> Callable[[], UpdateResult]:
         """Begins U updates in the background, one after another. The returned function waits for them."""
@@ -156,7 +158,7 @@ class Learner:
         scaler = self._loss_scaler
         return {
             "updates": self.updates,
-            "target": self.target and self.target.weights(),
+            "target": self.target.weights() if self.target else None,
             "optimizer": [np.array(variable.numpy()) for variable in self.optimizer.variables],
             "loss_scale": float(scaler.dynamic_scale) if scaler else 1.0,
             "loss_scale_age": int(scaler.step_counter) if scaler else 0,
@@ -183,7 +185,9 @@ class Learner:
         batch, window = sample
         both = encode(np.stack([batch.observations, batch.next_observations]))  # together, to be padded alike
         batch = batch._replace(observations=index_states(both, 0), next_observations=index_states(both, 1))
-        return Sample(batch, window._replace(observations=encode(window.observations)) if window else ())
+        if window:
+            window = window._replace(observations=encode(window.observations))
+        return Sample(batch, window)
 
     def _loss_variables(self, example: Callable[[], Sample]) -> list[Variable]:
         def total(sample: Sample, seed: tf.Tensor, step: tf.Tensor) -> list[tf.Tensor]:
@@ -269,13 +273,16 @@ class Learner:
         gradients, errors, scalars = found
         scale = self._loss_scale()
         loss = scalars[self._metric_names.index("loss")]
-        norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in gradients])) / scale
+        squares = [tf.reduce_sum(tf.square(gradient)) for gradient in gradients]
+        norm = tf.sqrt(tf.add_n(squares)) / scale
         if self._loss_scaler:
             # An overflow is how the scale finds its limit: Keras skips that update, and the run goes on.
-            norm = tf.where(~self._loss_scaler.check_finite(gradients) & (scale > 1), 0.0, norm)
+            is_skipped = ~self._loss_scaler.check_finite(gradients) & (scale > 1)
+            norm = tf.where(is_skipped, 0.0, norm)
         is_finite = tf.math.is_finite(loss) & tf.reduce_all(tf.math.is_finite(errors)) & tf.math.is_finite(norm)
         tf.cond(is_finite, lambda: self._step(gradients), lambda: None)
-        return errors, tf.concat([[tf.cast(is_finite, tf.float32)], scalars, [tf.cast(norm, tf.float32)]], axis=0)
+        flag = tf.cast(is_finite, tf.float32)
+        return errors, tf.concat([[flag], scalars, [tf.cast(norm, tf.float32)]], axis=0)
 
     def _step(self, gradients: list[tf.Tensor]) -> None:
         (self._loss_scaler or self.optimizer).apply(gradients, self.trainable)

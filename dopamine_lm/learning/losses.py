@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import keras
 import tensorflow as tf
@@ -24,11 +24,13 @@ from dopamine_lm.learning.loss_math import (
 )
 from dopamine_lm.networks.distributions import Categorical, HLGauss, ImplicitQuantiles, Quantiles, Values
 from dopamine_lm.networks.noise import fold_in
-from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.networks.q_network import Layer, QNetwork
 from dopamine_lm.networks.scaling import Auto, in_units
 from dopamine_lm.replay.batches import Batch, Sample
 
-LossOutput = tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]
+LossOutput = tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]  # the scalar loss, the errors [B], and scalars to log
+
+_REQUIRED_PARAMETERS = 4  # of a loss: online, target, batch and seed
 
 
 class Loss(Protocol):
@@ -48,6 +50,14 @@ class Loss(Protocol):
         `online(batch.observations, seed, training=True).q_values` is [B, A]. `seed` is two int64, new at
         each update, for noisy layers and for `tf.random.stateless_*`.
         """
+
+
+class HuberLoss(Protocol):
+    """A loss that regresses by the Huber loss."""
+
+    @property
+    def huber_delta(self) -> float | Auto | None:
+        """Where the loss turns from quadratic to linear. 'auto' is one reward unit, and None never."""
 
 
 class UnitlessLoss:
@@ -71,17 +81,22 @@ class QLearningLoss(UnitlessLoss):
     def __init__(
         self, double: bool = False, huber_delta: Positive | Auto | None = "auto", scale: Positive = 1.0
     ) -> None:
-        self._double, self._scale = double, scale
+        self._double = double
+        self._scale = scale
         self.huber_delta = huber_delta
 
-    def require_head(self, head: Any) -> None:
+    def require_head(self, head: Layer) -> None:
+        """Refuses a head that these settings cannot train."""
         _require_huber_for_quantiles(self, head)
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        """Returns the scalar loss, the errors [B] and the metrics, as `Loss` describes."""
         now = online(batch.observations, fold_in(seed, 0), training=True)
-        return _output(now, self.errors(now, online, target, batch, seed), batch)
+        errors = self.errors(now, online, target, batch, seed)
+        return _output(now, errors, batch)
 
     def errors(self, now: Values, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> tf.Tensor:
+        """Returns each transition's loss, [B]. `now` is the online network's output for the batch's states."""
         after = target(batch.next_observations, fold_in(seed, 1))
         chooser = online(batch.next_observations, fold_in(seed, 2)) if self._double else after
         next_actions = greedy_actions(chooser.q_values, batch.next_action_mask)
@@ -89,7 +104,8 @@ class QLearningLoss(UnitlessLoss):
             targets = batch.rewards[:, None] + batch.discounts[:, None] * select(_returns(after), next_actions)
             return self._scale * regression(now, targets, batch, self.huber_delta)
         returns = batch.rewards[:, None] + batch.discounts[:, None] * now.atoms
-        targets = project(returns, tf.nn.softmax(select(after.logits, next_actions)), now.atoms)
+        probabilities = tf.nn.softmax(select(after.logits, next_actions))
+        targets = project(returns, probabilities, now.atoms)
         return self._scale * _cross_entropy(now, targets, batch)
 
 
@@ -109,8 +125,10 @@ class MunchausenLoss(UnitlessLoss):
     bonus_limit: Positive | Auto = "auto"
     huber_delta: Positive | Auto | None = "auto"
 
-    def require_head(self, head: Any) -> None:
-        if isinstance(distribution := _distribution(self, head), Categorical):
+    def require_head(self, head: Layer) -> None:
+        """Refuses a categorical head, and quantiles without a `huber_delta`."""
+        distribution = _distribution(self, head)
+        if isinstance(distribution, Categorical):
             raise UserError(
                 f"MunchausenLoss regresses on values or quantiles, and cannot train {_binding(distribution)}. "
                 "Set that to None, @HLGauss, @Quantiles or @ImplicitQuantiles."
@@ -118,16 +136,20 @@ class MunchausenLoss(UnitlessLoss):
         _require_huber_for_quantiles(self, head)
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        """Returns the scalar loss, the errors [B] and the metrics, as `Loss` describes."""
         now = online(batch.observations, fold_in(seed, 0), training=True)
-        before, after = (target(states, fold_in(seed, 1)) for states in (batch.observations, batch.next_observations))
+        before = target(batch.observations, fold_in(seed, 1))
+        after = target(batch.next_observations, fold_in(seed, 1))
         temperature = in_units(self.temperature, 0.03, now.unit)
         bonus_limit = in_units(self.bonus_limit, 1.0, now.unit)
         _, log_policy = soft_policy(before.q_values, batch.action_mask, temperature)
-        rewards = batch.rewards + self.bonus_scale * tf.maximum(select(log_policy, batch.actions), -bonus_limit)
+        bonus = tf.maximum(select(log_policy, batch.actions), -bonus_limit)
+        rewards = batch.rewards + self.bonus_scale * bonus
         next_policy, next_log_policy = soft_policy(after.q_values, batch.next_action_mask, temperature)
         next_values = tf.reduce_sum(next_policy[..., None] * (_returns(after) - next_log_policy[..., None]), axis=1)
         targets = rewards[:, None] + batch.discounts[:, None] * next_values
-        return _output(now, regression(now, targets, batch, self.huber_delta), batch)
+        errors = regression(now, targets, batch, self.huber_delta)
+        return _output(now, errors, batch)
 
 
 @configurable()
@@ -139,26 +161,32 @@ class SoftQLoss(UnitlessLoss):
     """
 
     def __init__(self, beta: Positive | Auto = "auto", huber_delta: Positive | None = None) -> None:
-        self._beta, self.huber_delta = beta, huber_delta
+        self._beta = beta
+        self.huber_delta = huber_delta
 
-    def require_head(self, head: Any) -> None:
+    def require_head(self, head: Layer) -> None:
+        """Refuses a head that learns more than the mean return."""
         require_mean_values(self, head)
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        """Returns the scalar loss, the errors [B] and the metrics, as `Loss` describes."""
         now = online(batch.observations, fold_in(seed, 0), training=True)
         after = target(batch.next_observations, fold_in(seed, 1))
         log_prior = tf.zeros_like(after.q_values) if after.log_prior is None else after.log_prior
         beta = in_units(self._beta, 10.0, 1 / now.unit)
         next_values = soft_value(after.q_values, log_prior, batch.next_action_mask, beta)
         targets = (batch.rewards + batch.discounts * next_values)[:, None]
-        return _output(now, regression(now, targets, batch, self.huber_delta), batch)
+        errors = regression(now, targets, batch, self.huber_delta)
+        return _output(now, errors, batch)
 
 
 def make_loss(loss: Callable[..., object], setting: str) -> Loss:
     """Returns the loss that a setting names: a function as it is, and a class's instance."""
     made = loss if inspect.isfunction(loss) else instance(loss, setting, "__call__")
     parameters = list(inspect.signature(_function_of(made)).parameters)
-    if bool(window_length_of(made)) != ("window" in parameters[4:]) and "kwargs" not in parameters:
+    has_length = bool(window_length_of(made))
+    takes_window = "window" in parameters[_REQUIRED_PARAMETERS:]
+    if has_length != takes_window and "kwargs" not in parameters:
         raise UserError(f"{type(made).__name__} needs both a `window_length` and a parameter `window`, or neither.")
     return made
 
@@ -173,12 +201,15 @@ def call_loss(
 ) -> LossOutput:
     """Calls a loss with the arguments that it asks for, and checks what it returns."""
     function = _function_of(loss)
+    parameters = list(inspect.signature(function).parameters)
     optional = {}
-    if "step" in list(inspect.signature(function).parameters)[4:]:
+    if "step" in parameters[_REQUIRED_PARAMETERS:]:
         optional["step"] = step
     if sample.window:
         optional["window"] = sample.window
-    output = function(online, target if getattr(loss, "needs_target", True) else None, sample.batch, seed, **optional)
+    if not getattr(loss, "needs_target", True):
+        target = None
+    output = function(online, target, sample.batch, seed, **optional)
     match output:
         case (total, errors, dict() as metrics) if (
             getattr(total, "shape", None) == ()
@@ -197,15 +228,17 @@ def _function_of(loss: Loss) -> Callable[..., object]:
     return cast(keras.layers.Layer, loss).call if is_plain_layer else loss
 
 
-def require_plain_values(loss: Any, head: Any) -> None:
-    if (distribution := _distribution(loss, head)) is not None:
+def require_plain_values(loss: object, head: Layer) -> None:
+    """Refuses a head that has a distribution, for a loss that works on Q-values alone."""
+    distribution = _distribution(loss, head)
+    if distribution is not None:
         raise UserError(
             f"{type(loss).__name__} works on plain values, and cannot train {_binding(distribution)}. Set that to None."
         )
 
 
-def require_mean_values(loss: Any, head: Any) -> None:
-    """Allows plain values, and HL-Gauss, which also has one number as its target."""
+def require_mean_values(loss: HuberLoss, head: Layer) -> None:
+    """Refuses any head but plain values and HL-Gauss, which also has one number as its target."""
     if isinstance(_distribution(loss, head), HLGauss):
         _require_huber_for_quantiles(loss, head)
     else:
@@ -213,21 +246,24 @@ def require_mean_values(loss: Any, head: Any) -> None:
 
 
 def weighted(errors: tf.Tensor, taken: tf.Tensor, batch: Batch) -> LossOutput:
+    """Makes a loss's output from its errors [B], by their importance weights. It logs the mean of `taken`, [B, ...]."""
     return tf.reduce_mean(batch.weights * errors), errors, {"mean_q": tf.reduce_mean(taken)}
 
 
-def _distribution(loss: Any, head: Any) -> Any:
-    if own_loss := getattr(head, "trained_by", None):
+def _distribution(loss: object, head: Layer) -> object:
+    """Returns the head's distribution or None, and refuses a head that needs a loss of its own."""
+    own_loss = getattr(head, "trained_by", None)
+    if own_loss:
         names = f"{type(loss).__name__} cannot train an {type(head).__name__}"
         raise UserError(f"{names}. Set DQNAgent.loss = @{own_loss}.")
     return getattr(head, "distribution", None)
 
 
-def _binding(distribution: Any) -> str:
+def _binding(distribution: object) -> str:
     return f"QHead.distribution = @{type(distribution).__name__}"
 
 
-def _require_huber_for_quantiles(loss: Any, head: Any) -> None:
+def _require_huber_for_quantiles(loss: HuberLoss, head: Layer) -> None:
     distribution = _distribution(loss, head)
     if isinstance(distribution, Categorical | HLGauss):
         report_ignored(type(loss).__name__, ["huber_delta"], f"@{type(distribution).__name__} learns by cross-entropy")
@@ -245,9 +281,11 @@ def _returns(values: Values) -> tf.Tensor:
 
 def regression(now: Values, targets: tf.Tensor, batch: Batch, delta: float | Auto | None) -> tf.Tensor:
     """Returns the errors [B] of the taken actions' values against equally likely targets [B, K], in reward units."""
-    taken, targets = select(_returns(now), batch.actions), tf.stop_gradient(targets)
+    taken = select(_returns(now), batch.actions)
+    targets = tf.stop_gradient(targets)
     if now.sigma is not None:
-        return _cross_entropy(now, gaussian_histogram(targets[:, 0], now.atoms, now.sigma), batch)
+        histograms = gaussian_histogram(targets[:, 0], now.atoms, now.sigma)
+        return _cross_entropy(now, histograms, batch)
     knee = None if delta is None else in_units(delta, 1.0, now.unit) / now.unit
     if now.quantiles is None:
         return huber((targets - taken) / now.unit, knee)[:, 0]

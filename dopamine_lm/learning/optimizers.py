@@ -4,14 +4,16 @@ The arguments are spelled out so that a misspelt one is an error.
 """
 
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import keras
+import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Count, Decay, Fraction, NonNegative, Positive, PositiveCount
 from dopamine_lm.errors import UserError
+from dopamine_lm.networks.variables import Variable
 
 
 @configurable()
@@ -30,6 +32,7 @@ def Adam(
     ema_overwrite_frequency: PositiveCount | None = None,
     gradient_accumulation_steps: PositiveCount | None = None,
 ) -> keras.optimizers.Optimizer:
+    """Returns Keras's Adam (Kingma and Ba 2015). The arguments are Keras's own."""
     return _keras_optimizer(keras.optimizers.Adam, locals())
 
 
@@ -49,11 +52,13 @@ def AdamW(
 class _AdamW(keras.optimizers.Adam):
     """Keras adds ε before Adam's bias correction, which makes it 30 times larger at first. This adds it after."""
 
-    def __init__(self, epsilon: float, weight_decay: float, **arguments: Any) -> None:
+    def __init__(self, epsilon: float, weight_decay: float, **arguments: object) -> None:
         super().__init__(epsilon=epsilon, **arguments)
-        self._epsilon, self._kernel_decay = epsilon, weight_decay
+        self._epsilon = epsilon
+        self._kernel_decay = weight_decay
 
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+    def update_step(self, gradient: tf.Tensor, variable: Variable, learning_rate: tf.Tensor) -> None:
+        """Decays a kernel, and takes Adam's step. The gradient has the variable's shape."""
         if self._kernel_decay and len(variable.shape) > 1:
             self.assign_sub(variable, variable * self._kernel_decay * learning_rate)
         step = keras.ops.cast(self.iterations + 1, variable.dtype)
@@ -64,6 +69,7 @@ class _AdamW(keras.optimizers.Adam):
 
 @configurable()
 def SGD(learning_rate: NonNegative = 1e-2, momentum: Fraction = 0.0) -> keras.optimizers.Optimizer:
+    """Returns Keras's stochastic gradient descent."""
     return keras.optimizers.SGD(learning_rate, float(momentum))
 
 
@@ -84,17 +90,19 @@ def RMSprop(
     gradient_accumulation_steps: PositiveCount | None = None,
     initial_mean_square: NonNegative = 0.0,
 ) -> keras.optimizers.Optimizer:
+    """Returns Keras's RMSprop. The arguments are Keras's, but for `initial_mean_square`, which is 1 in Dopamine."""
     return _keras_optimizer(_RMSprop, locals())
 
 
 class _RMSprop(keras.optimizers.RMSprop):
     """Keras starts the gradients' mean square at 0. TF1, and so Dopamine, starts it at 1."""
 
-    def __init__(self, initial_mean_square: float, **arguments: Any) -> None:
+    def __init__(self, initial_mean_square: float, **arguments: object) -> None:
         super().__init__(**arguments)
         self._initial_mean_square = initial_mean_square
 
-    def build(self, variables: list[Any]) -> None:
+    def build(self, variables: list[Variable]) -> None:
+        """Makes the optimizer's variables, and fills the mean squares."""
         super().build(variables)
         for variable in self.variables:
             if variable.name.endswith("_velocity"):
@@ -112,12 +120,13 @@ def require_honoured(optimizer: keras.optimizers.Optimizer) -> None:
 
 
 def _keras_optimizer(kind: type, arguments: dict[str, object]) -> keras.optimizers.Optimizer:
+    name = kind.__name__.lstrip("_")
     if not arguments["use_ema"]:
-        report_ignored(kind.__name__.lstrip("_"), ["ema_momentum", "ema_overwrite_frequency"], "use_ema is False")
+        report_ignored(name, ["ema_momentum", "ema_overwrite_frequency"], "use_ema is False")
     try:
         return kind(**arguments)
     except ValueError as error:  # such as two kinds of clipping at once
-        raise UserError(f"{kind.__name__.lstrip('_')}: {error}") from None
+        raise UserError(f"{name}: {error}") from None
 
 
 class RateSchedule(Protocol):
@@ -132,9 +141,11 @@ class LinearDecay:
     """Falls from 1 to `final_factor` over `period` agent steps, and stays there."""
 
     def __init__(self, period: PositiveCount = 100_000, final_factor: Fraction = 0.05) -> None:
-        self._period, self._final_factor = period, final_factor
+        self._period = period
+        self._final_factor = final_factor
 
     def factor(self, step: int) -> float:
+        """Returns the factor on the optimizer's rate, at this count of agent steps."""
         return 1.0 - (1.0 - self._final_factor) * min(1.0, step / self._period)
 
 
@@ -145,9 +156,12 @@ class CosineDecay:
     def __init__(self, period: PositiveCount = 100_000, final_factor: Fraction = 0.05, warm_up: Count = 0) -> None:
         if warm_up >= period:
             raise UserError(f"CosineDecay.warm_up, {warm_up}, must be below its period, {period}.")
-        self._period, self._final_factor, self._warm_up = period, final_factor, warm_up
+        self._period = period
+        self._final_factor = final_factor
+        self._warm_up = warm_up
 
     def factor(self, step: int) -> float:
+        """Returns the factor on the optimizer's rate, at this count of agent steps."""
         if step < self._warm_up:
             return step / self._warm_up
         progress = min(1.0, (step - self._warm_up) / (self._period - self._warm_up))

@@ -1,7 +1,8 @@
 """PQN's loss (Gallici et al. 2025): Peng's Q(λ) on the newest rollout, with no target network."""
 
 import functools
-from typing import Any
+import math
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -13,10 +14,11 @@ from dopamine_lm.learning.learner import Learner
 from dopamine_lm.learning.loss_math import greedy_actions, select
 from dopamine_lm.learning.losses import LossOutput, UnitlessLoss, regression, require_mean_values, weighted
 from dopamine_lm.networks.noise import fold_in
-from dopamine_lm.networks.q_network import QNetwork
+from dopamine_lm.networks.q_network import Layer, QNetwork
 from dopamine_lm.replay.batches import Batch
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.samplers import RolloutSampler
+from dopamine_lm.replay.stores import States
 from dopamine_lm.utils.compiled import Compiled
 
 
@@ -31,20 +33,26 @@ class QLambdaLoss(UnitlessLoss):
     needs_target = False
 
     def __init__(self, trace_decay: Fraction = 0.65, huber_delta: Positive | None = None) -> None:
-        self._trace_decay, self.huber_delta = trace_decay, huber_delta
+        self._trace_decay = trace_decay
+        self.huber_delta = huber_delta
 
-    def require_head(self, head: Any) -> None:
+    def require_head(self, head: Layer) -> None:
+        """Refuses a head that learns more than the mean return."""
         require_mean_values(self, head)
 
     def begin_training(self, learner: Learner, replay: Replay) -> None:
+        """Checks that replay deals out rollouts of single steps, and makes room for their returns."""
         if not isinstance(replay.sampler, RolloutSampler) or learner.horizon != 1:
             raise UserError("QLambdaLoss needs DQNAgent.sampler = @RolloutSampler and DQNAgent.update_horizon = 1.")
         self._best_values = Compiled(functools.partial(_best_values, learner.online), learner.jit_compile)
         self._returns = np.zeros(replay.capacity, np.float32)
 
     def label_replay(self, learner: Learner, replay: Replay) -> np.ndarray:
-        slots, steps = replay.sampler.rollout(replay.live_rows("windows")), []  # type: ignore[attr-defined]
-        for part in np.resize(slots, (-(-len(slots) // learner.batch_size), learner.batch_size)):
+        """Returns a target for each slot of replay, [capacity], in which the newest rollout's λ-returns are new."""
+        slots = cast(RolloutSampler, replay.sampler).rollout(replay.live_rows("windows"))
+        batches = math.ceil(len(slots) / learner.batch_size)
+        steps = []
+        for part in np.resize(slots, (batches, learner.batch_size)):  # repeats fill the last, so one shape is compiled
             batch = replay.transitions(part, 1, learner.gamma)
             next_values = self._best_values(batch.next_observations, batch.next_action_mask)[0]
             steps.append([batch.rewards, batch.discounts, next_values])
@@ -54,6 +62,7 @@ class QLambdaLoss(UnitlessLoss):
         return self._returns
 
     def __call__(self, online: QNetwork, target: None, batch: Batch, seed: tf.Tensor) -> LossOutput:
+        """Returns the scalar loss, the errors [batch] and the metrics. The batch's rewards are the λ-returns."""
         now = online(batch.observations, fold_in(seed, 0), training=True)
         errors = regression(now, batch.rewards[:, None], batch, self.huber_delta)
         return weighted(errors, select(now.q_values, batch.actions), batch)
@@ -67,13 +76,16 @@ def lambda_returns(
     `following` is the index of the episode's next step, or -1 where there is none, and then G = r + gamma V'.
     """
     returns = (rewards + discounts * next_values).tolist()
-    steps = zip(following.tolist(), (trace_decay * discounts).tolist(), next_values.tolist(), strict=True)
-    for index, (after, share, next_value) in reversed(list(enumerate(steps))):
+    shares = (trace_decay * discounts).tolist()
+    values = next_values.tolist()
+    successors = following.tolist()
+    for index in reversed(range(len(returns))):
+        after = successors[index]
         if after >= 0:
-            returns[index] += share * (returns[after] - next_value)
+            returns[index] += shares[index] * (returns[after] - values[index])
     return returns
 
 
-def _best_values(network: QNetwork, states: Any, allowed: tf.Tensor) -> list[tf.Tensor]:
+def _best_values(network: QNetwork, states: States, allowed: tf.Tensor) -> list[tf.Tensor]:
     q_values = network(states).q_values
     return [select(q_values, greedy_actions(q_values, allowed))]

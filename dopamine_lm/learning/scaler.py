@@ -1,7 +1,6 @@
 """Keeps a network's scaling up to date with the steps that reach replay."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,9 +8,11 @@ from dopamine_lm.errors import WarnOnce
 from dopamine_lm.learning.learner import Learner
 from dopamine_lm.networks.distributions import Atoms
 from dopamine_lm.replay.buffer import Replay, Steps
+from dopamine_lm.runs.checkpoint import State
 from dopamine_lm.utils.tally import Tally
 
 _MOST_WAITING = 1024  # rows. Taking in each step alone would slow a small network.
+_MOST_AT_ONCE = 16 * _MOST_WAITING  # rows
 _FEWEST_WAITING_SHARE = 1 / 8  # of the rows so far
 _DROWNING_RATIO = 1e4  # of the unit to the usual reward, which a network then cannot resolve
 _FEWEST_PAID = 100  # rewards other than 0, before one of them is usual
@@ -33,25 +34,31 @@ class Scaler:
         self._warn_once = WarnOnce()
 
     def catch_up(self, updates_follow: bool) -> None:
-        """Call while no update is under way."""
+        """Adds replay's new rows to the statistics, if it is time to. Call it while no update is under way."""
         live = self._replay.live_rows("steps")
         waiting = range(max(self._taken, live.start), live.stop)
         enough = min(self._taken * _FEWEST_WAITING_SHARE, _MOST_WAITING, self._replay.capacity / 2)
         if len(waiting) > enough or (waiting and updates_follow and self._is_urgent(waiting)):
-            for start in range(0, len(waiting), 16 * _MOST_WAITING):  # a data set comes all at once
-                self._take(self._replay.steps(waiting[start : start + 16 * _MOST_WAITING]))
+            for start in range(0, len(waiting), _MOST_AT_ONCE):  # a data set comes all at once
+                rows = waiting[start : start + _MOST_AT_ONCE]
+                self._take(self._replay.steps(rows))
             self._taken = live.stop
 
     def skip_to_end(self) -> None:
-        """Call when replay's rows come from a run whose statistics this one has."""
+        """Counts all of replay's rows as taken in. Call it when they come from a run whose statistics this one has."""
         self._taken = self._replay.live_rows("steps").stop
 
-    def state(self) -> dict[str, Any]:
-        episodes = [[slot, *sums] for slot, sums in self._open.items()]
-        rewards = {"largest_reward": self._largest_reward, "paid": self._paid.state()}
-        return {"taken": self._taken, **rewards, "open": episodes}
+    def state(self) -> State:
+        """Returns what a checkpoint needs beside the statistics, which are among the network's weights."""
+        return {
+            "taken": self._taken,
+            "largest_reward": self._largest_reward,
+            "paid": self._paid.state(),
+            "open": [[slot, *sums] for slot, sums in self._open.items()],
+        }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: State) -> None:
+        """Takes what `state` returned."""
         self._taken = state["taken"]
         self._largest_reward = state["largest_reward"]
         self._paid = Tally(state["paid"])
@@ -90,7 +97,8 @@ class Scaler:
         """Returns the discounted sum of the rewards up to each step, which has the range of those after a step."""
         gamma = self._learner.gamma
         returns = []
-        for slot, previous, reward, terminal in zip(*(column.tolist() for column in steps), strict=True):
+        columns = [column.tolist() for column in steps]
+        for slot, previous, reward, terminal in zip(*columns, strict=True):
             if previous == self._replay.capacity:
                 continue
             total, weight = self._open.pop(previous, (0.0, 0.0))
@@ -99,7 +107,8 @@ class Scaler:
                 returns.append(total)
             if not terminal:
                 self._open[slot] = (total, 1 + gamma * weight)
-        if steps.slots[-1] == (self._replay.live_rows("steps").stop - 1) % self._replay.capacity:
+        newest_slot = (self._replay.live_rows("steps").stop - 1) % self._replay.capacity
+        if steps.slots[-1] == newest_slot:
             for slot in self._open.keys() - self._replay.newest_slots():
                 total, weight = self._open.pop(slot)
                 if gamma < 1:  # a cut episode bootstraps, so it is worth its mean reward for ever
@@ -107,7 +116,8 @@ class Scaler:
         return returns
 
     def _warn_of_outliers(self, rewards: np.ndarray) -> None:
-        self._paid.add("log", float(np.log(abs(rewards), dtype=float).sum()), len(rewards))
+        log_sizes = np.log(abs(rewards), dtype=float)
+        self._paid.add("log", float(log_sizes.sum()), len(rewards))
         total, count = self._paid.state()["log"]
         if count < _FEWEST_PAID:
             return
