@@ -1,7 +1,8 @@
 """Frees what TensorFlow keeps of finished runs, so that one process can make hundreds of them.
 
 TensorFlow has no public way to do that. It never evicts an XLA executable, and its registry of gradients keeps every
-graph that has used `tf.custom_gradient`, as `tf.nn.silu` does, with all the weights that the graph reads.
+graph that has used `tf.custom_gradient`, as `tf.nn.silu` does, with all the weights that the graph reads. On a
+TensorFlow whose private API `compiled` does not use, both stay.
 """
 
 import gc
@@ -13,11 +14,9 @@ from typing import Any, NamedTuple
 
 import psutil
 import tensorflow as tf
-from tensorflow.core.framework import tensor_pb2
-from tensorflow.python.framework import ops
 
 from dopamine_lm.utils.allocator import return_free_memory
-from dopamine_lm.utils.compiled import HOST, Compiled
+from dopamine_lm.utils.compiled import Compiled, drop_xla_executables, registered_gradients
 from dopamine_lm.utils.machine_memory import memory_map_count
 
 
@@ -28,10 +27,6 @@ class _Usage(NamedTuple):
 
 # Freeing takes about a second, and live functions compile again. So it waits until the process has grown by this much.
 TOLERATED_GROWTH = _Usage(bytes=10**9, memory_maps=5000)
-
-# TensorFlow keeps a device's executables in a resource, which it finds by its name and the Hash64 of its C++ type's
-# mangled name. That type is DeviceCompiler<xla::LocalExecutable, xla::LocalClient> (xla_ops.cc).
-_XLA_CACHE = {"container": "localhost", "name": "xla_device_compiler", "hash_code": 0x6B406BD7CBE180FF}
 
 _usage_when_freed: _Usage | None = None
 _handed_over: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()  # gradients by name
@@ -48,7 +43,7 @@ def free_leftovers() -> None:
         return
     if _is_tensorflow_busy():  # an executable must not be freed while it runs
         return
-    _drop_xla_executables()
+    drop_xla_executables()
     _hand_gradients_to_their_graphs()
     gc.collect()
     return_free_memory()
@@ -69,18 +64,11 @@ def _is_tensorflow_busy() -> bool:
     return bool(Compiled.running)
 
 
-def _drop_xla_executables() -> None:
-    """Empties the CPU's cache. A function that is still in use is compiled again at its next call."""
-    handle = tensor_pb2.TensorProto(dtype=tf.resource.as_datatype_enum)
-    handle.resource_handle_val.add(device=HOST, **_XLA_CACHE)
-    with tf.device(HOST):
-        resource = tf.io.parse_tensor(handle.SerializeToString(), tf.resource)
-        tf.raw_ops.DestroyResourceOp(resource=resource, ignore_lookup_error=True)
-
-
 def _hand_gradients_to_their_graphs() -> None:
     """Makes the registry's reference to each custom gradient weak, and lets the graphs that use it keep it alive."""
-    registry = ops._gradient_registry._registry
+    registry = registered_gradients()
+    if not registry:
+        return
     for graph in [each for each in gc.get_objects() if issubclass(type(each), tf.Graph)]:
         names = [name for name in _custom_gradients_in(graph) if name in registry]
         for name in names:

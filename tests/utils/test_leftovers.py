@@ -13,12 +13,15 @@ from run_contents import assert_same_run
 
 import dopamine_lm as dlm
 from dopamine_lm.errors import RunWarning
-from dopamine_lm.utils import leftovers, machine_memory
+from dopamine_lm.utils import compiled, leftovers, machine_memory
 from dopamine_lm.utils.compiled import Compiled
 from dopamine_lm.utils.leftovers import free_leftovers
 from dopamine_lm.utils.machine_memory import memory_map_count
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts Linux's memory maps")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="counts Linux's memory maps"),
+    pytest.mark.skipif(not compiled.USES_PRIVATE_API, reason="only TensorFlow's private API can free"),
+]
 
 ONES = np.ones(8, np.float32)
 
@@ -33,7 +36,7 @@ def frees_at_once(monkeypatch):
 def drops(monkeypatch):
     """Has an item for each time that the executables would have been dropped."""
     calls = []
-    monkeypatch.setattr(leftovers, "_drop_xla_executables", lambda: calls.append(True))
+    monkeypatch.setattr(leftovers, "drop_xla_executables", lambda: calls.append(True))
     return calls
 
 
@@ -62,6 +65,15 @@ def test_a_custom_gradient_lives_as_long_as_its_graph_and_no_longer(frees_at_onc
         tape.watch(x)
         y = live(x)
     assert tape.gradient(y, x) == 0.5
+
+
+def test_without_the_private_api_what_tensorflow_keeps_stays(frees_at_once, monkeypatch):
+    graph = weakref.ref(tf.function(lambda x: tf.nn.silu(x)).get_concrete_function(tf.TensorSpec([])).graph)
+    monkeypatch.setattr(compiled, "USES_PRIVATE_API", False)
+    monkeypatch.delattr(compiled, "TensorProto")
+    monkeypatch.delattr(compiled, "_gradient_registry")
+    free_leftovers()
+    assert graph() is not None
 
 
 def test_nothing_is_freed_while_tensorflow_runs(frees_at_once, drops):
