@@ -76,7 +76,8 @@ def saved_records(rng, records):
 
 def plain_records(path):
     """Reads JSON values with the standard library alone, and all at once."""
-    content, records = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes(), []
+    content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    records = []
     rest = content.decode("utf-8-sig")
     while rest := rest.lstrip():
         try:
@@ -85,7 +86,8 @@ def plain_records(path):
             assert rest[error.pos].isspace()  # we take any white space between an array's items, as JSON does not
             rest = rest[: error.pos] + rest[error.pos + 1 :]
             continue
-        records, rest = records + (record if isinstance(record, list) else [record]), rest[end:]
+        records = records + (record if isinstance(record, list) else [record])
+        rest = rest[end:]
     return records
 
 
@@ -93,16 +95,15 @@ class Prompts:
     def make(self, rng):
         """Returns a file's suffix, its bytes, and what `read` should make of them."""
         rows = [{"prompt": text(rng), "topic": text(rng)} for _ in range(rng.randint(1, 4))]
-        kind, table = rng.choice([".txt", ".json", ".csv", ".tsv"]), io.StringIO()
+        kind = rng.choice([".txt", ".json", ".csv", ".tsv"])
+        table = io.StringIO()
         if kind == ".json":
             return *saved_records(rng, rows), rows
         if kind == ".txt":
             rows = [{"prompt": text(rng, "\n")} for _ in rows]
             return kind, saved(rng, "\n\n".join(row["prompt"] for row in rows)), rows
-        quoting, delimiter = (
-            rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-            rng.choice(",;" if kind == ".csv" else "\t"),
-        )
+        quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        delimiter = rng.choice(",;" if kind == ".csv" else "\t")
         writer = csv.writer(table, delimiter=delimiter, quoting=quoting, lineterminator="\n")
         writer.writerows([["Prompt", "topic"], *(row.values() for row in rows)])
         return kind, saved(rng, table.getvalue()), rows
@@ -128,7 +129,8 @@ class DataSets:
         records = []
         for steps in rng.choices([1, 2, 3], k=rng.randint(1, 3)):
             observations, actions = ([text(rng) for _ in range(count)] for count in (steps + 1, steps))
-            rewards, terminated = [rng.uniform(-9, 9) for _ in actions], rng.random() < 0.5
+            rewards = [rng.uniform(-9, 9) for _ in actions]
+            terminated = rng.random() < 0.5
             records.append({"observations": observations, "actions": actions, "rewards": rewards})
             records[-1]["terminated"] = terminated
         return *saved_records(rng, records), records
@@ -187,7 +189,8 @@ class Gin:
 class Sweeps:
     def make(self, rng):
         axes = {f"anything.{name}": list({repr(value(rng)) for _ in range(2)}) for name in ("first", "second")}
-        grid, seeds = [f"{name} = [{', '.join(sorted(axes[name]))}]" for name in axes], rng.sample(range(9), 2)
+        grid = [f"{name} = [{', '.join(sorted(axes[name]))}]" for name in axes]
+        seeds = rng.sample(range(9), 2)
         table = {"gin_files": ["agents/dqn.gin"], "gin_bindings": "Runner.num_envs = 2", "grid": grid, "Seeds": seeds}
         content = "\n".join(f"{key} = {json.dumps(each, ensure_ascii=False)}" for key, each in table.items())
         points = itertools.product(seeds, *(map(ast.literal_eval, each) for each in axes.values()))
@@ -218,7 +221,8 @@ def damaged(rng, content):
 
 def check(name, seed, folder):
     """Returns whether the damaged file was refused."""
-    parser, rng = PARSERS[name], random.Random(seed)
+    parser = PARSERS[name]
+    rng = random.Random(seed)
     suffix, content, expected = parser.make(rng)
     path = folder / f"given{suffix}"
     try:
@@ -242,7 +246,9 @@ def check(name, seed, folder):
 
 if __name__ == "__main__":
     dlm.load_gin_configs()  # importing TensorFlow on a busy machine would pass for a hang
-    deadline, faults, seed = time.monotonic() + float(sys.argv[1]), set(), 0
+    deadline = time.monotonic() + float(sys.argv[1])
+    faults = set()
+    seed = 0
     with tempfile.TemporaryDirectory() as scratch:
         while time.monotonic() < deadline:
             seed += 1

@@ -5,7 +5,11 @@ import ctypes
 import platform
 from collections.abc import Iterator
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
+# mallopt's parameters
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
+
 _WHILE_TRAINING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 1 << 30}
 _AFTERWARDS = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}  # glibc's own steady state
 

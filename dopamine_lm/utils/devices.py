@@ -22,9 +22,11 @@ def accelerator_count() -> int:
 
 
 def describe_device() -> str:
-    for gpu in tf.config.get_visible_devices("GPU"):
-        return f"GPU 0 ({tf.config.experimental.get_device_details(gpu).get('device_name', 'unnamed')})"
-    return f"the CPU ({thread_count()} thread{'s' * (thread_count() > 1)})"
+    if gpus := tf.config.get_visible_devices("GPU"):
+        details = tf.config.experimental.get_device_details(gpus[0])
+        return f"GPU 0 ({details.get('device_name', 'unnamed')})"
+    threads = thread_count()
+    return f"the CPU ({threads} {'threads' if threads > 1 else 'thread'})"
 
 
 def warn_of_unusable_gpu() -> None:

@@ -53,7 +53,9 @@ def masked_source(source: bytes, test: Test) -> bytes:
     except SyntaxError:
         encoding = "utf-8"
     text = source.decode(encoding, "replace")
-    masked = without_known_forms(_without_named_strings(_without_assigned_strings(text, test), test))
+    masked = _without_assigned_strings(text, test)
+    masked = _without_named_strings(masked, test)
+    masked = without_known_forms(masked)
     return source if masked == text else masked.encode(encoding, "replace")
 
 

@@ -22,9 +22,7 @@ def building(dtype_policy: str = "float32") -> Iterator[None]:
             yield
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
             shape = re.search(r"shape ?([\[(][\d, ]+[])])", str(error))
-            raise UserError(
-                f"The machine has no memory for an array{f' of the shape {shape[1]}' if shape else ''}. "
-                "Lower the sizes of the network's parts."
-            ) from None
+            array = f"an array of the shape {shape[1]}" if shape else "an array"
+            raise UserError(f"The machine has no memory for {array}. Lower the sizes of the network's parts.") from None
         finally:
             keras.config.set_dtype_policy(outer_policy)

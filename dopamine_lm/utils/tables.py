@@ -1,11 +1,12 @@
 """Reads a table that a user wrote, or saved from a spreadsheet."""
 
+import contextlib
 import csv
-import io
 import itertools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from dopamine_lm.errors import UserError, WarnOnce, warn
 from dopamine_lm.utils.text_files import format_suffix, read_text
@@ -18,8 +19,7 @@ _LONGEST_TITLE = 20  # lines
 Rows = Iterator[tuple[int, list[str]]]  # each row's cells, with the number of the line on which the row ends
 
 _SEP_LINE = re.compile(r'"?sep=([,;|\t])"?[ ,;\t]*', re.IGNORECASE)  # by which Excel is told the delimiter
-_QUOTED_CELL = re.compile(r' *"((?:[^"]++|"")*+)"(?=[\t\n])')
-_PLAIN_CELL = re.compile(r"[^\t\n]*")
+_NEEDS_QUOTES = re.compile('[",;]')  # besides tabs and line breaks, what makes a spreadsheet quote a cell
 _READ_AS_ROWS = (
     "{path}, line {line}, opens a quote that a later line closes. Each of those lines is a whole row, so such quotes "
     "are read as text. If they enclose one cell, save the table as .csv."
@@ -45,25 +45,32 @@ def read_table(
         declared = sep_line[1]
         lines[0] = ""
     start = _header_index(lines, declared, path, is_header)
-    header = lines[start]
-    delimiter = declared or _delimiter(header, path)
-    text = "\n" * start + "\n".join(lines[start:])  # messages keep the file's line numbers
-    by_tabs = delimiter == "\t"
-    parsed = _tab_separated(text, header, path) if by_tabs else _comma_separated(text, delimiter, path)
-    rows = [(f"{path}, line {line}", cells) for line, cells in parsed if "".join(cells).strip()]
+    delimiter = declared or _delimiter(lines[start], path)
+    with _allowing_long_cells():
+        if delimiter == "\t":
+            parsed = _tab_separated(lines, start, path)
+        else:
+            parsed = _comma_separated(lines, start, delimiter, path)
+        rows = [(f"{path}, line {line}", cells) for line, cells in parsed if "".join(cells).strip()]
     if not rows:
         raise UserError(f"The {role} {path} is empty.")
-    width = max(index for index, name in enumerate(rows[0][1], start=1) if name.strip())
+    header_place, header = rows[0]
+    width = max(index for index, name in enumerate(header, start=1) if name.strip())
     for place, cells in rows:
         if "".join(cells[width:]).strip():
             raise UserError(
-                f"{place}: more cells than the header, {rows[0][1]}, has. If that is a title, delete it. "
+                f"{place}: more cells than the header, {header}, has. If that is a title, delete it. "
                 f"Otherwise, quote a text that holds {delimiter!r}."
             )
-    names = [name.strip() for name in rows[0][1] if name.strip()]
+    names = [name.strip() for name in header if name.strip()]
     if len(set(names)) < len(names):
-        raise UserError(f"{rows[0][0]}: the header names a column twice.")
-    return [(place, [cell.strip() for cell in cells[:width]] + [""] * (width - len(cells))) for place, cells in rows]
+        raise UserError(f"{header_place}: the header names a column twice.")
+    return [(place, _fitted(cells, width)) for place, cells in rows]
+
+
+def _fitted(cells: list[str], width: int) -> list[str]:
+    stripped = [cell.strip() for cell in cells[:width]]
+    return stripped + [""] * (width - len(stripped))
 
 
 def _header_index(lines: list[str], declared: str | None, path: Path, is_header: Callable[[list[str]], bool]) -> int:
@@ -97,45 +104,64 @@ def _delimiter(header: str, path: Path) -> str:
     return max("\t,;" if is_tsv else ",;\t", key=unquoted.count)
 
 
-def _comma_separated(text: str, delimiter: str, path: Path) -> Rows:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+@contextlib.contextmanager
+def _allowing_long_cells() -> Iterator[None]:
     outer_limit = csv.field_size_limit(LONGEST_CELL)
     try:
-        yield from ((reader.line_num, cells) for cells in reader)
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}, is not CSV: {error}.") from None
+        yield
     finally:
         csv.field_size_limit(outer_limit)
 
 
-def _tab_separated(text: str, header: str, path: Path) -> Rows:
-    """Parses TSV. A quote is an ordinary character, unless the cell is quoted as a spreadsheet would quote it."""
-    text, quotes_all = text + "\n", header.lstrip().startswith('"')
-    position, line, cells, warn_once = 0, 1, [], WarnOnce()
-    while position < len(text):
-        cell = _QUOTED_CELL.match(text, position)
-        is_quoted = bool(cell and (quotes_all or re.search('["\t\n,;]', cell[1])))
-        if cell and is_quoted and not quotes_all and _spans_rows(text, cell, header):
-            is_quoted = False
-            warn_once(_READ_AS_ROWS.format(path=path, line=line), "rows")
-        if cell and is_quoted:
-            if "\n" in cell[1] and "\t" not in header and not (quotes_all or '"' in cell[1]):
-                warn_once(_READ_AS_ONE_CELL.format(path=path, line=line), "one cell")
-            cells.append(cell[1].replace('""', '"'))
-            line += cell[1].count("\n")
-        else:
-            cell = _PLAIN_CELL.match(text, position)
-            assert cell is not None
-            cells.append(cell[0])
-        position = cell.end() + 1
-        if text[cell.end()] == "\n":
-            yield line, cells
-            line, cells = line + 1, []
+def _reader(lines: list[str], start: int, delimiter: str) -> Any:
+    rest = (lines[index] + "\n" for index in range(start, len(lines)))
+    return csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
 
 
-def _spans_rows(text: str, cell: re.Match[str], header: str) -> bool:
-    """Whether a seemingly quoted cell is really two stray quotes, because each line that it spans is a full row."""
-    if "\n" not in cell[1] or "\t" not in header:
-        return False
-    lines = text[text.rfind("\n", 0, cell.start()) + 1 : text.index("\n", cell.end())].split("\n")
-    return all(line.count("\t") == header.count("\t") for line in lines if line.strip())
+def _comma_separated(lines: list[str], start: int, delimiter: str, path: Path) -> Rows:
+    reader = _reader(lines, start, delimiter)
+    try:
+        for cells in reader:
+            yield start + reader.line_num, cells
+    except csv.Error as error:
+        raise UserError(f"{path}, line {start + reader.line_num}, is not CSV: {error}.") from None
+
+
+def _tab_separated(lines: list[str], start: int, path: Path) -> Rows:
+    """A quote is an ordinary character, unless the cell is quoted as a spreadsheet would quote it."""
+    header = lines[start]
+    quotes_all = header.lstrip().startswith('"')
+    warn_once = WarnOnce()
+    while start < len(lines):
+        as_typed = lines[start].split("\t")
+        reader = _reader(lines, start, "\t")
+        try:
+            cells = next(reader)
+            row_lines = lines[start : start + reader.line_num]
+        except csv.Error:  # no spreadsheet wrote this row
+            cells = as_typed
+            row_lines = [lines[start]]
+        if not quotes_all:
+            if len(row_lines) == 1:
+                cells = _with_typed_quotes(cells, as_typed)
+            elif _are_whole_rows(row_lines, header):
+                warn_once(_READ_AS_ROWS.format(path=path, line=start + 1), "rows")
+                cells = as_typed
+                row_lines = [lines[start]]
+            elif "\t" not in header and '"' not in cells[0]:
+                warn_once(_READ_AS_ONE_CELL.format(path=path, line=start + 1), "one cell")
+        start += len(row_lines)
+        yield start, cells
+
+
+def _with_typed_quotes(cells: list[str], as_typed: list[str]) -> list[str]:
+    """Puts back the quotes around the cells that need none."""
+    if len(cells) != len(as_typed):  # a quoted cell holds a tab
+        return cells
+    return [cell if _NEEDS_QUOTES.search(cell) else typed for cell, typed in zip(cells, as_typed, strict=True)]
+
+
+def _are_whole_rows(lines: list[str], header: str) -> bool:
+    """Whether a cell that seems to span these lines is more likely two stray quotes."""
+    tabs = header.count("\t")
+    return tabs > 0 and all(line.count("\t") == tabs for line in lines if line.strip())

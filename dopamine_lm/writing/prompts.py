@@ -22,21 +22,27 @@ _WHAT_WE_READ = "Prompts are read from .txt, .jsonl, .json, .csv and .tsv files,
 
 def read_prompts(source: Any, column: str) -> list[Row]:
     if isinstance(source, str | os.PathLike):
-        name, records = os.fspath(source), _from_file(Path(source).expanduser(), column)
+        name = os.fspath(source)
+        records = _from_file(Path(source).expanduser(), column)
     elif isinstance(source, Iterable) and not isinstance(source, Mapping) and not hasattr(source, "columns"):
-        name, records = "The list", ((f"Prompt {index}", record) for index, record in enumerate(source))
+        name = "The list"
+        records = ((f"Prompt {index}", record) for index, record in enumerate(source))
     else:
         raise UserError(
             f"Prompts are a file's path, or a list of strings, chats or dicts, not a {type(source).__name__}. "
             "A DataFrame becomes one with to_dict('records')."
         )
-    rows, blank = [], []
+    rows = []
+    blank = []
     # An empty string in a list or in JSON may be deliberate, but an empty cell is usually a spreadsheet's leftover.
     skips_blank = format_suffix(Path(name)) in TABLE_SUFFIXES
     for place, record in records:
         row = _row(place, record, column)
-        blank += [] if as_text(row["prompt"]).strip() else [place]
-        rows += [row] if as_text(row["prompt"]).strip() or not skips_blank else []
+        if not as_text(row["prompt"]).strip():
+            blank.append(place)
+            if skips_blank:
+                continue
+        rows.append(row)
     if blank and isinstance(source, str | os.PathLike):
         fate = "skipped" if skips_blank else "kept"
         warn(f"{blank[0]}: the prompt is blank. Such prompts ({len(blank)} in all) are {fate}.")
@@ -46,7 +52,8 @@ def read_prompts(source: Any, column: str) -> list[Row]:
 
 
 def _from_file(path: Path, column: str) -> Placed:
-    path = SHIPPED / path if not path.exists() and (SHIPPED / path).is_file() else path
+    if not path.exists() and (SHIPPED / path).is_file():
+        path = SHIPPED / path
     # pandas's manual names a file that is compressed inside 'df.parquet.gzip'.
     if path.name.lower().endswith((".parquet", ".pq", ".parquet.gz", ".parquet.gzip")):
         return _from_parquet(path)
@@ -102,7 +109,8 @@ def _row(place: str, record: Any, column: str) -> Row:
     is_chat = column == "prompt" and names & {"prompt", "messages"} == {"messages"}
     key = _prompt_key(place, list(record), "messages" if is_chat else column)
     prompt = read_prompt(f"{place}: {key!r}", record[key])
-    return {**{str(name): value for name, value in record.items() if name != key}, "prompt": prompt}
+    columns = {str(name): value for name, value in record.items() if name != key}
+    return columns | {"prompt": prompt}
 
 
 def _prompt_key(place: str, names: list[Any], column: str) -> Any:

@@ -77,6 +77,8 @@ def test_parquet_gives_the_values_that_json_would(tmp_path):
         ('prompt\tn\n"""Hello"" she said"\t1\n', ['"Hello" she said']),
         ('"prompt"\t"n"\n"Hello"\t"1"\n', ["Hello"]),
         ("prompt\nWell, then; go\n", ["Well, then; go"]),
+        ('prompt\tn\n"Well, go"\t1\n"Hi" she said\t2\n"a\tb"\t3\n', ["Well, go", '"Hi" she said', "a\tb"]),
+        ('prompt\tn\n"Hello"\t"1,5"\n', ['"Hello"']),
     ],
 )
 def test_a_tsv_keeps_what_was_typed_and_drops_a_spreadsheets_quotes(tmp_path, content, prompts):
