@@ -49,7 +49,8 @@ class Dataset:
         self, source: Source | Sequence[Source], best_fraction: PositiveFraction = 1.0, held_out_fraction: Decay = 0.1
     ) -> None:
         self._sources: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
-        self._best_fraction, self._held_out_fraction = best_fraction, held_out_fraction
+        self._best_fraction = best_fraction
+        self._held_out_fraction = held_out_fraction
         self._returns: list[float] = []
         self._lengths: list[int] = []
         self._actions: set[Any] = set()
@@ -85,9 +86,12 @@ class Dataset:
 
     def split(self, holds_out: bool) -> tuple[Subset, Subset]:
         """Returns the training episodes and the held-out ones, which are evenly spaced and the same for every seed."""
-        returns, lengths = np.array(self._returns), np.array(self._lengths)
-        kept = returns >= np.sort(returns)[-max(1, math.ceil(round(self._best_fraction * len(returns), 6)))]
-        due = np.floor(np.cumsum(kept) * self._held_out_fraction * holds_out + 1e-9)
+        returns = np.array(self._returns)
+        lengths = np.array(self._lengths)
+        best_count = max(1, math.ceil(round(self._best_fraction * len(returns), 6)))
+        kept = returns >= np.sort(returns)[-best_count]
+        held_out_fraction = self._held_out_fraction if holds_out else 0.0
+        due = np.floor(np.cumsum(kept) * held_out_fraction + 1e-9)
         held_out = np.diff(due, prepend=0) > 0
         training = kept & ~held_out
         return Subset(training, int(lengths[training].sum())), Subset(held_out, int(lengths[held_out].sum()))
@@ -124,10 +128,9 @@ class Dataset:
         observation = first.observations[0]
         if isinstance(first.actions[0], list):
             raise UserError(f"{first.place}: actions[0] is a list. MultiDiscrete actions need create_environment.name.")
+        is_text = isinstance(observation, str) or first.is_completion
         try:
-            shape = (
-                None if isinstance(observation, str) or first.is_completion else np.array(observation, np.float32).shape
-            )
+            shape = None if is_text else np.array(observation, np.float32).shape
         except (TypeError, ValueError, OverflowError):
             raise UserError(
                 f"{first.place}: observations[0] is neither a string nor an array of numbers. "

@@ -1,10 +1,14 @@
 """A logged episode, and the checked reading of a record's fields."""
 
 import dataclasses
+import functools
 import itertools
 import reprlib
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field
 
 from dopamine_lm.envs.observations import LARGEST_FLOAT32
 from dopamine_lm.errors import UserError
@@ -30,29 +34,70 @@ class LoggedEpisode:
         return itertools.accumulate(self.observations[:-1])
 
 
-class Kind(NamedTuple):
-    wording: str
-    fits: Callable[[Any], bool]
+class Kind:
+    """A type that pydantic checks strictly, and the words for it in a message."""
+
+    def __init__(self, wording: str, annotation: Any) -> None:
+        self.wording = wording
+        self._annotation = annotation
+
+    @functools.cached_property
+    def check(self) -> Callable[[Any], Any]:
+        return _validator(self._annotation)
+
+    @functools.cached_property
+    def check_list(self) -> Callable[[Any], Any]:
+        return _validator(list_of(self._annotation))
 
 
-ANYTHING = Kind("anything", lambda value: True)
-TEXT = Kind("a string", lambda value: isinstance(value, str))
-NUMBER = Kind("a finite number", lambda value: isinstance(value, int | float) and abs(value) <= LARGEST_FLOAT32)
-FLAG = Kind("true or false", lambda value: isinstance(value, int | float) and value in (0, 1))
-WHOLE = Kind("a whole number", lambda value: NUMBER.fits(value) and value == int(value))
+def _validator(annotation: Any) -> Callable[[Any], Any]:
+    adapter = pydantic.TypeAdapter(annotation, config=pydantic.ConfigDict(strict=True))
+    return adapter.validator.validate_python
+
+
+def list_of(item: Any) -> Any:
+    return Annotated[list[item], Field(fail_fast=True)]
+
+
+def satisfying(test: Callable[[Any], bool]) -> pydantic.AfterValidator:
+    def checked(value: Any) -> Any:
+        if not test(value):
+            raise ValueError  # `Fields` words the message
+        return value
+
+    return pydantic.AfterValidator(checked)
+
+
+_Real = Annotated[float, Field(ge=-LARGEST_FLOAT32, le=LARGEST_FLOAT32, allow_inf_nan=False)]
+_Integer = Annotated[int, Field(ge=-int(LARGEST_FLOAT32), le=int(LARGEST_FLOAT32))]
+_WholeReal = Annotated[_Real, satisfying(float.is_integer)]
+_MultiDiscrete = Annotated[list[int], Field(min_length=1)] | Annotated[list[list[int]], Field(min_length=1)]
+FIRST_THAT_FITS = Field(union_mode="left_to_right")
+
+Number = Annotated[_Real | bool, FIRST_THAT_FITS]
+Flag = bool | Literal[0, 1]  # which 0.0 and 1.0 equal
+
+ANYTHING = Kind("anything", Any)
+TEXT = Kind("a string", str)
+NUMBER = Kind("a finite number", Number)
+FLAG = Kind("true or false", Flag)
 ACTION = Kind(
     "a string, a whole number or a list of whole numbers",
-    lambda value: isinstance(value, str) or WHOLE.fits(value) or _is_multi_discrete(value),
+    Annotated[_Integer | str | bool | _WholeReal | _MultiDiscrete, FIRST_THAT_FITS],
 )
 
 
 class Fields:
-    """An object's fields, by name in any letter case."""
+    """An object's fields, by name in any letter case.
+
+    Values are returned as the file has them, not as pydantic converts them: a stored run's digest tells 1 from 1.0.
+    """
 
     def __init__(self, record: Any, prefix: str = "") -> None:
         if not isinstance(record, dict):
             raise UserError(f"{prefix.rstrip('.') or 'a record'} should be an object, and is {reprlib.repr(record)}")
-        self._values, self._prefix = {name.lower(): value for name, value in record.items()}, prefix
+        self._values = {name.lower(): value for name, value in record.items()}
+        self._prefix = prefix
         self.unread = set(self._values)
         if len(self._values) < len(record):
             raise UserError(f"the fields {reprlib.repr(list(record))} differ only in letter case")
@@ -64,29 +109,34 @@ class Fields:
         return reprlib.repr(list(self._values))
 
     def one(self, name: str, kind: Kind) -> Any:
-        if name not in self._values:
-            raise UserError(f"the field {self._prefix}{name} is missing")
-        self.unread.discard(name)
-        return _required(self._prefix + name, self._values[name], kind)
+        value = self._take(name)
+        try:
+            kind.check(value)
+        except pydantic.ValidationError:
+            raise self._unfit(name, kind.wording, value) from None
+        return value
 
     def each(self, name: str, kind: Kind, *lengths: int) -> list[Any]:
         """Returns a list, which must have one of the lengths if any is given."""
-        items = self.one(name, Kind("a list", lambda value: type(value) is list))
+        items = self._take(name)
+        try:
+            kind.check_list(items)
+        except pydantic.ValidationError as error:
+            location = error.errors()[0]["loc"]
+            if not location:
+                raise self._unfit(name, "a list", items) from None
+            index = location[0]
+            raise self._unfit(f"{name}[{index}]", kind.wording, items[index]) from None
         if lengths and len(items) not in lengths:
             wanted = " or ".join(map(str, lengths))
             raise UserError(f"the field {self._prefix}{name} should have {wanted} items, and has {len(items)}")
-        if not all(map(kind.fits, items)):
-            for index, item in enumerate(items):
-                _required(f"{self._prefix}{name}[{index}]", item, kind)
         return list(items)
 
+    def _take(self, name: str) -> Any:
+        if name not in self._values:
+            raise UserError(f"the field {self._prefix}{name} is missing")
+        self.unread.discard(name)
+        return self._values[name]
 
-def _required(name: str, value: Any, kind: Kind) -> Any:
-    if not kind.fits(value):
-        raise UserError(f"the field {name} should be {kind.wording}, and is {reprlib.repr(value)}")
-    return value
-
-
-def _is_multi_discrete(value: Any) -> bool:
-    rows = value if type(value) is list and all(type(row) is list for row in value) else [value]
-    return bool(value) and all(type(row) is list and all(type(item) is int for item in row) for row in rows)
+    def _unfit(self, name: str, wording: str, value: Any) -> UserError:
+        return UserError(f"the field {self._prefix}{name} should be {wording}, and is {reprlib.repr(value)}")

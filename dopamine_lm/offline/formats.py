@@ -5,14 +5,25 @@ import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from dopamine_lm.errors import UserError, import_extra, located
 from dopamine_lm.lm.chats import Message, as_completion, read_messages
 from dopamine_lm.offline import lmrl
-from dopamine_lm.offline.episodes import ACTION, ANYTHING, FLAG, NUMBER, TEXT, Fields, Kind, LoggedEpisode
+from dopamine_lm.offline.episodes import (
+    ACTION,
+    ANYTHING,
+    FIRST_THAT_FITS,
+    FLAG,
+    NUMBER,
+    TEXT,
+    Fields,
+    Kind,
+    LoggedEpisode,
+    list_of,
+)
 from dopamine_lm.utils.json_files import read_records
 from dopamine_lm.utils.tables import TABLE_SUFFIXES
 from dopamine_lm.utils.text_files import format_suffix, require_not_binary
@@ -24,10 +35,9 @@ _WHAT_WE_READ = (
     "Runner.dataset reads JSON Lines or JSON, gzipped or not, and 'minari:ID'. Write a line for each episode, with "
     "observations, actions, rewards and terminated (docs/offline.md)."
 )
-_TEXT_OR_LIST = Kind("a string or a list of messages", lambda value: isinstance(value, str | list))
-_OFFER = Kind(  # checked by types alone, because a list can be long and recur at every step
-    "a list of strings or of whole numbers",
-    lambda value: type(value) is list and set(map(type, value)) in (set(), {str}, {int}, {list}),
+_TEXT_OR_LIST = Kind("a string or a list of messages", str | list)
+_OFFER = Kind(
+    "a list of strings or of whole numbers", Annotated[list_of(int) | list_of(str) | list_of(list), FIRST_THAT_FITS]
 )
 
 
@@ -60,7 +70,9 @@ def _placed_episode(place: str, record: Any) -> LoggedEpisode:
     with located(place):
         if isinstance(record, list):
             return dataclasses.replace(lmrl.from_steps(record), place=place)
-        return dataclasses.replace(_episode(fields := Fields(record)), place=place, unread_fields=fields.unread)
+        fields = Fields(record)
+        episode = _episode(fields)
+        return dataclasses.replace(episode, place=place, unread_fields=fields.unread)
 
 
 def _episode(fields: Fields) -> LoggedEpisode:
@@ -80,7 +92,8 @@ def _episode(fields: Fields) -> LoggedEpisode:
 
 
 def _from_completion(fields: Fields) -> LoggedEpisode:
-    prompt, completion = fields.one("prompt", _TEXT_OR_LIST), fields.one("completion", _TEXT_OR_LIST)
+    prompt = fields.one("prompt", _TEXT_OR_LIST)
+    completion = fields.one("completion", _TEXT_OR_LIST)
     if isinstance(prompt, str):
         return _with_reward([prompt, ""], [fields.one("completion", TEXT)], fields)
     replies = as_completion(prompt, completion) if isinstance(completion, str) else completion
@@ -89,7 +102,8 @@ def _from_completion(fields: Fields) -> LoggedEpisode:
 
 def _from_chat(context: list[Message], messages: list[Message], fields: Fields) -> LoggedEpisode:
     """The assistant's messages after the context are the actions, except one that opens the chat."""
-    observations, actions = [context], []
+    observations = [context]
+    actions = []
     for message in messages:
         if message["role"] == "assistant" and observations[0]:
             if message.get("tool_calls"):
@@ -104,22 +118,25 @@ def _from_chat(context: list[Message], messages: list[Message], fields: Fields) 
 
 def _with_reward(observations: list[Any], actions: list[str], fields: Fields) -> LoggedEpisode:
     """A `reward` belongs to the last reply. A chat may also have `rewards`, or a `reward` in the replies' messages."""
-    given = [[0.0] * (len(actions) - 1) + [fields.one("reward", NUMBER)]] if "reward" in fields else []
+    given = []
+    if "reward" in fields:
+        given.append([0.0] * (len(actions) - 1) + [fields.one("reward", NUMBER)])
     if not isinstance(observations[0], str):
         replies = [Fields(messages[0], "messages.") for messages in observations[1:]]
         if any("reward" in reply for reply in replies):
             given.append([reply.one("reward", NUMBER) if "reward" in reply else 0.0 for reply in replies])
-        if any(
-            message.get("reward") for messages in observations for message in messages if message["role"] != "assistant"
-        ):
+        others = [message for messages in observations for message in messages if message["role"] != "assistant"]
+        if any(message.get("reward") for message in others):
             raise UserError("only an assistant's message can have a reward")
-        given += [fields.each("rewards", NUMBER, len(actions))] if "rewards" in fields else []
+        if "rewards" in fields:
+            given.append(fields.each("rewards", NUMBER, len(actions)))
     if len(given) > 1:
         raise UserError(
             "the chat has its rewards in more than one place. Keep reward, rewards or those in the messages"
         )
-    rewards = [float(reward) or 0.0 for reward in (given[0] if given else [0.0] * len(actions))]
-    return LoggedEpisode(observations, actions, rewards, True, has_rewards=bool(given), is_completion=True)
+    logged = given[0] if given else [0.0] * len(actions)
+    rewards = [float(reward) or 0.0 for reward in logged]  # never -0.0
+    return LoggedEpisode(observations, actions, rewards, terminated=True, has_rewards=bool(given), is_completion=True)
 
 
 def _from_ours(fields: Fields) -> LoggedEpisode:
@@ -127,11 +144,11 @@ def _from_ours(fields: Fields) -> LoggedEpisode:
     if not actions:
         raise UserError("the field actions is empty")
     return LoggedEpisode(
-        fields.each("observations", ANYTHING, len(actions) + 1),
-        actions,
-        list(map(float, fields.each("rewards", NUMBER, len(actions)))),
-        bool(fields.one("terminated", FLAG)),
-        fields.each("valid_actions", _OFFER, len(actions) + 1) if "valid_actions" in fields else None,
+        observations=fields.each("observations", ANYTHING, len(actions) + 1),
+        actions=actions,
+        rewards=list(map(float, fields.each("rewards", NUMBER, len(actions)))),
+        terminated=bool(fields.one("terminated", FLAG)),
+        valid_actions=fields.each("valid_actions", _OFFER, len(actions) + 1) if "valid_actions" in fields else None,
     )
 
 
@@ -162,5 +179,8 @@ def _records(dataset: Any) -> Iterator[tuple[str, Any]]:
 def _by_step(column: Any) -> Iterator[Any]:
     """Minari keeps a Dict or Tuple observation as a column for each part."""
     if isinstance(column, dict):
-        return map(dict, map(zip, itertools.repeat(column), _by_step(tuple(column.values()))))
-    return zip(*map(_by_step, column), strict=True) if isinstance(column, tuple) else iter(column)
+        steps = _by_step(tuple(column.values()))
+        return (dict(zip(column, parts, strict=True)) for parts in steps)
+    if isinstance(column, tuple):
+        return zip(*map(_by_step, column), strict=True)
+    return iter(column)

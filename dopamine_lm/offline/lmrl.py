@@ -2,23 +2,32 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Annotated, Any
+
+import pydantic
 
 from dopamine_lm.errors import UserError
 from dopamine_lm.games.car_dealer import sale_reward
-from dopamine_lm.offline.episodes import ANYTHING, FLAG, NUMBER, TEXT, Fields, Kind, LoggedEpisode
+from dopamine_lm.offline.episodes import (
+    ANYTHING,
+    FLAG,
+    NUMBER,
+    TEXT,
+    Fields,
+    Flag,
+    Kind,
+    LoggedEpisode,
+    Number,
+    satisfying,
+)
 
 Piece = tuple[str, bool, float]  # a text, whether it is the agent's action, and its reward
 
-_PAIR = Kind(
-    "[text, is_action]",
-    lambda value: type(value) is list and len(value) == 2 and TEXT.fits(value[0]) and FLAG.fits(value[1]),
-)
-_QUESTION = Kind('a question and its answer, parted by "? "', lambda value: TEXT.fits(value) and "? " in value)
-_ROLE = Kind(
-    "Dealer, Seller or Buyer", lambda value: TEXT.fits(value) and value.lower() in ("dealer", "seller", "buyer")
-)
-_PRICE = Kind("0, or a number of 1 or more", lambda value: NUMBER.fits(value) and (value == 0 or value >= 1))
+_PAIR = Kind("[text, is_action]", Annotated[tuple[str, Flag], pydantic.Strict(False)])  # JSON has lists for tuples
+_QUESTION = Kind('a question and its answer, parted by "? "', Annotated[str, satisfying(lambda line: "? " in line)])
+_ROLES = ("dealer", "seller", "buyer")
+_ROLE = Kind("Dealer, Seller or Buyer", Annotated[str, satisfying(lambda role: role.lower() in _ROLES)])
+_PRICE = Kind("0, or a number of 1 or more", Annotated[Number, satisfying(lambda price: price == 0 or price >= 1)])
 _MOST_QUESTIONS = 20
 
 
@@ -32,11 +41,12 @@ def from_steps(record: list[Any]) -> LoggedEpisode:
     if not steps:
         raise UserError("the list has no steps")
     states = [step.one("state", TEXT) for step in steps]
+    last_state = steps[-1].one("next_state", TEXT) if "next_state" in steps[-1] else states[-1]
     return LoggedEpisode(
-        [*states, steps[-1].one("next_state", TEXT) if "next_state" in steps[-1] else states[-1]],
-        [step.one("action", TEXT) for step in steps],
-        [float(step.one("reward", NUMBER)) for step in steps],
-        _ends([step.one("done", FLAG) for step in steps], "done", last=1),
+        observations=[*states, last_state],
+        actions=[step.one("action", TEXT) for step in steps],
+        rewards=[float(step.one("reward", NUMBER)) for step in steps],
+        terminated=_ends([step.one("done", FLAG) for step in steps], "done", last=1),
     )
 
 
@@ -44,9 +54,11 @@ def _from_history(fields: Fields) -> LoggedEpisode:
     """Reads a text history. The walls-only maze logs a reward for each text, and Text-Nav one for each action."""
     texts = fields.each("text_history", TEXT)
     rewards = fields.each("rewards", NUMBER, len(texts), len(texts) // 2)
-    dones, from_last_action = fields.each("dones", FLAG, len(rewards)), 1 + len(texts) % 2
+    dones = fields.each("dones", FLAG, len(rewards))
+    from_last_action = 1 + len(texts) % 2
     if len(rewards) < len(texts):
-        rewards, from_last_action = [rewards[index // 2] if index % 2 else 0 for index in range(len(texts))], 1
+        rewards = [rewards[index // 2] if index % 2 else 0 for index in range(len(texts))]
+        from_last_action = 1
     pieces = [(text, index % 2 == 1, rewards[index]) for index, text in enumerate(texts)]
     return _from_pieces(pieces, _ends(dones, "dones", from_last_action))
 
@@ -67,31 +79,42 @@ def whole_games(episodes: Iterable[LoggedEpisode]) -> Iterator[LoggedEpisode]:
             game.observations[-1:] = episode.observations
             game.actions += episode.actions
             game.rewards += episode.rewards
-            game.terminated, game.next_record_follows = episode.terminated, episode.next_record_follows
+            game.terminated = episode.terminated
+            game.next_record_follows = episode.next_record_follows
         else:
-            yield from [game] if game else []
+            if game:
+                yield game
             game = episode
         if not game.next_record_follows:
             yield game
             game = None
-    yield from [game] if game else []
+    if game:
+        yield game
 
 
 def _to_clone(fields: Fields, state: str = "in_text", action: str = "out_text") -> LoggedEpisode:
     """Reads a chess position and its move as a one-step episode without rewards, for behaviour cloning."""
-    return LoggedEpisode([fields.one(state, TEXT), ""], [fields.one(action, TEXT)], [0.0], True, has_rewards=False)
+    observations = [fields.one(state, TEXT), ""]
+    actions = [fields.one(action, TEXT)]
+    return LoggedEpisode(observations, actions, rewards=[0.0], terminated=True, has_rewards=False)
 
 
 def _from_move(fields: Fields) -> LoggedEpisode:
     """Reads one move of a chess game. A record with neither `reward` nor `done` is usable only for cloning."""
     if not ("reward" in fields or "done" in fields):
         return _to_clone(fields, "from_state", "action")
-    state, done = fields.one("from_state", TEXT), bool(fields.one("done", FLAG))
+    state = fields.one("from_state", TEXT)
+    done = bool(fields.one("done", FLAG))
     after = [fields.one(name, TEXT) for name in ("next_state", "to_state") if name in fields]
-    observations, reward = [state, [*after, "" if done else state][0]], float(fields.one("reward", NUMBER))
-    move = LoggedEpisode(observations, [fields.one("action", TEXT)], [reward], done)
-    move.is_move, move.next_record_follows = True, not (done or after)
-    return move
+    stand_in = "" if done else state
+    return LoggedEpisode(
+        observations=[state, after[0] if after else stand_in],
+        rewards=[float(fields.one("reward", NUMBER))],
+        actions=[fields.one("action", TEXT)],
+        terminated=done,
+        is_move=True,
+        next_record_follows=not (done or after),
+    )
 
 
 def _from_lines(fields: Fields) -> LoggedEpisode:
@@ -121,7 +144,9 @@ def _from_sale(fields: Fields) -> LoggedEpisode:
     pieces: list[Piece] = []
     for is_dealers, turn in itertools.groupby(lines, lambda line: line.one("role", _ROLE).lower() != "buyer"):
         texts = [line.one("text", TEXT) for line in turn]
-        pieces += [(text, is_dealers, 0.0) for text in ([" ".join(texts)] if is_dealers else texts)]
+        if is_dealers:
+            texts = [" ".join(texts)]
+        pieces += [(text, is_dealers, 0.0) for text in texts]
     episode = _from_pieces(pieces, terminated=True)
     episode.rewards[-1] = _sale_reward(fields, Fields(fields.one("output", ANYTHING), "output."))
     return episode
@@ -129,20 +154,21 @@ def _from_sale(fields: Fields) -> LoggedEpisode:
 
 def _sale_reward(fields: Fields, output: Fields) -> float:
     is_sold = output.one("car_bought", FLAG)
-    if (
-        "msrp" not in output
-        or (is_sold and "buy_price" not in output)
-        or not (list_price := output.one("msrp", _PRICE))
-    ):
+    if "msrp" not in output or (is_sold and "buy_price" not in output):
+        return 0.0
+    list_price = output.one("msrp", _PRICE)
+    if not list_price:
         return 0.0
     budget = Fields(fields.one("buyer_info", ANYTHING), "buyer_info.").one("budget", _PRICE)
-    return sale_reward(is_sold, budget, list_price, output.one("buy_price", _PRICE) if is_sold else 0)
+    price = output.one("buy_price", _PRICE) if is_sold else 0
+    return sale_reward(is_sold, budget, list_price, price)
 
 
 def _from_pieces(pieces: Iterable[Piece], terminated: bool) -> LoggedEpisode:
     """Joins the texts between two actions into one observation, and credits their rewards to the earlier action."""
     between: list[list[str]] = [[]]
-    actions, rewards = [], [0.0]
+    actions = []
+    rewards = [0.0]
     for text, is_action, reward in pieces:
         if is_action:
             actions.append(text)
@@ -153,8 +179,11 @@ def _from_pieces(pieces: Iterable[Piece], terminated: bool) -> LoggedEpisode:
         rewards[-1] += reward
     if not actions:
         raise UserError("the episode has no action of the agent's")
-    between[-1] = between[-1] or ([] if terminated else between[-2])
-    return LoggedEpisode(["\n".join(texts) for texts in between], actions, [sum(rewards[:2]), *rewards[2:]], terminated)
+    if not between[-1] and not terminated:
+        between[-1] = between[-2]
+    observations = ["\n".join(texts) for texts in between]
+    rewards = [sum(rewards[:2]), *rewards[2:]]  # what precedes the first action is credited to it
+    return LoggedEpisode(observations, actions, rewards, terminated)
 
 
 def _ends(dones: list[Any], name: str, last: int) -> bool:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tracemalloc
 
 import gymnasium
 import helpers
@@ -13,7 +14,7 @@ import dopamine_lm as dlm
 from dopamine_lm.errors import UserError
 from dopamine_lm.offline.dataset import Dataset
 from dopamine_lm.offline.formats import read_episodes
-from dopamine_lm.utils import json_files
+from dopamine_lm.utils import json_files, machine_memory
 
 GOOD = {"observations": ["é", "b", "c"], "actions": ["x", "y"], "rewards": [0.0, 1.0], "terminated": True}
 LINE = json.dumps(GOOD, ensure_ascii=False)
@@ -32,6 +33,8 @@ def read(tmp_path, content, name="data.jsonl"):
         ("a.json", f"\ufeff\r\n{LINE}\r\n\r\n  \r\n{LINE}\r\n"),
         ("a.jsonl", json.dumps([GOOD, GOOD], indent=2)),
         ("a.jsonl", f"[{LINE}]\n[{LINE}]"),
+        ("a.jsonl", LINE * 2),
+        ("a.json", json.dumps(GOOD, indent=2) * 2),
         ("a.JSONL.GZ", gzip.compress(f"\ufeff[{LINE},{LINE}]".encode())),
         ("a.jsonl", f"{LINE}\n" + LINE.replace(".0", "").replace("true", "1").replace("rewards", "Rewards")),
     ],
@@ -57,12 +60,19 @@ def changed(**fields):
         (changed(actions=[0.5, 1]), r"actions\[0\] should be a string, a whole number or a list"),
         (changed(actions=[]), "actions is empty"),
         (changed(valid_actions=[["x"], "y", []]), r"valid_actions\[1\] should be a list"),
-        (f"{LINE}\n{LINE[:-1]}\n{LINE}", r"line 2, is not JSON: .*\(noticed on line 3\)"),
+        (f"{LINE}\n{LINE[:-1]}\n{LINE}", rf"line 2, is not JSON: Expecting ',' delimiter \(column {len(LINE)}\)"),
+        (f"{LINE[:-1]}\n{LINE}", r"line 1, is not JSON: .*\(noticed on line 2\)"),
+        (f"[{LINE},\n{LINE[:-1]}\n{LINE}]", r"line 2, is not JSON: .*\(noticed on line 3\)"),
+        (changed(rewards=7), "the field rewards should be a list, and is 7"),
+        (changed(rewards=[0, 1e39]), r"rewards\[1\] should be a finite number"),
+        (changed(actions=[1, 1 + 1e-12]), r"actions\[1\] should be a string, a whole number or a list"),
+        (changed(terminated="true"), "terminated should be true or false"),
         (f"[\n{LINE},\n7]", "line 3, item 2: a record should be an object, and is 7"),
         (f"[{LINE},\n{LINE}", "line 2, is not JSON: the array needs ','"),
         ('{"obs": []}', r"line 1: the fields \['obs'\] are of no format"),
         ('{"lines": [{"role": "Seller", "text": "Hi."}]}', "line 1: the field output is missing"),
         ('{"lines": ["no question"], "correct": true}', r"lines\[0\] should be a question"),
+        ('{"lines": ["\\ud800"], "correct": true}', r"lines\[0\] should be a question"),
         ('[{"state": "a", "action": "b", "done": true}]', r"the field \[0\].reward is missing"),
         ('{"text_history": ["a","b","c","d"], "rewards": [0,0], "dones": [1,0]}', "dones ends the episode at index 0"),
         ("[" * 100_000, "cannot be read as JSON"),
@@ -103,6 +113,36 @@ def test_a_cut_archive_an_empty_file_and_an_endless_record(tmp_path, monkeypatch
         read(tmp_path, LINE)
 
 
+def test_values_are_read_as_the_file_has_them(tmp_path):
+    actions = [1, 2.0, True, 2**70, "\ud800", [1, 2], [[1], [2]]]
+    record = {"observations": [0] * 8, "actions": actions, "rewards": [1, True, -0.0, 0.1, 0, 0, 0], "terminated": 1.0}
+    expected = [([0] * 8, actions, [1.0, 1.0, -0.0, 0.1, 0.0, 0.0, 0.0], True)]
+    assert ascii(read(tmp_path, json.dumps(record))) == ascii(expected)
+
+
+def peak_bytes_of_reading(path):
+    tracemalloc.start()
+    try:
+        for _ in json_files.read_records(path, "data set"):
+            pass
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_json_lines_are_streamed_and_an_array_is_held_only_as_text(tmp_path, monkeypatch):
+    records = [{"observations": [[0.5]] * 200}] * 300
+    (tmp_path / "lines").write_text("\n".join(map(json.dumps, records)))
+    (tmp_path / "array").write_text(json.dumps(records))
+    size = (tmp_path / "array").stat().st_size
+    monkeypatch.setattr(json_files, "_CHUNK", 2**14)
+    assert peak_bytes_of_reading(tmp_path / "lines") < size / 3
+    assert peak_bytes_of_reading(tmp_path / "array") < size * 3
+    monkeypatch.setattr(machine_memory, "machine_bytes", lambda: size)
+    with pytest.raises(UserError, match=r"array needs over .* Save it as JSON Lines"):
+        peak_bytes_of_reading(tmp_path / "array")
+
+
 def step(state, action, reward, done):
     return {"state": state, "action": action, "reward": reward, "done": done}
 
@@ -136,7 +176,7 @@ LMRL_SAMPLES = {
     "cut questions": ({"lines": ["Big? No."], "correct": False}, (["", "No."], ["Big?"], [-1], 0)),
     "twenty wrong questions": (
         {"lines": ["Big? No."] * 20, "correct": False},
-        (["", *["No."] * 20], ["Big?"] * 20, [-1] * 20, 1),
+        ([""] + ["No."] * 20, ["Big?"] * 20, [-1] * 20, 1),
     ),
     "a sale": (
         BUYER | {"lines": SALE, "output": {"car_bought": True, "msrp": 20000, "buy_price": 18000}},
@@ -163,7 +203,8 @@ def test_lmrl_gyms_formats_in_either_container(tmp_path, name):
 def test_chess_moves_keep_their_rewards_and_make_games(tmp_path):
     moves = [("a", "x", 0, False), ("b", "y", 1, True), ("c", "z", 0, False)]
     records = [dict(zip(("from_state", "action", "reward", "done"), move, strict=True)) for move in moves]
-    won, cut = (["a", "b", ""], ["x", "y"], [0, 1], True), (["c", "c"], ["z"], [0], False)
+    won = (["a", "b", ""], ["x", "y"], [0, 1], True)
+    cut = (["c", "c"], ["z"], [0], False)
     assert read(tmp_path, json.dumps(records)) == [won, cut]
 
 
@@ -186,14 +227,17 @@ def test_the_best_episodes_and_the_held_out_ones(tmp_path):
 
 
 def collect(path, game, episodes, scripted=False, epsilon=None):
-    options = ["--scripted"] * scripted + [f"--epsilon={epsilon}"] * (epsilon is not None)
+    options = ["--scripted"] if scripted else []
+    if epsilon is not None:
+        options.append(f"--epsilon={epsilon}")
     return helpers.collect(path, episodes, *helpers.flags({"create_environment.name": game}), *options)
 
 
 def test_scripted_policies_and_random_moves(tmp_path):
     maze = "dopamine_lm/Maze-v0"
     assert collect(tmp_path / "best", maze, 25, scripted=True)["mean_return"] == pytest.approx(-6.84)
-    mixed, random = collect(tmp_path / "mixed", maze, 50, True, 0.5), collect(tmp_path / "random", maze, 50)
+    mixed = collect(tmp_path / "mixed", maze, 50, True, 0.5)
+    random = collect(tmp_path / "random", maze, 50)
     assert random["mean_return"] < -60 and -30 < mixed["mean_return"] < -10
     assert collect(tmp_path / "wordle.gz", "dopamine_lm/Wordle-v0", 20, scripted=True)["mean_return"] > -4
     with pytest.raises(UserError, match="CartPole-v1 has no method scripted_action"):
@@ -238,9 +282,11 @@ def test_a_minari_data_set_trains_without_its_environment(tmp_path, monkeypatch,
     from minari.data_collector import EpisodeBuffer
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    env, buffers = gymnasium.make(name), []
+    env = gymnasium.make(name)
+    buffers = []
     for seed in range(20):
-        observations, steps = [env.reset(seed=seed)[0]], []
+        observations = [env.reset(seed=seed)[0]]
+        steps = []
         while not (steps and steps[-1][1]):
             observation, *outcome, _ = env.step(1)
             observations.append(observation)
