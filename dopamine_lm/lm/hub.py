@@ -1,14 +1,14 @@
 """Fetches a model's files from the Hugging Face Hub, or finds them in its cache."""
 
 import contextlib
-import fnmatch
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import filter_repo_objects
 
 from dopamine_lm.errors import UserError, warn
 
@@ -24,15 +24,7 @@ def fetch(name: str, revision: str | None, patterns: Sequence[str], vet: Callabl
     if cached and re.fullmatch("[0-9a-f]{40}", revision or ""):  # a commit cannot have changed
         return cached
     try:
-        listed = huggingface_hub.model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER).siblings or []
-        folder = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
-        vet(folder)
-        wanted = [each.rfilename for each in listed if "/" not in each.rfilename]
-        wanted = [file for file in wanted if any(fnmatch.fnmatch(file, pattern) for pattern in patterns)]
-        # The weights are downloaded last, so that a cache that has them is complete.
-        for file in sorted(wanted, key=lambda file: file.endswith(".safetensors")):
-            huggingface_hub.hf_hub_download(name, file, revision=folder.name)
-        return folder
+        return _download(name, revision, patterns, vet)
     except UserError:
         raise
     except (OSError, ValueError) as error:
@@ -43,19 +35,36 @@ def fetch(name: str, revision: str | None, patterns: Sequence[str], vet: Callabl
         at = f" at revision {revision}" if revision else ""
         is_unknown = isinstance(error, RepositoryNotFoundError | ValueError) or _status(error) in (403, 404)
         fault = f"The model {name!r}{at} is not a folder or in the cache, and {_cause(error)}."
-        raise UserError(fault + hint * is_unknown) from None
+        raise UserError(fault + hint if is_unknown else fault) from None
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str], vet: Callable[[Path], object]) -> Path:
+    # snapshot_download lists the files too, but waits for a silent Hub without end, and hides a failure to list them.
+    listed = huggingface_hub.model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER).siblings or []
+    files = [each.rfilename for each in listed]
+    wanted = set(filter_repo_objects(files, allow_patterns=list(patterns), ignore_patterns="*/*"))
+    folder = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
+    vet(folder)
+    weights = {file for file in wanted if file.endswith(".safetensors")}
+    for group in (wanted - weights, weights):  # the weights come last, so that a cache that has them is complete
+        if missing := _missing(folder, group):
+            huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=missing)
+        if missing := _missing(folder, group):
+            raise ConnectionError(f"{missing[0]} did not arrive")
+    return folder
+
+
+def _missing(folder: Path, files: Iterable[str]) -> list[str]:
+    return sorted(file for file in files if not (folder / file).exists())
 
 
 def _complete_in_cache(name: str, revision: str | None) -> Path | None:
     with contextlib.suppress(OSError, ValueError, KeyError):
-        config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-        if not isinstance(config, str):
-            return None
-        folder = Path(config).parent
+        folder = Path(huggingface_hub.snapshot_download(name, revision=revision, local_files_only=True))
         index = folder / "model.safetensors.index.json"
         weights = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
         has_vocabulary = any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
-        if has_vocabulary and all((folder / file).exists() for file in set(weights)):
+        if has_vocabulary and not _missing(folder, {"config.json", *weights}):
             return folder
     return None
 

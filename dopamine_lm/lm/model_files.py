@@ -93,8 +93,8 @@ class ModelFiles:
         for path in sorted(self.folder.glob("model*.safetensors")):
             # A damaged file is reported later, when the model is loaded.
             with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, "tf") as file:
-                for name in set(names).intersection(file.keys()):
-                    return file.get_tensor(name)
+                if found := set(names).intersection(file.keys()):
+                    return file.get_tensor(next(iter(found)))
         return None
 
 
@@ -102,9 +102,11 @@ def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
     folder = Path(name).expanduser()
     if name.startswith(PREFIX):
         folder = random_decoder(name)
-        config, revision = _vetted_config(name, folder, use), name.lower()
+        config = _vetted_config(name, folder, use)
+        revision = name.lower()
     elif folder.is_dir():
-        name, config = str(folder.resolve()), _vetted_config(name, folder, use)
+        config = _vetted_config(name, folder, use)
+        name = str(folder.resolve())
         digest = _digest(folder, _FILES if has_tensorflow_class(config["model_type"], use) else _FILES + _CHAT_FILES)
         if revision not in (None, digest):
             raise UserError(
@@ -115,7 +117,8 @@ def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
     else:
         hint = "" if name in KNOWN_MODELS else did_you_mean(name, KNOWN_MODELS)
         folder = hub.fetch(name, revision, _FILES + _CHAT_FILES, lambda each: _vetted_config(name, each, use), hint)
-        config, revision = _vetted_config(name, folder, use), folder.name
+        config = _vetted_config(name, folder, use)
+        revision = folder.name
     if not any(folder.glob("model*.safetensors")):
         raise UserError(
             f"{name} has no model.safetensors, and other weight formats can run code as they load. "

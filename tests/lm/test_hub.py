@@ -26,10 +26,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if self.server.status == "silent":
             self.server.released.wait()
             return
-        listing = {"id": "some/model", "siblings": [{"rfilename": name} for name in (*FILES, "pytorch_model.bin")]}
+        siblings = [{"rfilename": name} for name in (*FILES, "pytorch_model.bin", "onnx/spiece.model")]
+        listing = {"id": "some/model", "sha": COMMIT, "siblings": siblings}
         name = self.path.rsplit("/", 1)[1]
         body = FILES.get(name, json.dumps(listing).encode())
-        self.send_response(self.server.status)
+        self.send_response(429 if self.path == self.server.refused_path else self.server.status)
         for header, value in {"X-Repo-Commit": COMMIT, "ETag": f'"{name}"', "Content-Length": len(body)}.items():
             self.send_header(header, value)
         self.end_headers()
@@ -41,7 +42,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.status, server.requests, server.released = 200, 0, threading.Event()
+    server.status = 200
+    server.requests = 0
+    server.released = threading.Event()
+    server.refused_path = None
     variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
     variables |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_TOKEN": ""}
     server.fetch = lambda revision="": python(
@@ -57,7 +61,8 @@ def hub(tmp_path):
 @pytest.mark.full
 def test_a_cached_model_needs_no_hub_and_a_pinned_one_makes_no_request(hub):
     assert hub.fetch().stdout == FETCHED
-    hub.status, hub.requests = 429, 0
+    hub.status = 429
+    hub.requests = 0
     assert hub.fetch(COMMIT).stdout == FETCHED and hub.requests == 0
     result = hub.fetch()
     assert result.stdout == FETCHED and "Using the cached some/model" in result.stderr
@@ -74,3 +79,11 @@ def test_without_the_cache_the_real_cause_is_given(hub, status, cause):
         hub.server_close()
     message = hub.fetch(COMMIT).stderr.splitlines()[-1]
     assert "UserError: The model 'some/model'" in message and cause in message
+
+
+@pytest.mark.full
+def test_a_download_that_breaks_off_is_reported_and_later_completed(hub):
+    hub.refused_path = f"/api/models/some/model/revision/{COMMIT}"
+    assert "tokenizer.json did not arrive" in hub.fetch().stderr.splitlines()[-1]
+    hub.refused_path = None
+    assert hub.fetch(COMMIT).stdout == FETCHED
