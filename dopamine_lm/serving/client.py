@@ -7,6 +7,7 @@ import json
 import numbers
 import os
 import re
+import string
 import threading
 import time
 import urllib.parse
@@ -43,12 +44,13 @@ class PolicyClient:
         """The episode has expired, or the server was restarted. Start a new one."""
 
     def __init__(self, address: str, token: str | None = None, timeout: float = 120.0) -> None:
-        self._url, self._timeout = urllib.parse.urlsplit(address), timeout
+        self._url = urllib.parse.urlsplit(address)
+        self._timeout = timeout
         if self._url.scheme not in ("http", "https") or not self._url.hostname:
             raise UserError(f"The address must be a URL such as http://127.0.0.1:9900, not {address!r}.")
-        self._headers = f"Host: {self._url.netloc}\r\nContent-Type: application/json\r\n"
+        self._headers = {"Content-Type": "application/json"}
         if token := token or os.environ.get(TOKEN_VARIABLE):
-            self._headers += f"Authorization: Bearer {_checked_token(token)}\r\n"
+            self._headers["Authorization"] = f"Bearer {_checked_token(token)}"
         self._episodes: dict[str, _Progress] = {}
         self._local = threading.local()
 
@@ -77,7 +79,8 @@ class PolicyClient:
         Args:
             info: its numbers are for Runner.log_info_keys. As in RLlib, the episode keeps the last that is not empty.
         """
-        progress, reward = self._progress(episode_id), checked_reward(reward)
+        progress = self._progress(episode_id)
+        reward = checked_reward(reward)
         if reward and not progress.step:
             raise UserError("A reward belongs to the action before it, and the episode has taken none.")
         if not isinstance(info, Mapping | None):
@@ -112,14 +115,15 @@ class PolicyClient:
         progress = self._progress(episode)
         body = {"episode": episode, "step": progress.step, "observation": observation, "reward": progress.reward}
         offer = {"action_mask": mask, "valid_actions": valid_actions}
-        answer = self._post(route, body | {name: each for name, each in offer.items() if each is not None} | more)
-        progress.step, progress.reward = progress.step + 1, 0.0
+        body |= {name: each for name, each in offer.items() if each is not None}
+        answer = self._post(route, body | more)
+        progress.step += 1
+        progress.reward = 0.0
         return answer
 
     def _post(self, route: str, body: dict[str, Any]) -> Any:
-        status, content = self._exchange(
-            "POST", route, json.dumps(body, default=_plain, separators=(",", ":")).encode()
-        )
+        encoded = json.dumps(body, default=_plain, separators=(",", ":")).encode()
+        status, content = self._exchange("POST", route, encoded)
         if status == 200:
             return json.loads(content)
         message = content.decode(errors="replace")
@@ -132,22 +136,19 @@ class PolicyClient:
 
     def _exchange(self, method: str, route: str, body: bytes) -> tuple[int, bytes]:
         """Sends the same bytes until they are answered. The server applies them once."""
-        if not hasattr(self._local, "connection"):
-            kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
-            self._local.connection = kind(self._url.netloc, timeout=self._timeout)
-        connection, deadline, pause = self._local.connection, time.monotonic() + self._timeout, 0.0
-        head = f"{method} {self._url.path.rstrip('/')}/{route} HTTP/1.1\r\n{self._headers}"
-        head += f"Content-Length: {len(body)}\r\n\r\n"
+        connection = self._connection()
+        path = urllib.parse.quote(f"{self._url.path.rstrip('/')}/{route}", safe=string.punctuation)
+        deadline = time.monotonic() + self._timeout
+        pause = 0.0  # the first failure is usually an idle connection that the server has closed
         while True:
             try:
                 # A server that refuses a large body may close the connection before it has all been sent.
                 with contextlib.suppress(BrokenPipeError):
-                    connection.send(head.encode() + body)  # `request` would send two packets, and wake the server twice
-                with http.client.HTTPResponse(connection.sock) as response:
-                    response.begin()
-                    status, content = response.status, response.read()
-                if status != 503:
-                    return status, content
+                    connection.request(method, path, body, self._headers)
+                with connection.getresponse() as response:
+                    content = response.read()
+                if response.status != 503:
+                    return response.status, content
                 fault = "it is stopping, or has too many connections"
             except (OSError, http.client.HTTPException) as error:
                 fault = repr(error)
@@ -156,6 +157,13 @@ class PolicyClient:
                 raise ConnectionError(f"{self._url.geturl()} has not answered for {self._timeout:g} s: {fault}")
             time.sleep(pause)
             pause = _SECONDS_BETWEEN_TRIES
+
+    def _connection(self) -> http.client.HTTPConnection:
+        """Returns this thread's connection, which opens again by itself after it is closed."""
+        if not hasattr(self._local, "connection"):
+            kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+            self._local.connection = kind(self._url.netloc, timeout=self._timeout)
+        return self._local.connection
 
 
 def _checked_token(token: Any) -> str:
@@ -174,6 +182,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return list(value)
     array = np.asarray(value)
-    return (
-        array if array.dtype.kind in "biuU" or (array.ndim and array.dtype == object) else array.astype(float)
-    ).tolist()
+    if array.dtype.kind in "biuU" or (array.ndim and array.dtype == object):
+        return array.tolist()
+    return array.astype(float).tolist()

@@ -26,13 +26,16 @@ _SPARE_CONNECTIONS = 256
 
 class HttpFront:
     def __init__(self, listener: Listener, limits: Server, status: Callable[[], dict[str, Any]]) -> None:
-        self._listener, self._limits, self._status = listener, limits, status
+        self._listener = listener
+        self._limits = limits
+        self._status = status
         self._arrived: list[Call] = []
         self._batches: queue.SimpleQueue[list[Call]] = queue.SimpleQueue()
         self._is_idle = threading.Event()  # whether the agent's thread waits for requests
         self._is_ready = asyncio.Event()  # from the first `receive` on. Before it, the run is still being restored.
         self._unanswered: set[asyncio.Future[Any]] = set()
-        self._loop, self._is_stopping = asyncio.new_event_loop(), False
+        self._loop = asyncio.new_event_loop()
+        self._is_stopping = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -69,10 +72,12 @@ class HttpFront:
         if self._batches.empty():
             self._is_idle.set()
         try:
-            first = self._batches.get(timeout=_SECONDS_BETWEEN_CHECKS)
+            calls = self._batches.get(timeout=_SECONDS_BETWEEN_CHECKS)
         except queue.Empty:
             return []
-        return [*first, *(call for _ in range(self._batches.qsize()) for call in self._batches.get())]
+        for _ in range(self._batches.qsize()):
+            calls += self._batches.get()
+        return calls
 
     def send(self, calls: list[Call]) -> None:
         if calls:
@@ -106,7 +111,8 @@ class HttpFront:
             return JSONResponse({"error": str(refusal)}, refusal.status)
 
     async def _answer(self, request: Request) -> dict[str, Any]:
-        headers, route = dict(request.headers.items()), request.path_params["route"]
+        headers = dict(request.headers.items())
+        route = request.path_params["route"]
         self._listener.require_allowed(headers)
         if (request.method, route) == ("GET", ""):
             with request.state.connection.waiting_for_us():
@@ -116,7 +122,8 @@ class HttpFront:
             raise Refusal(404, f"The routes are GET /, and POST /{', /'.join(ROUTES)}.")
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise Refusal(415, "Send the header 'Content-Type: application/json'.")
-        call = parsed(route, await self._body(request, int(headers.get("content-length", 0))))
+        body = await self._body(request, announced=int(headers.get("content-length", 0)))
+        call = parsed(route, body)
         if not self._is_stopping:
             call.answered = self._loop.create_future()
             self._unanswered.add(call.answered)
@@ -131,7 +138,8 @@ class HttpFront:
         raise call.answer or Refusal(503, "The server is stopping, and has not taken this request.")
 
     async def _body(self, request: Request, announced: int) -> bytes:
-        body, limit = bytearray(), self._limits.max_body_bytes
+        body = bytearray()
+        limit = self._limits.max_body_bytes
         if announced <= limit:
             try:
                 async for chunk in request.stream():

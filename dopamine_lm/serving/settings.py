@@ -53,9 +53,8 @@ def space_of(written: Any) -> gymnasium.Space:
     try:
         if kind == "Box":
             dtype = np.dtype(arguments.get("dtype", "float32"))
-            low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
-            bounds = {"low": low, "high": high} if dtype.kind != "b" else {"low": 0, "high": 1}
-            arguments |= {end: np.array(arguments.get(end, each), dtype)[()] for end, each in bounds.items()}
+            for end, widest in _widest_bounds(dtype).items():
+                arguments[end] = np.array(arguments.get(end, widest), dtype)[()]
         elif kind == "Dict":
             arguments["spaces"] = {name: space_of(each) for name, each in dict(arguments["spaces"]).items()}
         elif kind == "Tuple":
@@ -65,3 +64,11 @@ def space_of(written: Any) -> gymnasium.Space:
         raise
     except (TypeError, ValueError, KeyError, AssertionError, OverflowError) as error:
         raise UserError(f"Gymnasium cannot make a {kind} of {written!r}: {error!r}") from None
+
+
+def _widest_bounds(dtype: np.dtype) -> dict[str, float]:
+    if dtype.kind == "b":
+        return {"low": 0, "high": 1}
+    if dtype.kind in "iu":
+        return {"low": np.iinfo(dtype).min, "high": np.iinfo(dtype).max}
+    return {"low": -np.inf, "high": np.inf}

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import decimal
 import http.client
+import http.server
 import json
 import re
 import select
@@ -49,7 +50,8 @@ def serving(folder, *arguments, **variables):
         try:
             said = ""
             while not (found := re.search(r"Listening on (\S+),", said)):
-                said += (line := process.stderr.readline())
+                line = process.stderr.readline()
+                said += line
                 assert line, said
             yield process, found[1]
         finally:
@@ -69,8 +71,11 @@ def raw(url, route, body=None, **headers):
 
 
 def play(client, seed, training_enabled=True):
-    env, episode = Fork(), client.start_episode(training_enabled=training_enabled)
-    observation, ended, actions = env.reset(seed=seed)[0], False, []
+    env = Fork()
+    episode = client.start_episode(training_enabled=training_enabled)
+    observation = env.reset(seed=seed)[0]
+    ended = False
+    actions = []
     while not ended:
         actions.append(client.get_action(episode, observation))
         observation, reward, ended, _, _ = env.step(actions[-1])
@@ -152,7 +157,8 @@ def test_a_client_that_stalls_or_trickles_times_out_and_one_that_waits_for_the_l
     monkeypatch.setattr(connections, "_SECONDS_OF_SILENCE", 0.5)
     with bare_front() as (front, _, connect):
         waiting = connect(HEAD + b'{"episode": "x"}'.ljust(900))
-        stalled, trickling = list(map(connect, STALLS)), connect(HEAD)
+        stalled = list(map(connect, STALLS))
+        trickling = connect(HEAD)
         with pytest.raises(ConnectionError):
             for _ in range(800):
                 trickling.sendall(b" ")
@@ -173,6 +179,30 @@ def test_stalled_connections_make_room_for_a_new_one(monkeypatch):
         assert is_closed_by_the_server(stalled[0])
 
 
+def test_the_client_sends_the_same_request_again_until_it_is_answered():
+    received = []
+
+    class Flaky(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            received.append((self.path, self.headers["Authorization"], body))
+            if len(received) > 1:  # the first gets no answer
+                self.send_response(503 if len(received) == 2 else 200)
+                self.end_headers()
+                self.wfile.write(b"{}")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Flaky) as flaky, concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(flaky.serve_forever, 0.01)
+        url = f"http://127.0.0.1:{flaky.server_port}/a b/"
+        try:
+            dlm.PolicyClient(url, TOKEN, timeout=20).start_episode("x")
+        finally:
+            flaky.shutdown()
+        with pytest.raises(ConnectionError, match=r"has not answered for 0\.1 s"):
+            dlm.PolicyClient(url, timeout=0.1).start_episode()
+    assert received == [("/a%20b/start_episode", f"Bearer {TOKEN}", b'{"episode":"x","training_enabled":true}')] * 3
+
+
 def test_the_status_waits_until_the_run_is_restored():
     with bare_front() as (front, url, connect):
         asking = connect(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
@@ -182,7 +212,8 @@ def test_the_status_waits_until_the_run_is_restored():
 
 
 def test_the_client_keeps_the_last_info_and_the_sum_before_a_refused_reward(monkeypatch):
-    client, sent = dlm.PolicyClient("http://127.0.0.1:9900"), []
+    client = dlm.PolicyClient("http://127.0.0.1:9900")
+    sent = []
     monkeypatch.setattr(client, "_post", lambda route, body: sent.append(body) or {"action": 0})
     episode = client.start_episode()
     with pytest.raises(ValueError, match="started before"):
@@ -237,7 +268,8 @@ def test_the_manuals_server_answers_its_curl_and_python_clients(tmp_path):
 def test_a_stop_keeps_every_acknowledged_step_and_a_kill_those_of_the_last_checkpoint(tmp_path):
     def count_until_refused(url, first):
         """Each step's reward is a number of its own."""
-        client, acknowledged = dlm.PolicyClient(url, timeout=3), []
+        client = dlm.PolicyClient(url, timeout=3)
+        acknowledged = []
         with contextlib.suppress(ConnectionError):
             episode = client.start_episode()
             client.get_action(episode, [0, 0, 0])
