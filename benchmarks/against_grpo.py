@@ -70,7 +70,7 @@ def plot() -> None:
     for axis in axes.flat:
         axis.set_xlim(left=0)
     axes[0, 0].legend(title="a line for each seed")
-    figure.savefig(ROOT / "docs/against_grpo.png", dpi=80)
+    figure.savefig(ROOT / "docs/reference/against_grpo.png", dpi=80)
 
 
 if __name__ == "__main__":

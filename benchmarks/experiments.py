@@ -1,4 +1,4 @@
-"""The runs behind docs/results.md, which learning.py makes."""
+"""The runs behind docs/reference/results.md, which learning.py makes."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""Trains the shipped configs that docs/results.md reports, evaluates each on new episodes, and writes baselines/.
+"""Trains the configs of docs/reference/results.md, evaluates each on new episodes, and writes baselines/.
 
 python benchmarks/learning.py RUNS_FOLDER cartpole/dqn 'twc/*' [--seeds 0 1] [--core 0]
 

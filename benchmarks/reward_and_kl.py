@@ -2,7 +2,7 @@
 
 python benchmarks/reward_and_kl.py RUNS_FOLDER/sentiment/soft_q_0
 
-Run it in the checkout's root, with matplotlib installed. It writes baselines/sentiment/ and docs/.
+Run it in the checkout's root, with matplotlib installed. It writes baselines/sentiment/ and docs/reference/.
 """
 
 import json
@@ -66,4 +66,4 @@ def plot(measured: dict, path: str) -> None:
 if __name__ == "__main__":
     measured = measure(sys.argv[1])
     Path("baselines/sentiment/reward_and_kl.json").write_text(json.dumps(measured, indent=1) + "\n")
-    plot(measured, "docs/reward_and_kl.png")
+    plot(measured, "docs/reference/reward_and_kl.png")

@@ -91,6 +91,6 @@ def shown(line, manual):
 
 if __name__ == "__main__":
     checkout = Path(dlm.__file__).parents[1]
-    pages = [checkout / "README.md", *checkout.glob("docs/*.md")]
+    pages = [checkout / "README.md", *checkout.glob("docs/**/*.md")]
     text = "\n".join(page.read_text(encoding="utf-8") for page in pages)
     print("\n".join(sorted(line for line in surface() if shown(line, text))))

@@ -14,10 +14,17 @@ from dopamine_lm.config import parts, settings, state
 from dopamine_lm.config.statements import shipped_configs
 from dopamine_lm.sweeps.grid import Plan
 
-PAGES = {path.name: path.read_text(encoding="utf-8") for path in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"))}
-
-
-QUICK_EXAMPLES = ("usage.md-1", "dopamine.md-1", "agents.md-1", "configuration.md-0", "sweeps.md-0")
+PAGES = {
+    path.relative_to(CHECKOUT).as_posix(): path.read_text(encoding="utf-8")
+    for path in (CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *CHECKOUT.glob("docs/**/*.md"))
+}
+QUICK_EXAMPLES = (
+    "docs/reference/usage.md-1",
+    "docs/reference/dopamine.md-1",
+    "docs/reference/agents.md-1",
+    "docs/reference/configuration.md-0",
+    "docs/reference/sweeps.md-0",
+)
 
 
 def examples(language):
@@ -106,7 +113,7 @@ def test_a_pages_commands_run_in_order(page, tmp_path):
     dopamines_file.parent.mkdir(parents=True)
     dopamines_file.write_text(IMPORTS + "create_agent.agent_name = 'rainbow'\nRunner.evaluation_steps = 0")
     budget = flags({"Runner.num_iterations": 1, "Runner.training_steps": 32})
-    if page != "dopamine.md":
+    if page != "docs/reference/dopamine.md":
         budget += flags({"Runner.evaluation_episodes": 1})
     shorter = {"train": budget, "sweep": budget, "evaluate": ["--episodes=1"], "collect": ["--episodes=8"]}
     for command in commands_in(page):
@@ -116,7 +123,7 @@ def test_a_pages_commands_run_in_order(page, tmp_path):
 
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links_lead_to_a_file_and_a_heading(page):
-    here = CHECKOUT / ("" if page == "README.md" else "docs") / page
+    here = CHECKOUT / page
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
         target = here.parent / path if path else here
         assert target.is_file(), path
@@ -134,15 +141,16 @@ def test_every_gin_name_is_documented_with_its_default():
             for name, parameter in inspect.signature(function).parameters.items():
                 if name not in ("self", *part.denylist):
                     actual[f"{part.name}.{name}"] = settings.render(parameter.default)
-    documented = dict(re.findall(r"^\| `(\w+\.\w+)` \| `?(.*?)`? ?\|", PAGES["configuration.md"], re.MULTILINE))
+    page = PAGES["docs/reference/configuration.md"]
+    documented = dict(re.findall(r"^\| `(\w+\.\w+)` \| `?(.*?)`? ?\|", page, re.MULTILINE))
     assert documented == actual | {"create_environment.name": ""}
 
 
 def test_every_shipped_config_is_documented():
-    assert [name for name in shipped_configs() if f"`{name}`" not in PAGES["agents.md"]] == []
+    assert [name for name in shipped_configs() if f"`{name}`" not in PAGES["docs/reference/agents.md"]] == []
 
 
 def test_every_promise_names_a_test_that_exists():
     source = "".join(path.read_text(encoding="utf-8") for path in TESTS.glob("*/test_*.py"))
-    named = set(re.findall(r"`(test_\w+)`", PAGES["run_folder.md"]))
+    named = set(re.findall(r"`(test_\w+)`", PAGES["docs/reference/run_folder.md"]))
     assert len(named) > 20 and named <= set(re.findall(r"def (test_\w+)", source))

@@ -209,9 +209,10 @@ def test_a_figure_takes_a_size_labels_and_reference_lines_and_can_do_without_a_c
 
 
 def test_the_manuals_picture_has_the_shape_that_its_command_draws():
-    script = re.search(r"```sh\ndopamine-lm (.*?)```", (CHECKOUT / "docs/plots.md").read_text("utf-8"), re.DOTALL)
+    page = (CHECKOUT / "docs/reference/plots.md").read_text("utf-8")
+    script = re.search(r"```sh\ndopamine-lm (.*?)```", page, re.DOTALL)
     assert main(shlex.split(script[1].replace("\\\n", ""))) == 0
-    assert Image.open("classic.png").size == Image.open(CHECKOUT / "docs/classic.png").size
+    assert Image.open("classic.png").size == Image.open(CHECKOUT / "docs/reference/classic.png").size
 
 
 def test_a_full_disk_is_named_and_leaves_no_cut_file():

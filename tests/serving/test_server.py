@@ -252,7 +252,7 @@ def test_an_iteration_may_have_fewer_steps_than_the_config_has_lanes(tmp_path):
 
 @pytest.mark.full
 def test_the_manuals_server_answers_its_curl_and_python_clients(tmp_path):
-    page = (CHECKOUT / "docs/serving.md").read_text(encoding="utf-8")
+    page = (CHECKOUT / "docs/reference/serving.md").read_text(encoding="utf-8")
     spaces, curl, client = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("ini", "bash", "py"))
     (tmp_path / "spaces.gin").write_text(spaces)
     with serving(tmp_path / "run", f"--gin_files={tmp_path / 'spaces.gin'}") as (_, url):
