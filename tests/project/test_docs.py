@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 from compat.test_dopamine_gin import IMPORTS
-from helpers import CHECKOUT, TESTS, cli, flags, train
+from helpers import CHECKOUT, TESTS, cli, flags, python, train
 from run_contents import assert_same_run
 from toy_envs import Fork
 
@@ -18,29 +18,38 @@ PAGES = {
     path.relative_to(CHECKOUT).as_posix(): path.read_text(encoding="utf-8")
     for path in (CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *CHECKOUT.glob("docs/**/*.md"))
 }
+# A script of the guide may need what its page did before, so it runs with that page's commands.
+GUIDE = {page for page in PAGES if page.startswith("docs/guide/")}
 QUICK_EXAMPLES = (
-    "docs/reference/usage.md-1",
+    "docs/guide/first_agent.md-0",
+    "docs/guide/new_algorithm.md-0",
+    "docs/reference/usage.md-0",
     "docs/reference/dopamine.md-1",
-    "docs/reference/agents.md-1",
-    "docs/reference/configuration.md-0",
     "docs/reference/sweeps.md-0",
 )
 
 
-def examples(language):
+def examples(language, pages=PAGES):
     return [
-        pytest.param(code, id=(key := f"{name}-{number}"), marks=[pytest.mark.full] * (key not in QUICK_EXAMPLES))
-        for name, text in sorted(PAGES.items())
-        for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
+        pytest.param(code, id=(key := f"{page}-{number}"), marks=[pytest.mark.full] * (key not in QUICK_EXAMPLES))
+        for page in sorted(pages)
+        for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL))
     ]
 
 
-def module_name(code):
-    """An example that starts with a file's name is a module for the gin examples to import."""
-    return (re.match(r"# (\w+\.py)\n", code) or [None, None])[1]
+def file_name(code):
+    """An example that starts with a file's name is one that the reader saves, for other examples to use."""
+    return (re.match(r"# (\w+\.(?:py|gin))\n", code) or [None, None])[1]
 
 
-@pytest.mark.parametrize("code", [each for each in examples("python") if not module_name(each.values[0])])
+def assert_has_trained(run):
+    last = dlm.load_metrics(run).iloc[-1]
+    assert last["loss" if "loss" in last else "train_return"] > 0
+
+
+@pytest.mark.parametrize(
+    "code", [each for each in examples("python", PAGES.keys() - GUIDE) if not file_name(each.values[0])]
+)
 def test_python_examples_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -50,14 +59,13 @@ def test_python_examples_run(code, tmp_path, monkeypatch):
         import mlflow
 
         assert mlflow.search_runs()[["status", "metrics.steps"]].values.tolist() == [["FINISHED", 10_000]]
-    last = dlm.load_metrics(run).iloc[-1]
-    assert last["loss" if "loss" in last else "train_return"] > 0
+    assert_has_trained(run)
 
 
 def saved_with_the_modules(text, folder):
     for (code,), *_ in examples("python"):
-        if module_name(code):
-            (folder / module_name(code)).write_text(code)
+        if file_name(code):
+            (folder / file_name(code)).write_text(code)
     (folder / "example.gin").write_text(text)
     return folder / "example.gin"
 
@@ -100,15 +108,31 @@ def test_toml_examples_give_their_runs(text, tmp_path):
     assert len(dlm.load_metrics(jobs[-1].folder)) == 1
 
 
-def commands_in(page):
-    scripts = "".join(re.findall(r"```sh\n(.*?)```", PAGES[page], re.DOTALL)).replace("\\\n", "")
-    commands = re.findall(r"(?:^|/)dopamine-lm (.*)", scripts, re.MULTILINE)
+def commands_in(script):
+    commands = re.findall(r"(?:^|/)dopamine-lm (.*)", script.replace("\\\n", ""), re.MULTILINE)
     return [shlex.split(command, comments=True) for command in commands]
 
 
+def blocks_in(page):
+    return re.findall(r"```(\w*)\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def has_commands(page):
+    return any(language == "sh" and commands_in(code) for language, code in blocks_in(page))
+
+
+def run_script(code, folder):
+    earlier_runs = set(folder.glob("runs/*"))
+    (folder / "example.py").write_text(code)
+    result = python("example.py", cwd=folder)
+    assert result.returncode == 0, result.stderr
+    for run in set(folder.glob("runs/*")) - earlier_runs:
+        assert_has_trained(run)
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if commands_in(page)])
-def test_a_pages_commands_run_in_order(page, tmp_path):
+@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if page in GUIDE or has_commands(page)])
+def test_a_page_runs_from_top_to_bottom(page, tmp_path):
     dopamines_file = tmp_path / "dopamine/tf/agents/rainbow/configs/rainbow.gin"
     dopamines_file.parent.mkdir(parents=True)
     dopamines_file.write_text(IMPORTS + "create_agent.agent_name = 'rainbow'\nRunner.evaluation_steps = 0")
@@ -116,9 +140,19 @@ def test_a_pages_commands_run_in_order(page, tmp_path):
     if page != "docs/reference/dopamine.md":
         budget += flags({"Runner.evaluation_episodes": 1})
     shorter = {"train": budget, "sweep": budget, "evaluate": ["--episodes=1"], "collect": ["--episodes=8"]}
-    for command in commands_in(page):
-        result = cli(*command, *shorter.get(command[0], []), cwd=tmp_path)
-        assert result.returncode == 0 and "Warning: " not in result.stderr, (command, result.stderr)
+    for language, code in blocks_in(page):
+        if file_name(code):
+            (tmp_path / file_name(code)).write_text(code)
+        elif language == "python" and page in GUIDE:
+            run_script(code, tmp_path)
+        elif language == "sh":
+            for command in commands_in(code):
+                result = cli(*command, *shorter.get(command[0], []), cwd=tmp_path)
+                assert result.returncode == 0 and "Warning: " not in result.stderr, (command, result.stderr)
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES if page != "README.md" and f"]({page})" not in PAGES["README.md"]] == []
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
