@@ -33,7 +33,7 @@ Source = str | os.PathLike[str]
 _MINARI = "minari:"
 _WHAT_WE_READ = (
     "Runner.dataset reads JSON Lines or JSON, gzipped or not, and 'minari:ID'. Write a line for each episode, with "
-    "observations, actions, rewards and terminated (docs/offline.md)."
+    "observations, actions, rewards and terminated (docs/reference/offline.md)."
 )
 _TEXT_OR_LIST = Kind("a string or a list of messages", str | list)
 _OFFER = Kind(

@@ -1,4 +1,4 @@
-"""The JSON bodies of the requests. docs/serving.md describes them."""
+"""The JSON bodies of the requests. docs/reference/serving.md describes them."""
 
 import dataclasses
 from typing import Annotated, Any
