@@ -51,9 +51,9 @@ POLICY_SETTINGS = (
 
 
 class _Call(NamedTuple):
-    """One call of the learner, with U updates, that is under way."""
+    """One call of the learner that is under way. It learns from U batches, in one update or in several."""
 
-    slots: np.ndarray  # [U, batch size], in replay
+    slots: np.ndarray  # [U, batch size], of replay's windows
     wait: Callable[[], UpdateResult]
 
 
@@ -70,7 +70,8 @@ class PendingUpdates(NamedTuple):
 class DQNAgent:
     """A Q-learning agent for an environment's spaces. Its attributes and methods are internal.
 
-    The constructor makes the task, with its network and policy. `start_online` or `start_offline` adds what learns.
+    The constructor makes the `task`, with its network, and the `policy`. A stored policy needs no more. `start_online`
+    or `start_offline` adds what training needs: the `learner`, `explorer`, `replay`, `recorder` and `scaler`.
     Every period counts agent steps, summed over lanes. docs/reference/configuration.md describes the settings.
     """
 
@@ -79,12 +80,12 @@ class DQNAgent:
     gamma: Fraction = 0.99
     update_horizon: PositiveCount = 1  # n, of the n-step returns
     min_replay_history: Count = 20_000  # the warm-up, without updates
-    update_period: PositiveCount = 4
-    updates_per_period: PositiveCount = 1
+    update_period: PositiveCount = 4  # after this many steps,
+    updates_per_period: PositiveCount = 1  # this many updates are due
     target_update_period: PositiveCount = 8_000
-    target_update_rate: PositiveFraction = 1.0
+    target_update_rate: PositiveFraction = 1.0  # 1 is a hard copy, and less is Polyak averaging
     batch_size: BatchSize = 32
-    batches_per_update: PositiveCount = 1
+    batches_per_update: PositiveCount = 1  # an update takes the mean of their gradients
     replay_capacity: PositiveCount = 1_000_000
     stack_size: Copies = 1
     memory: Part = None
@@ -114,7 +115,7 @@ class DQNAgent:
         self.steps = 0
         self.tally = Tally()  # the learner's metrics since the last iteration
         self.rng = np.random.default_rng(derive_seed(self.seed, "agent"))  # for exploration and for sampling replay
-        self.hooks_due_since: int | None = None  # set while the hooks wait for a step that has failed
+        self.postponed_since: int | None = None  # set while the target's copy and the hooks wait for a failed step
         self._learned_up_to = 0  # the count of steps at the last `start_updates`
         self._call_sizes: list[int] = []  # the counts of updates that one call of the learner may make, largest first
         self._noise_seed = derive_seed(self.seed, "acting")
@@ -160,8 +161,7 @@ class DQNAgent:
         """
         since = max(self._learned_up_to, self._warm_up)
         self._learned_up_to = self.steps
-        periods = self.steps // self._period - since // self._period
-        due = periods * self._updates_per_period if len(self.replay) else 0
+        due = self._updates_due(since)
         self.scaler.catch_up(updates_follow=due > 0)
         labels = None
         if due > 0 and hasattr(self.learner.loss, "label_replay"):
@@ -173,22 +173,22 @@ class DQNAgent:
             count = next(size for size in self._call_sizes if size <= due)
             calls.append(self._start_call(count, labels))
             due -= count
-        if self.hooks_due_since is not None:
-            since = self.hooks_due_since
-            self.hooks_due_since = None
+        if self.postponed_since is not None:
+            since = self.postponed_since
+            self.postponed_since = None
         return PendingUpdates(since, self.steps, calls)
 
     def finish_updates(self, pending: PendingUpdates, step_failed: bool = False) -> None:
         """Waits for the updates, sets replay's priorities, copies to the target network, and runs the hooks.
 
-        Hooks may read replay. So if the step that ran meanwhile has failed, the last two wait for the next call.
+        Hooks may read replay. So if the step that ran meanwhile has failed, they and the copy wait for the next call.
         """
         since, until, calls = pending
         for call in calls:
             self._finish_call(call)
         if step_failed:
-            self.hooks_due_since = since
-        elif until > since:
+            self.postponed_since = since
+        elif until > since:  # never during the warm-up
             self._sync_target(since, until)
             for hook in self._hooks:
                 hook.after_updates(self.learner, since, until)
@@ -207,6 +207,12 @@ class DQNAgent:
             self.finish_updates(pending, step_failed=True)
             raise
         self.finish_updates(pending)
+
+    def _updates_due(self, since: int) -> int:
+        if self.steps <= self._warm_up or not len(self.replay):
+            return 0
+        periods = self.steps // self._period - since // self._period
+        return periods * self._updates_per_period
 
     def _start_call(self, updates: int, labels: np.ndarray | None) -> _Call:
         slots, weights = self.replay.sample(updates * self.batches_per_update, self.batch_size, self.rng)
@@ -227,7 +233,8 @@ class DQNAgent:
         """Moves the target network towards the online one, once for each period that has ended between these steps."""
         periods = until // self.target_update_period - since // self.target_update_period
         if periods:
-            self.learner.sync_target(1 - (1 - self.target_update_rate) ** periods)
+            share = 1 - (1 - self.target_update_rate) ** periods  # 1 for a hard copy
+            self.learner.sync_target(share)
 
     def _count_in_caches(self, lane: int) -> None:
         for cache in self.task.caches:
@@ -359,7 +366,7 @@ class DQNAgent:
         return loss
 
     def _start(self, capacity: int, clip_rewards: bool, novelty_bonus: float, call_sizes: Sequence[int]) -> None:
-        learner = self.learner
+        learner = self.learner  # this makes the sampler, the hooks and the explorer too
         self.replay = self._new_replay(capacity, self._sampler)
         self._begin_training(self.replay)
         self.recorder = self.task.new_recorder(self.replay, clip_rewards, novelty_bonus)
@@ -372,7 +379,7 @@ class DQNAgent:
                 hook.begin_training(learner, self.replay)
 
     def _begin_training(self, replay: Replay) -> None:
-        if not self.learner.updates_per_call:
+        if not self.learner.has_begun:
             self.learner.begin_training(replay, self._blank_sample)
 
     def _blank_sample(self) -> Sample:

@@ -21,7 +21,11 @@ from dopamine_lm.replay.stores import Store
 
 @register_task
 class ControlTask(Task):
-    """CartPole, Atari and their like. Its `input` takes an observation through replay to the encoder."""
+    """CartPole, Atari and their like. Its `input` takes an observation through replay to the encoder.
+
+    For CartPole, the store is an `ArrayStore`, whose batches are [B, stack, 4]. `preprocess` standardizes them, and the
+    encoder is an `MLP`. For Atari, they are a `FrameStore` of compressed screens, and a `NatureCNN`.
+    """
 
     observations_path: tuple[str, ...] = ()  # where a row of replay holds the observation
 
@@ -61,11 +65,13 @@ class ControlTask(Task):
     def _check(self, spec: EnvSpec, settings: TaskSettings) -> None:
         if settings.memory:
             raise UserError(
-                "DQNAgent.memory needs text observations, unless it is @RecurrentMemory. Or use DQNAgent.stack_size."
+                "DQNAgent.memory needs text observations, unless it is @RecurrentMemory or a task of your own accepts "
+                "it. Or use DQNAgent.stack_size."
             )
 
 
 def _input_and_encoder(spec: EnvSpec, settings: TaskSettings) -> tuple[Input, Callable[[], Layer]]:
+    """An array gets the user's encoder, or its default one. All the rest here is for Dict observations."""
     whole = input_for(spec.layout, settings.image_format, settings.scale_observations)
     encoder = settings.encoder
     if encoder is None:

@@ -11,7 +11,7 @@ from dopamine_lm.core.watchers import Decision, Measure, Watcher
 from dopamine_lm.envs.lanes import EpisodeResult, Lanes
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import WarnOnce
-from dopamine_lm.runs.samples import Sample
+from dopamine_lm.runs.samples import SampleLine
 from dopamine_lm.runs.stopping import waiting_for
 
 StopCheck = Callable[[], None]  # raises if the run has been asked to stop
@@ -23,7 +23,7 @@ class Evaluation(NamedTuple):
     outcomes: list[EpisodeResult]
     metrics: Mapping[str, float | None]  # those that describe all the episodes together
     texts: dict[str, str]  # for TensorBoard, by tag
-    samples: Sequence[Sample] = ()  # for samples.jsonl
+    samples: Sequence[SampleLine] = ()  # for samples.jsonl
 
     @property
     def distinct_episodes(self) -> int | None:

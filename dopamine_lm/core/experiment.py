@@ -22,7 +22,7 @@ from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.heartbeat import Heartbeat
 from dopamine_lm.runs.metrics import Entry, History, Metrics, MetricsLog
 from dopamine_lm.runs.progress import Display
-from dopamine_lm.runs.samples import Sample, SampleLog
+from dopamine_lm.runs.samples import SampleLine, SampleLog
 from dopamine_lm.runs.stopping import StopRequested, StopSignals, run_signals
 from dopamine_lm.utils.allocator import reusing_large_blocks
 from dopamine_lm.utils.devices import accelerator_count, describe_device, thread_count, warn_of_unusable_gpu
@@ -71,7 +71,7 @@ class Experiment:
         self._answers: Answers | None = None  # while some callbacks have yet to hear of the last iteration
         self._failed_whole = False  # whether the exception that is on its way up has left a state that can be saved
         self._is_evaluating = False
-        self._newest_sample: Sample | None = None
+        self._newest_sample: SampleLine | None = None
         self._warn_once = WarnOnce()
 
     @property
@@ -297,7 +297,7 @@ class Experiment:
         more = {f"eval_{name}": value for name, value in evaluation.metrics.items()}
         return self._episode_metrics("eval", tally) | more, evaluation
 
-    def _log_samples(self, samples: list[Sample]) -> None:
+    def _log_samples(self, samples: list[SampleLine]) -> None:
         if samples:
             with self._folder.writing():
                 self._samples.append(samples)

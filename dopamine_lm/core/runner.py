@@ -129,9 +129,7 @@ class Runner:
     def run_on(self, build_source: Callable[["Runner"], Source]) -> None:
         """Like `run_experiment`, on a source that no setting names, such as a server."""
         with contextlib.ExitStack() as resources, self._opened(resources) as run:
-            with seeded(run.run_seed):
-                source = build_source(run)
-            run._experiment(source).run()
+            run._experiment(run._started(build_source)).run()
 
     # What builds a source calls these, on an open Runner.
 
@@ -219,8 +217,11 @@ class Runner:
         setting = self.other_source
         if setting and setting not in SOURCE_BUILDERS:
             raise UserError(f"Runner.{setting} is set, and the package that provides it is missing.")
+        return self._started(SOURCE_BUILDERS[setting] if setting else Runner._on_lanes)
+
+    def _started(self, build_source: Callable[["Runner"], Source]) -> Source:
         with seeded(self.run_seed):
-            source = SOURCE_BUILDERS[setting](self) if setting else self._on_lanes()
+            source = build_source(self)
         if isinstance(source, AgentSource) and self.saved is None:
             source.start()
         return source

@@ -1,4 +1,4 @@
-"""Where experience comes from. `LaneSource.step`, below, is the training loop."""
+"""Where experience comes from. The training loop is `LaneSource.step`, and the classes above it can wait."""
 
 import abc
 import dataclasses
@@ -20,7 +20,7 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.replay.chunks import live_chunks
 from dopamine_lm.runs.checkpoint import Checkpoint, Snapshot, State
 from dopamine_lm.runs.metrics import Metrics
-from dopamine_lm.runs.samples import Sample
+from dopamine_lm.runs.samples import SampleLine
 from dopamine_lm.runs.stopping import waiting_for
 from dopamine_lm.utils.seeding import derive_seed
 from dopamine_lm.utils.tally import Tally
@@ -81,7 +81,7 @@ class Source(abc.ABC):
         """Returns the iteration's metrics, beside those of its episodes."""
         return {}
 
-    def pop_samples(self) -> list[Sample]:
+    def pop_samples(self) -> list[SampleLine]:
         """Returns the lines of samples.jsonl since the last call."""
         return []
 
@@ -100,7 +100,7 @@ class AgentSource(Source):
         self.checks = agent.task.checks
         self.is_pretrained = agent.task.is_pretrained
         self.logs_samples = agent.task.logs_samples
-        self._samples: list[Sample] = []
+        self._samples: list[SampleLine] = []
 
     @abc.abstractmethod
     def step(self) -> None:
@@ -118,7 +118,7 @@ class AgentSource(Source):
         """Takes what `state` returned, once the agent is restored. Returns the reasons why that is not exact."""
         return []
 
-    def log_reply(self, reply: Reply, sample: Sample) -> None:
+    def log_reply(self, reply: Reply, sample: SampleLine) -> None:
         """Logs a written action that the agent has just observed. `sample` says where it was, and what it earned."""
         self._samples.append({"step": self.steps, "phase": "train", **sample})
         if sample["reward"] is not None:
@@ -145,7 +145,7 @@ class AgentSource(Source):
     def pop_metrics(self) -> Metrics:
         return self.agent.pop_metrics()
 
-    def pop_samples(self) -> list[Sample]:
+    def pop_samples(self) -> list[SampleLine]:
         samples = self._samples
         self._samples = []
         return samples
@@ -158,16 +158,16 @@ class AgentSource(Source):
 
     def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
         network = self.agent.task.network
-        policy = network.weights()
-        trainable = [policy[name] for name, variable in network.variables.items() if variable.trainable]
+        weights = network.weights()
+        trainable = [weights[name] for name, variable in network.variables.items() if variable.trainable]
         is_huge = any(np.abs(array).max(initial=0) > _LARGEST_WEIGHT for array in trainable)
-        if is_huge or not all(np.isfinite(array).all() for array in policy.values()):
+        if is_huge or not all(np.isfinite(array).all() for array in weights.values()):
             raise UserError(
                 f"Training stopped at step {self.steps}: the weights overflowed, and were not saved. "
                 "The likely cause is a learning rate that is far too high."
             )
         state = {"agent": self.agent.state(), "collector": {"tally": self.episodes.state(), **self.state()}}
-        return Snapshot(policy, state, live_chunks(self.agent.replay, saved_chunks))
+        return Snapshot(weights, state, live_chunks(self.agent.replay, saved_chunks))
 
     def restore(self, checkpoint: Checkpoint, state: State) -> list[str]:
         self.agent.task.network.load(checkpoint.policy())
@@ -243,7 +243,7 @@ class LaneSource(AgentSource):
             "fingerprints": [position.newest[lane].fingerprint() for lane in range(len(self.lanes))],
         }
         if self._unanswered:
-            state["unanswered"] = {"actions": self._unanswered, "hooks_due_since": self.agent.hooks_due_since}
+            state["unanswered"] = {"actions": self._unanswered, "hooks_due_since": self.agent.postponed_since}
         return state
 
     def restore_state(self, state: State) -> list[str]:
@@ -258,7 +258,7 @@ class LaneSource(AgentSource):
         )
         self.lanes.steps = self.agent.steps
         unanswered = state.get("unanswered", {})
-        self.agent.hooks_due_since = unanswered.get("hooks_due_since")
+        self.agent.postponed_since = unanswered.get("hooks_due_since")
         if is_exact:
             self._unanswered = unanswered.get("actions")
             return []

@@ -48,8 +48,8 @@ class TaskSettings:
 class Task(abc.ABC):
     """One kind of problem. A subclass has the four abstract methods, and overrides the rest only where it differs.
 
-    The three that it makes must agree: a memory's `stack` holds what the store keeps, and the store's batches are
-    what the network reads.
+    The three that it makes must agree: a memory's `stack` holds `stack_size` of what the store keeps, and the store's
+    batches are what the network reads. A task of arrays can leave the attributes below as they are.
     """
 
     supports: frozenset[str] = frozenset()  # of DQNAgent's augmentation, novelty_bonus and longest_random_repeat
@@ -83,7 +83,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def new_store(self) -> Store:
-        """Makes what keeps encoded observations for a replay, and makes batches of them."""
+        """Makes what keeps encoded observations for a replay, and makes batches of them, [B, stack_size, ...]."""
 
     @abc.abstractmethod
     def new_memory(self) -> Memory:

@@ -101,6 +101,7 @@ class Learner:
         self.learns_values = bool(getattr(loss, "learns_values", True))  # if not, the head's outputs are logits
         self.trainable = online.trainable_variables
         self.updates = 0
+        self.has_begun = False  # whether `begin_training` has run
         self.updates_per_call = 0  # the most that one call should make. `begin_training` sets it.
         self._loss_window = window_length_of(loss)
         self.window_length = max(horizon, self._loss_window or 1)  # the steps that replay must keep together
@@ -129,6 +130,7 @@ class Learner:
         # Each count of updates would be compiled for each shape.
         loops = is_small and is_dense and self.online.has_one_shape and self.batches_per_update == 1
         self.updates_per_call = _UPDATES_PER_LOOP if loops else 1
+        self.has_begun = True
 
     def read(self, replay: Replay, slots: np.ndarray, weights: np.ndarray) -> Sample:
         """Returns the n-step transitions in these slots of replay, with their importance weights. Both are [U, B]."""
@@ -137,7 +139,7 @@ class Learner:
         return self._through_frozen_stage(Sample(batch, window))
 
     def start_updates(self, samples: Sample, step: int, rate_factor: float) -> Callable[[], UpdateResult]:
-        """Begins U updates in the background, one after another. The returned function waits for them."""
+        """Begins the updates on these U batches in the background, in order. The returned function waits for them."""
         counters = np.array([self.seed, self.updates * self.batches_per_update, step], np.int64)
         rate = np.array(self._base_rate * rate_factor, np.float32)
         wait = self._update.start(counters, rate, samples)
@@ -246,8 +248,8 @@ class Learner:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
             loss, errors, metrics = call_loss(self.loss, self.online, self.target, sample, seed, step)
-        gain = self._loss_scale() * self._gain_for_small_units()
-        gradients = tape.gradient(loss, sources, gain, unconnected_gradients="zero")
+        gain = self._loss_scale() * self._gain_for_small_units()  # 1 for our losses in float32
+        gradients = tape.gradient(loss, sources, output_gradients=gain, unconnected_gradients="zero")
         metrics = {**metrics, "loss": loss}
         self._metric_names = [*metrics, "gradient_norm"]
         scalars = tf.stack([tf.cast(value, tf.float32) for value in metrics.values()])
@@ -288,7 +290,7 @@ class Learner:
         (self._loss_scaler or self.optimizer).apply(gradients, self.trainable)
 
     def _gain_for_small_units(self) -> tf.Tensor | float:
-        """A user's loss is in the user's units. If those are small, its gradients would vanish beside Adam's ε."""
+        """A user's loss is in the user's units. If those are small, Adam's `epsilon` would drown its gradients."""
         rewards = self.online.scaling.rewards
         if getattr(self.loss, "is_unitless", False) or not rewards.is_applied:
             return 1.0

@@ -1,4 +1,8 @@
-"""The losses of the DQN family. B is the batch, A the actions, K the atoms or quantiles."""
+"""The losses of the DQN family. B is the batch, A the actions, K the atoms or quantiles.
+
+A transition's `error` is its own loss, before importance weighting. Prioritized replay makes its priority of that.
+A reward unit, `Values.unit`, is the size of a typical reward. It is 1 on CartPole, and wherever nothing is scaled.
+"""
 
 import dataclasses
 import inspect
@@ -92,21 +96,25 @@ class QLearningLoss(UnitlessLoss):
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         """Returns the scalar loss, the errors [B] and the metrics, as `Loss` describes."""
         now = online(batch.observations, fold_in(seed, 0), training=True)
-        errors = self.errors(now, online, target, batch, seed)
+        errors = self.transition_losses(now, online, target, batch, seed)
         return _output(now, errors, batch)
 
-    def errors(self, now: Values, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> tf.Tensor:
+    def transition_losses(
+        self, now: Values, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor
+    ) -> tf.Tensor:
         """Returns each transition's loss, [B]. `now` is the online network's output for the batch's states."""
         after = target(batch.next_observations, fold_in(seed, 1))
         chooser = online(batch.next_observations, fold_in(seed, 2)) if self._double else after
         next_actions = greedy_actions(chooser.q_values, batch.next_action_mask)
-        if now.logits is None or now.sigma is not None:
-            targets = batch.rewards[:, None] + batch.discounts[:, None] * select(_returns(after), next_actions)
-            return self._scale * regression(now, targets, batch, self.huber_delta)
-        returns = batch.rewards[:, None] + batch.discounts[:, None] * now.atoms
-        probabilities = tf.nn.softmax(select(after.logits, next_actions))
-        targets = project(returns, probabilities, now.atoms)
-        return self._scale * _cross_entropy(now, targets, batch)
+        is_c51 = now.logits is not None and now.sigma is None
+        if is_c51:  # the target is a distribution, which is shifted and then projected back onto the atoms
+            returns = batch.rewards[:, None] + batch.discounts[:, None] * now.atoms
+            probabilities = tf.nn.softmax(select(after.logits, next_actions))
+            targets = project(returns, probabilities, now.atoms)
+            return self._scale * _cross_entropy(now, targets, batch)
+        next_values = select(_returns(after), next_actions)  # [B, K]. For plain DQN, K is 1 and this is max Q.
+        targets = batch.rewards[:, None] + batch.discounts[:, None] * next_values  # R + γⁿ Q_target(s', a*)
+        return self._scale * regression(now, targets, batch, self.huber_delta)
 
 
 @configurable()

@@ -67,7 +67,7 @@ class CQLLoss(UnitlessLoss):
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, fold_in(seed, 0), training=True)
-        errors = self._q_learning.errors(now, online, target, batch, seed)
+        errors = self._q_learning.transition_losses(now, online, target, batch, seed)
         errors += self._cql_weight * _cql_penalty(now.q_values, now, batch)
         return weighted(errors, select(now.q_values, batch.actions), batch)
 

@@ -4,6 +4,16 @@ There are two rings. A row of `steps` holds an observation, the action and rewar
 observation before. A row of `windows` names the first of `window_length` consecutive steps, and is added once they
 have all happened or their episode has ended. Rows never change, so a checkpoint saves only the new ones.
 
+An episode of three actions, with a `window_length` of 2:
+
+    slot in `steps`   0     1     2     3
+    observation       s0    s1    s2    s3
+    action, reward    -     a0    a1    a2     (what led to the observation)
+    previous          none  0     1     2
+    onward            -     2     3     3      (the last step points to itself)
+
+Its windows have the first steps 1, 2 and 3. The first is the transition (s0, a0, r0 + gamma * r1, s2).
+
 A is the number of actions, B the batch size, and T the length of a window.
 """
 
@@ -137,22 +147,24 @@ class Replay:
         """Returns the slots of windows and their importance weights, both [batches, batch_size]."""
         return self.sampler.sample(self.live_rows("windows"), (batches, batch_size), rng)
 
-    def transitions(self, slots: np.ndarray, horizon: int, gamma: float) -> Batch:
+    def transitions(self, window_slots: np.ndarray, horizon: int, gamma: float) -> Batch:
         """Returns the first `horizon` steps of each window as one transition, without weights.
 
-        `slots` is [..., B], and every array of the batch begins with those axes.
+        With k ≤ `horizon` steps before the episode's end, the reward is Σ γᵗ rₜ over those, and the discount is γᵏ, or
+        0 after a true ending. `window_slots` is [..., B], and every array of the batch begins with those axes.
         """
-        first = self._first_steps.take(slots)
+        first = self._first_steps.take(window_slots)  # like `last` and `steps`, these are slots of the `steps` ring
         last = first
         returns = self._rewards.take(first)
-        discounts = np.full(slots.shape, gamma, np.float32)
+        discounts = np.full(first.shape, gamma, np.float32)
         if horizon > 1:
             steps, valid = self._follow(first, horizon)
             powers = gamma ** np.arange(horizon + 1)
             rewards = self._rewards.take(steps) * valid
-            returns = np.einsum("t,t...", powers[:-1], rewards).astype(np.float32)
+            returns = np.einsum("t,t...", powers[:-1], rewards).astype(np.float32)  # sums over the steps
             last = steps[-1]
-            discounts = powers.take(valid.sum(axis=0)).astype(np.float32)
+            step_counts = valid.sum(axis=0)
+            discounts = powers.take(step_counts).astype(np.float32)
         discounts[self._terminals.take(last)] = 0
         ends = np.array([self._previous.take(first), last])
         states = self._states(ends)  # both ends at once, so that texts are padded alike
@@ -305,7 +317,7 @@ class Replay:
         for index in range(1, length):
             steps[index] = self._onward.take(steps[index - 1])
         valid = np.ones(steps.shape, bool)
-        valid[1:] = steps[1:] != steps[:-1]
+        valid[1:] = steps[1:] != steps[:-1]  # an episode's last step leads to itself
         return steps, valid
 
     def _stacks(self, newest: np.ndarray) -> np.ndarray:

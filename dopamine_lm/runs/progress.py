@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 
 from dopamine_lm.errors import for_terminal
 from dopamine_lm.runs.metrics import Metrics
-from dopamine_lm.runs.samples import Sample
+from dopamine_lm.runs.samples import SampleLine
 
 # An iteration's line has those of these that the run measures.
 _SHOWN = (
@@ -81,7 +81,7 @@ class Display:
     def iteration(self, metrics: Metrics) -> None:
         self.say(f"iteration {metrics['iteration']}  steps {metrics['steps']}  {_figures(metrics, _SHOWN)}")
 
-    def sample(self, sample: Sample) -> None:
+    def sample(self, sample: SampleLine) -> None:
         """Shows the end of the prompt, or of a chat's last message, and the beginning of the completion."""
         prompt = sample["prompt"]
         if isinstance(prompt, list):

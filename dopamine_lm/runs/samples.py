@@ -8,7 +8,7 @@ from dopamine_lm.runs import files
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.utils import strict_json
 
-Sample = dict[str, Any]
+SampleLine = dict[str, Any]
 
 
 class SampleLog:
@@ -29,7 +29,7 @@ class SampleLog:
             warn(f"{self._path} has lost samples since the checkpoint. The new ones are added to what is left.")
             self._bytes = found
 
-    def append(self, samples: Iterable[Sample]) -> None:
+    def append(self, samples: Iterable[SampleLine]) -> None:
         lines = []
         for sample in samples:
             if self._every and self._count % self._every == 0:

@@ -13,6 +13,7 @@ from dopamine_lm.utils.backend import require_eager_tensorflow
 
 @contextlib.contextmanager
 def building(dtype_policy: str = "float32") -> Iterator[None]:
+    """A block in which to make layers and variables. Tasks and the agent's parts are made inside one."""
     require_eager_tensorflow()
     outer_policy = keras.config.dtype_policy()
     # No name scope: an outer one would stop transformers from matching weights by name.

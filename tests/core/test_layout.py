@@ -1,6 +1,7 @@
 """The core is small, stands alone, and takes new kinds of task from outside."""
 
 import ast
+import inspect
 import re
 import shutil
 import sys
@@ -9,20 +10,21 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from helpers import CARTPOLE, CHECKOUT, SHORT, flags, python, rows, train
+from helpers import CARTPOLE, CHECKOUT, SHORT, flags, python, rows
 from run_contents import assert_same_run
 
 import dopamine_lm as dlm
 from dopamine_lm.core import task
+from dopamine_lm.core.evaluation import Evaluation
 from dopamine_lm.core.experiment import Experiment
-from dopamine_lm.core.memory import Memory
-from dopamine_lm.networks.encoders import MLP
-from dopamine_lm.networks.q_network import QNetwork
-from dopamine_lm.replay.stores import ArrayStore
+from dopamine_lm.core.sources import AgentSource, LaneSource
+from dopamine_lm.envs.time_step import TimeStep
 
 PACKAGE = Path(dlm.__file__).parent
 CORE = [path for name in ("core", "learning", "networks", "replay", "envs") for path in (PACKAGE / name).glob("*.py")]
 PLUGINS = ("text", "lm", "writing", "games", "offline", "serving")
+PAGE = (CHECKOUT / "docs/architecture.md").read_text(encoding="utf-8")
+EXAMPLES = re.findall(r"```py\n(.*?)```", PAGE, re.DOTALL)
 ALIASES_OF_ANY = {"Observation", "States", "Layout"}
 
 
@@ -89,11 +91,10 @@ def test_every_class_and_public_method_of_the_core_is_documented_or_inherits_tha
 
 
 def test_the_architecture_page_shows_the_loop_as_it_is():
-    page = (CHECKOUT / "docs/architecture.md").read_text(encoding="utf-8")
-    loop = re.search(r"```py\n(.*?)```", page, re.DOTALL)[1]
-    source = iter(line.strip() for line in (PACKAGE / "core/sources.py").read_text().splitlines())
-    assert all(line.strip() in source for line in loop.splitlines())  # in this order
-    assert [name for name in re.findall(r"`(\w+/[\w/]+\.py)`", page) if not (PACKAGE / name).exists()] == []
+    without_failures = inspect.getsource(LaneSource.step).replace("self._unanswered or ", "")
+    source = map(str.strip, without_failures.splitlines())
+    assert all(line in source for line in EXAMPLES[0].splitlines())  # in this order
+    assert [name for name in re.findall(r"`(?!tests/)(\w+/[\w/]+\.py)`", PAGE) if not (PACKAGE / name).exists()] == []
 
 
 SMALL_ATARI = {
@@ -145,40 +146,46 @@ class Count(gymnasium.Env):
         return [0], float(action == self.answer), True, False, {}
 
 
-class RunningSum(Memory):
-    """The state is the sum of the episode's observations, which no frame stack of one could give."""
-
-    def __init__(self, blank, num_actions):
-        self.stack = (blank,)
-        self.allowed = np.ones(num_actions, bool)
-
-    def see(self, step):
-        self.stack = (self.stack[-1] + step.observation,)
-
-
-class SumTask(task.Task):
-    @classmethod
-    def accepts(cls, spec, settings):
-        return settings.memory == "sum"
-
-    def new_network(self):
-        return QNetwork(MLP, self.settings.head, self.num_actions, self.settings.seed)
-
-    def new_store(self):
-        return ArrayStore(np.zeros(self.spec.layout["shape"], np.float32))
-
-    def new_memory(self):
-        return RunningSum(self.new_store().blank, self.num_actions)
-
-
-def test_a_new_kind_of_task_learns_resumes_and_loads_with_no_edit_to_the_core(tmp_path, monkeypatch):
+def test_the_pages_new_kind_of_task_learns_resumes_and_loads_with_no_edit_to_the_core(tmp_path, monkeypatch):
     dlm.load_gin_configs()
     monkeypatch.setattr(task, "TASKS", list(task.TASKS))
     monkeypatch.setitem(gymnasium.registry, "Count-v0", gymnasium.envs.registration.EnvSpec("Count-v0", Count))
-    task.register_task(SumTask)
-    settings = SHORT | {"create_environment.name": "Count-v0", "DQNAgent.memory": "sum", "MLP.hidden_sizes": (16,)}
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "sum_task.py").write_text(EXAMPLES[1])
+    (tmp_path / "sum.gin").write_text("import sum_task\nDQNAgent.memory = @SumMemory\nSumMemory.decay = 0.9")
+    settings = SHORT | {"create_environment.name": "Count-v0", "MLP.hidden_sizes": (16,)}
     settings |= {"Runner.training_steps": 600, "DQNAgent.epsilon_train": 0.5, "Adam.learning_rate": 0.01}
     for name, iterations in (("whole", 2), ("cut", 1), ("cut", 2)):
-        train(tmp_path / name, settings | {"Runner.num_iterations": iterations})
+        dlm.train(tmp_path / name, tmp_path / "sum.gin", settings | {"Runner.num_iterations": iterations})
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
-    assert dlm.evaluate(tmp_path / "cut", episodes=40)["mean_return"] == 1  # the last bit alone would earn 0.75
+    evaluated = dlm.evaluate(tmp_path / "cut", episodes=40, trust_code=True)
+    assert evaluated["mean_return"] == 1  # the last bit alone would earn 0.75
+
+
+def test_a_new_source_is_started_once_and_trains_the_agent(tmp_path):
+    starts = []
+
+    class Bandit(AgentSource):
+        def start(self):
+            starts.append(self.steps)
+
+        def step(self):
+            self.agent.begin(0, TimeStep(np.ones(1, np.float32)))
+            (action,) = self.agent.act()
+            self.agent.observe(0, action, TimeStep(np.ones(1, np.float32), reward=action, terminal=True, last=True))
+            self.episodes.add_episode({"return": action, "length": 1})
+            self.agent.learn()
+
+        def evaluate(self, seeds, min_steps, check):
+            return Evaluation([], {}, {})
+
+    def build(runner):
+        agent = runner.new_dqn_agent(Count(), needed_by="Bandit")
+        agent.start_online()
+        return Bandit(agent)
+
+    settings = {"min_replay_history": 20, "epsilon_decay_period": 100, "epsilon_train": 0.0, "update_period": 1}
+    dlm.load_gin_configs([], [f"DQNAgent.{name} = {value}" for name, value in settings.items()])
+    for iterations in (1, 2):
+        dlm.Runner(tmp_path, num_iterations=iterations, training_steps=200).run_on(build)
+    assert starts == [0] and rows(tmp_path)[-1]["train_return"] == 1
