@@ -30,6 +30,7 @@ from dopamine_lm.networks.distributions import Categorical, HLGauss, ImplicitQua
 from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.q_network import Layer, QNetwork
 from dopamine_lm.networks.scaling import Auto, in_units
+from dopamine_lm.networks.variables import holds_layers
 from dopamine_lm.replay.batches import Batch, Sample
 
 LossOutput = tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]  # the scalar loss, the errors [B], and scalars to log
@@ -68,8 +69,12 @@ class UnitlessLoss:
     """The base of our losses. They measure their errors in reward units, so their gradients need no gain."""
 
     is_unitless = True
-    has_variables = False  # a subclass with layers of its own sets this, so that they are built before the optimizer
     compares_actions = True  # so it would learn nothing where a state has one action
+
+    @property
+    def has_variables(self) -> bool:
+        """Whether it must be called once before the optimizer is built, as a subclass with layers must."""
+        return holds_layers(self)
 
 
 @configurable()

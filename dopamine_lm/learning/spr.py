@@ -29,7 +29,6 @@ class SPRLoss:
         steps: how far ahead it predicts.
     """
 
-    has_variables = True
     compares_actions = True
 
     def __init__(

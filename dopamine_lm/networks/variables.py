@@ -36,6 +36,15 @@ def variables_of(part: object) -> list[Variable]:
     return [each.variable for each in held_by(part)]
 
 
+def holds_layers(part: object, depth: int = _DEEPEST) -> bool:
+    """Whether a part is or holds a layer, which may have no variables until its first call."""
+    if isinstance(part, keras.layers.Layer | tf.Module):
+        return True
+    if not depth or getattr(type(part), "hides_variables", False):
+        return False
+    return any(holds_layers(child, depth - 1) for child in _children(part))
+
+
 def as_tensorflows(variable: Variable) -> tf.Variable:
     """Returns the TensorFlow variable inside a Keras 3 one, and any other as it is."""
     return variable.value if isinstance(variable, keras.Variable) else variable

@@ -15,6 +15,7 @@ from toy_envs import Bandit, Fork, Menu
 
 import dopamine_lm as dlm
 from dopamine_lm.errors import RunWarning, UserError
+from dopamine_lm.learning.losses import QLearningLoss
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.text.hashing import HashEncoder
 
@@ -248,6 +249,22 @@ def test_a_loss_prepares_before_its_first_call_and_may_copy_the_network(tmp_path
     assert dlm.load_policy(tmp_path / "cut", trust_code=True).q_values(Fork().view(1)) == pytest.approx(
         [0.3, 1], abs=0.2
     )
+
+
+def test_the_layers_of_a_subclass_of_our_loss_train():
+    class WithRewardModel(QLearningLoss):
+        def __init__(self):
+            super().__init__()
+            self.models = {"reward": keras.layers.Dense(1)}
+
+        def __call__(self, online, target, batch, seed):
+            loss, errors, metrics = super().__call__(online, target, batch, seed)
+            predicted = self.models["reward"](online(batch.observations).features)[:, 0]
+            return loss + tf.reduce_mean(tf.square(predicted - batch.rewards)), errors, metrics
+
+    agent = dlm.DQNAgent(Fork(), loss=WithRewardModel)
+    agent.start_online()
+    assert len(agent.learner.trainable) == len(agent.task.network.trainable_variables) + 2
 
 
 SHARED_MODEL = tf.Module()
