@@ -20,11 +20,15 @@ import matplotlib.pyplot as plt
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/against_grpo.json"
-TASKS, SEEDS, SEARCH_SEED, RATES = ("sums", "json"), (0, 1, 2), 10, (3e-4, 1e-3, 3e-3, 1e-2)
+TASKS = ("sums", "json")
+SEEDS = (0, 1, 2)
+SEARCH_SEED = 10
+RATES = (3e-4, 1e-3, 3e-3, 1e-2)
 TIE = 0.02  # in mean reward
 WORKERS = {"ours": "ours_lora.py", "grpo": "trl_grpo.py"}
 # The counts of reward calls at which a run evaluates. It ends at the last.
-SEARCH_CALLS, FINAL_CALLS = (384,), {"ours": (96, 192, 288, 384), "grpo": (192, 384, 768)}
+SEARCH_CALLS = (384,)
+FINAL_CALLS = {"ours": (96, 192, 288, 384), "grpo": (192, 384, 768)}
 
 
 def results() -> dict[str, list[dict]]:

@@ -15,7 +15,8 @@ EPISODE_STEPS = 50
 
 
 def write(path: Path, kind: str, transitions: int) -> None:
-    rng, is_array = np.random.default_rng(0), path.name.endswith(".json.gz")
+    rng = np.random.default_rng(0)
+    is_array = path.name.endswith(".json.gz")
     with gzip.open(path, "wt", compresslevel=1) as file:
         for number in range(transitions // EPISODE_STEPS):
             record = {"rewards": [1] * EPISODE_STEPS, "terminated": True}

@@ -88,7 +88,8 @@ def offline_maze(config: str, game: str, methods: dict[str, int], changes: dict[
 def by_writing(game: str, data: str, episodes: int, changes: dict[str, str], **methods: dict) -> dict[str, Experiment]:
     """Trains the small decoder on the file that the command `data` writes. Each method has its own further changes."""
     shared = {"Runner.dataset": json.dumps(data.split()[2]), "Runner.evaluation_episodes": "0", **changes}
-    configs, name = "dialogue/{}.gin dialogue/small_decoder.gin", f"dopamine_lm/{game}-v0"
+    configs = "dialogue/{}.gin dialogue/small_decoder.gin"
+    name = f"dopamine_lm/{game}-v0"
     return {
         method: Experiment(configs.format(method), name, 3, episodes, changes=shared | own, preparation=(data,))
         for method, own in methods.items()

@@ -12,7 +12,10 @@ import sys
 import tempfile
 import time
 
-MODEL, NEW_TOKENS, BATCHES, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, (1, 32), 3
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEW_TOKENS = 32
+BATCHES = (1, 32)
+ROUNDS = 3
 CHATS = [[{"role": "user", "content": f"Write a long story about {count} sailors."}] for count in range(10, 42)]
 
 
@@ -43,9 +46,11 @@ def pytorch(dtype: str):
 
 
 def measure(side: str, dtype: str) -> None:
-    generate, figures = {"ours": ours, "pytorch": pytorch}[side](dtype), []
+    generate = {"ours": ours, "pytorch": pytorch}[side](dtype)
+    figures = []
     for size in BATCHES:
-        texts, seconds = generate(CHATS[:size]), []  # the first call compiles
+        texts = generate(CHATS[:size])  # the first call compiles
+        seconds = []
         for _ in range(ROUNDS):
             began = time.perf_counter()
             generate(CHATS[:size])

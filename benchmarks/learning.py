@@ -49,7 +49,8 @@ def prepare(arguments: list[str], places: dict[str, Path]) -> dict | None:
 
 
 def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
-    experiment, (task, method) = EXPERIMENTS[name], name.split("/")
+    experiment = EXPERIMENTS[name]
+    (task, method) = name.split("/")
     folder = runs / task / f"{experiment.run_of or method}_{seed}"
     places = {"RUN": folder, "DATA": runs / "data", "WORDS": words}
     preparation = [shlex.split(command) for command in experiment.preparation]

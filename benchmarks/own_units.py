@@ -116,11 +116,13 @@ gymnasium.register("Bearing-v0", Bearing, max_episode_steps=120)
 
 
 def mean_return(name, rule, episodes=1000):
-    env, returns = gymnasium.make(name, disable_env_checker=True), []
+    env = gymnasium.make(name, disable_env_checker=True)
+    returns = []
     for seed in range(episodes):
         env.reset(seed=seed)
         env.action_space.seed(seed)
-        total, has_ended = 0.0, False
+        total = 0.0
+        has_ended = False
         while not has_ended:
             _, reward, terminated, truncated, _ = env.step(rule(env))
             total += reward

@@ -20,14 +20,17 @@ DISTINCT_FRAMES = 10_000  # of random play, fed in a cycle. Replay compresses an
 
 
 def measure(game: str, capacity: int, sampler: type) -> None:
-    env, rng, frames = dlm.create_environment(game), np.random.default_rng(0), []
+    env = dlm.create_environment(game)
+    rng = np.random.default_rng(0)
+    frames = []
     env.reset(seed=0)
     while len(frames) < DISTINCT_FRAMES:
         frame, _, ended, _, _ = env.step(int(rng.integers(env.action_space.n)))
         frames.append(frame)
         if ended:
             env.reset()
-    blank, before = np.zeros_like(frames[0]), psutil.Process().memory_info().rss
+    blank = np.zeros_like(frames[0])
+    before = psutil.Process().memory_info().rss
     shape = {"num_actions": int(env.action_space.n), "stack_size": 4, "window_length": 3}
     replay = Replay(array_store(blank), sampler(), capacity=capacity, **shape)
     replay.begin_episode(0, frames[0], None)

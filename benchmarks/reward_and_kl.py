@@ -18,7 +18,8 @@ from experiments import SENTIMENT
 from dopamine_lm import api
 
 BETAS = (0, 5, 15, 40)
-PROMPTS, MOST_DRAWS = 64, 8
+PROMPTS = 64
+MOST_DRAWS = 8
 FIGURES = ("mean_return", "kl", "perplexity", "distinct_1", "distinct_2", "distinct_3")
 
 

@@ -23,7 +23,9 @@ import psutil
 
 import dopamine_lm as dlm
 
-CLIENTS, SECONDS, ROUNDS = 32, 2, 5
+CLIENTS = 32
+SECONDS = 2
+ROUNDS = 5
 TRAINING = "--gin_files=classic/dqn.gin"
 
 
@@ -43,10 +45,16 @@ def serving(folder: str, *flags: str) -> Iterator[tuple[subprocess.Popen, str]]:
 
 def play(url: str, seeds: range) -> list[float]:
     """Plays until the seeds or the server come to an end."""
-    client, env, returns = dlm.PolicyClient(url, timeout=10), gymnasium.make("CartPole-v1"), []
+    client = dlm.PolicyClient(url, timeout=10)
+    env = gymnasium.make("CartPole-v1")
+    returns = []
     with contextlib.suppress(ConnectionError):
         for seed in seeds:
-            episode, observation, ended, cut, total = client.start_episode(), env.reset(seed=seed)[0], False, False, 0
+            episode = client.start_episode()
+            observation = env.reset(seed=seed)[0]
+            ended = False
+            cut = False
+            total = 0
             while not (ended or cut):
                 observation, reward, ended, cut, _ = env.step(client.get_action(episode, observation))
                 client.log_returns(episode, reward)
@@ -68,7 +76,8 @@ def learning() -> None:
 
 
 def count_requests(url: str, asks: bool, until: float) -> int:
-    client, count = dlm.PolicyClient(url), 0
+    client = dlm.PolicyClient(url)
+    count = 0
     episode = client.start_episode()
     while time.time() < until:
         if asks:

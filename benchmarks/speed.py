@@ -50,7 +50,8 @@ CPU_ONLY = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 def interpreter(worker: str, peers_dir: Path) -> str:
     if worker == "ours":
         return sys.executable
-    python, installed = peers_dir / worker / "bin/python", peers_dir / worker / "installed"
+    python = peers_dir / worker / "bin/python"
+    installed = peers_dir / worker / "installed"
     if not installed.exists():
         venv.create((peers_dir / worker).resolve(), symlinks=True, with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES[worker]], check=True)
@@ -88,9 +89,11 @@ def compare_speed(peers_dir: Path, work: str, rounds: int) -> None:
 
 def run_in_turns(sources: list[Path], *arguments: str) -> list[float]:
     """Returns our speed from each source. After their untimed warm-up, the processes take turns by iteration."""
-    command, pipe = [sys.executable, str(WORKERS / "ours.py"), *arguments], subprocess.PIPE
+    command = [sys.executable, str(WORKERS / "ours.py"), *arguments]
+    pipe = subprocess.PIPE
     with contextlib.ExitStack() as stack:
-        log, processes = stack.enter_context(tempfile.TemporaryFile("w+")), []
+        log = stack.enter_context(tempfile.TemporaryFile("w+"))
+        processes = []
         for source in sources:
             variables = CPU_ONLY | {"PYTHONPATH": str(source), "TAKE_TURNS": "1"}
             process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True, env=variables)

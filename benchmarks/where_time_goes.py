@@ -85,14 +85,17 @@ def measure(name: str) -> None:
     if not multiply_adds:
         return
 
-    matrix, square = tf.ones([SIDE, SIDE]), tf.function(lambda matrix: matrix @ matrix, jit_compile=True)
+    matrix = tf.ones([SIDE, SIDE])
+    square = tf.function(lambda matrix: matrix @ matrix, jit_compile=True)
     batches = agent.learner.read(agent.replay, *agent.replay.sample(1, 32, np.random.default_rng(0)))
     for _ in range(rounds):  # in turn, because a shared machine's speed drifts
         timed("update", lambda: agent.learner.start_updates(batches, 0, 1.0)())()
         timed("product", lambda: square(matrix).numpy())()
     # Online and target forward, the weights' gradients, and the inputs' for all but the first layer.
-    work, update = 2 * 32 * (4 * sum(multiply_adds) - multiply_adds[0]), statistics.median(seconds["update"])
-    rate, peak = work / update / 1e9, 2 * SIDE**3 / statistics.median(seconds["product"]) / 1e9
+    work = 2 * 32 * (4 * sum(multiply_adds) - multiply_adds[0])
+    update = statistics.median(seconds["update"])
+    rate = work / update / 1e9
+    peak = 2 * SIDE**3 / statistics.median(seconds["product"]) / 1e9
     print(f"  an update: {update * 1e3:.0f} ms, {rate:.0f} GFLOP/s, {rate / peak:.0%} of the product's {peak:.0f}")
 
 

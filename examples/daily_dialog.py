@@ -17,7 +17,9 @@ from nltk.translate.meteor_score import single_meteor_score
 
 import dopamine_lm as dlm
 
-CONTEXT_TURNS, INTENTS, END = 5, ("1", "2", "3", "4"), "<EOU>"
+CONTEXT_TURNS = 5
+INTENTS = ("1", "2", "3", "4")
+END = "<EOU>"
 NO_SYNONYMS = types.SimpleNamespace(synsets=lambda word: [])  # WordNet would need a download
 
 

@@ -9,7 +9,9 @@ from unittest import mock
 
 import numpy as np
 
-BATCH_SIZE, ACTIONS, UPDATES = 4, 3, 3
+BATCH_SIZE = 4
+ACTIONS = 3
+UPDATES = 3
 
 if __name__ == "__main__":
     # Its agents import these for logs, emulators, compression and continuous actions, none of which an update uses.
@@ -30,7 +32,8 @@ if __name__ == "__main__":
     gin.parse_config_file(gin_file, skip_unknown=["create_agent"])
     gin.parse_config(["ReplayBuffer.batch_size = 4", "ReplayBuffer.max_capacity = 8"])
     gin.parse_config("PrioritizedSamplingDistribution.max_capacity = 8")
-    agent, rng = {"dqn": JaxDQNAgent, "rainbow": JaxRainbowAgent}[kind](ACTIONS, seed=0), np.random.default_rng(0)
+    agent = {"dqn": JaxDQNAgent, "rainbow": JaxRainbowAgent}[kind](ACTIONS, seed=0)
+    rng = np.random.default_rng(0)
     if kind == "rainbow":  # in 4.1.2, the base class's constructor overwrites the bound scheme with "uniform"
         agent._replay_scheme = "prioritized"
     agent.target_network_params = jax.tree.map(

@@ -15,7 +15,8 @@ steps = 0  # of the process, on all its lanes
 class Trap(gymnasium.Wrapper):
     def __init__(self, env, action="none", at_step=200):
         super().__init__(env)
-        self.action, self.at_step = action, at_step
+        self.action = action
+        self.at_step = at_step
 
     def step(self, action):
         global steps

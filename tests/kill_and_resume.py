@@ -92,7 +92,8 @@ def check(scenario, kills, root, rng, changes=None):
         name: value for name, value in {**SHORT, **settings, **length, **(changes or {})}.items() if value is not None
     }
     arguments = [f"--gin_files={config}", *flags(bound)]
-    reference, killed = root / f"{scenario}_reference", root / f"{scenario}_killed"
+    reference = root / f"{scenario}_reference"
+    killed = root / f"{scenario}_killed"
     uninterrupted = start(reference, arguments, hash_seed=0)
     within_a_save = 0
     try:

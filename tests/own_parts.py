@@ -64,4 +64,5 @@ class ShortenHorizon:
 
     def after_updates(self, learner, previous_step, step):
         if self.calls.assign_add(1) % 30 == 0:
-            learner.horizon, learner.gamma = max(1, learner.horizon - 1), learner.gamma * 0.9
+            learner.horizon = max(1, learner.horizon - 1)
+            learner.gamma = learner.gamma * 0.9

@@ -15,7 +15,8 @@ from dopamine_lm.serving.protocol import parsed
 from dopamine_lm.serving.server import ClientSource
 from dopamine_lm.serving.settings import Server
 
-NUMBER, TEXT = spaces.Box(-np.inf, np.inf, (1,)), spaces.Text(20)
+NUMBER = spaces.Box(-np.inf, np.inf, (1,))
+TEXT = spaces.Text(20)
 
 
 class Served:
@@ -30,11 +31,9 @@ class Served:
         self.agent = dlm.DQNAgent(self.env, **self.arguments)
         self.agent.start_online()
         self.source = ClientSource(self.agent, self.limits, ["won"])
-        self.playing, self.learning, self.episodes = (
-            self.source.playing,
-            self.source.learning,
-            self.source.open_episodes,
-        )
+        self.playing = self.source.playing
+        self.learning = self.source.learning
+        self.episodes = self.source.open_episodes
 
     def restart(self):
         agent_state, source_state = copy.deepcopy([self.agent.state(), self.source.state()])

@@ -311,7 +311,8 @@ def behaviour(run):
     is_format_1 = json.loads(Path(run, "format.json").read_text())["format_version"] == 1
     reads_whole_screens = is_format_1 and "PongNoFrameskip-v4" in config
     env = gymnasium.make("PongNoFrameskip-v4") if reads_whole_screens else dlm.create_environment()
-    (observation, info), answers = env.reset(seed=0), []
+    (observation, info) = env.reset(seed=0)
+    answers = []
     writes = isinstance(env.action_space, gymnasium.spaces.Text) and "valid_actions" not in info
     for _ in range(3):  # the later ones see a stack of frames
         offered = info.get("valid_actions")
@@ -387,7 +388,8 @@ def make_sweep():
 
 
 if __name__ == "__main__":
-    root, models_folder = Path(sys.argv[1]).absolute(), sys.argv[2]
+    root = Path(sys.argv[1]).absolute()
+    models_folder = sys.argv[2]
     others = {"data_sets": make_data_sets, "served": make_served, "sweep": make_sweep}
     for kind in sys.argv[3:] or [*list(RUNS)[:-1], *others, "ilql"]:
         (root / kind).mkdir(parents=True)

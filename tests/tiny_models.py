@@ -32,7 +32,8 @@ def save_decoder(family, folder, **changes):
 
     entries = {"model_type": family.removesuffix("-classifier"), "vocab_size": len(WORDS), "eos_token_id": 2}
     entries |= DECODER_SIZES | ({} if family == "bloom" else GROUPED) | {"tie_word_embeddings": False} | changes
-    rng, weights = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    weights = {}
     for name, tensor in read_architecture(family, entries).tensors.items():
         is_gain = name.endswith("norm") and family != "gemma3_text"
         prefix = "" if name == "output" else "transformer." if family == "bloom" else "model."
@@ -52,8 +53,10 @@ def save(family, folder):
     import tf_keras
     import transformers
 
-    is_generator, is_classifier = family.endswith("t5-generator"), family.endswith("-classifier")
-    is_tied, family = not family.startswith("flan"), "t5" if is_generator else family.removesuffix("-classifier")
+    is_generator = family.endswith("t5-generator")
+    is_classifier = family.endswith("-classifier")
+    is_tied = not family.startswith("flan")
+    family = "t5" if is_generator else family.removesuffix("-classifier")
     bert = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
     sizes = {
         "bert": {**bert, "max_position_embeddings": POSITIONS},

@@ -37,10 +37,12 @@ class Scripted(Toy):
     """Pays `rewards` in turn and ends. The observation is 100 * episode + step."""
 
     def __init__(self, rewards=(1, 1)):
-        self.rewards, self.episode = rewards, -1
+        self.rewards = rewards
+        self.episode = -1
 
     def reset(self, *, seed=None, options=None):
-        self.episode, self.steps = self.episode + 1, 0
+        self.episode = self.episode + 1
+        self.steps = 0
         return [100 * self.episode], {}
 
     def step(self, action):
@@ -53,7 +55,8 @@ class Bandit(Toy):
     """Shows one of two observations, and pays 1 for the first action on the first, the last on the second."""
 
     def __init__(self, observations=([0.0], [1.0]), observation_space=None, action_space=None, mask=None):
-        self.observations, self.info = observations, {} if mask is None else {"action_mask": mask}
+        self.observations = observations
+        self.info = {} if mask is None else {"action_mask": mask}
         self.observation_space = spaces.Text(99) if isinstance(observations[0], str) else self.observation_space
         self.observation_space = self.observation_space if observation_space is None else observation_space
         self.action_space = action_space or self.action_space
@@ -163,7 +166,8 @@ class NovelText(Toy):
 class Alarm(gymnasium.Wrapper):
     """Sends this process a signal when `Alarm.countdown` steps have passed, in any lane."""
 
-    countdown, number = -1, signal.SIGINT
+    countdown = -1
+    number = signal.SIGINT
 
     def step(self, action):
         Alarm.countdown -= 1
@@ -181,10 +185,12 @@ class Menu(Toy):
     observation_space = action_space = spaces.Text(99)
 
     def __init__(self, cues=("red", "blue"), extras=0):
-        self.cues, self.extras = cues, [f"door {number}" for number in range(extras)]
+        self.cues = cues
+        self.extras = [f"door {number}" for number in range(extras)]
 
     def reset(self, *, seed=None, options=None):
-        self.cue, self.started = self.cues[seed % 2], None
+        self.cue = self.cues[seed % 2]
+        self.started = None
         return self.cue, self.info([f"go {cue}" for cue in self.cues])
 
     def step(self, action):
@@ -205,12 +211,15 @@ class Corridor(Toy):
     observation_space = spaces.Text(99)
 
     def __init__(self, length, cue_at=0, before="", after="", listed=True):
-        self.length, self.cue_at, self.around = length, cue_at, (before, after)
+        self.length = length
+        self.cue_at = cue_at
+        self.around = (before, after)
         self.action_space = spaces.Text(9) if listed else spaces.Discrete(2)
         self.listed = listed
 
     def reset(self, *, seed=None, options=None):
-        self.cue, self.steps = seed % 2, 0
+        self.cue = seed % 2
+        self.steps = 0
         return self.sight()
 
     def step(self, action):
@@ -233,7 +242,9 @@ class Offering(Toy):
     observation_space = action_space = spaces.Text(99)
 
     def __init__(self, offers=(("go", "north", "open", "south"),), reward=0.0):
-        self.offers, self.reward, self.history = offers, reward, []
+        self.offers = offers
+        self.reward = reward
+        self.history = []
 
     def reset(self, *, seed=None, options=None):
         self.taken = []
@@ -273,7 +284,8 @@ class Recall(Toy):
         self.delay = delay
 
     def reset(self, *, seed=None, options=None):
-        self.cue, self.steps = seed % 2, 0
+        self.cue = seed % 2
+        self.steps = 0
         return [2.0 * self.cue - 1], {}
 
     def step(self, action):

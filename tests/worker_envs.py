@@ -17,7 +17,9 @@ class Mishap(gymnasium.Wrapper):
 
     def __init__(self, env, folder=None, is_noisy=False):
         super().__init__(env)
-        self.folder, self.is_noisy, self.steps = Path(folder), is_noisy, 0
+        self.folder = Path(folder)
+        self.is_noisy = is_noisy
+        self.steps = 0
         (self.folder / f"{os.getpid()}.pid").write_text(str("tensorflow" in sys.modules))
 
     def step(self, action):

@@ -58,8 +58,11 @@ def make_agent(name: str, flavour: str, num_actions: int, job: work.Work) -> obj
 
 
 def speed(name: str, flavour: str) -> None:
-    job, env = work.WORK[name], atari_lib.create_atari_environment("Pong")
-    agent, stopwatch, steps = make_agent(name, flavour, env.action_space.n, job), work.Stopwatch(job), 0
+    job = work.WORK[name]
+    env = atari_lib.create_atari_environment("Pong")
+    agent = make_agent(name, flavour, env.action_space.n, job)
+    stopwatch = work.Stopwatch(job)
+    steps = 0
     action = agent.begin_episode(env.reset())
     while not stopwatch.finished(steps):
         observation, reward, done, _ = env.step(action)

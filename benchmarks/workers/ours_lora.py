@@ -20,7 +20,8 @@ from dopamine_lm.writing.generation import Generation
 
 
 def main(task: str, split: str, rate: str, seed: str, *calls: str) -> None:
-    clock_zero, evaluate = psutil.Process().create_time(), Experiment._evaluate
+    clock_zero = psutil.Process().create_time()
+    evaluate = Experiment._evaluate
 
     def evaluate_off_the_clock(experiment: Experiment, *arguments):
         nonlocal clock_zero

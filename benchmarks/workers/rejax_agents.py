@@ -31,7 +31,8 @@ def agent_for(name: str, steps: int) -> rejax.DQN | rejax.PQN:
 
 
 if __name__ == "__main__":
-    timed_steps, key = work.WORK[sys.argv[1]].timed_steps, jax.random.PRNGKey(0)
+    timed_steps = work.WORK[sys.argv[1]].timed_steps
+    key = jax.random.PRNGKey(0)
     agent = agent_for(sys.argv[1], timed_steps).replace(eval_callback=lambda *_: ())
     train = jax.jit(agent.train).lower(key).compile()
     began = time.perf_counter()

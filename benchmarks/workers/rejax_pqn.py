@@ -16,7 +16,10 @@ import rejax
 from flax import linen as nn
 from rejax.networks import DiscreteQNetwork, EpsilonGreedyPolicy
 
-LANES, ROLLOUT, MINIBATCHES, EPOCHS = 128, 32, 32, 2
+LANES = 128
+ROLLOUT = 32
+MINIBATCHES = 32
+EPOCHS = 2
 
 
 class Convolutional(DiscreteQNetwork):

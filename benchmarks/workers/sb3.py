@@ -72,7 +72,8 @@ class MinAtarCNN(BaseFeaturesExtractor):
 def make_envs(name: str, lanes: int) -> VecEnv:
     if name in ("maze", "novel_text"):
         sys.path.append(str(CHECKOUT))  # the maze needs nothing of ours installed
-        numbers, env_id = {}, "dopamine_lm:dopamine_lm/Maze-v0" if name == "maze" else "NovelText-v0"
+        numbers = {}
+        env_id = "dopamine_lm:dopamine_lm/Maze-v0" if name == "maze" else "NovelText-v0"
         envs = make_vec_env(lambda: NumberedTexts(gymnasium.make(env_id), numbers), lanes)
         return EncodedTexts(envs, numbers)
     if name == "pong_valid":

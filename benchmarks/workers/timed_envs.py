@@ -12,7 +12,8 @@ _PLACES = ("kitchen", "garden", "cellar", "hall", "attic", "shed", "study", "pan
 class NovelText(gymnasium.Env):
     """Describes a room in about 25 tokens, in one of a million ways."""
 
-    observation_space, action_space = gymnasium.spaces.Text(200), gymnasium.spaces.Discrete(4)
+    observation_space = gymnasium.spaces.Text(200)
+    action_space = gymnasium.spaces.Discrete(4)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         super().reset(seed=seed)
@@ -22,7 +23,8 @@ class NovelText(gymnasium.Env):
         return self._text(), float(action == 0), self.np_random.random() < 0.02, False, {}
 
     def _text(self) -> str:
-        things, places = self.np_random.choice(_THINGS, 4), self.np_random.choice(_PLACES, 2)
+        things = self.np_random.choice(_THINGS, 4)
+        places = self.np_random.choice(_PLACES, 2)
         return "You are in the {}. You see a {}, a {} and a {}. You carry a {} to the {}.".format(
             places[0], *things, places[1]
         )

@@ -19,7 +19,9 @@ from tuning_tasks import BATCH, BLOCKS, EVALUATED, MODEL, NEW_TOKENS, RANK, TASK
 
 class Evaluate(transformers.TrainerCallback):
     def __init__(self, rows: list[dict], reward, at_calls: list[int]) -> None:
-        self.rows, self.reward, self.at_calls = rows, reward, at_calls
+        self.rows = rows
+        self.reward = reward
+        self.at_calls = at_calls
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
         self.clock_zero = psutil.Process().create_time()
 
@@ -57,7 +59,8 @@ class Evaluate(transformers.TrainerCallback):
 def main(task: str, split: str, rate: str, seed: str, *calls: str) -> None:
     at_calls = list(map(int, calls))
     transformers.set_seed(int(seed))
-    (train, held_out), reward = prompts(task, split), TASKS[task][1]
+    (train, held_out) = prompts(task, split)
+    reward = TASKS[task][1]
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     top_blocks = list(range(model.config.num_hidden_layers))[-BLOCKS:]
     layers = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
@@ -77,7 +80,8 @@ def main(task: str, split: str, rate: str, seed: str, *calls: str) -> None:
             save_strategy="no",
             report_to="none",
         )
-        data, callbacks = datasets.Dataset.from_list(train), [Evaluate(held_out, reward, at_calls)]
+        data = datasets.Dataset.from_list(train)
+        callbacks = [Evaluate(held_out, reward, at_calls)]
         trl.GRPOTrainer(model, reward, settings, data, callbacks=callbacks, peft_config=adapters).train()
 
 

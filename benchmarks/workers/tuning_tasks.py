@@ -6,7 +6,11 @@ import re
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RANK, BLOCKS, NEW_TOKENS, BATCH, EVALUATED = 8, 4, 16, 32, 128
+RANK = 8
+BLOCKS = 4
+NEW_TOKENS = 16
+BATCH = 32
+EVALUATED = 128
 
 
 def chat(question: str) -> list[dict]:

@@ -14,7 +14,9 @@ EPSILON = 0.01  # from the end of the random steps on, so that the network acts
 
 LANGUAGE_MODEL = "distilbert/distilgpt2"
 PROMPTS = ["The film was", "I thought the book was", "In the end, the trip", "This phone is"] * 8
-NEW_TOKENS, TOP_K, TIMED_BATCHES = 20, 40, 4
+NEW_TOKENS = 20
+TOP_K = 40
+TIMED_BATCHES = 4
 
 SOLVED_RETURN = 475
 SOLVE_EVALUATION_PERIOD = 2_500
@@ -54,7 +56,8 @@ def take_turn() -> None:
 def time_generation(generate: Callable[[], int]) -> None:
     """Prints the tokens a second of a function that samples a batch and counts its tokens."""
     generate()
-    tokens, seconds = 0, 0.0
+    tokens = 0
+    seconds = 0.0
     for _ in range(TIMED_BATCHES):
         take_turn()
         start = time.perf_counter()

@@ -63,7 +63,8 @@ def bound(name):
 
 @pytest.mark.full
 def test_a_classic_file_trains_continues_and_evaluates(tmp_path):
-    file, run = saved(tmp_path, IMPORTS + CARTPOLE), tmp_path / "run"
+    file = saved(tmp_path, IMPORTS + CARTPOLE)
+    run = tmp_path / "run"
     result = cli(
         "train", f"--base_dir={run}", f"--gin_files={file}", "--gin_bindings=run_experiment.Runner.num_iterations=1"
     )

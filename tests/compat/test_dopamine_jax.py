@@ -62,7 +62,8 @@ def test_updates_are_dopamines_on_the_same_weights_and_batch(tmp_path, kind, lin
     for update in range(UPDATES):
         errors, _ = learner.start_updates(Sample(dlm.Batch(*(each[None] for each in fields))), 0, 1.0)()
         for index, ours in enumerate(learner.online.weights().values()):
-            before, after = theirs[f"before_{index}"], theirs[f"after_{update}_{index}"]
+            before = theirs[f"before_{index}"]
+            after = theirs[f"after_{update}_{index}"]
             assert np.linalg.norm(ours - after) < 0.01 * np.linalg.norm(after - before)
         if kind == "rainbow":
             assert np.sqrt(errors[0]) == pytest.approx(theirs["priorities"][update], rel=1e-4)

@@ -11,7 +11,8 @@ from dopamine_lm.errors import UserError
 
 
 def test_a_key_is_not_stored_and_may_change(tmp_path):
-    received, configs = [], []
+    received = []
+    configs = []
 
     def remote(api_key, answer_key):
         received.append(api_key)

@@ -125,7 +125,8 @@ def test_target_sync_copies_every_weight_and_shares_none():
         return keras.Sequential([keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)])
 
     agent, source = learner_of(Bandit, encoder=encoder, target_update_period=40)
-    online, target = agent.learner.online, agent.learner.target
+    online = agent.learner.online
+    target = agent.learner.target
 
     def differing():
         return [name for name, array in online.weights().items() if (array != target.weights()[name]).any()]
@@ -229,7 +230,8 @@ def test_an_op_that_xla_lacks_is_met_with_the_remedy():
 
 
 def test_a_failure_in_the_background_is_raised_once(monkeypatch):
-    unraised, weight = [], tf.Variable(np.nan)
+    unraised = []
+    weight = tf.Variable(np.nan)
     monkeypatch.setattr("sys.unraisablehook", unraised.append)
     with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
         Compiled(lambda x: [tf.debugging.check_numerics(weight * x, "bad")], jit_compile=False).start(np.float32([1]))()
@@ -238,7 +240,8 @@ def test_a_failure_in_the_background_is_raised_once(monkeypatch):
 
 
 def test_a_random_action_is_repeated_for_one_to_so_many_steps_but_not_when_it_is_masked():
-    rng, allowed = np.random.default_rng(0), np.ones((4000, 2), bool)
+    rng = np.random.default_rng(0)
+    allowed = np.ones((4000, 2), bool)
     exploration = EpsilonGreedy(lambda step: step == 0, longest_repeat=4)
     exploration.choose(Options(allowed & [False, True], 0, None), rng)
     allowed[:100, 1] = False

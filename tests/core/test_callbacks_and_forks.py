@@ -24,7 +24,8 @@ from dopamine_lm.text.hashing import HashEncoder
 
 class Tracker:
     def __init__(self, stop_at=None):
-        self.heard, self.stop_at = [], stop_at
+        self.heard = []
+        self.stop_at = stop_at
 
     def start(self, run):
         self.heard.append((run.base_dir.name, run.seed, run.config["DQNAgent.batch_size"]))
@@ -50,7 +51,9 @@ def whole(tmp_path_factory):
 
 
 def test_a_callback_hears_of_the_run_adds_a_scalar_and_stops_it(whole, tmp_path):
-    tracker, folder, longer = Tracker(stop_at=0), tmp_path / "mine", CARTPOLE | {"Runner.num_iterations": 9}
+    tracker = Tracker(stop_at=0)
+    folder = tmp_path / "mine"
+    longer = CARTPOLE | {"Runner.num_iterations": 9}
     for _ in range(2):  # the second time, it counts as finished
         assert dlm.train(folder, (), longer, 3, callbacks=[doubling, tracker]).twice.tolist() == [200]
     assert tracker.heard == [("mine", 3, "16"), 200, "stopped"]
@@ -122,7 +125,9 @@ def test_a_replay_that_is_taken_over_is_as_if_it_had_got_the_steps_itself():
         columns = (batch.observations[..., 0], batch.rewards, batch.discounts, batch.next_observations[..., 0])
         return set(map(tuple, np.column_stack(columns).tolist()))
 
-    old, new, direct = filled(70, replay_capacity=41), filled(0, update_horizon=3), filled(70, update_horizon=3)
+    old = filled(70, replay_capacity=41)
+    new = filled(0, update_horizon=3)
+    direct = filled(70, update_horizon=3)
     new.replay.take_over(old.replay)
     assert len(old.replay) - 2 <= len(new.replay) <= len(old.replay) and transitions(new) < transitions(direct)
 
@@ -132,8 +137,11 @@ def test_a_replay_that_is_taken_over_is_as_if_it_had_got_the_steps_itself():
     [(Recall, {"stack_size": 2}), (Recall, {"memory": RecurrentMemory}), (Menu, {"encoder": HashEncoder})],
 )
 def test_inspect_gives_the_values_that_acting_sees(env, arguments):
-    policy, played = SavedPolicy(dlm.DQNAgent(env(), **arguments).task), env()
-    (observation, info), ended, seen = played.reset(seed=1), False, []
+    policy = SavedPolicy(dlm.DQNAgent(env(), **arguments).task)
+    played = env()
+    (observation, info) = played.reset(seed=1)
+    ended = False
+    seen = []
     while not ended:
         offer = info.get("valid_actions")
         seen.append((observation, offer, policy.q_values(observation, offer), policy.act(observation, offer)))

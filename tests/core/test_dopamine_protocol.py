@@ -21,7 +21,8 @@ class Recorder:
     """Notes every call, and plays one action."""
 
     def __init__(self, action=0):
-        self.action, self.calls = action, []
+        self.action = action
+        self.calls = []
 
     def begin_episode(self, observation):
         self.calls.append(("begin", self.eval_mode, observation))
@@ -37,7 +38,8 @@ class Recorder:
 
 class Tabular:
     def __init__(self, sess, environment, summary_writer=None):
-        self.values, self.rng = {}, np.random.default_rng(0)
+        self.values = {}
+        self.rng = np.random.default_rng(0)
 
     def begin_episode(self, observation):
         greedy = max((0, 1), key=lambda action: self.values.get((observation, action), 0))
@@ -55,7 +57,8 @@ class Tabular:
         return {"values": self.values, "rng": self.rng.bit_generator.state, "where": (directory, iteration)}
 
     def unbundle(self, directory, iteration, bundle):
-        self.values, self.rng.bit_generator.state = bundle["values"], bundle["rng"]
+        self.values = bundle["values"]
+        self.rng.bit_generator.state = bundle["rng"]
         return bundle["where"] == (directory, iteration) and os.path.isdir(directory)
 
 

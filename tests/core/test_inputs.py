@@ -44,7 +44,8 @@ from dopamine_lm.networks.small_cnn import SmallCNN
 from dopamine_lm.text.hashing import HashEncoder
 
 QUICK = {"min_replay_history": 16, "update_period": 2, "epsilon_decay_period": 100, "epsilon_train": 0.5}
-PIXELS, SPEED = spaces.Box(0, 255, (40, 40, 3), np.uint8), spaces.Box(-1, 1, (2,))
+PIXELS = spaces.Box(0, 255, (40, 40, 3), np.uint8)
+SPEED = spaces.Box(-1, 1, (2,))
 MINIGRID = {
     **SHORT,
     "create_environment.name": "BabyAI-GoToLocalS6N2-v0",
@@ -75,7 +76,8 @@ class Own(keras.layers.Layer):
 
 
 def test_a_board_is_scaled_by_its_bounds_and_a_users_encoder_gets_it_as_it_is():
-    space, board = spaces.Box(0, 2, (3, 3), np.uint8), np.arange(9, dtype=np.uint8).reshape(3, 3) % 3
+    space = spaces.Box(0, 2, (3, 3), np.uint8)
+    board = np.arange(9, dtype=np.uint8).reshape(3, 3) % 3
     assert encoder_input(agent_for(space), board).tolist() == (board / 2).tolist()
     given = encoder_input(agent_for(space, encoder=Own), board)
     assert given.dtype == np.uint8 and (given == board).all()
@@ -97,7 +99,8 @@ def test_a_board_is_scaled_by_its_bounds_and_a_users_encoder_gets_it_as_it_is():
 )
 def test_an_images_shape_decides_its_channels_and_its_encoder(shape, dtype, encoder, read_as):
     space = spaces.Box(0, 255 if dtype is np.uint8 else 1, shape, dtype, seed=0)
-    agent, image = agent_for(space), space.sample()
+    agent = agent_for(space)
+    image = space.sample()
     given = encoder_input(agent, image)
     assert type(agent.task.network.encoder) is encoder and given.shape == read_as
     assert (given[2, 1] == (image[2, 1] if shape == read_as else image[:, 2, 1].T.ravel())).all()
@@ -116,14 +119,16 @@ def test_an_ambiguous_shape_names_the_setting_which_settles_it():
 @pytest.mark.parametrize("value", [0.78, 256, -1])
 @pytest.mark.parametrize("nest", [False, True])
 def test_a_value_that_uint8_cannot_hold_is_an_error(value, nest):
-    space, board = spaces.Box(0, 255, (2, 2), np.uint8), [[1, 2], [value, 3]]
+    space = spaces.Box(0, 255, (2, 2), np.uint8)
+    board = [[1, 2], [value, 3]]
     env = Bandit([{"board": board}] * 2, spaces.Dict(board=space)) if nest else Bandit([board] * 2, space)
     with pytest.raises(UserError, match=rf"holds {value}, which its space, Box\(0, 255, \(2, 2\), uint8\)"):
         Lanes(lambda: env, 1, 9).reset(0, 0)
 
 
 def masked_bandit(convention):
-    mask, cues = np.array([0, 1, 1], np.int8), ([0.0], [1.0])
+    mask = np.array([0, 1, 1], np.int8)
+    cues = ([0.0], [1.0])
     if convention in ("info", "sb3-contrib"):
         env = Bandit(action_space=spaces.Discrete(3), mask=mask if convention == "info" else None)
         if convention == "sb3-contrib":
@@ -194,7 +199,8 @@ def test_each_entry_gets_its_own_store_and_encoder():
 
 
 def test_a_named_encoder_reads_the_entries_of_its_kind_and_a_users_reads_one_vector():
-    space, observation = spaces.Dict(image=PIXELS, speed=SPEED), {"image": PIXELS.high, "speed": [0.5, 0]}
+    space = spaces.Dict(image=PIXELS, speed=SPEED)
+    observation = {"image": PIXELS.high, "speed": [0.5, 0]}
     small = functools.partial(NatureCNN, convolutions=[(2, 8, 8)])
     assert len(agent_for(space, encoder=small).task.network.encoder.entries["image"].convolutions) == 1
     assert encoder_input(agent_for(space, encoder=Own), observation).tolist() == [255] * 4800 + [0.5, 0]
@@ -226,7 +232,8 @@ def test_a_symbol_beyond_the_categories_is_an_error():
 
 
 def test_small_cnn_computes_a_convolution():
-    encoder, images = SmallCNN([(4, 3)], ()), np.random.default_rng(0).random((2, 6, 5, 3), np.float32)
+    encoder = SmallCNN([(4, 3)], ())
+    images = np.random.default_rng(0).random((2, 6, 5, 3), np.float32)
     features = encoder(images)
     kernel = tf.reshape(encoder.convolutions[0].kernel, [3, 3, 3, 4])
     assert features.numpy() == pytest.approx(
@@ -241,7 +248,8 @@ class Mission(Bandit):
         super().__init__(observation_space=spaces.Dict(board=spaces.Box(0, 1, (5, 5, 1), bool), say=spaces.Text(9)))
 
     def reset(self, *, seed=None, options=None):
-        self.colour, self.named = seed % 2, seed // 2 % 2
+        self.colour = seed % 2
+        self.named = seed // 2 % 2
         self.view = {"board": np.full((5, 5, 1), self.colour, bool), "say": ("black", "white")[self.named]}
         return self.view, {}
 
@@ -278,9 +286,11 @@ def test_minaris_minigrid_data_trains_without_its_environment(tmp_path, monkeypa
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     env = dlm.create_environment("MiniGrid-Empty-5x5-v0")
-    actions, buffers = [2, 2, 1, 2, 2], []
+    actions = [2, 2, 1, 2, 2]
+    buffers = []
     for seed in range(10):
-        first, steps = env.reset(seed=seed)[0], [env.step(action) for action in actions]
+        first = env.reset(seed=seed)[0]
+        steps = [env.step(action) for action in actions]
         observations, rewards, terminations, truncations, _ = map(list, zip(*steps, strict=True))
         columns = {name: [each[name] for each in (first, *observations)] for name in first}
         buffers.append(EpisodeBuffer(seed, seed, None, columns, actions, rewards, terminations, truncations))
@@ -327,7 +337,8 @@ def test_a_run_with_such_a_wrapper_opens_in_another_process_once_it_is_trusted(t
 class OwnNormalizer(gymnasium.ObservationWrapper):
     def __init__(self, env):
         super().__init__(env)
-        self.obs_mean, self.count = 0.0, 0
+        self.obs_mean = 0.0
+        self.count = 0
 
 
 @pytest.mark.parametrize(

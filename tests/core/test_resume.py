@@ -53,7 +53,8 @@ def test_stopping_anywhere_changes_nothing(tmp_path, reference, capsys):
     """Five rounds: in the warm-up, twice in training, in an evaluation, and after it."""
     dlm.load_gin_configs("agents/dqn.gin", bindings(CARTPOLE))
     runner = dlm.Runner(tmp_path, None, lambda: Alarm(dlm.create_environment()))
-    resumed_steps, handler = [], signal.getsignal(signal.SIGINT)
+    resumed_steps = []
+    handler = signal.getsignal(signal.SIGINT)
     restore = experiment.Experiment.restore
     alarms = iter([30, 20, 43, 60, -1])  # steps after each restore
 

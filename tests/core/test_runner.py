@@ -51,7 +51,8 @@ def test_every_shipped_config_makes_real_updates(tmp_path, config):
     values = dlm.load_policy(tmp_path).q_values(observation, offered)
     assert values.shape == (len(offered) if offered else env.action_space.n,) and values.dtype == np.float32
     checkpoint = RunFolder(tmp_path).resume()
-    online, untrained = checkpoint.policy(), checkpoint.training()["agent"]["learner"]["target"]
+    online = checkpoint.policy()
+    untrained = checkpoint.training()["agent"]["learner"]["target"]
     if not config.endswith("pqn.gin"):  # it has no target network to compare with
         assert (online["head/action_0/kernel"] != untrained["head/action_0/kernel"]).any()
 

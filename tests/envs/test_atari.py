@@ -85,7 +85,8 @@ def test_atari_100k_episodes_start_after_no_ops_that_their_seed_draws(config):
 
 @pytest.mark.parametrize(("name", "sticky"), [("BreakoutNoFrameskip-v4", False), ("Breakout-v0", True)])
 def test_a_gym_era_id_is_the_game_with_that_ids_sticky_actions(name, sticky):
-    moves, same = [1, 2, 3] * 30, dlm.create_environment("Breakout", {"sticky_actions": sticky})
+    moves = [1, 2, 3] * 30
+    same = dlm.create_environment("Breakout", {"sticky_actions": sticky})
     assert (frames(dlm.create_environment(name), 5, moves) == frames(same, 5, moves)).all()
 
 
@@ -102,7 +103,8 @@ def test_modes_difficulties_and_the_full_action_set():
     def play(**kwargs):
         return frames(dlm.create_environment("ALE/Freeway-v5", {"sticky_actions": False, **kwargs}), 0, [1] * 60)
 
-    default, first_mode = play(), play(mode=0)
+    default = play()
+    first_mode = play(mode=0)
     assert np.abs(default - first_mode).max() <= 1  # our own emulator loop and ale-py's, but for rounding
     assert np.abs(play(mode=3) - first_mode).max() > 20 < np.abs(play(difficulty=1) - first_mode).max()
     for kwargs in ({}, {"mode": 1}):
@@ -115,7 +117,8 @@ def test_modes_difficulties_and_the_full_action_set():
 
 @pytest.mark.full
 def test_a_lane_in_another_mode_depends_on_its_seed_alone():
-    kwargs, moves = {"mode": 4, "noop_max": 30}, [1, 2, 3] * 20
+    kwargs = {"mode": 4, "noop_max": 30}
+    moves = [1, 2, 3] * 20
     lanes = Lanes(lambda: dlm.create_environment("Breakout", kwargs), 2, 999)
     lanes.reset(0, 1)
     beside = [lanes.reset(1, 7).observation, *(lanes.step([1, move])[1].observation for move in moves)]

@@ -158,7 +158,8 @@ def test_the_mazes_optimum_is_the_published_one():
     env = gymnasium.make("dopamine_lm/Maze-v0")
 
     def best_return(seed):
-        paths, seen = collections.deque([[]]), set()
+        paths = collections.deque([[]])
+        seen = set()
         while True:
             path = paths.popleft()
             for action in range(4):

@@ -24,8 +24,10 @@ def play(env, seed, actions):
 
 
 def random_episode(env, seed):
-    rng, (observation, info) = np.random.default_rng(seed), env.reset(seed=seed)
-    steps, over = [(observation, 0.0, info)], False
+    rng = np.random.default_rng(seed)
+    (observation, info) = env.reset(seed=seed)
+    steps = [(observation, 0.0, info)]
+    over = False
     while not over:
         observation, reward, terminated, truncated, info = env.step(str(rng.choice(sorted(info["valid_actions"]))))
         steps.append((observation, reward, info))
@@ -123,7 +125,8 @@ def test_a_bad_file_is_named(tmp_path, name, argument, content, message):
 def test_twenty_questions(tmp_path, delimiter):
     content = '\ufeffThing|"Is it big, or not?"|\r\n\r\ncat| NO|\r\noak|True\r\n|\r\n'
     (tmp_path / "table").write_bytes(content.replace("|", delimiter).encode())
-    env, question = make("TwentyQuestions", table=tmp_path / "table"), "Is it big, or not?"
+    env = make("TwentyQuestions", table=tmp_path / "table")
+    question = "Is it big, or not?"
     assert [step[:3] for step in play(env, 1, [question, "Is it the cat?", "Is it the oak?"])] == [
         (f"{question} Yes.", -1, False),
         ("Is it the cat? No.", -1, False),

@@ -187,7 +187,8 @@ def test_textarenas_lanes_share_no_randomness_and_survive_any_text(game):
     moves = ["[7]", "[red]", "[down]", "[A C]", "[1 2 3 4]"]
     move = moves[["GuessTheNumber", "Bandit", "FrozenLake", "TowerOfHanoi", "Mastermind"].index(game)]
     env, neighbour = (make("TextArena", game=f"{game}-v0") for _ in range(2))
-    alone, outer_state = play(env, 3, lambda _: move), random.getstate()
+    alone = play(env, 3, lambda _: move)
+    outer_state = random.getstate()
     assert "invalid" not in alone[1][0] and alone[0][0] not in alone[1][0]
     assert play(env, 3, lambda _: (play(neighbour, 4, lambda _: move), move)[1]) == alone
     assert random.getstate() == outer_state
@@ -197,7 +198,11 @@ def test_textarenas_lanes_share_no_randomness_and_survive_any_text(game):
 
 @pytest.mark.full
 def test_textarenas_reward_comes_at_the_end_and_its_crash_is_an_invalid_move():
-    env, low, high, reward, ended = make("TextArena"), 1, 20, 0, False
+    env = make("TextArena")
+    low = 1
+    high = 20
+    reward = 0
+    ended = False
     env.reset(seed=5)
     while not ended:
         assert reward == 0

@@ -37,13 +37,15 @@ def test_dqn_loss_is_weighted_and_its_priority_is_not():
 
 
 def test_double_dqn_values_the_online_choice_with_the_target():
-    online, target = network(q(0, 0, 0), q(0, 7, 1)), network(None, q(9, 1, 2))
+    online = network(q(0, 0, 0), q(0, 7, 1))
+    target = network(None, q(9, 1, 2))
     assert loss_of(losses.QLearningLoss(double=True), online, target)[0] == 0.5 * 0.5**2
 
 
 def test_the_soft_target_is_the_log_of_the_priors_mean_of_exp_q():
     # With beta 2, exp(beta * Q) is 1, 5 and 9.
-    after, loss = q(0, math.log(5) / 2, math.log(9) / 2), losses.SoftQLoss(beta=2)
+    after = q(0, math.log(5) / 2, math.log(9) / 2)
+    loss = losses.SoftQLoss(beta=2)
     with_prior = after._replace(log_prior=tf.math.log([[0.5, 0.25, 0.25]]))
     for values, mask, mean in ((with_prior, (1, 1, 1), 4), (after, (1, 1, 0), 3), (after, (0, 0, 0), 1)):
         total = loss_of(loss, network(q(0, 0, 0)), network(None, values), reward=1, next_mask=mask)[0]
@@ -51,7 +53,8 @@ def test_the_soft_target_is_the_log_of_the_priors_mean_of_exp_q():
 
 
 def test_the_target_ignores_masked_actions():
-    online, target = network(q(0, 0, 0)), network(None, q(9, 1, 2))
+    online = network(q(0, 0, 0))
+    target = network(None, q(9, 1, 2))
     assert loss_of(losses.QLearningLoss(), online, target, next_mask=(0, 1, 1))[0] == 0.5 * 1.0**2
 
 
@@ -89,7 +92,8 @@ def quantiles(*rows):
 def test_quantile_loss():
     # The greedy next action's quantiles (2, 6) become the targets (1, 3). Ours are 0 at 1/4 and 2 at 3/4.
     # At 1/4 the errors 1 and 3 cost 1/4 of 0.5 and 2.5. At 3/4, -1 costs 1/4 of 0.5, and 1 costs 3/4 of it.
-    online, target = network(quantiles([0, 2], [9, 9])), network(None, quantiles([2, 6], [-9, 9]))
+    online = network(quantiles([0, 2], [9, 9]))
+    target = network(None, quantiles([2, 6], [-9, 9]))
     assert loss_of(losses.QLearningLoss(), online, target, next_mask=(1, 1)) == (0.375 + 0.25, 0.625, 1.0)
 
 
@@ -101,7 +105,8 @@ def test_implicit_quantile_loss_weighs_by_the_drawn_fractions_and_chooses_by_the
     assert total == pytest.approx((0.05 + 5.4) / 2 / 2)
 
 
-LOG_2, LOG_3 = math.log(2), math.log(3)
+LOG_2 = math.log(2)
+LOG_3 = math.log(3)
 
 
 @pytest.mark.parametrize(
@@ -123,12 +128,14 @@ def test_munchausen_loss(before, next_mask, discount, expected_target):
 def test_munchausen_quantile_loss():
     # Both policies are even. The bonus, -log 2, cancels the entropy, and the next quantiles average to (1, 3).
     loss = losses.MunchausenLoss(temperature=1, bonus_scale=1)
-    online, target = network(quantiles([0, 2], [9, 9])), network(quantiles([0, 2], [1, 1]), quantiles([0, 4], [2, 2]))
+    online = network(quantiles([0, 2], [9, 9]))
+    target = network(quantiles([0, 2], [1, 1]), quantiles([0, 4], [2, 2]))
     assert loss_of(loss, online, target, discount=1, next_mask=(1, 1))[0] == pytest.approx(0.625)
 
 
 def test_an_implicit_head_draws_its_fractions_from_the_seed_and_spaces_them_evenly_without_one():
-    head, seed = QHead(3, distribution=ImplicitQuantiles(5, 2, 2)), tf.constant([0, 1], tf.int64)
+    head = QHead(3, distribution=ImplicitQuantiles(5, 2, 2))
+    seed = tf.constant([0, 1], tf.int64)
     plain, drawn, again = (head(tf.ones([4, 6]), each) for each in (None, seed, seed))
     assert plain.fractions.numpy().tolist() == [[0.25, 0.75]] * 4
     assert plain.q_values.numpy() == pytest.approx(plain.quantiles.numpy().mean(axis=-1))

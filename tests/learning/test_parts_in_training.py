@@ -84,12 +84,14 @@ def trained(folder, settings, files=()):
     ],
 )
 def test_a_part_learns_and_continues_exactly(tmp_path, part):
-    settings, files = globals()[part], ["atari100k/bbf.gin"] * (part == "SMALL_BBF")
+    settings = globals()[part]
+    files = ["atari100k/bbf.gin"] * (part == "SMALL_BBF")
     trained(tmp_path / "whole", settings, files)
     trained(tmp_path / "cut", settings | {"Runner.num_iterations": 1}, files)
     trained(tmp_path / "cut", settings, files)
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
-    policy, env = dlm.load_policy(tmp_path / "cut"), Fork(12 if files else None)
+    policy = dlm.load_policy(tmp_path / "cut")
+    env = Fork(12 if files else None)
     q_values = np.array([policy.q_values(env.view(cue)) for cue in (0, 1)])
     assert q_values.diagonal() == pytest.approx([0.9, 0.9], abs=0.15)
     assert all(0 < value < 0.7 for value in q_values[[0, 1], [1, 0]])  # 0.27, from rewards that are noisy

@@ -35,9 +35,12 @@ NEVER = {**SMALL, "min_replay_history": 10**6}
 
 def test_lambda_returns():
     # Two lanes in turn, with gamma 0.5 and λ 0.25. The first lane's episode ends, and the second's rollout does.
-    rewards, next_values = np.array([1.0, 0, 2, 4, 8]), np.array([10.0, 20, 30, 40, 99])
-    discounts, following = np.array([0.5, 0.5, 0.5, 0.5, 0]), np.array([2, 3, 4, -1, -1])
-    third, fourth = 2 + 0.5 * (0.75 * 30 + 0.25 * 8), 4 + 0.5 * 40
+    rewards = np.array([1.0, 0, 2, 4, 8])
+    next_values = np.array([10.0, 20, 30, 40, 99])
+    discounts = np.array([0.5, 0.5, 0.5, 0.5, 0])
+    following = np.array([2, 3, 4, -1, -1])
+    third = 2 + 0.5 * (0.75 * 30 + 0.25 * 8)
+    fourth = 4 + 0.5 * 40
     expected = [1 + 0.5 * (0.75 * 10 + 0.25 * third), 0.5 * (0.75 * 20 + 0.25 * fourth), third, fourth, 8]
     assert lambda_returns(rewards, discounts, next_values, following, 0.25) == pytest.approx(expected)
 
@@ -62,7 +65,8 @@ def test_a_rollouts_returns_stop_at_an_ending_and_bootstrap_at_a_cut(max_steps, 
 
 
 def test_a_rollout_is_dealt_in_whole_epochs_and_never_again():
-    sampler, rng = RolloutSampler(), np.random.default_rng(0)
+    sampler = RolloutSampler()
+    rng = np.random.default_rng(0)
     sampler.allocate(10)
     assert sorted(sampler.sample(range(6), (2, 3), rng)[0].ravel()) == [0, 1, 2, 3, 4, 5]
     epochs = np.concatenate([sampler.sample(range(2, 12), (1, 4), rng)[0] for _ in range(3)]).reshape(2, 6)
@@ -72,7 +76,8 @@ def test_a_rollout_is_dealt_in_whole_epochs_and_never_again():
 
 
 def test_hl_gauss_spreads_a_target_as_a_gaussian():
-    one, two = 0.8413447 - 0.5, 0.9772499 - 0.8413447  # the normal distribution's mass within 1, and from 1 to 2
+    one = 0.8413447 - 0.5  # the normal distribution's mass from 0 to 1,
+    two = 0.9772499 - 0.8413447  # and from 1 to 2
     centres = tf.constant([-1.5, -0.5, 0.5, 1.5])
     centred, beyond = gaussian_histogram(tf.constant([0.0, 1e6]), centres, tf.constant(1.0)).numpy()
     assert centred == pytest.approx(np.array([two, one, one, two]) / (2 * (one + two)), abs=1e-6)
@@ -81,7 +86,8 @@ def test_hl_gauss_spreads_a_target_as_a_gaussian():
     logits = tf.math.log([[[0.1, 0.2, 0.3, 0.4]]])
     now = HLGauss(num_bins=4, vmax=2, smoothing=1).values(logits)
     assert float(now.q_values[0, 0]) == pytest.approx(-0.15 - 0.1 + 0.15 + 0.6)
-    allowed, ones = tf.constant([[True]]), tf.ones(1)
+    allowed = tf.constant([[True]])
+    ones = tf.ones(1)
     batch = Batch(None, allowed, tf.constant([0]), -ones, ones / 2, None, allowed, ones)
     loss = QLearningLoss()(lambda *_, **__: now, lambda *_: Values(tf.constant([[2.0]])), batch, tf.zeros(2, tf.int64))
     assert float(loss[0]) == pytest.approx(-centred @ np.log([0.1, 0.2, 0.3, 0.4]))  # the target is -1 + 2 / 2
@@ -97,7 +103,8 @@ def test_spr_compares_directions_and_leaves_out_steps_past_the_end():
 def test_spr_adds_its_weighted_error_trains_its_layers_and_leaves_the_priorities():
     agent, source = collecting(Fork, loss=SPRLoss(weight=3, steps=2), **NEVER)
     run_steps(agent, source, 8)
-    learner, seed = agent.learner, tf.zeros(2, tf.int64)
+    learner = agent.learner
+    seed = tf.zeros(2, tf.int64)
     sample = tf.nest.map_structure(tf.constant, learner.read(agent.replay, np.arange(4), np.ones(4, np.float32) / 2))
     loss, errors, metrics = call_loss(learner.loss, learner.online, learner.target, sample, seed, 0)
     plain_loss, plain_errors, _ = QLearningLoss()(learner.online, learner.target, sample.batch, seed)
@@ -108,7 +115,8 @@ def test_spr_adds_its_weighted_error_trains_its_layers_and_leaves_the_priorities
 
 def test_burn_in_shapes_the_state_and_gets_no_gradient_and_padding_does_neither():
     core = RecurrentCore(RecurrentMemory(units=1, burn_in=2, length=2), num_actions=1)
-    features, actions = tf.constant([[9.0], [1], [2], [3]]), [[PADDING, EPISODE_START, FIRST_ACTION, FIRST_ACTION]]
+    features = tf.constant([[9.0], [1], [2], [3]])
+    actions = [[PADDING, EPISODE_START, FIRST_ACTION, FIRST_ACTION]]
     stored = tf.constant([[[0.5], [7], [7], [7]]])  # only the oldest stored state is read
     core(features, stored, tf.constant(actions))
     # Both gates are a half, and the candidate is tanh(feature / 10 + the action's one-hot).
@@ -122,11 +130,13 @@ def test_burn_in_shapes_the_state_and_gets_no_gradient_and_padding_does_neither(
 
 
 def test_training_sees_the_values_that_acting_saw_beyond_the_length_of_the_unroll():
-    memory, greedy = RecurrentMemory(units=3, burn_in=1, length=1), {"epsilon_start": 0, "scale_observations": False}
+    memory = RecurrentMemory(units=3, burn_in=1, length=1)
+    greedy = {"epsilon_start": 0, "scale_observations": False}
     agent, source = collecting(lambda: Recall(delay=5), memory=memory, **greedy, **NEVER)
     run_steps(agent, source, 6)
     states = agent.replay.transitions(np.arange(6), 1, 1.0).observations
-    policy, acted = SavedPolicy(agent.task), []
+    policy = SavedPolicy(agent.task)
+    acted = []
     for observation in states["observation"][:, -1]:
         acted.append(policy.q_values(observation))
         policy.act(observation)
@@ -135,7 +145,8 @@ def test_training_sees_the_values_that_acting_saw_beyond_the_length_of_the_unrol
 
 
 def test_adamw_adds_epsilon_after_the_correction_and_spares_biases():
-    kernel, bias = keras.Variable([[2.0]]), keras.Variable([2.0])
+    kernel = keras.Variable([[2.0]])
+    bias = keras.Variable([2.0])
     optimizer = AdamW(learning_rate=0.1, beta_1=0.5, beta_2=0.75, epsilon=1.0, weight_decay=0.5)
     expected = np.array([2.0, 2.0])
     for gradient, mean, square in ((3.0, 3.0, 9.0), (0.0, 0.75 / 0.75, 1.6875 / 0.4375)):
@@ -152,7 +163,8 @@ def filled(variables, value):
 def test_a_reset_makes_heads_anew_and_moves_the_rest_halfway():
     hook = ShrinkAndPerturb(period=10, shrink=0.75, last_step=20)
     learner = collecting(Bandit, hooks=[hook], loss=SPRLoss, **NEVER)[0].learner
-    spr, online = learner.loss, learner.online
+    spr = learner.loss
+    online = learner.online
     first = {id(variable): variable.numpy() for variable in learner.trainable}
     filled([*learner.trainable, *learner.optimizer.variables], 8)
     filled(learner.target.variables.values(), 4)
@@ -203,7 +215,8 @@ def test_redo_recycles_the_units_at_or_below_the_threshold():
     hook = ReDo(period=5, threshold=0.1)
     agent, source = collecting(Endless, hooks=[hook], head=functools.partial(QHead, dueling=True), **NEVER)
     run_steps(agent, source, 4)
-    learner, layer = agent.learner, agent.task.network.encoder.hidden[0]
+    learner = agent.learner
+    layer = agent.task.network.encoder.hidden[0]
     first = layer.kernel.numpy()
     filled([*learner.trainable, *learner.optimizer.variables], 1)
     layer.bias.assign([-5, -0.95, -0.8, 2.75])  # the activations are 0, 0.05, 0.2 and 3.75, with a mean of 1
@@ -228,7 +241,8 @@ def test_redo_recycles_the_units_at_or_below_the_threshold():
     ],
 )
 def test_recycling_dead_units_leaves_the_values_as_they_were(encoder):
-    hook, head = ReDo(period=1, threshold=0), functools.partial(QHead, shared_sizes=(6,), hidden_sizes=(3,), noisy=True)
+    hook = ReDo(period=1, threshold=0)
+    head = functools.partial(QHead, shared_sizes=(6,), hidden_sizes=(3,), noisy=True)
     agent, source = collecting(lambda: Fork(6), hooks=[hook], **NEVER | {"encoder": encoder, "head": head})
     run_steps(agent, source, 16)
     network = agent.task.network

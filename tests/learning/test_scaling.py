@@ -23,7 +23,8 @@ from dopamine_lm.networks.distributions import Values
 from dopamine_lm.networks.scaling import ObservationScale, RewardScale
 from dopamine_lm.runs.folder import RunFolder
 
-GAINS, OFFSETS = [1e4, 1e-4, 30.0], [-3e5, 2e-3, 1000.0]
+GAINS = [1e4, 1e-4, 30.0]
+OFFSETS = [-3e5, 2e-3, 1000.0]
 LEARNING = {
     "Runner.num_envs": 8,
     "Runner.num_iterations": 1,
@@ -44,7 +45,11 @@ class InUnits(Toy):
     def __init__(self, toy="Fork", reward=1.0, shift=0.0, gains=1.0, offsets=0.0, unpaid=0):
         self.toy = {"Fork": Fork, "Bandit": Bandit, "Endless": Endless}[toy]()
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self.toy.observation_space.shape)
-        self.reward, self.shift, self.gains, self.offsets, self.unpaid = reward, shift, gains, offsets, unpaid
+        self.reward = reward
+        self.shift = shift
+        self.gains = gains
+        self.offsets = offsets
+        self.unpaid = unpaid
 
     def reset(self, *, seed=None, options=None):
         return self.view(self.toy.reset(seed=seed)[0]), {}
@@ -64,7 +69,8 @@ def in_units(**kwargs):
 
 def fork_values(run, **kwargs):
     """The Q-values of the two cues."""
-    policy, env = dlm.load_policy(run, trust_code=True), InUnits(**kwargs)
+    policy = dlm.load_policy(run, trust_code=True)
+    env = InUnits(**kwargs)
     return np.array([policy.q_values(env.reset(seed=cue)[0]) for cue in (0, 1)])
 
 
@@ -172,7 +178,8 @@ def test_logs_in_other_units_give_the_same_layers(method, tmp_path):
 
 @pytest.fixture(scope="module")
 def awkward(tmp_path_factory):
-    units, run = {"reward": 1e4, "gains": GAINS, "offsets": OFFSETS}, tmp_path_factory.mktemp("awkward")
+    units = {"reward": 1e4, "gains": GAINS, "offsets": OFFSETS}
+    run = tmp_path_factory.mktemp("awkward")
     train(run, LEARNING | in_units(**units), ["classic/dqn.gin"])
     return run, units
 
@@ -303,7 +310,8 @@ def test_a_served_run_learns_in_any_units(reward):
     served = Served(env.observation_space, env.action_space, gamma=0.9, replay_capacity=4000, **schedule)
     for episode in map(str, range(600)):
         served("start_episode", episode)
-        observation, paid = env.reset(seed=int(episode))[0], {}
+        observation = env.reset(seed=int(episode))[0]
+        paid = {}
         for step in range(2):
             action = served("get_action", episode, step=step, observation=observation.tolist(), **paid)["action"]
             observation, paid["reward"], *_ = env.step(action)
@@ -344,9 +352,11 @@ def completions_under(run, config, model, factor, shift, **more):
 @pytest.mark.parametrize("config", ["generation/lora.gin", "generation/tune.gin"])
 def test_a_scale_and_a_shift_of_a_completions_reward_change_nothing(config, tiny_model, tmp_path):
     if config == "generation/lora.gin":
-        model, more = "random:16x2", {"Runner.training_steps": 48}
+        model = "random:16x2"
+        more = {"Runner.training_steps": 48}
     else:
-        model, more = tiny_model("gpt2"), {"Runner.training_steps": 1000, "DQNAgent.min_replay_history": 0}
+        model = tiny_model("gpt2")
+        more = {"Runner.training_steps": 1000, "DQNAgent.min_replay_history": 0}
         more["Decoding.top_k"] = 6
     plain = completions_under(tmp_path / "plain", config, model, 1, 0, **more)
     assert completions_under(tmp_path / "other", config, model, 1e4, -3e4, **more) == plain

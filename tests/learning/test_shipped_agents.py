@@ -74,7 +74,8 @@ def test_an_encoder_learns_in_bfloat16(encoder):
     with seeded(0):
         agent, source = collecting(lambda: Fork(12), lanes=8)
     run_steps(agent, source, 1000)
-    network, states = agent.task.network, tf.constant(np.array([[Fork(12).view(cue)] for cue in (0, 1)]))
+    network = agent.task.network
+    states = tf.constant(np.array([[Fork(12).view(cue)] for cue in (0, 1)]))
     graph = tf.function(lambda: network(states).q_values, autograph=False).get_concrete_function().graph
     products = [each for each in graph.get_operations() if each.type.startswith(("Conv2D", "BatchMatMul", "MatMul"))]
     assert (products[0].outputs[0].dtype, products[-1].outputs[0].dtype) == (tf.bfloat16, tf.float32)

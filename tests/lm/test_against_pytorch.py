@@ -38,7 +38,8 @@ REFUSED = {
 
 
 def require_same(name, use, change, folder):
-    expected, texts = json.loads((folder / "expected.json").read_text()), TINY_TEXTS if name in SIZES else REAL_TEXTS
+    expected = json.loads((folder / "expected.json").read_text())
+    texts = TINY_TEXTS if name in SIZES else REAL_TEXTS
     if use == "classify":
         logits = np.array(expected["logits"])
         score = logits[0] if len(logits) == 1 else tf.nn.softmax(logits).numpy()[0]
@@ -82,15 +83,18 @@ def test_pytorch_reads_an_exported_folder_and_gives_the_tuned_models_logits(tmp_
     python = os.environ.get("PYTORCH_PYTHON") or pytest.fail("Set PYTORCH_PYTHON, as .ci/full does.")
     sources = {family: tiny_model(family) for family in (*tiny_models.DECODERS, "gpt2")}
     sources |= {name: name for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")}
-    arguments, expected = [], []
+    arguments = []
+    expected = []
     for number, (name, source) in enumerate(sources.items()):
-        run, output = tmp_path / f"run_{number}", tmp_path / str(number)
+        run = tmp_path / f"run_{number}"
+        output = tmp_path / str(number)
         model = tune(run, source, BRIEF, ["go north"], lambda prompts, completions: list(map(len, completions)))
         assert main(["export", f"--base_dir={run}", f"--output={output}"]) == 0
         tokens = model._sampler.task.model.tokenize(TINY_TEXTS[1] if name in SIZES else "".join(REAL_TEXTS))[0].tolist()
         tuned, untuned = (each[-1 - len(DECODED) :, :999] for each in adapted_logits(model, tokens + DECODED))
         assert np.abs(tuned - untuned).max() > 0.05
-        arguments, expected = [*arguments, name, output], [*expected, (name, output, tuned)]
+        arguments = [*arguments, name, output]
+        expected = [*expected, (name, output, tuned)]
     subprocess.run([python, TESTS / "pytorch_reference.py", "--read", *arguments], check=True)
     for name, output, tuned in expected:
         with subtests.test(name):

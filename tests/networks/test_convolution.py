@@ -25,6 +25,7 @@ def test_the_rearranged_convolutions_equal_plain_ones_and_so_do_their_gradients(
 
 @pytest.mark.parametrize(("padding", "millions"), [("same", 4.0), ("valid", 1.7)])
 def test_the_network_has_the_published_size(padding, millions):
-    encoder, head = NatureCNN(padding), QHead(6, hidden_sizes=(512,))
+    encoder = NatureCNN(padding)
+    head = QHead(6, hidden_sizes=(512,))
     head(encoder(tf.zeros([1, 84, 84, 4], tf.uint8)))
     assert round((encoder.count_params() + head.count_params()) / 1e6, 1) == millions

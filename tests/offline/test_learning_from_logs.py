@@ -44,7 +44,8 @@ def write(path, records):
 
 
 # One transition: action 0 of [0, 1], with action 2 forbidden, reward 1 and discount 0.5.
-MASK, LN3 = tf.constant([[True, True, False]]), math.log(3)
+MASK = tf.constant([[True, True, False]])
+LN3 = math.log(3)
 BATCH = dlm.Batch("now", MASK, tf.constant([0]), *tf.constant([[1.0], [0.5]]), "next", MASK, tf.constant([0.5]))
 NOW = tf.constant([[0.0, LN3, 99.0]])  # its softmax gives the logged action 1/4
 
@@ -118,7 +119,8 @@ def test_each_method_learns_what_it_should(tmp_path, method, as_text):
     settings |= {"DQNAgent.target_update_period": 32} if method in ("cql", "implicit") else {}
     settings |= {"Dataset.best_fraction": 0.05} if method == "filtered_cloning" else {}
     train(tmp_path / "run", settings, [f"offline/{method}.gin"])
-    policy, offer = dlm.load_policy(tmp_path / "run"), ["left", "right"] if as_text else None
+    policy = dlm.load_policy(tmp_path / "run")
+    offer = ["left", "right"] if as_text else None
     moves = []
     for observation in data[-1]["observations"][:2]:
         moves.append(int(policy.q_values(observation, offer).argmax()))
@@ -146,7 +148,8 @@ def test_a_collected_episode_reaches_replay_as_it_would_online(tmp_path, name, a
 
     def create_env():
         env = dlm.create_environment(name)
-        reset, first_seed = env.reset, derive_seed(0, "collect")
+        reset = env.reset
+        first_seed = derive_seed(0, "collect")
         env.reset = lambda seed: reset(seed=first_seed)
         return env
 
@@ -198,7 +201,8 @@ def test_an_online_run_starts_from_an_offline_one_and_a_run_collects(cartpole, t
     layers = [name for name in after if not name.startswith("scaling/")]  # the statistics go on adapting
     assert len(layers) == 6 and all(np.array_equal(after[name], before[name]) for name in layers)
     collect(tmp_path / "data", 1, f"--base_dir={offline}")
-    logged, policy = json.loads((tmp_path / "data").read_text()), dlm.load_policy(offline)
+    logged = json.loads((tmp_path / "data").read_text())
+    policy = dlm.load_policy(offline)
     assert logged["actions"] == [policy.act(observation) for observation in logged["observations"][:-1]]
 
 
@@ -284,7 +288,8 @@ def test_a_dialogue_is_one_episode_and_a_logged_token_is_always_a_candidate(tiny
     dlm.load_gin_configs("offline/ilql.gin", bindings(settings | {"DQNAgent.update_horizon": 1}))
     with pytest.warns(RunWarning, match="1 logged completions are longer than Decoding.max_new_tokens"):
         agent = source_of(dataset=dataset, num_envs=2).agent
-    batch, sampler = all_transitions(agent), PromptSampler(agent.task, 1)
+    batch = all_transitions(agent)
+    sampler = PromptSampler(agent.task, 1)
     prefixes = Prefix(**{name: stack[:, 0] for name, stack in batch.observations.items()})
     taken = [tiny_models.WORDS[int(token)] for token in prefixes.candidates[range(6), batch.actions]]
     assert taken == ["red", "blue", "[END]", "north", "south", "open"]
@@ -314,7 +319,8 @@ def test_a_cut_dialogue_bootstraps_and_a_word_outside_the_vocabulary_is_reported
     with pytest.warns(RunWarning, match="vocabulary lacks some of the") as warnings:
         agent = token_source(tiny_model("gpt2"), tmp_path / "data", [cut]).agent
     assert "logged completion '{'" in str(warnings[-1].message)
-    batch, sampler = all_transitions(agent), PromptSampler(agent.task, 1)
+    batch = all_transitions(agent)
+    sampler = PromptSampler(agent.task, 1)
     assert batch.rewards.tolist() == [0, 2] and batch.discounts.tolist() == [1, 1]
     (next_turn,) = sampler.complete(["go\n{\nthe door\n"], 0, for_replay=True)
     for name, expected in next_turn.prefixes[0].items():

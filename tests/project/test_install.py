@@ -10,7 +10,8 @@ from dopamine_lm.config.statements import shipped_configs
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_with_its_shipped_configs_from_any_directory(tmp_path, source):
-    project, site = tmp_path / "project", tmp_path / "site"
+    project = tmp_path / "project"
+    site = tmp_path / "site"
     shutil.copytree(CHECKOUT, project, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "tests"))
     shutil.rmtree(project / "runs", ignore_errors=True)
     if source == "wheel":

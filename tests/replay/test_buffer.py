@@ -31,7 +31,8 @@ def play(replay, first_observation, rewards, terminal):
 
 
 def test_the_next_observation_is_the_true_one_at_a_cut_and_after_wrapping():
-    replay, rng = make_replay(capacity=7), np.random.default_rng(0)
+    replay = make_replay(capacity=7)
+    rng = np.random.default_rng(0)
     for episode in range(14):
         play(replay, 100 * episode, [0, 0, 0], terminal=False)
         batch = replay.transitions(replay.sample(1, 64, rng)[0], 1, 0.5)
@@ -87,12 +88,18 @@ def test_replay_agrees_with_a_naive_model_through_saves(seed):
         episodes[lane] = {"frames": [0] * (stack - 1) + [frame], "steps": []}
         replay.begin_episode(lane, [frame], mask_of(frame))
 
-    replay, saved_chunks, frames, episodes, source = empty(), {}, iter(range(1, 10**6)), {}, {}
+    replay = empty()
+    saved_chunks = {}
+    frames = iter(range(1, 10**6))
+    episodes = {}
+    source = {}
     for lane in range(lanes):
         begin(lane)
     for _ in range(120):
         for lane, episode in list(episodes.items()):
-            action, reward, frame = int(rng.integers(3)), float(rng.integers(8)), next(frames)
+            action = int(rng.integers(3))
+            reward = float(rng.integers(8))
+            frame = next(frames)
             terminal, last = rng.random(2) < 0.15  # terminal alone is a lost life
             source[episode["frames"][-1]] = (episode, len(episode["steps"]))
             episode["steps"].append((action, reward, terminal))
@@ -109,13 +116,15 @@ def test_replay_agrees_with_a_naive_model_through_saves(seed):
         slots, _ = replay.sample(1, 16, rng)
         replay.update_priorities(slots, rng.random(slots.shape))
         n = int(rng.integers(horizon)) + 1  # it may differ from one sample to the next
-        batch, window = replay.transitions(slots[0], n, 0.5), replay.windows(slots[0], n)
+        batch = replay.transitions(slots[0], n, 0.5)
+        window = replay.windows(slots[0], n)
         for row, sample in enumerate(zip(*batch[:-1], strict=True)):
             state, mask, action, reward, discount, next_state, next_mask = sample
             episode, start = source[state[-1, 0]]
             steps = episode["steps"][start : start + n]
             steps = steps[: next((i + 1 for i, step in enumerate(steps) if step[2]), None)]
-            real, frames_seen = window.valid[:, row], episode["frames"][start + stack - 1 :][: len(steps) + 1]
+            real = window.valid[:, row]
+            frames_seen = episode["frames"][start + stack - 1 :][: len(steps) + 1]
             assert list(zip(*(column[real, row] for column in window[2:5]), strict=True)) == steps
             assert window.observations[:, row, -1, 0].tolist() == (frames_seen + frames_seen[-1:] * n)[: n + 1]
             assert not window.rewards[~real, row].any() and (window.action_masks[-1, row] == next_mask).all()
@@ -147,7 +156,8 @@ def test_a_draw_at_either_end_finds_a_slot_with_priority():
 
 def test_the_tree_agrees_with_a_running_sum():
     rng = np.random.default_rng(0)
-    tree, priorities = SumTree(40_000), rng.integers(0, 3, 40_000).astype(float)
+    tree = SumTree(40_000)
+    priorities = rng.integers(0, 3, 40_000).astype(float)
     tree.set(np.arange(40_000), priorities)
     masses = rng.random(500) * tree.total
     assert (tree.find(masses) == np.searchsorted(priorities.cumsum(), masses, side="right")).all()
@@ -156,7 +166,8 @@ def test_the_tree_agrees_with_a_running_sum():
 def test_weights_stay_finite_when_one_transition_has_nearly_all_priority():
     replay = make_replay(capacity=5, sampler=PrioritizedSampler())
     play(replay, 0, [0] * 12, terminal=False)
-    rng, live = np.random.default_rng(0), np.array(replay.live_rows("windows")) % 5
+    rng = np.random.default_rng(0)
+    live = np.array(replay.live_rows("windows")) % 5
     replay.sample(1, 4, rng)
     replay.update_priorities(live, np.array([0] * (len(live) - 1) + [1e30]))
     slots, weights = replay.sample(3, 32, rng)
@@ -164,7 +175,8 @@ def test_weights_stay_finite_when_one_transition_has_nearly_all_priority():
 
 
 def test_priorities_and_weights_follow_dopamine():
-    sampler, rng = PrioritizedSampler(), np.random.default_rng(0)
+    sampler = PrioritizedSampler()
+    rng = np.random.default_rng(0)
     sampler.allocate(10)
     sampler.sample(range(2), (1, 2), rng)
     sampler.update(np.array([0, 1]), np.array([1.0, 16.0]))

@@ -77,7 +77,8 @@ def test_a_sweep_across_games_is_human_normalised(plot):
     plan = Plan(grid=[f"create_environment.name = {list(SCALES)}", "DQNAgent.gamma = [0.9, 0.5]"], seeds=[0, 1])
     normalised = {"Pong": [0.0, 0.2], "ALE/Breakout-v5": [0.6, 5.0]}
     for job in plan.jobs(Path("sweep"), Path()):
-        game, gamma = job.point["create_environment.name"].strip("'"), float(job.point["DQNAgent.gamma"])
+        game = job.point["create_environment.name"].strip("'")
+        gamma = float(job.point["DQNAgent.gamma"])
         folder.enrol(job)
         score = SCALES[game][0] + SCALES[game][1] * normalised[game][job.seed] * (gamma == 0.9)
         write_run(job.folder, [0, score], game, job.seed, gamma)

@@ -38,8 +38,12 @@ class Limits:
 
 class Judge:
     def __init__(self, words=("a",), longest=3, api_key="one"):
-        self.words, self.limits, self.api_key = list(words), Limits(longest), api_key
-        self.client, self.calls, self.cache = object(), 0, {}
+        self.words = list(words)
+        self.limits = Limits(longest)
+        self.api_key = api_key
+        self.client = object()
+        self.calls = 0
+        self.cache = {}
 
     def __call__(self, completions):
         self.calls += 1

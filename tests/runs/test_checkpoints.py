@@ -53,7 +53,8 @@ class Crash(BaseException):
 @pytest.mark.parametrize("earlier", [0, 3])
 def test_a_failure_at_any_write_leaves_a_usable_checkpoint(tmp_path, failure, earlier):
     for fatal_call in itertools.count():
-        root, calls = tmp_path / str(fatal_call), itertools.count()
+        root = tmp_path / str(fatal_call)
+        calls = itertools.count()
         checkpoints = Checkpoints(root)
         for number in range(1, earlier + 1):
             save(checkpoints, number)
@@ -190,7 +191,8 @@ def test_checkpoints_are_json_and_safetensors(reference):
 
 
 def test_a_manifest_cannot_have_outside_files_deleted(tmp_path):
-    root, outside = tmp_path / "checkpoints", tmp_path / "notes.txt"
+    root = tmp_path / "checkpoints"
+    outside = tmp_path / "notes.txt"
     outside.write_text("mine")
     save(Checkpoints(root), 1)
     manifest = Checkpoints(root).resume().manifest | {"drops": ["../notes.txt", str(outside), "replay/../../notes.txt"]}

@@ -42,7 +42,8 @@ def enter(tmp_path, monkeypatch):
 
 
 def test_a_stored_run_opens_and_continues(enter):
-    expected, run = enter("format_1"), Path()
+    expected = enter("format_1")
+    run = Path()
     for checkpoint, values in expected["q_values"].items():
         assert dlm.load_policy(run, checkpoint).q_values(expected["observation"]) == pytest.approx(values, abs=1e-5)
     earlier = rows(run)
@@ -67,7 +68,8 @@ def test_a_stored_tuned_model_opens_and_continues(enter):
     def says_red(prompts, completions):
         return ["red" in text for text in completions]
 
-    expected, prompts = enter("format_1_tuned"), ["go north", "open the door"]
+    expected = enter("format_1_tuned")
+    prompts = ["go north", "open the door"]
     assert dlm.load_policy("run").generate(prompts * 2, beta=1000, seed=0) == expected["completions"]
     dlm.tune("run", f"{MODELS}/gpt2", prompts, says_red, [*expected["bindings"], ONE_MORE])
     assert rows("run")[2]["loss"] == pytest.approx(expected["next_loss"], rel=0.05)
@@ -163,7 +165,8 @@ def test_a_stored_run_that_was_converted_continues_exactly(enter, kind):
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", DATA_SETS)
 def test_a_stored_data_set_is_read_whole(enter, name, version):
-    expected, episodes = enter(f"format_{version}_kinds/data_sets")[name], list(read_episodes(name))
+    expected = enter(f"format_{version}_kinds/data_sets")[name]
+    episodes = list(read_episodes(name))
     assert expected == {
         "episodes": len(episodes),
         "transitions": sum(len(episode.actions) for episode in episodes),

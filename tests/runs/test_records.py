@@ -112,7 +112,8 @@ def test_each_sample_is_logged_once(tiny_model, tmp_path):
         return samples(tmp_path / name)
 
     crashes = []
-    logged, crashes = tune("whole"), [4]
+    logged = tune("whole")
+    crashes = [4]
     with pytest.raises(EnvironmentCrash):
         tune("cut", log_samples_every=3)
     assert tune("cut", log_samples_every=3) == logged[::3]

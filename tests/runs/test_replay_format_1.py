@@ -15,8 +15,13 @@ class Format1:
     """Writes what release 01e32ec did for these steps."""
 
     def __init__(self, capacity, stack_size, horizon, gamma):
-        self.capacity, self.stack_size, self.horizon, self.gamma = capacity, stack_size, horizon, gamma
-        self.observations, self.transitions, self.lanes = [], [], {}
+        self.capacity = capacity
+        self.stack_size = stack_size
+        self.horizon = horizon
+        self.gamma = gamma
+        self.observations = []
+        self.transitions = []
+        self.lanes = {}
 
     def begin_episode(self, lane, observation, mask):
         self.lanes[lane] = {"stack": [self.capacity] * (self.stack_size - 1) + [self.put(observation)], "waiting": []}
@@ -37,7 +42,8 @@ class Format1:
         return (len(self.observations) - 1) % self.capacity
 
     def checkpoint(self, first_transition):
-        count, columns = len(self.observations), map(np.array, zip(*self.transitions, strict=True))
+        count = len(self.observations)
+        columns = map(np.array, zip(*self.transitions, strict=True))
         rows = np.array(self.observations[-self.capacity :], np.float32)
         transitions = dict(zip(("stacks", "actions", "rewards", "discounts"), columns, strict=True))
         chunks = {
@@ -52,10 +58,12 @@ class Format1:
 def test_a_format_1_replay_gives_the_same_transitions_and_goes_on(seed):
     rng = np.random.default_rng(seed)
     lanes, stack_size, horizon = (int(size) for size in rng.integers(1, 5, 3))
-    capacity, gamma = 2 * lanes * (stack_size + horizon) + int(rng.integers(200)), (0.9, 1.0, 0.5, 0.0)[seed % 4]
+    capacity = 2 * lanes * (stack_size + horizon) + int(rng.integers(200))
+    gamma = (0.9, 1.0, 0.5, 0.0)[seed % 4]
     sizes = {"capacity": capacity, "num_actions": 3, "stack_size": stack_size, "window_length": horizon}
     today, migrated = (Replay(array_store(np.zeros(1, "f4")), UniformSampler(), **sizes) for _ in range(2))
-    old, frames = Format1(capacity, stack_size, horizon, gamma), iter(range(1, 10**6))
+    old = Format1(capacity, stack_size, horizon, gamma)
+    frames = iter(range(1, 10**6))
 
     def begin(lane, *replays):
         frame = [next(frames)]

@@ -79,7 +79,8 @@ class Script:
 
 
 def new_script(number, sight, rng):
-    name, length = str(number), rng.randint(1, 6)
+    name = str(number)
+    length = rng.randint(1, 6)
     requests = [("start_episode", {"episode": name, "training_enabled": rng.random() < 0.9})]
     for step in range(length + 1):
         body, action = sight(rng)
@@ -93,7 +94,9 @@ def new_script(number, sight, rng):
 
 def play_at_random(served, sight, rng, batches):
     """Clients also send a request twice, send a bad one, fall silent, and lose their episodes to a restart."""
-    scripts, playing, numbers = [], {}, itertools.count()
+    scripts = []
+    playing = {}
+    numbers = itertools.count()
     for _ in range(batches):
         clients = list(dict.fromkeys(rng.choices(range(len(PACES)), PACES, k=rng.randint(1, 6))))
         for client in clients:
@@ -131,7 +134,8 @@ def expected_returns(scripts):
 
 def held(served):
     """By a step's reward: the arrays of its transition, and its return and discount over two steps."""
-    replay, found = served.agent.replay, {}
+    replay = served.agent.replay
+    found = {}
     for slot in live_slots(replay)[:, None]:
         one, two = (replay.transitions(slot, horizon, 0.5) for horizon in (1, 2))
         assert one.rewards.item() not in found
@@ -150,7 +154,8 @@ def check(kind, seeds, capacity, batches, tiny_model):
     for seed in seeds:
         served.begin_anew()
         scripts = play_at_random(served, sight, random.Random(seed), batches)
-        expected, found = expected_returns(scripts), held(served)
+        expected = expected_returns(scripts)
+        found = held(served)
         has_wrapped = served.agent.replay.live_rows("steps").start > 0
         assert served.agent.steps == len(expected)
         assert len(found) > capacity / 3 if has_wrapped else found.keys() == expected.keys()

@@ -137,7 +137,8 @@ class Lexicon(HashEncoder):
     ],
 )
 def test_a_text_that_is_too_long_or_unreadable_is_refused_and_the_episode_goes_on(body, message):
-    served, good = Served(TEXT, TEXT, encoder=Lexicon), {"observation": "door", "valid_actions": ["open"]}
+    served = Served(TEXT, TEXT, encoder=Lexicon)
+    good = {"observation": "door", "valid_actions": ["open"]}
     served("start_episode")
     for step in range(2):
         with pytest.raises(Refusal, match=message):
@@ -150,14 +151,16 @@ def test_a_text_that_is_too_long_or_unreadable_is_refused_and_the_episode_goes_o
 def test_any_json_in_any_field_is_answered_or_refused():
     entries = {"note": TEXT, "kind": spaces.MultiDiscrete([2, 2]), "arm": spaces.Tuple([NUMBER, spaces.Discrete(2)])}
     space = spaces.Dict(entries | {"view": spaces.Box(0, 1, (1, 1), np.uint8), "action_mask": spaces.MultiBinary(4)})
-    served, rng = Served(space, spaces.MultiDiscrete([2, 2]), encoder=HashEncoder), random.Random(0)
+    served = Served(space, spaces.MultiDiscrete([2, 2]), encoder=HashEncoder)
+    rng = random.Random(0)
     seen = {"note": "a", "kind": [0, 1], "arm": [[1], 0], "view": [[1]], "action_mask": [1, 1, 1, 1]}
     good = {"observation": seen, "action": [0, 1], "action_mask": [[1, 1], [1, 1]], "reward": 0}
     odd = [None, True, -1, 0.5, 1e15, 1e300, 10**400, "", "1", "\0", "$array", [], {}, [[]], {"0": 1}, [[1], 1], [None]]
 
     def spoiled(value):
         if isinstance(value, dict | list) and rng.random() < 0.85:
-            copy, key = value.copy(), rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+            copy = value.copy()
+            key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
             copy[key] = spoiled(value[key])
             return copy
         return rng.choice(odd)
@@ -205,7 +208,9 @@ def test_an_abandoned_episode_is_cut_and_makes_room(monkeypatch):
 
 def test_fast_clients_do_not_overwrite_a_slow_one():
     """Each observation counts its episode's steps from that episode's thousand, and is paid as the reward."""
-    served, rng, steps = Served(stack_size=3, update_horizon=2), np.random.default_rng(0), [0, 0, 0]
+    served = Served(stack_size=3, update_horizon=2)
+    rng = np.random.default_rng(0)
+    steps = [0, 0, 0]
     for name in "012":
         served("start_episode", name)
     seen = set()
@@ -215,7 +220,8 @@ def test_fast_clients_do_not_overwrite_a_slow_one():
         steps[client] += 1
         if client and len(served.agent.replay):
             batch = all_transitions(served.agent)
-            before, after = batch.observations[..., 0], batch.next_observations[..., 0]
+            before = batch.observations[..., 0]
+            after = batch.next_observations[..., 0]
             horizons = after[:, -1] - before[:, -1]
             for stacks in (before, after):
                 expected = stacks[:, -1:] - [2, 1, 0]
@@ -316,7 +322,8 @@ def test_written_texts(tiny_model, training_enabled):
     assert served.agent.steps == len(served.agent.replay) == 2 * training_enabled
     if training_enabled:
         turns = all_transitions(served.agent)
-        tokens, places = turns.observations.tokens[1], turns.observations.places[1]
+        tokens = turns.observations.tokens[1]
+        places = turns.observations.places[1]
         tokenizer = served.agent.task.model.tokenizer
         assert turns.rewards.tolist() == [1, 2] and tokens[places[0]] == tokenizer.plain_tokens("red")[0]
         first, logged = served.source.pop_samples()

@@ -11,7 +11,8 @@ from helpers import bindings, python, slow, train
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
 
-PIXELS, VECTOR = spaces.Box(0, 255, (3, 40, 40), np.uint8), spaces.Box(-1, 1, (3,))
+PIXELS = spaces.Box(0, 255, (3, 40, 40), np.uint8)
+VECTOR = spaces.Box(-1, 1, (3,))
 NESTED = spaces.Dict(
     camera=PIXELS,
     arm=spaces.Tuple([spaces.Discrete(3, start=1), spaces.Box(0, 4, (5, 5, 2), np.uint8)]),
@@ -55,9 +56,11 @@ def test_it_gives_the_policys_values_and_actions_through_an_episode(tmp_path, ca
     space, settings = CASES[case]
     actions = spaces.Discrete(6, start=2) if case == "recurrent" else spaces.MultiDiscrete([2, 3])
     policy, model = exported(tmp_path, space, actions, settings)
-    state, rng = model.initial_state(), np.random.default_rng(0)
+    state = model.initial_state()
+    rng = np.random.default_rng(0)
     for _ in range(15):
-        observation, mask = space.sample(), rng.permutation(6) < 3
+        observation = space.sample()
+        mask = rng.permutation(6) < 3
         step = model.act_masked(observation, state, mask)
         assert step["q_values"].numpy() == pytest.approx(policy.q_values(observation), abs=1e-4)
         assert np.array_equal(step["action"], policy.act(observation, mask))

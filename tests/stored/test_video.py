@@ -50,12 +50,14 @@ def test_a_film_that_the_disk_cuts_short_is_named_and_not_kept(tmp_path, capsys)
 
 
 def test_the_colour_screen_shows_the_game_that_the_agent_plays():
-    env, rng = InColour(AtariGame("breakout", AtariSettings())), np.random.default_rng(0)
+    env = InColour(AtariGame("breakout", AtariSettings()))
+    rng = np.random.default_rng(0)
     env.reset(seed=5)
     assert env.action_names == ["NOOP", "FIRE", "RIGHT", "LEFT"]
     places = []
     for action in rng.integers(2, 4, 60):
-        grey, colour = env.step(action)[0], env.render()
+        grey = env.step(action)[0]
+        colour = env.render()
         # The paddle's middle, between the walls, in pixels of the whole screen.
         places.append((np.flatnonzero(grey[76, 5:79]).mean() + 5.5) * 160 / 84)
         assert np.flatnonzero(colour[190, 9:151, 0]).mean() + 9.5 == pytest.approx(places[-1], abs=2)

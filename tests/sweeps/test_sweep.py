@@ -147,7 +147,8 @@ def test_a_run_on_ray_sees_no_gpu_that_it_did_not_ask_for_and_saves_when_its_swe
 
 class ScriptedPool:
     def __init__(self, kind):
-        self.kind, self.submitted = kind, []
+        self.kind = kind
+        self.submitted = []
 
     def submit(self, job):
         self.submitted.append(job)
@@ -181,7 +182,8 @@ def test_a_run_that_always_dies_fails(tmp_path):
 
 
 def test_a_finished_run_starts_again_only_when_its_settings_change(tmp_path):
-    plan, file = Plan(["mine.gin"]), tmp_path / "mine.gin"
+    plan = Plan(["mine.gin"])
+    file = tmp_path / "mine.gin"
     for text, expected in (("= 1", 1), ("=1  # the same", 0), ("= 2", 1)):
         file.write_text(f"Runner.num_iterations {text}")
         assert attempts(tmp_path, "done", plan) == (expected, ["done"])

@@ -121,7 +121,8 @@ def test_padding_does_not_change_q(tiny_model, family):
     encoder = ScratchTransformer if family == "scratch" else transformer(tiny_model(family), trainable_layers=1)
     agent, _ = text_agent(encoder)
     short, long = ([seen(agent.task.new_memory(), TimeStep(text))] for text in ("go north", "open the blue door " * 9))
-    alone, beside = q_values(agent, short), q_values(agent, short, long)
+    alone = q_values(agent, short)
+    beside = q_values(agent, short, long)
     assert beside[0] == pytest.approx(alone[0], abs=1e-5)
 
 
@@ -147,7 +148,8 @@ def test_lengths_cause_few_compilations():
 
 @pytest.mark.full
 def test_a_frozen_model_encodes_each_text_once_even_across_a_resume(tiny_model, tmp_path, monkeypatch):
-    encoded, tokenize = [], Tokenizer.tokenize
+    encoded = []
+    tokenize = Tokenizer.tokenize
     monkeypatch.setattr(Tokenizer, "tokenize", lambda self, text: encoded.append(text) or tokenize(self, text))
     settings = {
         **SHORT,
@@ -258,7 +260,8 @@ def test_a_text_means_the_same_in_any_batch_and_little_is_padded():
 
 def test_the_new_texts_of_a_step_are_one_batch(tiny_model, monkeypatch):
     agent, source = collecting(NovelText, lanes=4, encoder=lambda: TransformerEncoder(tiny_model("bert")))
-    cache, sizes = agent.task.caches[0].texts, []
+    cache = agent.task.caches[0].texts
+    sizes = []
     encode_all = cache._encode_all
     monkeypatch.setattr(cache, "_encode_all", lambda texts: sizes.append(len(texts)) or encode_all(texts))
     cache.pop_counts()

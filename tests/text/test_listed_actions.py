@@ -187,7 +187,8 @@ def test_a_long_offer_that_a_batch_shares_is_valued_as_any_other():
         seen(agent.task.new_memory(), TimeStep(text, valid_actions=offer))
         for text, offer in (("a", long), ("b", long), ("c", ()), ("c", ("go",)))
     )
-    shared, apart = [[first], [second], [ended]], [[first], [second], [other]]
+    shared = [[first], [second], [ended]]
+    apart = [[first], [second], [other]]
     assert [len(agent.task.new_store().batch(stacks).offer) for stacks in (shared, apart)] == [1, 3]
     assert q_values(agent, *shared)[:2, :300] == pytest.approx(q_values(agent, *apart)[:2, :300], abs=1e-5)
 
@@ -265,7 +266,8 @@ def test_the_rule_against_loops_is_the_same_everywhere(tmp_path):
     dlm.load_gin_configs([], bindings(settings))
     envs = []
     dlm.Runner(tmp_path / "a", None, lambda: envs.append(Offering([offer])) or envs[-1]).run_experiment()
-    in_training, in_evaluation = envs[0].history[0], envs[1].history[0]
+    in_training = envs[0].history[0]
+    in_evaluation = envs[1].history[0]
     assert [sorted(in_training[start : start + 3]) for start in (0, 3, 6)] == [offer] * 3
 
     policy = dlm.load_policy(tmp_path / "a")
@@ -316,7 +318,8 @@ def test_a_transcript_shows_the_top_actions_and_keeps_a_games_text_inert(tmp_pat
     result = cli("evaluate", f"--base_dir={tmp_path}", "--transcript", "--trust_code", PYTHONIOENCODING="ascii")
     *lines, last = result.stdout.splitlines()
     assert "\x1b" not in result.stdout and json.loads(last)["lengths"] == [2, 2]
-    policy, shown = dlm.load_policy(tmp_path), [line for line in lines if " Q " in line]
+    policy = dlm.load_policy(tmp_path)
+    shown = [line for line in lines if " Q " in line]
     offer = [*(f"go {cue}" for cue in cues), *(f"door {number}" for number in range(9))]
     top = np.sort(policy.q_values(cues["<script>" not in lines[1]], offer))[::-1][:5]
     assert [float(line.split("Q")[1].split()[0]) for line in shown[:5]] == pytest.approx(top, abs=1e-3)

@@ -34,7 +34,8 @@ from dopamine_lm.writing.task import PROMPTS as PROMPT_SPACES
 from dopamine_lm.writing.top_k.generator import TopKGenerator
 from writing.test_lora import adapted_logits
 
-ONLINE, BYTES = ["dialogue/online.gin"], "random:16x2"
+ONLINE = ["dialogue/online.gin"]
+BYTES = "random:16x2"
 PASSWORD = {
     "create_environment.name": "Password-v0",
     "Decoding.max_new_tokens": 1,
@@ -146,8 +147,11 @@ def test_a_turn_reads_only_its_new_end_and_gives_what_a_whole_pass_does(monkeypa
     changes = {"TransformerEncoder.max_length": 512, "Decoding.temperature": 0}
     dlm.load_gin_configs(ONLINE, bindings(QUESTIONS | changes))
     dqn = dlm.DQNAgent(dlm.create_environment())
-    lora, rng, memories = dqn.task.network.encoder, np.random.default_rng(0), [dqn.task.new_memory() for _ in "abc"]
-    traced, tokens_read = lora.frozen._traced, []
+    lora = dqn.task.network.encoder
+    rng = np.random.default_rng(0)
+    memories = [dqn.task.new_memory() for _ in "abc"]
+    traced = lora.frozen._traced
+    tokens_read = []
     monkeypatch.setattr(
         lora.frozen, "_traced", lambda past: lambda *x: tokens_read.append(x[1].size) or traced(past)(*x)
     )
@@ -177,7 +181,8 @@ def test_values_bootstrap_across_turns_and_a_time_limit(tiny_model, limit, disco
         source.step()
     batch = all_transitions(agent)
     assert batch.discounts == pytest.approx(discounts)
-    before, after = batch.observations, batch.next_observations
+    before = batch.observations
+    after = batch.next_observations
     assert (after.tokens[:2] == before.tokens[1:3]).all() and after.places[2, 0] > before.places[2, 0]
     assert after.prompt_state[2].any()
 
@@ -210,9 +215,11 @@ def test_the_offline_losses_on_paper():
     outputs = {"now": values([1, 2, 99], [3, 2, 99], [1, 4, 99]), "next": values([0] * 3, [0] * 3, [10, 99, 99])}
     batch = dlm.Batch("now", None, None, tf.constant([1.0]), tf.constant([0.5]), "next", None, tf.ones(1))
     inputs = (lambda name, training=False: outputs[name], lambda _: values([3, 5, 0], [7, 1, 0], [0] * 3), batch, None)
-    penalty, cloning = 4 * 0.1 * np.log(2), 3
+    penalty = 4 * 0.1 * np.log(2)
+    cloning = 3
     # The Q targets are the next token's V, 4, and 1 + 0.5 * 10. The V targets are 3 and 1.
-    q_errors, v_errors = (3**2 + 1**2 + 4**2 + 4**2) / 2, 0.75 * 2**2 + 0.25 * 3**2
+    q_errors = (3**2 + 1**2 + 4**2 + 4**2) / 2
+    v_errors = 0.75 * 2**2 + 0.25 * 3**2
     assert float(ILQLLoss(0.75, 0.1)(*inputs)[0]) == pytest.approx((q_errors + v_errors + penalty + cloning) / 2)
     q_errors = (4**2 + 2**2 + 4**2 + 4**2) / 2  # with λ = 0.5, the first target is the mean of 4 and 6
     assert float(ILQLLoss(0.75, 0.1, 0.5)(*inputs)[0]) == pytest.approx((q_errors + v_errors + penalty + cloning) / 2)
@@ -291,10 +298,8 @@ def test_lmrl_gyms_files_train_without_an_environment_and_resume_exactly(tmp_pat
 @pytest.mark.full
 @pytest.mark.parametrize("game", GAMES)
 def test_each_game_trains_with_each_baseline_after_one_collect(tmp_path, game):
-    task, data = (
-        {"create_environment.name": f"dopamine_lm/{game}-v0", "Runner.max_steps_per_episode": 4},
-        tmp_path / "data",
-    )
+    task = {"create_environment.name": f"dopamine_lm/{game}-v0", "Runner.max_steps_per_episode": 4}
+    data = tmp_path / "data"
     assert main(["collect", *flags(task), "--scripted", "--epsilon=0.3", "--episodes=4", f"--output={data}"]) == 0
     brief = {
         "Runner.dataset": str(data),
@@ -360,8 +365,10 @@ def test_the_random_decoder_has_the_weights_that_stored_runs_rely_on():
 
 def test_the_cache_of_adapted_blocks_lasts_until_an_update_and_copies_no_adapter_to_the_host(monkeypatch):
     dlm.load_gin_configs(ONLINE, bindings(QUESTIONS | {"DQNAgent.jit_compile": False}))
-    lora, texts = dlm.DQNAgent(dlm.create_environment()).task.network.encoder, [np.arange(prefix_cache.CHUNK_LENGTH)]
-    below, adapter = lora.frozen.read(texts), lora.adapters["1/down.b"]
+    lora = dlm.DQNAgent(dlm.create_environment()).task.network.encoder
+    texts = [np.arange(prefix_cache.CHUNK_LENGTH)]
+    below = lora.frozen.read(texts)
+    adapter = lora.adapters["1/down.b"]
     monkeypatch.setattr(type(adapter), "numpy", lambda _: pytest.fail("an adapter was copied"))
     ((first,),) = lora.tops["adapters"].read(texts, below)
     assert lora.tops["adapters"].read(texts, below)[0][0] is first

@@ -113,7 +113,8 @@ def test_the_settings_can_ask_for_a_short_prompt_that_loses_its_beginning(roomy)
 def test_sampling_reads_more_than_an_update_holds_in_smaller_batches_and_says_when_it_cuts(roomy, memory, monkeypatch):
     memory(4)
     configure(roomy)
-    sampler, rows = PromptSampler(dlm.DQNAgent(PROMPT_SPACES).task, 16), []
+    sampler = PromptSampler(dlm.DQNAgent(PROMPT_SPACES).task, 16)
+    rows = []
     monkeypatch.setattr(sampler.task.generator, "write", lambda batch, rngs, request: rows.append(len(batch)))
     completions = sampler.complete([user("red " * 2000)] * 16 + [user("red")] * 16, 0)
     assert len(completions[0].prompt) == 2005 > sampler.task.model.max_prompt_tokens and rows == [4, 4, 4, 4, 16]
@@ -196,7 +197,8 @@ def test_a_reward_model_reads_a_long_chat_whole_and_then_keeps_its_opening(edite
 
 
 def test_a_partner_reads_a_long_chat_whole(roomy, monkeypatch):
-    partner, read = ModelPartner(roomy, max_new_tokens=1), []
+    partner = ModelPartner(roomy, max_new_tokens=1)
+    read = []
     begin = partner._generator._read_prompts
     monkeypatch.setattr(
         partner._generator, "_read_prompts", lambda prompt, room: read.append(prompt) or begin(prompt, room)

@@ -60,8 +60,10 @@ def success(model, prompts=PROMPTS, **options):
 def adapted_logits(model, tokens):
     """The tuned model's logits after each token and the reference's, with no cache."""
     task = model._sampler.task if hasattr(model, "_sampler") else model
-    lora, tokens = task.network.encoder, tf.constant([tokens])
-    positions, decoder = positions_of(tokens), lora.backbone.model
+    lora = task.network.encoder
+    tokens = tf.constant([tokens])
+    positions = positions_of(tokens)
+    decoder = lora.backbone.model
     states = [
         decoder.run(decoder.embed(tokens, positions), positions, adapters=each)[0]
         for each in (lora.adapters, lora.reference)
@@ -76,7 +78,8 @@ def tuned(tmp_path_factory, tiny_model):
 
 
 def test_the_losses_on_paper():
-    values, advantage = tf.Variable([0.25, 1.5]), tf.Variable([0.25, 0.5])
+    values = tf.Variable([0.25, 1.5])
+    advantage = tf.Variable([0.25, 0.5])
     batch = dlm.Batch(
         None, None, None, tf.constant([0.5, 0]), tf.constant([0.25, 0]), None, None, tf.constant([1.0, 0.5])
     )
@@ -104,7 +107,8 @@ def test_tuning_follows_each_chats_reward_and_logs_the_signs_of_gaming(tuned):
 
 def test_sampling_and_learning_see_the_same_model_as_a_whole_pass(tuned):
     _, model = tuned
-    sampler, network = model._sampler, model._sampler.task.network
+    sampler = model._sampler
+    network = model._sampler.task.network
     completions = sampler.complete([row["prompt"] for row in PROMPTS] + ["go"], 0, max_new_tokens=5)
     written = [Turn(np.int32([*each.prompt, *each.tokens]), len(each.prompt)) for each in completions]
     values = network(
@@ -131,7 +135,8 @@ def test_tokens_are_drawn_by_the_models_probabilities(tuned, temperature):
 
 def test_one_prompt_is_one_row_and_may_run_past_the_runs_limit(tuned, monkeypatch):
     _, model = tuned
-    policy, shapes = model._sampler.task.generator, []
+    policy = model._sampler.task.generator
+    shapes = []
     begin, *rest = policy._traced(("adapters",))
     monkeypatch.setattr(
         policy, "_traced", lambda _: [lambda *given: shapes.append(len(given[0])) or begin(*given), *rest]
@@ -164,7 +169,8 @@ def test_an_exported_folder_gives_the_tuned_logits_and_keeps_its_template(tuned,
     folder, model = tuned
     command = ["export", f"--base_dir={folder}", f"--output={tmp_path / 'model'}"]
     assert main(command) == 0
-    exported, (logits, untuned) = opened(tmp_path / "model"), adapted_logits(model, [4, 5, 7])
+    exported = opened(tmp_path / "model")
+    (logits, untuned) = adapted_logits(model, [4, 5, 7])
     assert whole_logits(exported, [4], [5, 7]) == pytest.approx(logits, abs=1e-4) != untuned
     assert exported.tokenizer.tokenize(user("north"))[0].tolist() == [3, 4, 5, 2, 3, 10]
     assert main(command) == 1 and "exists already" in capsys.readouterr().err
@@ -226,7 +232,8 @@ def test_a_supervised_run_learns_each_reply_and_becomes_the_next_runs_reference(
 
     start = BRIEF | {"Runner.init_from": str(tmp_path / "first")}
     second = tune(tmp_path / "second", tiny_model("llama"), start)
-    supervised, (tuned, reference) = adapted_logits(first, [4, 5])[0], adapted_logits(second, [4, 5])
+    supervised = adapted_logits(first, [4, 5])[0]
+    (tuned, reference) = adapted_logits(second, [4, 5])
     assert (reference == supervised).all() and (tuned != supervised).any()
     for model, changes, message in (("llama", {"Lora.rank": 2}, "same Lora.rank"), ("qwen2", {}, "adapters are for")):
         with pytest.raises(UserError, match=message):
@@ -235,7 +242,8 @@ def test_a_supervised_run_learns_each_reply_and_becomes_the_next_runs_reference(
 
 @pytest.mark.full
 def test_collected_chats_train_the_adapters_and_the_top_k_head(tiny_model, tmp_path):
-    prompts, data = tmp_path / "prompts.jsonl", tmp_path / "data.jsonl"
+    prompts = tmp_path / "prompts.jsonl"
+    data = tmp_path / "data.jsonl"
     prompts.write_text(json.dumps(user("north")))
     settings = {
         "TransformerEncoder.model_name": tiny_model("llama"),

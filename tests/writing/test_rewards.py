@@ -19,7 +19,8 @@ from dopamine_lm.writing.rewards.functions import Reward
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
-ROW, COMPLETION = {"prompt": "1", "answer": "3"}, "2"
+ROW = {"prompt": "1", "answer": "3"}
+COMPLETION = "2"
 
 
 def digits(*lists):
@@ -85,7 +86,8 @@ def test_logits_become_the_score_that_the_model_was_trained_for(edited_model, pr
 
 def test_a_cross_encoder_reads_a_pair_with_its_token_types(edited_model):
     reward = dlm.ClassifierReward(edited_model("bert-classifier", sentence_transformers={}))
-    tokens, types = np.array([[4, 5, 7]]), np.array([[0, 0, 1]])  # this tokenizer puts nothing around a pair
+    tokens = np.array([[4, 5, 7]])  # this tokenizer puts nothing around a pair
+    types = np.array([[0, 0, 1]])
     expected = tf.nn.softmax(reward._backbone.model(tokens, token_type_ids=types).logits)[0, 1]
     scores = reward(["go north", "go"], ["red", "north red"])
     assert scores[0] == pytest.approx(float(expected), abs=1e-5) != scores[1]
@@ -138,7 +140,8 @@ def test_a_function_cannot_change_the_prompts():
 
 
 def test_async_functions_run_side_by_side_on_one_loop_even_inside_a_running_one():
-    both, loops = asyncio.Barrier(2), set()
+    both = asyncio.Barrier(2)
+    loops = set()
 
     async def waits_for_the_other(completions, **kwargs):
         loops.add(asyncio.get_running_loop())

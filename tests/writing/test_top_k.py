@@ -68,7 +68,8 @@ def whole_pass(backbone, prompt, completion):
 def test_cached_decoding_of_padded_batches_equals_the_models_whole_pass(tiny_model, family):
     changes = {"Decoding.max_new_tokens": 6, "Decoding.top_k": 4, "Decoding.temperature": 2.0}
     _, sampler = built(tiny_model(family), changes)
-    model, prompts = sampler.task.model, ["go", "open the red door", ""]
+    model = sampler.task.model
+    prompts = ["go", "open the red door", ""]
     for prompt, completion in zip(prompts, sampler.complete(prompts, 0, for_replay=True), strict=True):
         tokens = model.tokenize(prompt)[0]
         expected = whole_pass(model.backbone, tokens, completion.tokens)
@@ -117,7 +118,8 @@ def test_a_seeded_completion_depends_on_no_neighbour_and_beta_0_is_the_untuned_m
 
 def test_one_prompt_is_one_row_and_temperature_0_is_greedy(tuned, monkeypatch):
     _, model = tuned
-    policy, rows_read = model._sampler.task.generator, []
+    policy = model._sampler.task.generator
+    rows_read = []
     compiled_for = policy._compiled_for
     monkeypatch.setattr(
         policy, "_compiled_for", lambda rows, length: rows_read.append(rows) or compiled_for(rows, length)
