@@ -50,7 +50,7 @@ def prepare(arguments: list[str], places: dict[str, Path]) -> dict | None:
 
 def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
     experiment = EXPERIMENTS[name]
-    (task, method) = name.split("/")
+    task, method = name.split("/")
     folder = runs / task / f"{experiment.run_of or method}_{seed}"
     places = {"RUN": folder, "DATA": runs / "data", "WORDS": words}
     preparation = [shlex.split(command) for command in experiment.preparation]

@@ -131,7 +131,7 @@ def stepped_logits(decoder, prompts, completion):
 
     width = max(map(len, prompts)) + 3
     padded = tf.constant([[-1] * (width - len(prompt)) + list(prompt) for prompt in prompts], tf.int32)
-    (tokens, cache) = decoder.begin(padded, len(completion) + 1)
+    tokens, cache = decoder.begin(padded, len(completion) + 1)
     logits = []
     for token in (*completion, 0):
         states, cache = decoder.step(tokens, cache)

@@ -311,7 +311,7 @@ def behaviour(run):
     is_format_1 = json.loads(Path(run, "format.json").read_text())["format_version"] == 1
     reads_whole_screens = is_format_1 and "PongNoFrameskip-v4" in config
     env = gymnasium.make("PongNoFrameskip-v4") if reads_whole_screens else dlm.create_environment()
-    (observation, info) = env.reset(seed=0)
+    observation, info = env.reset(seed=0)
     answers = []
     writes = isinstance(env.action_space, gymnasium.spaces.Text) and "valid_actions" not in info
     for _ in range(3):  # the later ones see a stack of frames

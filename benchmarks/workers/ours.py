@@ -40,7 +40,7 @@ def after_iteration(metrics: dict) -> None:
 
 def speed(folder: str, name: str, count: int | None) -> None:
     job = work.WORK[name]
-    (config, bindings) = CONFIGS[name]
+    config, bindings = CONFIGS[name]
     turns = 5 if name.startswith("pong") else 12
     settings = {
         "Runner.num_envs": job.lanes,

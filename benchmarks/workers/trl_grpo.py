@@ -59,7 +59,7 @@ class Evaluate(transformers.TrainerCallback):
 def main(task: str, split: str, rate: str, seed: str, *calls: str) -> None:
     at_calls = list(map(int, calls))
     transformers.set_seed(int(seed))
-    (train, held_out) = prompts(task, split)
+    train, held_out = prompts(task, split)
     reward = TASKS[task][1]
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     top_blocks = list(range(model.config.num_hidden_layers))[-BLOCKS:]

@@ -139,7 +139,7 @@ def test_a_replay_that_is_taken_over_is_as_if_it_had_got_the_steps_itself():
 def test_inspect_gives_the_values_that_acting_sees(env, arguments):
     policy = SavedPolicy(dlm.DQNAgent(env(), **arguments).task)
     played = env()
-    (observation, info) = played.reset(seed=1)
+    observation, info = played.reset(seed=1)
     ended = False
     seen = []
     while not ended:

@@ -14,6 +14,7 @@ from helpers import CARTPOLE, bindings, rows, slow
 from run_contents import assert_same_run
 
 import dopamine_lm as dlm
+from dopamine_lm.context import set_to
 from dopamine_lm.core.experiment import Experiment
 from dopamine_lm.errors import EnvironmentCrash, UserError
 from dopamine_lm.runs import stopping
@@ -229,7 +230,7 @@ def test_a_piped_run_says_how_far_it_is_and_what_it_waits_for(capsys):
     assert said_after(30) == ""  # nothing has changed
     progress[0] = "steps 32 of 512"
     assert said_after(30) == "steps 32 of 512\n"
-    with run_signals.set_to(signals), waiting_for("the environment"):
+    with set_to(run_signals, signals), waiting_for("the environment"):
         for seconds, line in {30: "Waiting for the environment, for 30 s so far.\n", 45: ""}.items():
             beat.look(signals.wait.since + seconds + 0.01)
             assert capsys.readouterr().err == line

@@ -9,7 +9,7 @@ from helpers import CARTPOLE, CHECKOUT, bindings, rows, train
 from toy_envs import Toy
 
 import dopamine_lm as dlm
-from dopamine_lm.core.health import Evidence, Returns, diagnose
+from dopamine_lm.core.health import Evidence, diagnose
 from dopamine_lm.errors import RunWarning
 from dopamine_lm.offline.health import checks_of_logs
 from dopamine_lm.writing.health import checks_of_prompts
@@ -61,8 +61,8 @@ def test_the_stored_curves_are_healthy_but_for_those_that_never_reach_the_goal()
 
 @pytest.mark.parametrize(("factor", "shift"), UNITS)
 def test_a_fall_is_named_in_any_units_and_a_dip_is_not(factor, shift):
-    def said(**curves):
-        return first_said(history(factor, shift, **curves))
+    def said(checks=(), **curves):
+        return first_said(history(factor, shift, **curves), checks)
 
     assert said(train_return=[0.5, 0.9, 0.1, 0.1, 0.1]) == {"fallen": 3}
     assert said(train_return=[0.5, 0.9, 0.9, 0.9, 0.1]) == {"fallen": 4}
@@ -71,8 +71,8 @@ def test_a_fall_is_named_in_any_units_and_a_dip_is_not(factor, shift):
     assert said(train_return=[0.5, 0.3, 0.3, 0.3, 0.3]) == {}  # less than episodes differ anyway
     assert said(train_return=[0.5, 0.1, 0.1, 0.1, 0.1, 0.1], episodes=1) == {}
     assert said(train_return=[0.5] * 3 + [-1.0] * 9, episodes=3) == {"fallen": 8}  # three iterations make a point
-    assert said(eval_return=[0.2, 0.1, 0.1], untuned_return=0.5) == {"fallen": 0}
-    assert said(eval_return=[0.45, 0.6, 0.9], untuned_return=0.5) == {}
+    assert said(checks_of_prompts(), eval_return=[0.2, 0.1, 0.1], untuned_return=0.5) == {"fallen": 0}
+    assert said(checks_of_prompts(), eval_return=[0.45, 0.6, 0.9], untuned_return=0.5) == {}
 
 
 def test_the_first_episodes_to_end_are_no_starting_point():
@@ -84,8 +84,8 @@ def test_the_first_episodes_to_end_are_no_starting_point():
 @pytest.mark.parametrize("factor", [1, 1e-6, 1e6])
 def test_the_inventorys_diverged_runs_are_named_early(factor):
     """These are curves of offline/cql.gin and implicit.gin on unscaled logs."""
-    facts = {"checks": checks_of_logs(()), "values": [-1.8e5 * factor, 3.5e5 * factor]}
-    facts["logged"] = Returns(300, 33_133 * factor, 4_000 * factor)
+    logged_returns = [29_133 * factor, 37_133 * factor] * 150
+    facts = {"checks": checks_of_logs(logged_returns), "values": [-1.8e5 * factor, 3.5e5 * factor]}
 
     def said(mean_q, returns):
         made = history(factor, 0, 4_000, 10, mean_q=[factor * each for each in mean_q], eval_return=returns)

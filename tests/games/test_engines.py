@@ -33,7 +33,7 @@ def test_express_lanes_play_as_the_packages_own_class(game, params):
     rewards = []
     for action in theirs.getGoldActionSequence():
         random_episode(neighbour, 0)
-        (observation, reward, done, info) = theirs.step(action)
+        observation, reward, done, info = theirs.step(action)
         step = ours.step(action)
         assert step[:3] == (observation.strip(), reward, done)
         assert sorted(step[4]["valid_actions"]) == sorted(info["validActions"])

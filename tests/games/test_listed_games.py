@@ -25,7 +25,7 @@ def play(env, seed, actions):
 
 def random_episode(env, seed):
     rng = np.random.default_rng(seed)
-    (observation, info) = env.reset(seed=seed)
+    observation, info = env.reset(seed=seed)
     steps = [(observation, 0.0, info)]
     over = False
     while not over:

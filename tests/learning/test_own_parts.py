@@ -171,7 +171,7 @@ def test_tensorflows_and_tf_kerass_variables_train_sync_save_and_resume(tmp_path
     earlier = RunFolder(tmp_path / "whole").policy(0)[1]
     has_moved = [bool((policy[name] != earlier[name]).any()) for name in sorted(policy)]
     assert has_moved == [True, False, False, True, True, True, True]
-    assert dlm.load_policy(tmp_path / "whole", trust_code=True)._policy.network.encoder.gain == policy["untracked/0"]
+    assert dlm.load_policy(tmp_path / "whole", trust_code=True)._task.network.encoder.gain == policy["untracked/0"]
 
 
 @gin.configurable

@@ -133,7 +133,7 @@ def test_minatar_continues_exactly_although_its_sticky_action_outlives_a_reset(t
 def test_the_diagnostics_are_in_the_metrics_and_in_tensorboard(tmp_path):
     train(tmp_path, CARTPOLE | {"Runner.max_steps_per_episode": 500, "DQNAgent.gamma": 0.0, "Runner.num_iterations": 1})
     (row,) = rows(tmp_path)
-    weights = dlm.load_policy(tmp_path)._players._policy.network.weights()
+    weights = dlm.load_policy(tmp_path)._task.network.weights()
     weights = {name: each for name, each in weights.items() if not name.startswith("scaling/")}
     assert row["weight_norm"] == pytest.approx(np.linalg.norm(np.concatenate([w.ravel() for w in weights.values()])))
     assert row["eval_discounted_return"] == 1 and 0 < abs(row["eval_predicted_value"]) < 1

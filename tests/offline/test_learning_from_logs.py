@@ -318,7 +318,7 @@ def test_a_cut_dialogue_bootstraps_and_a_word_outside_the_vocabulary_is_reported
     cut = {"observations": ["go", "the door"], "actions": ["{"], "rewards": [2], "terminated": False}
     with pytest.warns(RunWarning, match="vocabulary lacks some of the") as warnings:
         agent = token_source(tiny_model("gpt2"), tmp_path / "data", [cut]).agent
-    assert "logged completion '{'" in str(warnings[-1].message)
+    assert any("logged completion '{'" in str(each.message) for each in warnings)
     batch = all_transitions(agent)
     sampler = PromptSampler(agent.task, 1)
     assert batch.rewards.tolist() == [0, 2] and batch.discounts.tolist() == [1, 1]

@@ -54,7 +54,8 @@ def filled(path, records):
 
 def learned(agent):
     """The prompt and the completion of each turn that replay holds."""
-    turns = agent.replay.transitions(live_slots(agent.replay), 1, 1).observations
+    stored = agent.replay.transitions(live_slots(agent.replay), 1, 1).observations
+    turns = agent.task.network.frozen_stage(stored)
     return [
         (words(tokens[: places[0]]), words(tokens[places[places >= 0]]))
         for tokens, places in zip(turns.tokens, turns.places, strict=True)

@@ -170,7 +170,7 @@ def test_an_exported_folder_gives_the_tuned_logits_and_keeps_its_template(tuned,
     command = ["export", f"--base_dir={folder}", f"--output={tmp_path / 'model'}"]
     assert main(command) == 0
     exported = opened(tmp_path / "model")
-    (logits, untuned) = adapted_logits(model, [4, 5, 7])
+    logits, untuned = adapted_logits(model, [4, 5, 7])
     assert whole_logits(exported, [4], [5, 7]) == pytest.approx(logits, abs=1e-4) != untuned
     assert exported.tokenizer.tokenize(user("north"))[0].tolist() == [3, 4, 5, 2, 3, 10]
     assert main(command) == 1 and "exists already" in capsys.readouterr().err
@@ -233,7 +233,7 @@ def test_a_supervised_run_learns_each_reply_and_becomes_the_next_runs_reference(
     start = BRIEF | {"Runner.init_from": str(tmp_path / "first")}
     second = tune(tmp_path / "second", tiny_model("llama"), start)
     supervised = adapted_logits(first, [4, 5])[0]
-    (tuned, reference) = adapted_logits(second, [4, 5])
+    tuned, reference = adapted_logits(second, [4, 5])
     assert (reference == supervised).all() and (tuned != supervised).any()
     for model, changes, message in (("llama", {"Lora.rank": 2}, "same Lora.rank"), ("qwen2", {}, "adapters are for")):
         with pytest.raises(UserError, match=message):
