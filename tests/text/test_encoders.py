@@ -143,7 +143,7 @@ def test_any_text_has_a_finite_q_and_a_long_one_keeps_its_end(tiny_model, family
 def test_lengths_cause_few_compilations():
     agent, source = text_agent(functools.partial(ScratchTransformer, 1, 8, 1), lambda: NovelText(longest=60))
     run_steps(agent, source, 200)
-    assert agent.learner._update_each.compilations <= 3  # 16, 32 and 64 tokens
+    assert agent.learner._update.compilations <= 3  # 16, 32 and 64 tokens
 
 
 @pytest.mark.full
