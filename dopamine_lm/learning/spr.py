@@ -29,6 +29,7 @@ class SPRLoss:
         steps: how far ahead it predicts.
     """
 
+    has_variables = True  # whatever the other loss says
     compares_actions = True
 
     def __init__(
