@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 # `timeout`, systemd and a closing terminal each send two signals for one request.
 _ECHO_SECONDS = 1.0
@@ -31,13 +31,14 @@ class StopSignals:
     A second signal raises at once. That is safe anywhere, because saves are atomic.
     """
 
+    _entered: ClassVar[list["StopSignals"]] = []
+
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
         self.received_at = 0.0  # by time.monotonic
         self.at_once = False  # set while the user's own loop runs, since it never calls `check`
         self.wait: Wait | None = None  # set by `waiting_for`
         self._outer_handlers: dict[int, Any] = {}
-        self._process = os.getpid()
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
@@ -47,10 +48,17 @@ class StopSignals:
                 numbers.append(signal.SIGHUP)
             for number in numbers:
                 self._outer_handlers[number] = signal.signal(number, self._handle)
+        self._entered.append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._entered.remove(self)
         self._restore_handlers()
+
+    @classmethod
+    def _leave_all(cls) -> None:
+        for signals in reversed(cls._entered):
+            signals._restore_handlers()
 
     def check(self) -> None:
         if self.received:
@@ -67,10 +75,7 @@ class StopSignals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._process:  # the user's code has forked, and expects `terminate` to end its child
-            self._restore_handlers()
-            signal.raise_signal(number)
-        elif self.received is None:
+        if self.received is None:
             self.received_at = time.monotonic()
             self.received = signal.Signals(number)
             if self.at_once:
@@ -82,6 +87,10 @@ class StopSignals:
         is_second_ctrl_c = self.received == number == signal.SIGINT
         return not is_second_ctrl_c and time.monotonic() - self.received_at < _ECHO_SECONDS
 
+
+# A user's code that forks expects `terminate` to end its child. Inside native code, no Python handler would run.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=StopSignals._leave_all)
 
 run_signals: ContextVar[StopSignals | None] = ContextVar("run_signals", default=None)  # those of the run in progress
 

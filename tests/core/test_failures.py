@@ -205,14 +205,15 @@ def test_a_reward_function_can_end_a_process_that_it_forks():
 
     def check_an_answer():
         has_started.set()
-        time.sleep(30)
+        sum(range(10**12))  # native code, during which no Python handler runs
 
     with StopSignals():
         child = context.Process(target=check_an_answer)
         child.start()
         has_started.wait(30)
         child.terminate()
-        child.join()
+        child.join(30)
+        child.kill()
     assert child.exitcode == -signal.SIGTERM
 
 
