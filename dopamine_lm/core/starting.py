@@ -64,6 +64,8 @@ def start_from_weights(network: QNetwork, earlier: EarlierRun, learns_values: bo
         if not _has_weights_for(network, reader, weights):
             weights[name] = sums  # those layers start afresh, and so do their statistics
     unmatched, unused = network.load_matching(weights)
+    if len(unmatched) == len(network.variables):
+        raise UserError(f"Runner.init_from: none of the weights in {path} fits this run's network.")
     if dropped := [name for name in unused if name.startswith(OBSERVATION_SUMS)]:
         warn(f"Runner.init_from: {path} standardized observations that this run reads otherwise ({dropped[0]}).")
     if learns_values and fresh.keys() - network.scaling.weights().keys():
@@ -71,8 +73,6 @@ def start_from_weights(network: QNetwork, earlier: EarlierRun, learns_values: bo
             f"Runner.init_from: the weights in {path} learned from rewards or observations as they come, so this run "
             "does not scale those either."
         )
-    if len(unmatched) == len(network.variables):
-        raise UserError(f"Runner.init_from: none of the weights in {path} fits this run's network.")
     if unmatched:
         warn(f"Runner.init_from: nothing in {path} fits {', '.join(unmatched)}, which start afresh.")
 

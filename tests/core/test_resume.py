@@ -234,6 +234,7 @@ def test_safe_settings_may_change_and_the_seed_is_remembered(tmp_path):
 @pytest.mark.full
 def test_init_from_starts_a_new_run_from_anothers_weights(tmp_path, reference):
     frozen = {**CARTPOLE, "Runner.init_from": str(reference), "Adam.learning_rate": 0, "DQNAgent.gamma": 0.5}
+    frozen["DQNAgent.scale_observations"] = False  # the statistics that it takes over then stay as they are
     train(tmp_path / "a", frozen, seed=9)
     values = [dlm.load_policy(folder).q_values([0.1] * 4).tolist() for folder in (reference, tmp_path / "a")]
     assert values[0] == values[1] and logged_steps(tmp_path / "a") == [100, 200]
