@@ -21,15 +21,17 @@ TEXT = spaces.Text(20)
 
 class Served:
     def __init__(self, observation_space=NUMBER, action_space=None, limits=None, **arguments):
-        self.env = ExternalEnv(observation_space, action_space or spaces.Discrete(3))
-        self.arguments = {"replay_capacity": 400, "gamma": 0.5, **arguments}
+        env = ExternalEnv(observation_space, action_space or spaces.Discrete(3))
+        self.agent = dlm.DQNAgent(env, **{"replay_capacity": 400, "gamma": 0.5, "epsilon_eval": 0.0, **arguments})
+        self.agent.start_online()
+        self.first_state = copy.deepcopy(self.agent.state())
         self.limits = limits or Server()
         self.begin_anew()
 
     def begin_anew(self):
-        """Makes a new agent, with the same first weights."""
-        self.agent = dlm.DQNAgent(self.env, **self.arguments)
+        """Empties replay and forgets the steps. It keeps the network, which is slow to compile."""
         self.agent.start_online()
+        self.agent.restore(copy.deepcopy(self.first_state), live_chunks(self.agent.replay, ()))
         self.source = ClientSource(self.agent, self.limits, ["won"])
         self.playing = self.source.playing
         self.learning = self.source.learning
@@ -38,9 +40,7 @@ class Served:
     def restart(self):
         agent_state, source_state = copy.deepcopy([self.agent.state(), self.source.state()])
         chunks = live_chunks(self.agent.replay, ())
-        weights = self.agent.task.network.weights()
         self.begin_anew()
-        self.agent.task.network.load(weights)
         self.agent.restore(agent_state, chunks)
         self.source.restore_state(source_state)
 

@@ -132,6 +132,14 @@ def expected_returns(scripts):
     return expected
 
 
+def numbers_of(array):
+    """A dialogue's state is a turn, which is its tokens and the length of its prompt."""
+    if array.dtype != object:
+        return array
+    turn = array.item()
+    return np.append(turn.tokens, turn.prompt_length)
+
+
 def held(served):
     """By a step's reward: the arrays of its transition, and its return and discount over two steps."""
     replay = served.agent.replay
@@ -139,7 +147,8 @@ def held(served):
     for slot in live_slots(replay)[:, None]:
         one, two = (replay.transitions(slot, horizon, 0.5) for horizon in (1, 2))
         assert one.rewards.item() not in found
-        found[one.rewards.item()] = tf.nest.flatten(one[:-1]), (two.rewards.item(), two.discounts.item())
+        arrays = [numbers_of(array) for array in tf.nest.flatten(one[:-1])]
+        found[one.rewards.item()] = arrays, (two.rewards.item(), two.discounts.item())
     return found
 
 
