@@ -46,6 +46,8 @@ def exported(folder, observation_space, action_space, settings):
     observation_space.seed(0)
     with dlm.Runner(folder / "run").open_agent(observation_space, action_space) as agent:
         agent.begin_episode(observation_space.sample())
+        for _ in range(10):  # a number that has never varied would read as 0
+            agent.step(0.0, observation_space.sample())
         agent.end_episode(0.0)
     assert main(["export", f"--base_dir={folder / 'run'}", f"--output={folder / 'model'}"]) == 0
     return dlm.load_policy(folder / "run"), tf.saved_model.load(str(folder / "model"))
