@@ -169,6 +169,8 @@ def test_a_run_continues_exactly_and_only_with_its_prompts(tuned, tiny_model, tm
 def test_each_kind_of_model_learns(tiny_model, tmp_path, family, policy, layers):
     changes = {"TransformerEncoder.dtype_policy": policy, "TransformerEncoder.trainable_layers": layers}
     changes |= {"DQNAgent.batch_size": 16, "DQNAgent.batches_per_update": 2, "Adam.learning_rate": 2e-3}
+    if family == "t5-generator":  # untuned, it earns one reward in 60, so after two iterations it is still learning
+        changes["Runner.num_iterations"] = 4
     model = tune(tmp_path, tiny_model(family), changes)
     assert success(model, None) > 0.85 > 0.5 > success(model, 0)
     assert (b"backbone/" in next(tmp_path.glob("checkpoints/*/policy.safetensors")).read_bytes()) == bool(layers)
