@@ -73,6 +73,7 @@ class StopSignals:
     def _restore_handlers(self) -> None:
         for number, handler in self._outer_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._outer_handlers.clear()  # or a second fork would undo the handlers that the first child has set
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.received is None:

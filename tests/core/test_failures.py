@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import signal
+import sys
 import time
 
 import gymnasium
@@ -215,6 +216,21 @@ def test_a_reward_function_can_end_a_process_that_it_forks():
         child.join(30)
         child.kill()
     assert child.exitcode == -signal.SIGTERM
+
+
+def test_a_forked_childs_own_handler_survives_its_own_fork():
+    def in_a_fork(function):
+        child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(function()))
+        child.start()
+        child.join()
+        return child.exitcode
+
+    def ignore_and_fork():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        return in_a_fork(lambda: signal.raise_signal(signal.SIGTERM))
+
+    with StopSignals():
+        assert in_a_fork(ignore_and_fork) == 0
 
 
 def test_a_piped_run_says_how_far_it_is_and_what_it_waits_for(capsys):
