@@ -124,7 +124,7 @@ PARTS: dict[str, dict[str, Any]] = {
     "create_runner": {"schedule": "create_runner.schedule"},
     "create_agent": {"agent_name": BY_CONTEXT, "debug_mode": Ignored("the loss is always logged", (False, True))},
     "create_atari_environment": {"game_name": "create_environment.name", "sticky_actions": BY_CONTEXT, **_GYM_API},
-    "AtariPreprocessing": {"terminal_on_life_loss": BY_CONTEXT, "frame_skip": Fixed(4), "screen_size": Fixed(84)},
+    "AtariPreprocessing": {"terminal_on_life_loss": BY_CONTEXT, "frame_skip": Fixed(4), "screen_size": BY_CONTEXT},
     "create_gym_environment": {"environment_name": BY_CONTEXT, "version": BY_CONTEXT, **_GYM_API},
     "WrappedReplayBuffer": _REPLAY,
     "WrappedPrioritizedReplayBuffer": _REPLAY,

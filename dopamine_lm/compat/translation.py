@@ -23,6 +23,7 @@ _AGENTS = ("DQNAgent", "RainbowAgent", "ImplicitQuantileAgent", *jax_names.AGENT
 _ATARI_KWARGS = {
     "sticky_actions": ["create_atari_environment"],
     "terminal_on_life_loss": ["AtariPreprocessing"],
+    "screen_size": ["AtariPreprocessing"],
     "max_noops": list(jax_names.RUNNERS),
 }
 # Where a config names no agent, the first of these parts that it binds decides.

@@ -10,19 +10,21 @@ import gymnasium
 import numpy as np
 from ale_py import roms
 
-from dopamine_lm.config.values import Count, checked
-from dopamine_lm.envs.atari_modes import GamesInTurn, load_emulator
+from dopamine_lm.config.values import Count, PositiveCount, checked
+from dopamine_lm.envs.atari_modes import FRAMES_PER_STEP, GamesInTurn, load_emulator
 from dopamine_lm.envs.observations import Observation
 from dopamine_lm.errors import UserError
 
 StepResult = tuple[Observation, SupportsFloat, bool, bool, dict[str, object]]  # what Gymnasium's `step` returns
 
+_SCREEN_HEIGHT = 210
+_SCREEN_WIDTH = 160
 # ale-py ships these ROMs but has no one-player mode for them, and loading one ends the process.
 _TWO_PLAYER_GAMES = ("combat", "joust", "maze_craze", "warlords")
 
 # Set explicitly, because ale-py's defaults differ from Dopamine's protocol.
 _PROTOCOL: dict = {
-    "frameskip": 4,
+    "frameskip": FRAMES_PER_STEP,
     "maxpool": True,
     "stack_num": 1,  # the agent stacks frames itself, so that replay stores each frame once
     "use_fire_reset": False,
@@ -72,24 +74,27 @@ class AtariSettings:
     full_action_space: bool = False
     mode: Count | None = None
     difficulty: Count | None = None
+    screen_size: PositiveCount = 84  # the side of the square to which the screen is shrunk
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = checked(field.name, field.type, getattr(self, field.name))
             setattr(self, field.name, value)
+        if self.screen_size > _SCREEN_HEIGHT:
+            raise UserError(f"screen_size is {self.screen_size}, and the screen has only {_SCREEN_HEIGHT} rows.")
 
 
 class AtariLanes:
     """Several copies (lanes) of one game, which step together on ale-py's threads.
 
-    A frame is uint8: [84, 84] in grey, or [210, 160, 3] with `colour`.
+    A frame is uint8: a grey square of `screen_size`, or [210, 160, 3] with `colour`.
     """
 
     def __init__(self, rom: str, count: int, settings: AtariSettings, colour: bool) -> None:
         options: dict = {
             "grayscale": not colour,
-            "img_height": 210 if colour else 84,
-            "img_width": 160 if colour else 84,
+            "img_height": _SCREEN_HEIGHT if colour else settings.screen_size,
+            "img_width": _SCREEN_WIDTH if colour else settings.screen_size,
             "repeat_action_probability": 0.25 if settings.sticky_actions else 0.0,
             "full_action_space": settings.full_action_space,
             "noop_max": settings.noop_max,
@@ -128,7 +133,7 @@ class AtariLanes:
 
 
 class AtariGame(gymnasium.Env[np.ndarray, int]):
-    """One game as a plain Gymnasium environment, whose observation is one 84x84 frame."""
+    """One game as a plain Gymnasium environment, whose observation is one grey frame."""
 
     def __init__(self, rom: str, settings: AtariSettings) -> None:
         if rom in _TWO_PLAYER_GAMES:
@@ -136,7 +141,7 @@ class AtariGame(gymnasium.Env[np.ndarray, int]):
         self.rom = rom
         self.settings = settings
         self._lane = self.lanes(1)
-        self.observation_space = gymnasium.spaces.Box(0, 255, (84, 84), np.uint8)
+        self.observation_space = gymnasium.spaces.Box(0, 255, (settings.screen_size,) * 2, np.uint8)
         self.action_space = self._lane.action_space
 
     def lanes(self, count: int, colour: bool = False) -> AtariLanes:
@@ -146,12 +151,12 @@ class AtariGame(gymnasium.Env[np.ndarray, int]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, object] | None = None
     ) -> tuple[np.ndarray, dict[str, object]]:
-        """Begins a game, and returns its first [84, 84] frame and info."""
+        """Begins a game, and returns its first frame and info."""
         super().reset(seed=seed)
         return self._lane.reset(0, _emulator_seed(self, seed))
 
     def step(self, action: int) -> StepResult:
-        """Plays an action for four frames. The [84, 84] observation is the maximum of the last two."""
+        """Plays an action for four frames. The observation is the maximum of the last two."""
         if not self.action_space.contains(action):  # ale-py would hang
             raise ValueError(f"{self.rom} has the actions {self.action_space}, and was given {action!r}.")
         return next(self._lane.step([int(action)]))

@@ -10,7 +10,7 @@ from ale_py import roms
 
 from dopamine_lm.errors import UserError
 
-_FRAMES_PER_STEP = 4
+FRAMES_PER_STEP = 4
 
 
 def load_emulator(rom: str, sticky_probability: float = 0.0, seed: int = 0) -> ale_py.ALEInterface:
@@ -85,7 +85,7 @@ class GamesInTurn:
         """Plays [L] actions. Returns each lane's frame, reward, terminated, truncated and lives."""
         rewards = []
         for lane, (emulator, action) in enumerate(zip(self._emulators, actions, strict=True)):
-            reward = sum(emulator.act(self._actions[action]) for _ in range(_FRAMES_PER_STEP - 1))
+            reward = sum(emulator.act(self._actions[action]) for _ in range(FRAMES_PER_STEP - 1))
             before_last = self._screen(emulator)
             reward += emulator.act(self._actions[action])
             rewards.append(reward)

@@ -154,6 +154,7 @@ RainbowAgent.replay_scheme = 'uniform'
 WrappedPrioritizedReplayBuffer.batch_size = 7
 create_atari_environment.sticky_actions = False
 AtariPreprocessing.terminal_on_life_loss = True
+AtariPreprocessing.screen_size = 42
 """
     dlm.load_gin_configs(saved(tmp_path, lines))
     counts = [f"ImplicitQuantiles.num_{kind}samples" for kind in ("", "target_", "acting_")]
@@ -165,7 +166,8 @@ AtariPreprocessing.terminal_on_life_loss = True
         "DQNAgent.batch_size",
     ]
     assert [gin.query_parameter(name) for name in names] == [2.0, True, 3, 4, 5, 3, 7]
-    assert gin.query_parameter("create_environment.kwargs") == {"sticky_actions": False, "terminal_on_life_loss": True}
+    kwargs = {"sticky_actions": False, "terminal_on_life_loss": True, "screen_size": 42}
+    assert gin.query_parameter("create_environment.kwargs") == kwargs
 
 
 def test_a_file_for_several_agents_with_scopes_and_macros(tmp_path):

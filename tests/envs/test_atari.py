@@ -8,7 +8,7 @@ import dopamine_lm as dlm
 from dopamine_lm.config.statements import shipped_configs
 from dopamine_lm.envs import atari
 from dopamine_lm.envs.lanes import Lanes
-from dopamine_lm.errors import RunWarning
+from dopamine_lm.errors import RunWarning, UserError
 
 pytestmark = pytest.mark.filterwarnings("error::dopamine_lm.errors.RunWarning")
 
@@ -96,6 +96,21 @@ def test_a_gym_era_id_stays_ale_pys_for_a_program_that_preprocesses_it():
     assert dlm.create_environment("PongNoFrameskip-v4", {"obs_type": "ram"}).observation_space.shape == (128,)
     with pytest.warns(RunWarning, match="none of our Atari preprocessing.*'Pong'"):
         dlm.create_environment("PongNoFrameskip-v4", wrappers=[gymnasium.Wrapper])
+
+
+@pytest.mark.parametrize("side", [42, 64])
+def test_the_screen_is_shrunk_to_any_size_alike_in_every_mode(side):
+    env = dlm.create_environment("Freeway", {"sticky_actions": False, "screen_size": side})
+    in_turn = dlm.create_environment("Freeway", {"sticky_actions": False, "screen_size": side, "mode": 0})
+    seen = frames(env, 0, [1] * 5)
+    assert seen.shape[1:] == env.observation_space.shape == (side, side)
+    assert np.abs(seen - frames(in_turn, 0, [1] * 5)).max() <= 1
+
+
+@pytest.mark.parametrize(("side", "message"), [(0, "screen_size"), (4000, "only 210 rows")])
+def test_a_screen_size_that_cannot_be_is_refused(side, message):
+    with pytest.raises(UserError, match=message):
+        dlm.create_environment("Pong", {"screen_size": side})
 
 
 @pytest.mark.full
