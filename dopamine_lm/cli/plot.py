@@ -18,11 +18,12 @@ def define_flags(values: flags.FlagValues) -> None:
         "output", None, "A .png, .svg or .pdf, with a .csv beside it; or a .csv or .tex.", flag_values=values
     )
     flags.DEFINE_string("metric", None, "By default eval_return, or else train_return.", flag_values=values)
+    flags.DEFINE_enum("x_axis", "steps", ["steps", "frames", "minutes"], "Frames are Atari's.", flag_values=values)
     flags.DEFINE_multi_string("method", [], "Show only these. 'old -> new' renames one.", flag_values=values)
     flags.DEFINE_integer("max_steps", None, "Leave out what came later.", 1, flag_values=values)
     flags.DEFINE_enum("panels", "all", ["all", "tasks", "aggregate"], "Which to draw.", flag_values=values)
     flags.DEFINE_list("columns", ["final"], f"The table's, among {','.join(_COLUMNS)}.", flag_values=values)
-    flags.DEFINE_float("threshold", None, "Adds the steps until the metric first reaches this.", flag_values=values)
+    flags.DEFINE_float("threshold", None, "Adds how long the metric takes to reach this.", flag_values=values)
     flags.DEFINE_bool("caption", True, "Say in the figure what its lines and bands are.", flag_values=values)
     flags.DEFINE_string("size", None, "The figure's width and height in inches, such as 5.5x2.5.", flag_values=values)
     flags.DEFINE_multi_string("label", [], "'old -> new' renames a title or an axis's label.", flag_values=values)
@@ -39,7 +40,7 @@ def run(values: flags.FlagValues, *paths: str) -> None:
     if not columns or set(columns) - set(_COLUMNS):
         raise UserError(f"--columns takes some of {','.join(_COLUMNS)}, and not {','.join(values.columns)!r}.")
     curves = sources.find_curves(paths)
-    compared = comparison.compare(curves, values.metric, values.method, values.max_steps, values.smooth)
+    compared = comparison.compare(curves, values.metric, values.method, values.max_steps, values.smooth, values.x_axis)
     look = appearance.Appearance(
         has_caption=values.caption,
         size=None if values.size is None else appearance.read_size(values.size),

@@ -11,20 +11,20 @@ import numpy as np
 import pandas
 
 from dopamine_lm.errors import UserError, did_you_mean, warn, without_controls
-from dopamine_lm.results import statistics
+from dopamine_lm.results import axes, statistics
 from dopamine_lm.results.curves import Curve
 from dopamine_lm.runs.metrics import Metrics, untuned_rows
 
 _MOST_POINTS = 400  # per plotted line
 _RENAME = " -> "
 
-Trace = np.ndarray  # [2, points]: steps and values
+Trace = np.ndarray  # [2, points]: places on the x axis, and values
 
 
 class Line(NamedTuple):
     """One method's runs, aggregated on one task or across tasks."""
 
-    steps: np.ndarray
+    steps: np.ndarray  # or whatever else the x axis counts
     estimate: statistics.Estimate
     runs: int
     traces: list[list[Trace]]  # each task's runs, up to the end of the line
@@ -41,6 +41,7 @@ class Comparison:
     """All that a figure and its table show."""
 
     metric: str
+    x_axis: str
     methods: list[str]
     tasks: dict[str, Lines]
     across_tasks: Lines
@@ -50,7 +51,12 @@ class Comparison:
 
 
 def compare(
-    curves: Sequence[Curve], metric: str | None, methods: Sequence[str], max_steps: int | None, window: int = 1
+    curves: Sequence[Curve],
+    metric: str | None,
+    methods: Sequence[str],
+    max_steps: int | None,
+    window: int = 1,
+    x_axis: str = "steps",
 ) -> Comparison:
     """Aggregates the curves. `methods` selects and orders the methods, each as 'name' or 'name -> new name'."""
     if methods:
@@ -60,26 +66,28 @@ def compare(
         for curve in curves
     ]
     metric = _metric(curves, metric)
-    traces = _traces(curves, metric, max_steps)
+    traces = _traces(curves, metric, max_steps, x_axis)
     tasks: dict[str, Lines] = {}
     for task, by_method in traces.items():
         tasks[task] = {
-            method: _line(statistics.mean, [runs], f"{method} on {task}", window) for method, runs in by_method.items()
+            method: _line(statistics.mean, [runs], f"{method} on {task}", window, x_axis)
+            for method, runs in by_method.items()
         }
     in_order = dict.fromkeys(curve.method for curve in curves)
     with_a_line = {method for lines in tasks.values() for method in lines}
     shown = [method for method in in_order if method in with_a_line]
     normalisation, scales = _scales(traces, metric)
-    across_tasks = _across_tasks(traces, shown, scales, window) if len(scales) > 1 else {}
-    return Comparison(without_controls(metric), shown, tasks, across_tasks, normalisation, len(scales), window)
+    across_tasks = _across_tasks(traces, shown, scales, window, x_axis) if len(scales) > 1 else {}
+    return Comparison(without_controls(metric), x_axis, shown, tasks, across_tasks, normalisation, len(scales), window)
 
 
-def _traces(curves: Sequence[Curve], metric: str, max_steps: int | None) -> Traces:
+def _traces(curves: Sequence[Curve], metric: str, max_steps: int | None, x_axis: str) -> Traces:
     traces: Traces = defaultdict(lambda: defaultdict(list))
     last_step = max_steps or math.inf
     for curve in curves:
         rows = [row for row in _with_untuned(curve.rows) if row.get(metric) is not None]
-        points = [(row["steps"], row[metric]) for row in rows if row["steps"] <= last_step]
+        places = axes.positions(curve, x_axis)
+        points = [(places[row["steps"]], row[metric]) for row in rows if row["steps"] <= last_step]
         if points:
             trace = np.array(points, float).T
             traces[curve.task][curve.method].append(trace)
@@ -91,7 +99,7 @@ def _traces(curves: Sequence[Curve], metric: str, max_steps: int | None) -> Trac
     return traces
 
 
-def _across_tasks(traces: Traces, methods: Sequence[str], scales: Scales, window: int) -> Lines:
+def _across_tasks(traces: Traces, methods: Sequence[str], scales: Scales, window: int, x_axis: str) -> Lines:
     lines = {}
     for method in methods:
         missing = [task for task in scales if method not in traces[task]]
@@ -104,7 +112,7 @@ def _across_tasks(traces: Traces, methods: Sequence[str], scales: Scales, window
         run_counts = {len(runs) for runs in normalised}
         if len(run_counts) > 1:
             warn(f"{method} has more runs on some tasks than on others, and those weigh more across tasks.")
-        lines[method] = _line(statistics.interquartile_mean, normalised, f"{method} across tasks", window)
+        lines[method] = _line(statistics.interquartile_mean, normalised, f"{method} across tasks", window, x_axis)
     return lines
 
 
@@ -147,14 +155,17 @@ def _metric(curves: Sequence[Curve], asked: str | None) -> str:
     return asked
 
 
-def _line(statistic: statistics.Statistic, tasks: Sequence[Sequence[Trace]], name: str, window: int) -> Line:
+def _line(
+    statistic: statistics.Statistic, tasks: Sequence[Sequence[Trace]], name: str, window: int, x_axis: str
+) -> Line:
     """Cuts each task at its shortest run, so that every point of the line aggregates the same runs."""
     logged = [trace[0] for runs in tasks for trace in runs]
     ends = [min(trace[0, -1] for trace in runs) for runs in tasks]
+    line_end = axes.described(max(ends), x_axis)
     if len(tasks) == 1 and differ([steps[-1] for steps in logged]):
-        warn(f"The runs of {name} differ in length. Its line ends with the shortest, at step {ends[0]:,.0f}.")
+        warn(f"The runs of {name} differ in length. Its line ends with the shortest, at {line_end}.")
     elif differ(ends):
-        warn(f"For {name}, a task that ends before step {max(ends):,.0f} keeps its last score from there on.")
+        warn(f"For {name}, a task that ends before {line_end} keeps its last score from there on.")
     steps = _plotted_steps(logged, max(ends))
 
     def estimate_with(window: int) -> statistics.Estimate:

@@ -61,10 +61,11 @@ def read_json(path: Path) -> Iterator[Curve]:
 def _baseline(path: Path, record: dict[str, Any]) -> Iterator[Curve]:
     if "command" in record and "steps" not in record:  # a benchmark result without a learning curve
         return
-    rows = [
-        {"steps": int(steps), "train_return": _number(train), "eval_return": _number(evaluated)}
-        for steps, train, evaluated in zip(record["steps"], record["train_return"], record["eval_return"], strict=True)
-    ]
+    rows: list[Metrics] = [{"steps": int(steps)} for steps in record["steps"]]
+    timed = ["steps_per_second"] if "steps_per_second" in record else []
+    for name in ("train_return", "eval_return", *timed):
+        for row, value in zip(rows, record[name], strict=True):
+            row[name] = _number(value)
     method = path.stem.rpartition("_")[0] or path.stem  # METHOD_SEED.json
     task = task_name(record["environment"], record.get("game"))
     yield Curve(f"{method} (baseline)", task, record["seed"], path, rows)

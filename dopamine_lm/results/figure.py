@@ -90,7 +90,7 @@ def draw(comparison: Comparison, with_tasks: bool, with_aggregate: bool, file_fo
         rows = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
         for place, (task, lines) in enumerate(tasks.items()):
             axes = rows[0].add_subplot(task_rows, columns, place + 1, title=task)
-            _curves(axes, lines, styles)
+            _curves(axes, lines, styles, comparison.x_axis)
             is_leftmost = place % columns == 0
             axes.set_ylabel(metric_label if is_leftmost else "")
             for reference in look.references:
@@ -173,7 +173,7 @@ def _caption(comparison: Comparison, with_tasks: bool, with_aggregate: bool) -> 
     return f"{caption}. {bands}."
 
 
-def _curves(axes: Axes, lines: Lines, styles: dict[str, Any]) -> None:
+def _curves(axes: Axes, lines: Lines, styles: dict[str, Any], x_axis: str) -> None:
     for method, line in lines.items():
         steps = line.steps
         value, low, high = line.smoothed
@@ -182,15 +182,17 @@ def _curves(axes: Axes, lines: Lines, styles: dict[str, Any]) -> None:
             style = style | {"marker": "o"}
         axes.plot(steps, value, **style, markevery=max(1, len(steps) // 8))
         axes.fill_between(steps, low, high, color=style["color"], alpha=0.18, linewidth=0)
-    axes.set(xlabel="Steps", xlim=(0, None))
-    axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator("auto", steps=[1, 2, 5, 10]))
+    axes.set(xlabel=x_axis.title(), xlim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
+    if x_axis != "minutes":  # half a minute would read "500m"
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def _aggregate(row: SubFigure, comparison: Comparison, styles: dict[str, Any]) -> None:
     lines = comparison.across_tasks
     measure = f"IQM, {comparison.normalisation}"
     over_time, at_the_end = row.subplots(1, 2)
-    _curves(over_time, lines, styles)
+    _curves(over_time, lines, styles, comparison.x_axis)
     over_time.set(title=f"Across {comparison.aggregated_tasks} tasks", ylabel=measure)
     for place, (method, line) in enumerate(lines.items()):
         value, low, high = np.array(line.estimate)[:, -1]

@@ -31,7 +31,7 @@ def write_report(
         raise UserError("--panels aggregate needs two tasks or more, and a method that has run on all of them.")
     rows = list(rows_of(comparison, columns, threshold))
     as_table = as_latex if file_format == "tex" else as_csv
-    table = as_table(rows, comparison.metric, columns, threshold)
+    table = as_table(rows, comparison, columns, threshold)
     has_figure = file_format not in ("csv", "tex")
     table_file = output.with_suffix(".csv") if has_figure else output
     if has_figure and table_file.is_file() and HEADER.encode() not in table_file.read_bytes()[:100]:

@@ -12,7 +12,7 @@ from dopamine_lm.errors import warn
 from dopamine_lm.results import statistics
 from dopamine_lm.results.comparison import Comparison, Line, Trace, differ
 
-HEADER = "task,method,metric,runs,steps,value,low,high"
+HEADER = "task,method,metric,runs,"  # how each of our CSV files begins
 _TITLES = {"final": "Final", "best": "Best", "auc": "AUC"}
 _LATEX = {character: rf"\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -61,25 +61,28 @@ def rows_of(comparison: Comparison, columns: Sequence[str], threshold: float | N
 
 
 def _warn_of_unequal_ends(comparison: Comparison, columns: Sequence[str]) -> None:
+    def unequal(ends: Sequence[float]) -> str:
+        advice = f" --max_steps {min(ends):.0f} compares them at one." if comparison.x_axis == "steps" else ""
+        return f"methods end at different {comparison.x_axis}.{advice}"
+
     ends = [line.steps[-1] for line in comparison.across_tasks.values()]
     if differ(ends):
-        warn(f"The methods end at different steps. --max_steps {min(ends):.0f} compares them at one.")
+        warn(f"The {unequal(ends)}")
     elif "best" in columns or "auc" in columns:
         for task, lines in comparison.tasks.items():
             ends = [line.steps[-1] for line in lines.values()]
             if differ(ends):
-                warn(
-                    f"On {task}, the methods end at different steps. --max_steps {min(ends):.0f} compares them at one."
-                )
+                warn(f"On {task}, the {unequal(ends)}")
 
 
-def as_csv(rows: Sequence[Row], metric: str, columns: Sequence[str], threshold: float | None) -> str:
+def as_csv(rows: Sequence[Row], comparison: Comparison, columns: Sequence[str], threshold: float | None) -> str:
+    x_axis = comparison.x_axis
     more = [name for name in columns if name != "final"]
     if threshold is not None:
         more.append("threshold")
-    titles = HEADER.split(",")
+    titles = f"{HEADER}{x_axis},value,low,high".split(",")
     for name in more:
-        title = "steps_to_threshold" if name == "threshold" else name
+        title = f"{x_axis}_to_threshold" if name == "threshold" else name
         titles += [title, f"{title}_low", f"{title}_high"]
     if threshold is not None:
         titles.append("runs_at_threshold")
@@ -87,7 +90,8 @@ def as_csv(rows: Sequence[Row], metric: str, columns: Sequence[str], threshold: 
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(titles)
     for task, method, line, figures, reached in rows:
-        cells = [_csv_safe(task), _csv_safe(method), _csv_safe(metric), line.runs, round(line.steps[-1])]
+        end = round(line.steps[-1], 3 if x_axis == "minutes" else None)
+        cells = [_csv_safe(task), _csv_safe(method), _csv_safe(comparison.metric), line.runs, end]
         for name in ("final", *more):
             figure = figures.get(name, (math.nan, math.nan, math.nan))
             cells += ["" if math.isnan(number) else f"{number:.6g}" for number in figure]
@@ -97,10 +101,10 @@ def as_csv(rows: Sequence[Row], metric: str, columns: Sequence[str], threshold: 
     return text.getvalue()
 
 
-def as_latex(rows: Sequence[Row], metric: str, columns: Sequence[str], threshold: float | None) -> str:
+def as_latex(rows: Sequence[Row], comparison: Comparison, columns: Sequence[str], threshold: float | None) -> str:
     titles = [_TITLES[name] for name in columns]
     if threshold is not None:
-        titles.append(f"Steps to ${threshold:g}$")
+        titles.append(f"{comparison.x_axis.title()} to ${threshold:g}$")
     body = []
     for task, method, line, figures, reached in rows:
         cells = [_latex_figure(figures[name]) for name in columns]
@@ -109,6 +113,7 @@ def as_latex(rows: Sequence[Row], metric: str, columns: Sequence[str], threshold
             cells.append(_latex_figure(figures["threshold"]) if reached == line.runs else missed)
         body.append(_latex_row([_latex_safe(task), _latex_safe(method), str(line.runs), *cells]))
     header = _latex_row(["Task", "Method", "Runs", *titles])
+    metric = comparison.metric
     about = f"% {metric}: means over runs, with 95% bootstrap intervals. It needs \\usepackage{{booktabs}}."
     alignment = "llr" + "r" * len(titles)
     begin = rf"\begin{{tabular}}{{{alignment}}}"

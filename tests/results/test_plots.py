@@ -142,6 +142,20 @@ def test_baselines_are_found_by_name_and_share_a_runs_task(plot):
     assert {"RoadRunner", "TextWorldExpress-v0 twc", "TextWorldExpress-v0 sorting"} < set(everything.task)
 
 
+def test_curves_are_drawn_against_frames_or_minutes_of_training(plot):
+    for seed, rates in enumerate([(10, 5, 10), (20, 10, 4)]):  # 600 steps take 1, 2, 1 and 0.5, 1, 2.5 minutes
+        write_run(f"runs/a_{seed}", [], "Pong", seed)
+        rows = [
+            {"steps": 600 * (n + 1), "eval_return": 10 * n, "steps_per_second": rate} for n, rate in enumerate(rates)
+        ]
+        RunFolder(f"runs/a_{seed}").metrics_file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (row,) = plot("runs", "--x_axis=minutes", "--threshold=10", output="a.svg")[0].values()
+    assert (float(row["minutes"]), float(row["minutes_to_threshold"])) == (4, (3 + 1.5) / 2)
+    assert ">Minutes<" in Path("a.svg").read_text()
+    (row,) = plot("runs", "--x_axis=frames", "--threshold=10", "--max_steps=1200", output="a.svg")[0].values()
+    assert (row["frames"], row["frames_to_threshold"], row["value"]) == ("4800", "4800", "10")
+
+
 def test_a_name_stays_text_in_the_figure_and_the_table(plot):
     write_run("a", [1, 2])
     write_run("b", [1, 2], gamma=0.1)
@@ -240,6 +254,8 @@ def test_a_full_disk_is_named_and_leaves_no_cut_file():
         (["run", "--method=other"], "a.png", "There are: 'run'"),
         (["run", "--panels=aggregate"], "a.png", "two tasks"),
         (["run", "--max_steps=1"], "a.png", "No run has logged"),
+        (["run", "--x_axis=frames"], "a.png", "is for Atari games"),
+        (["run", "--x_axis=minutes"], "a.png", "needs steps_per_second"),
         (["run", "--size=800x600"], "a.png", "1 to 50 inches"),
         (["run", "--size=1x1"], "a.png", "do not fit in 1x1 inches"),
         (["run", "--label=Return"], "a.png", "--label is 'old -> new'"),
