@@ -14,7 +14,7 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Positive, PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.convolution import convolve, in_slices
+from dopamine_lm.networks.convolution import convolve
 from dopamine_lm.networks.units import layer_at, relu
 from dopamine_lm.networks.weights import SpectralNorm, kernel_initializer
 
@@ -174,11 +174,7 @@ class NatureCNN(ArrayEncoder):
 
     def call(self, observations: tf.Tensor) -> tf.Tensor:
         """Maps images [B, H, W] or [B, H, W, C] to [B, F]."""
-        is_padded = self.convolutions[0].padding == "same"  # slicing the batch makes the padded network slower
-        return self._features(observations) if is_padded else in_slices(self._features, observations)
-
-    def _features(self, observations: tf.Tensor) -> tf.Tensor:
-        features = as_images(observations)
+        features = as_float(as_images(observations))
         for index, convolution in enumerate(self.convolutions):
             features = convolve(convolution, features)
             features = relu(features, convolution, layer_at(self.norms, index), layer_at(self.convolutions, index + 1))

@@ -6,12 +6,15 @@ from dopamine_lm.networks.encoders import NatureCNN
 from dopamine_lm.networks.heads import QHead
 
 
-@pytest.mark.parametrize("arguments", [["same"], ["valid"], ["valid", [(32, 5, 5), (64, 5, 5)]], ["same", [(4, 3, 2)]]])
-@pytest.mark.parametrize("shape", [(19, 84, 84, 4), (2, 37, 50, 3), (33, 39, 36, 1)])
-def test_the_rearranged_convolutions_equal_plain_ones_and_so_do_their_gradients(arguments, shape):
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize("convolutions", [[(4, 5, 5), (6, 5, 5)], [(4, 8, 3), (6, 7, 2), (3, 2, 3)], [(4, 12, 7)]])
+@pytest.mark.parametrize("shape", [(3, 84, 84, 4), (2, 37, 50, 3), (1, 39, 36, 1)])
+def test_convolutions_with_few_outputs_equal_keras_and_so_do_their_gradients(padding, convolutions, shape):
     images = tf.constant(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
-    encoder = NatureCNN(*arguments)
+    encoder = NatureCNN(padding, convolutions)
     encoder(images[:1])
+    for layer in encoder.convolutions:
+        layer.bias.assign(np.linspace(-0.1, 0.1, layer.filters))
     with tf.GradientTape(persistent=True) as tape:
         plain = tf.cast(images, tf.float32) / 255
         for layer in encoder.convolutions:
