@@ -244,6 +244,9 @@ EXPERIMENTS = {
         f"{game.lower()}/laptop": Experiment("atari100k/laptop.gin", game, 1, 100)
         for game in ("RoadRunner", "KungFuMaster")
     },
+    "breakout/dopamine_rainbow": Experiment(
+        "$GIN/rainbow.gin", "Breakout", 1, 30, changes={"Runner.num_iterations": "2", "Runner.evaluation_steps": "0"}
+    ),
     **{f"{task}/{name}": each for task, agent in TEXT_GAMES.items() for name, each in with_controls(agent).items()},
     "doorkey/dqn": Experiment("minigrid/dqn.gin", "MiniGrid-DoorKey-5x5-v0", 3, 100),
     "gotolocal/dqn": GO_TO_LOCAL,

@@ -22,7 +22,7 @@ from experiments import EXPERIMENTS, as_flags
 from dopamine_lm import cli
 
 CHECKOUT = Path(__file__).parents[1]
-CURVE = ("steps", "train_return", "eval_return")
+CURVE = ("steps", "train_return", "eval_return", "steps_per_second")
 
 
 def dopamine_lm(arguments: list[str], places: dict[str, Path]) -> str:
@@ -48,11 +48,11 @@ def prepare(arguments: list[str], places: dict[str, Path]) -> dict | None:
     return json.loads(summary.read_text())
 
 
-def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
+def run(name: str, seed: int, runs: Path, words: Path, gin_folder: Path, commit: str) -> None:
     experiment = EXPERIMENTS[name]
     task, method = name.split("/")
     folder = runs / task / f"{experiment.run_of or method}_{seed}"
-    places = {"RUN": folder, "DATA": runs / "data", "WORDS": words}
+    places = {"RUN": folder, "DATA": runs / "data", "WORDS": words, "GIN": gin_folder}
     preparation = [shlex.split(command) for command in experiment.preparation]
     data = [summary for command in preparation if (summary := prepare(command, places))]
     files = [part for config in experiment.config.split() for part in ("--gin_files", config)]
@@ -62,7 +62,7 @@ def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
     evaluate += ["--trust_code"] * (":" in (experiment.environment or ""))  # which names a module to import
     dopamine_lm(train, places)
     final = json.loads(dopamine_lm(evaluate, places))
-    shown = {"RUN": "run", "DATA": "data", "WORDS": "lmrl_wordle_431.txt"}
+    shown = {"RUN": "run", "DATA": "data", "WORDS": "lmrl_wordle_431.txt", "GIN": "."}
     commands = [[Template(each).substitute(shown) for each in command] for command in (*preparation, train, evaluate)]
     others = {key: value for key, value in final.items() if key not in ("mean_return", "returns", "lengths")}
     if "minigrid" in experiment.config:  # it pays for success alone
@@ -73,7 +73,7 @@ def run(name: str, seed: int, runs: Path, words: Path, commit: str) -> None:
     baseline = {
         "environment": experiment.environment,
         **({"game": experiment.game} if experiment.game else {}),
-        "config": experiment.config,
+        "config": Template(experiment.config).substitute(shown),
         "seed": seed,
         "commit": commit,
         "command": " && ".join(shlex.join(["dopamine-lm", *command]) for command in commands),
@@ -99,6 +99,9 @@ if __name__ == "__main__":
     parser.add_argument("experiments", nargs="+", help=f"names or patterns among: {' '.join(EXPERIMENTS)}")
     parser.add_argument("--seeds", type=int, nargs="+")
     parser.add_argument("--words", type=Path, default="lmrl_wordle_431.txt", help="LMRL-Gym's list, for Wordle")
+    parser.add_argument(
+        "--gin_folder", type=Path, default=".", help="holds rainbow.gin of Dopamine's TensorFlow agents"
+    )
     parser.add_argument("--core", type=int, help="keeps to this one core, so that two commands can run side by side")
     options = parser.parse_args()
     if unknown := [pattern for pattern in options.experiments if not fnmatch.filter(EXPERIMENTS, pattern)]:
@@ -107,7 +110,8 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, [options.core])
     head = subprocess.check_output(["git", "describe", "--always", "--abbrev=12"], cwd=CHECKOUT, text=True).strip()
     is_dirty = subprocess.run(["git", "diff", "--quiet", "HEAD", "--", ".", ":!baselines"], cwd=CHECKOUT).returncode
+    commit = f"{head}-dirty" if is_dirty else head
     for pattern in options.experiments:
         for match in fnmatch.filter(EXPERIMENTS, pattern):
             for number in options.seeds or range(EXPERIMENTS[match].seeds):
-                run(match, number, options.runs, options.words, f"{head}-dirty" if is_dirty else head)
+                run(match, number, options.runs, options.words, options.gin_folder, commit)
