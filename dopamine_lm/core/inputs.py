@@ -11,7 +11,7 @@ from dopamine_lm.core.memory import Cache
 from dopamine_lm.envs.observations import SMALLEST_SCREEN, Layout, are_measured, blank_observation, entries_of, is_image
 from dopamine_lm.errors import UserError, located, warn
 from dopamine_lm.networks.dict_encoder import DictEncoder
-from dopamine_lm.networks.encoders import MLP, ArrayEncoder, NatureCNN, stack_last
+from dopamine_lm.networks.encoders import MLP, ArrayEncoder, NatureCNN, stack_last, with_motion
 from dopamine_lm.networks.q_network import Layer
 from dopamine_lm.networks.scaling import ObservationScale
 from dopamine_lm.networks.small_cnn import SmallCNN
@@ -77,6 +77,7 @@ class ArrayInput(Input):
         self._moves_channels = False
         self._bounds: list[int] | None = None
         self._categories: tuple[int, ...] = ()
+        self._motion_gain = 0.0
 
     def default_encoder(self) -> Callable[..., Layer]:
         shape = self._blank.shape
@@ -104,6 +105,7 @@ class ArrayInput(Input):
             self._fit_to_symbols(encoder.categories)
         elif isinstance(encoder, ArrayEncoder):
             self._fit_to_numbers(encoder)
+            self._motion_gain = encoder.motion_gain
         self.needs_encoding = self._moves_channels or bool(self._categories)
 
     def encode(self, observation: np.ndarray) -> np.ndarray:
@@ -125,7 +127,11 @@ class ArrayInput(Input):
         if self._bounds:
             low, high = self._bounds
             states = (tf.cast(states, tf.float32) - low) / max(high - low, 1)
-        return stack_last(self._scale(states) if self._scale else states)
+        if self._scale:
+            states = self._scale(states)
+        if self._motion_gain:
+            states = with_motion(states, self._motion_gain)
+        return stack_last(states)
 
     def scales(self) -> dict[tuple[str, ...], ObservationScale]:
         return {(): self._scale} if self._scale else {}

@@ -43,13 +43,14 @@ def as_stored(folder: RunFolder, manifest: State | None) -> Iterator[None]:
 
 
 def inherit_from(earlier: str | os.PathLike[str], saved: Checkpoint | None) -> None:
-    """Gives a run the layer norms of the one that it starts from, without which those weights would mean nothing."""
+    """Gives a run the layer norms and motion gain of the one that it starts from, whose weights need them."""
     manifest = saved.manifest if saved else RunFolder.existing(earlier).policy("latest")[0]
     settings = manifest["settings"]
     if saved is None:
         state.started_from.update(settings)
     norms = {name: value for name, value in settings.items() if name.endswith(".layer_norm") and value == "True"}
-    inherit(norms, os.fspath(earlier))
+    gains = {name: value for name, value in settings.items() if name.endswith(".motion_gain") and value != "0.0"}
+    inherit(norms | gains, os.fspath(earlier))
 
 
 def start_from_weights(network: QNetwork, earlier: EarlierRun, learns_values: bool) -> None:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.settings import report_ignored
-from dopamine_lm.config.values import Positive, PositiveCount
+from dopamine_lm.config.values import NonNegative, Positive, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.convolution import convolve
 from dopamine_lm.networks.units import layer_at, relu
@@ -37,6 +37,20 @@ def stack_last(states: tf.Tensor) -> tf.Tensor:
         return stacked
     _, height, width, colours, stack_size = stacked.shape
     return tf.reshape(stacked, [-1, height, width, colours * stack_size])
+
+
+def with_motion(states: tf.Tensor, gain: float) -> tf.Tensor:
+    """Maps [B, stack, H, W, ...] to as many float frames: `gain` times each change, and the newest less its mean.
+
+    No information is lost but the mean. Small things that move, which the background would drown, now stand out.
+    """
+    if states.shape[1] == 1:
+        raise UserError("The encoder's motion_gain compares frames. Set DQNAgent.stack_size to 2 or more.")
+    frames = as_float(states)
+    changes = frames[:, 1:] - frames[:, :-1]
+    newest = frames[:, -1:]
+    centred = newest - tf.reduce_mean(newest, axis=[2, 3], keepdims=True)
+    return tf.concat([gain * changes, centred], axis=1)
 
 
 def as_images(observations: tf.Tensor) -> tf.Tensor:
@@ -71,6 +85,7 @@ class ArrayEncoder(keras.layers.Layer):
     """The base of our encoders of arrays. Their input is prepared for them, as `ArrayInput` describes."""
 
     reads_images = True  # with their channels last. Otherwise it reads any array as a vector.
+    motion_gain = 0.0  # above 0, its input is `with_motion`
     reads_only_its_own = True  # variables, so the network need not trace it to look for others
 
 
@@ -135,6 +150,7 @@ class NatureCNN(ArrayEncoder):
         initial_variance: of the kernels, times their inputs. None is Glorot's.
         renormalize: scales each image's features to span [0, 1].
         dtype_policy: what the convolutions compute in. The weights, the norms and the features are float32.
+        motion_gain: above 0, it reads the newest frame, and the changes between frames times this.
     """
 
     def __init__(
@@ -145,8 +161,10 @@ class NatureCNN(ArrayEncoder):
         initial_variance: Positive | None = None,
         renormalize: bool = False,
         dtype_policy: ConvolutionPolicy = "float32",
+        motion_gain: NonNegative = 0.0,
     ) -> None:
         super().__init__()
+        self.motion_gain = motion_gain
         self.renormalize = renormalize
         if {len(numbers) for numbers in convolutions} != {3}:
             raise UserError(f"NatureCNN.convolutions must hold triples (filters, size, stride), not {convolutions}.")

@@ -26,7 +26,7 @@ from helpers import (
     train,
 )
 from run_contents import assert_same_run
-from toy_envs import Bandit, Endless
+from toy_envs import Bandit, Endless, Fork
 
 import dopamine_lm as dlm
 from dopamine_lm import api
@@ -104,6 +104,42 @@ def test_an_images_shape_decides_its_channels_and_its_encoder(shape, dtype, enco
     given = encoder_input(agent, image)
     assert type(agent.task.network.encoder) is encoder and given.shape == read_as
     assert (given[2, 1] == (image[2, 1] if shape == read_as else image[:, 2, 1].T.ravel())).all()
+
+
+def test_motion_is_each_colours_change_between_frames_and_the_newest_frame_less_its_mean():
+    agent = agent_for(PIXELS, stack_size=3, encoder=functools.partial(NatureCNN, motion_gain=8))
+    frames = np.full((3, 40, 40, 3), 51, np.uint8)
+    frames[1, 0, 0, 2] = frames[2, 0, 1, 2] = 255  # a blue dot appears, and moves to the right
+    given = agent.task.network._preprocess(tf.constant(frames[None])).numpy()[0]
+    red_and_green, blue = np.split(given, [6], axis=-1)
+    mean = 0.8 / 1600
+    expected = [[6.4, -6.4, -mean], [0, 6.4, 0.8 - mean], [0, 0, -mean]]
+    np.testing.assert_allclose(blue[0, :3], expected, atol=1e-5)
+    np.testing.assert_allclose(red_and_green, 0, atol=1e-5)
+
+
+def test_motion_needs_a_stack():
+    with pytest.raises(UserError, match=r"DQNAgent\.stack_size to 2 or more"):
+        agent_for(PIXELS, encoder=functools.partial(NatureCNN, motion_gain=8))
+
+
+def test_weights_that_learned_on_motion_get_it_in_the_run_that_starts_from_them(tmp_path):
+    settings = {
+        **SHORT,
+        "create_environment.name": "toy/Fork-v0",
+        "create_environment.kwargs": {"side": 8},
+        "Runner.num_iterations": 1,
+        "Runner.evaluation_episodes": 0,
+        "DQNAgent.min_replay_history": 999,
+        "DQNAgent.stack_size": 2,
+        "DQNAgent.encoder": "@NatureCNN",
+        "NatureCNN.convolutions": [(2, 3, 2)],
+    }
+    train(tmp_path / "a", settings | {"NatureCNN.motion_gain": 8})
+    train(tmp_path / "b", settings | {"Runner.init_from": str(tmp_path / "a")})
+    image = Fork(8).view(1)
+    first, second = (dlm.load_policy(tmp_path / run).q_values(image) for run in "ab")
+    assert first.tolist() == second.tolist()
 
 
 def test_an_ambiguous_shape_names_the_setting_which_settles_it():
