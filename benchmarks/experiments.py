@@ -187,6 +187,7 @@ NO_MISSION = {"DictEncoder.encoders": '{"mission": None}', "DictEncoder.film": "
 MINATAR = ("Breakout", "Asterix", "Freeway", "Seaquest", "SpaceInvaders")
 AS_GYMNAX = {"create_environment.kwargs": '{"sticky_action_prob": 0.0}', "Runner.max_steps_per_episode": "1000"}
 UNEVALUATED = {"Runner.evaluation_episodes": "0"}
+TWO_ITERATIONS = {"Runner.num_iterations": "2", "Runner.evaluation_steps": "0", "Runner.checkpoint_period": "10000"}
 REPEAT_PREVIOUS = Experiment(
     "classic/recurrent.gin",
     "popgym:popgym-RepeatPreviousEasy-v0",
@@ -244,9 +245,7 @@ EXPERIMENTS = {
         f"{game.lower()}/laptop": Experiment("atari100k/laptop.gin", game, 1, 100)
         for game in ("RoadRunner", "KungFuMaster")
     },
-    "breakout/dopamine_rainbow": Experiment(
-        "$GIN/rainbow.gin", "Breakout", 1, 30, changes={"Runner.num_iterations": "2", "Runner.evaluation_steps": "0"}
-    ),
+    "breakout/dopamine_rainbow": Experiment("$GIN/rainbow.gin", "Breakout", 1, 30, changes=TWO_ITERATIONS),
     **{f"{task}/{name}": each for task, agent in TEXT_GAMES.items() for name, each in with_controls(agent).items()},
     "doorkey/dqn": Experiment("minigrid/dqn.gin", "MiniGrid-DoorKey-5x5-v0", 3, 100),
     "gotolocal/dqn": GO_TO_LOCAL,
