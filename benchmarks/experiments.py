@@ -188,6 +188,13 @@ MINATAR = ("Breakout", "Asterix", "Freeway", "Seaquest", "SpaceInvaders")
 AS_GYMNAX = {"create_environment.kwargs": '{"sticky_action_prob": 0.0}', "Runner.max_steps_per_episode": "1000"}
 UNEVALUATED = {"Runner.evaluation_episodes": "0"}
 TWO_ITERATIONS = {"Runner.num_iterations": "2", "Runner.evaluation_steps": "0", "Runner.checkpoint_period": "10000"}
+STICKY = {"create_environment.kwargs": '{"screen_size": 48, "noop_max": 30, "terminal_on_life_loss": True}'}
+FOR_AS_LONG = {  # as atari/laptop.gin takes
+    "create_environment.kwargs": '{"sticky_actions": False, "noop_max": 30}',
+    "Runner.num_iterations": "6",
+    "Runner.training_steps": "8000",
+    "Runner.evaluation_episodes": "0",
+}
 REPEAT_PREVIOUS = Experiment(
     "classic/recurrent.gin",
     "popgym:popgym-RepeatPreviousEasy-v0",
@@ -245,6 +252,13 @@ EXPERIMENTS = {
         f"{game.lower()}/laptop": Experiment("atari100k/laptop.gin", game, 1, 100)
         for game in ("RoadRunner", "KungFuMaster")
     },
+    **{
+        f"{game.lower()}/atari_laptop": Experiment("atari/laptop.gin", game, 3 if game == "Pong" else 1, 30)
+        for game in ("Pong", "Breakout", "RoadRunner")
+    },
+    "pong_sticky/atari_laptop": Experiment("atari/laptop.gin", "Pong", 1, 30, changes=STICKY),
+    "pong/trial": Experiment("benchmarks/pong_trial.gin", "Pong", 1, 30, changes={"Runner.keep_every": "1"}),
+    "pong/dqn": Experiment("atari/dqn.gin", "Pong", 1, 30, changes=FOR_AS_LONG),
     "breakout/dopamine_rainbow": Experiment("$GIN/rainbow.gin", "Breakout", 1, 30, changes=TWO_ITERATIONS),
     **{f"{task}/{name}": each for task, agent in TEXT_GAMES.items() for name, each in with_controls(agent).items()},
     "doorkey/dqn": Experiment("minigrid/dqn.gin", "MiniGrid-DoorKey-5x5-v0", 3, 100),
