@@ -14,6 +14,7 @@ class Experiment:
     checkpoint: str = "latest"
     changes: dict[str, str] = field(default_factory=dict)
     final_bindings: dict[str, str] = field(default_factory=dict)
+    first_seed: int = 0  # above those that were seen while the config was chosen
     run_of: str | None = None  # the task's experiment whose run it evaluates in another way
     preparation: tuple[str, ...] = ()  # commands that make its data. $DATA and $WORDS are learning.py's to fill in.
 
@@ -191,7 +192,7 @@ TWO_ITERATIONS = {"Runner.num_iterations": "2", "Runner.evaluation_steps": "0", 
 STICKY = {"create_environment.kwargs": '{"screen_size": 48, "noop_max": 30, "terminal_on_life_loss": True}'}
 FOR_AS_LONG = {  # as atari/laptop.gin takes
     "create_environment.kwargs": '{"sticky_actions": False, "noop_max": 30}',
-    "Runner.num_iterations": "6",
+    "Runner.num_iterations": "7",
     "Runner.training_steps": "8000",
     "Runner.evaluation_episodes": "0",
 }
@@ -252,11 +253,10 @@ EXPERIMENTS = {
         f"{game.lower()}/laptop": Experiment("atari100k/laptop.gin", game, 1, 100)
         for game in ("RoadRunner", "KungFuMaster")
     },
-    **{
-        f"{game.lower()}/atari_laptop": Experiment("atari/laptop.gin", game, 3 if game == "Pong" else 1, 30)
-        for game in ("Pong", "Breakout", "RoadRunner")
-    },
-    "pong_sticky/atari_laptop": Experiment("atari/laptop.gin", "Pong", 1, 30, changes=STICKY),
+    "pong/atari_laptop": Experiment("atari/laptop.gin", "Pong", 3, 30, first_seed=2),
+    "breakout/atari_laptop": Experiment("atari/laptop.gin", "Breakout", 1, 30),
+    "roadrunner/atari_laptop": Experiment("atari/laptop.gin", "RoadRunner", 1, 30),
+    "pong_sticky/atari_laptop": Experiment("atari/laptop.gin", "Pong", 1, 30, changes=STICKY, first_seed=2),
     "pong/trial": Experiment("benchmarks/pong_trial.gin", "Pong", 1, 30, changes={"Runner.keep_every": "1"}),
     "pong/dqn": Experiment("atari/dqn.gin", "Pong", 1, 30, changes=FOR_AS_LONG),
     "breakout/dopamine_rainbow": Experiment("$GIN/rainbow.gin", "Breakout", 1, 30, changes=TWO_ITERATIONS),

@@ -113,5 +113,6 @@ if __name__ == "__main__":
     commit = f"{head}-dirty" if is_dirty else head
     for pattern in options.experiments:
         for match in fnmatch.filter(EXPERIMENTS, pattern):
-            for number in options.seeds or range(EXPERIMENTS[match].seeds):
+            first = EXPERIMENTS[match].first_seed
+            for number in options.seeds or range(first, first + EXPERIMENTS[match].seeds):
                 run(match, number, options.runs, options.words, options.gin_folder, commit)

@@ -36,8 +36,8 @@ UPDATES = {
     "Stream Q's convolutions": [*VALID, "NatureCNN.convolutions = ((32, 8, 5), (64, 4, 3), (64, 3, 2))"],
     "The laptop's": LAPTOP,
     "With layer norm": [*LAPTOP, "NatureCNN.layer_norm = True", "QHead.layer_norm = True"],
-    "With strides that divide no kernel": [*LAPTOP, "NatureCNN.convolutions = ((16, 7, 3), (32, 5, 2))"],
-    "With a kernel larger than its output": [*LAPTOP, "NatureCNN.convolutions = ((16, 6, 3), (32, 8, 2))"],
+    "With strides that divide no kernel": [*LAPTOP, "NatureCNN.convolutions = ((16, 7, 3), (32, 5, 2), (32, 3, 1))"],
+    "With a kernel larger than its output": [*LAPTOP, "NatureCNN.convolutions = ((16, 6, 3), (32, 8, 2), (32, 3, 1))"],
 }
 SIDE = 1024
 

@@ -31,19 +31,22 @@ class MotionCNN(BaseFeaturesExtractor):
     """The encoder of atari/laptop.gin."""
 
     def __init__(self, space: gymnasium.Space) -> None:
-        super().__init__(space, 7 * 7 * 32)
-        self.first = torch.nn.Conv2d(4, 16, 6, 3)
-        self.second = torch.nn.Conv2d(16, 32, 3, 2)
+        super().__init__(space, 5 * 5 * 32)
+        self.layers = torch.nn.ModuleList(
+            [torch.nn.Conv2d(4, 16, 6, 3), torch.nn.Conv2d(16, 32, 3, 2), torch.nn.Conv2d(32, 32, 3, 1)]
+        )
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         newest = frames[:, -1:]
         centred = newest - newest.mean((2, 3), keepdim=True)
-        inputs = torch.cat([8 * frames.diff(dim=1), centred], 1)
-        return self.second(self.first(inputs).relu()).relu().flatten(1)
+        features = torch.cat([8 * frames.diff(dim=1), centred], 1)
+        for layer in self.layers:
+            features = layer(features).relu()
+        return features.flatten(1)
 
 
 def cosine_decay(share_left: float) -> float:
-    progress = min((1 - share_left) * PLANNED_STEPS / 240_000, 1)
+    progress = min((1 - share_left) * PLANNED_STEPS / 320_000, 1)
     return 1e-3 * (0.1 + 0.9 * (1 + math.cos(math.pi * progress)) / 2)
 
 
