@@ -125,7 +125,12 @@ def diagnose(run: Evidence, checks: Sequence[Check] = ()) -> dict[str, str]:
     """Returns a sentence for each topic on which something is wrong. These `checks` are asked before those below."""
     if not run.rows or run.rows[-1].get("updates", 0) < _FEWEST_UPDATES:
         return {}
-    general = [Check("diverged", diverged), Check("fallen", _below_start), Check("equal", equal_returns)]
+    general = [
+        Check("diverged", diverged),
+        Check("dead", _dead_layer),
+        Check("fallen", _below_start),
+        Check("equal", equal_returns),
+    ]
     found = dict.fromkeys(check.topic for check in general)
     for topic, find in (*checks, *general):
         found[topic] = found.get(topic) or find(run)
@@ -214,6 +219,17 @@ def _below_start(run: Evidence) -> str | None:
     return (
         f"The training return has fallen to {curve[-1].mean:.5g}, far below the {curve[0].mean:.5g} that it began "
         "with: try a lower learning rate, and check that the reward pays for what you want."
+    )
+
+
+def _dead_layer(run: Evidence) -> str | None:
+    """A network that has other paths may learn without the layer, so a return that has risen is left in peace."""
+    curve = curve_of(run.rows, "train") or curve_of(run.rows, "eval")
+    if not run.rows[-1].get("dead_layers") or (curve and curve[0].is_below(curve[-1])):
+        return None
+    return (
+        "Every ReLU unit of one layer has died, so the network sees nothing through it, and no gradient can revive "
+        "it: try a lower learning rate, the encoder's layer_norm, or @ReDo among DQNAgent.hooks."
     )
 
 

@@ -16,7 +16,7 @@ from dopamine_lm.core.starting import EarlierRun, start_from_weights
 from dopamine_lm.core.watchers import Measure, ValueCheck
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
-from dopamine_lm.learning.dormancy import dormant_share
+from dopamine_lm.learning.dormancy import dormancy
 from dopamine_lm.learning.learner import Learner
 from dopamine_lm.learning.losses import Loss
 from dopamine_lm.networks.q_network import Layer, QNetwork
@@ -111,7 +111,7 @@ class Task(abc.ABC):
 
     def metrics(self, learner: Learner, replay: Replay) -> Metrics:
         """Returns its own metrics of an iteration."""
-        return {"dormant_units": dormant_share(learner, replay)}
+        return dormancy(learner, replay)
 
     @functools.cached_property
     def policy(self) -> Policy:

@@ -47,7 +47,7 @@ class ReDo:
         if step // self._period == previous_step // self._period or not len(self._replay):
             return
         rng = np.random.default_rng([learner.seed, step])
-        layers = [units for units in _units_in_replay(learner.online, self._replay, rng) if units.readers]
+        layers = [units for units in _units(learner.online, _states_in(self._replay, rng)) if units.readers]
         for units in layers:
             for variable in _variables(units.incoming):
                 new = self._weights.draw(variable, rng)
@@ -66,21 +66,26 @@ def dormant(units: Units, threshold: float) -> np.ndarray:
     return activity <= threshold * activity.mean()
 
 
-def dormant_share(learner: Learner, replay: Replay) -> float | None:
-    """Returns the share of all hidden units that is dormant, or None if the network has no ReLU layer of ours."""
+def dormancy(learner: Learner, replay: Replay) -> dict[str, float | None]:
+    """Returns the share of all hidden units that is dormant, and the count of layers in which no unit ever fires.
+
+    Both are None if the network has no ReLU layer of ours.
+    """
     rng = np.random.default_rng([learner.seed, learner.updates])
-    layers = _units_in_replay(learner.online, replay, rng) if len(replay) else []
+    batches = _states_in(replay, rng) if len(replay) else []
+    layers = _units(learner.online, batches)
     if not layers:
-        return None
+        return {"dormant_units": None, "dead_layers": None}
     is_dormant = np.concatenate([dormant(units, _LOGGED_THRESHOLD) for units in layers])
-    return float(is_dormant.mean())
+    dead_layers = sum(not np.any(units.activity) for units in layers)
+    states_differ = any(np.any(array != array[0]) for array in tf.nest.flatten(batches))  # or there is nothing to see
+    return {"dormant_units": float(is_dormant.mean()), "dead_layers": dead_layers if states_differ else 0}
 
 
-def _units_in_replay(network: QNetwork, replay: Replay, rng: np.random.Generator) -> list[Units]:
+def _states_in(replay: Replay, rng: np.random.Generator) -> list[States]:
     live = replay.live_rows("windows")
     slots = rng.integers(live.start, live.stop, (_STATES // _AT_ONCE, _AT_ONCE)) % replay.capacity
-    batches = (replay.transitions(part, horizon=1, gamma=1.0).observations for part in slots)
-    return _units(network, batches)
+    return [replay.transitions(part, horizon=1, gamma=1.0).observations for part in slots]
 
 
 def _units(network: QNetwork, batches: Iterable[States]) -> list[Units]:

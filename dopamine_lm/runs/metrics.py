@@ -43,6 +43,7 @@ _TAGS = {
     "gradient_norm": "Train/GradientNorm",
     "weight_norm": "Train/WeightNorm",
     "dormant_units": "Train/DormantUnits",
+    "dead_layers": "Train/DeadLayers",
     "eval_predicted_value": "Eval/PredictedValue",
     "eval_discounted_return": "Eval/DiscountedReturn",
 }

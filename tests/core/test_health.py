@@ -2,6 +2,7 @@
 
 import json
 
+import gin
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -154,6 +155,23 @@ def test_a_sick_run_says_so_once_and_in_its_last_line_even_after_a_resume(tmp_pa
     lines = capsys.readouterr().err
     assert lines.count("iterations, and it has gone wrong. The training return has fallen") == 3
     assert "complete" not in lines
+
+
+@gin.configurable
+class Killer:
+    """Pushes the first layer's biases far below 0, as too large a step can."""
+
+    def after_updates(self, learner, previous_step, step):
+        bias = learner.online.encoder.hidden[0].bias
+        bias.assign(np.full(bias.shape, -1e3))
+
+
+def test_a_dead_layer_is_named_unless_the_run_learns_anyway(tmp_path):
+    with pytest.warns(RunWarning, match="Every ReLU unit of one layer has died"):
+        train(tmp_path, QUICK | {"DQNAgent.hooks": "[@Killer]"})
+    assert rows(tmp_path)[-1]["dead_layers"] == 1
+    assert first_said(history(train_return=[0.1, 0.5, 0.9], dead_layers=[0, 1, 1])) == {}
+    assert first_said(history(train_return=[0.1, 0.5, 0.1], dead_layers=[0, 1, 1])) == {"dead": 2}
 
 
 def test_ones_own_loop_hears_that_its_rewards_are_equal(tmp_path, capsys):

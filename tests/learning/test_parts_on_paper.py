@@ -14,7 +14,7 @@ from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.core.watchers import Decision, ValueCheck
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
-from dopamine_lm.learning.dormancy import ReDo, dormant_share
+from dopamine_lm.learning.dormancy import ReDo, dormancy
 from dopamine_lm.learning.loss_math import gaussian_histogram
 from dopamine_lm.learning.losses import QLearningLoss, call_loss
 from dopamine_lm.learning.optimizers import Adam, AdamW, RMSprop
@@ -220,7 +220,7 @@ def test_redo_recycles_the_units_at_or_below_the_threshold():
     first = layer.kernel.numpy()
     filled([*learner.trainable, *learner.optimizer.variables], 1)
     layer.bias.assign([-5, -0.95, -0.8, 2.75])  # the activations are 0, 0.05, 0.2 and 3.75, with a mean of 1
-    assert dormant_share(learner, agent.replay) == 1 / 4
+    assert dormancy(learner, agent.replay)["dormant_units"] == 1 / 4
 
     hook.after_updates(learner, 5, 9)
     assert layer.bias.numpy()[0] == -5
