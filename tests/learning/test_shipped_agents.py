@@ -4,8 +4,9 @@ import gin
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import bindings, collecting, run_steps, slow
-from toy_envs import Fork
+from gymnasium import spaces
+from helpers import bindings, collecting, rows, run_steps, slow, train
+from toy_envs import Fork, Toy
 
 import dopamine_lm as dlm
 from dopamine_lm.core.saved_policy import SavedPolicy
@@ -59,6 +60,40 @@ def test_each_agent_learns(config):
     # Munchausen widens the gap below the best action, by design.
     is_munchausen = "Munchausen" in str(gin.query_parameter("DQNAgent.loss"))
     assert all((-1 if is_munchausen else 0.05) < value < 0.55 for value in q_values[[0, 1], [1, 0]])
+
+
+class Drift(Toy):
+    """A dot moves one pixel over a busy background, and the second action must name the way that it went."""
+
+    observation_space = spaces.Box(0, 255, (48, 48), np.uint8)
+    background = np.random.default_rng(0).integers(128, size=(48, 48), dtype=np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.integers(16, 32, 2)
+        self.way = None
+        return self.view(), {}
+
+    def step(self, action):
+        if self.way is not None:
+            return self.view(), float(action == self.way), True, False, {}
+        self.way = self.np_random.integers(2)
+        self.place[1] += 2 * self.way - 1
+        return self.view(), 0.0, False, False, {}
+
+    def view(self):
+        row, column = self.place
+        image = self.background.copy()
+        image[row : row + 2, column : column + 2] = 255
+        return image
+
+
+@pytest.mark.full
+def test_the_laptops_config_learns_from_motion(tmp_path):
+    settings = {"create_environment.name": "toy/Drift-v0", "create_environment.kwargs": {}}
+    settings |= {"Runner.num_iterations": 1, "Runner.training_steps": 12_000, "Runner.evaluation_episodes": 200}
+    train(tmp_path, settings, ["atari/laptop.gin"])
+    assert rows(tmp_path)[-1]["eval_return"] > 0.9
 
 
 @pytest.mark.full
