@@ -7,16 +7,19 @@ from collections.abc import Iterator
 
 # mallopt's parameters
 _TRIM_THRESHOLD = -1
+_TOP_PAD = -2
 _MMAP_THRESHOLD = -3
 _MMAP_MAX = -4
 
-_WHILE_TRAINING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 1 << 30}
-_AFTERWARDS = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}  # glibc's own steady state
+# A thread has heaps of 64 MB. Whatever the trim threshold, an empty one is unmapped unless the pad is as large.
+_WHILE_TRAINING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 1 << 30, _TOP_PAD: 64 << 20}
+# glibc's own steady state
+_AFTERWARDS = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20, _TOP_PAD: 128 << 10}
 
 
 @contextlib.contextmanager
 def reusing_large_blocks() -> Iterator[None]:
-    """Makes malloc reuse blocks over 32 MB, whose page faults would otherwise slow a large update by a third."""
+    """Makes malloc reuse large blocks, whose page faults would otherwise slow a large update by a third."""
     _tune(_WHILE_TRAINING)
     try:
         yield
