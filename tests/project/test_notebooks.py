@@ -42,7 +42,7 @@ def test_a_notebook_runs_with_each_cell_twice(path, tmp_path, monkeypatch):
     import nbformat
 
     notebook = nbformat.read(path, 4)
-    steps = {"2_atari": 820, "7_chat_model": 16}.get(path.stem, 560)  # just past the warm-up
+    steps = {"2_atari": 2016, "7_chat_model": 16}.get(path.stem, 560)  # just past the warm-up
     budget = f"ITERATIONS, STEPS = 2, {steps}"
     for cell in notebook.cells:
         cell.source = re.sub(r"ITERATIONS, STEPS = .*", budget, cell.source)
