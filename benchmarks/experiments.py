@@ -255,8 +255,9 @@ EXPERIMENTS = {
     },
     "pong/atari_laptop": Experiment("atari/laptop.gin", "Pong", 3, 30, first_seed=2),
     "breakout/atari_laptop": Experiment("atari/laptop.gin", "Breakout", 1, 30),
-    "roadrunner/atari_laptop": Experiment("atari/laptop.gin", "RoadRunner", 1, 30),
-    "pong_sticky/atari_laptop": Experiment("atari/laptop.gin", "Pong", 1, 30, changes=STICKY, first_seed=2),
+    # Apart from roadrunner/, whose curves `plot` draws by eval_return, which this config does not log.
+    "roadrunner_in_minutes/atari_laptop": Experiment("atari/laptop.gin", "RoadRunner", 1, 30),
+    "pong_sticky/atari_laptop_sticky": Experiment("atari/laptop.gin", "Pong", 1, 30, changes=STICKY, first_seed=2),
     "pong/trial": Experiment("benchmarks/pong_trial.gin", "Pong", 1, 30, changes={"Runner.keep_every": "1"}),
     "pong/dqn": Experiment("atari/dqn.gin", "Pong", 1, 30, changes=FOR_AS_LONG),
     "breakout/dopamine_rainbow": Experiment("$GIN/rainbow.gin", "Breakout", 1, 30, changes=TWO_ITERATIONS),
