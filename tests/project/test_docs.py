@@ -147,7 +147,10 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path):
             run_script(code, tmp_path)
         elif language == "sh":
             for command in commands_in(code):
-                result = cli(*command, *shorter.get(command[0], []), cwd=tmp_path)
+                changes = shorter.get(command[0], [])
+                if "atari/laptop.gin" in command:  # its page plots train_return, so a game must end
+                    changes = flags({"Runner.num_iterations": 1, "Runner.training_steps": 20_000})
+                result = cli(*command, *changes, cwd=tmp_path)
                 assert result.returncode == 0 and "Warning: " not in result.stderr, (command, result.stderr)
 
 
