@@ -16,9 +16,8 @@ REAL_TEXTS = ("How many people live in Berlin?", " Berlin has 3,520,031 inhabita
 CHAT = [{"role": "user", "content": "open the door"}]
 DECODED = [4, 9, 5]  # what a generator has written so far
 
-BERT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 SIZES = {
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), BERT),
+    **dict.fromkeys(tiny_models.LIKE_BERT, tiny_models.BERT_SIZES),
     "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 32},
     **dict.fromkeys(tiny_models.DECODERS, tiny_models.DECODER_SIZES | tiny_models.GROUPED | {"pad_token_id": 1}),
     "bloom": {"hidden_size": 24, "n_layer": 2, "n_head": 6},  # ALiBi has a rule of its own past a power of two
@@ -27,6 +26,21 @@ SIZES = {
 }
 ACTIVATIONS = ("gelu_10", "gelu_fast", "gelu_new", "mish", "quick_gelu", "relu", "sigmoid", "silu", "tanh")
 BERT_CHANGES = [{}, {"layer_norm_eps": 0.5}, {"is_decoder": True}, {"type_vocab_size": 1}, {"pad_token_id": 0}]
+DEBERTA_V3 = {"position_buckets": 4, "norm_rel_ebd": "layer_norm", "share_att_key": True, "type_vocab_size": 0}
+ENCODER_CHANGES = [
+    *((family, {"layer_norm_eps": 0.5}) for family in tiny_models.LIKE_BERT[3:]),
+    ("mpnet", {"hidden_act": "relu"}),
+    ("albert", {"embedding_size": 8, "num_hidden_layers": 4, "num_hidden_groups": 2, "inner_group_num": 2}),
+    ("electra", {"embedding_size": 16}),
+    ("electra", {"position_embedding_type": "relative_key"}),
+    ("deberta", tiny_models.DISENTANGLED),
+    ("deberta", tiny_models.DISENTANGLED | {"max_relative_positions": 3, "embedding_size": 8}),
+    ("deberta", {"talking_head": True}),
+    ("deberta-v2", tiny_models.DISENTANGLED),
+    ("deberta-v2", tiny_models.DISENTANGLED | DEBERTA_V3),
+    ("deberta-v2", tiny_models.DISENTANGLED | DEBERTA_V3 | {"conv_kernel_size": 3, "conv_act": "gelu"}),
+    ("deberta-v2", tiny_models.DISENTANGLED | DEBERTA_V3 | {"embedding_size": 8, "max_relative_positions": 8}),
+]
 T5_CHANGES = [
     *({"feed_forward_proj": name} for name in ("relu", "gelu", "gated-gelu", "gated-silu")),
     {"layer_norm_epsilon": 0.5, "d_kv": 4, "num_decoder_layers": 1},
@@ -71,6 +85,7 @@ TINY = [
     ("bert", "encode", {"DTYPE": "bfloat16"}),
     ("bert", "encode", {"DTYPE": "float16"}),
     ("distilbert", "encode", {"sinusoidal_pos_embds": True, "activation": "relu"}),
+    *((family, "encode", change) for family, change in ENCODER_CHANGES),
     *(("t5", use, change) for use in ("encode", "generate") for change in T5_CHANGES),
     ("t5", "generate", {"tie_word_embeddings": False, "OWN_HEAD": True}),
     ("t5", "generate", {"tie_word_embeddings": False}),
@@ -78,7 +93,8 @@ TINY = [
     *(("gpt2", "generate", change) for change in GPT2_CHANGES),
     ("gpt2", "generate", {"tie_word_embeddings": False}),
     ("gpt2", "generate", {"OWN_HEAD": True}),
-    *((family, "classify", {"num_labels": 3}) for family in ("bert", "distilbert", "roberta", "xlm-roberta")),
+    *((family, "classify", {"num_labels": 3}) for family in ("distilbert", *tiny_models.LIKE_BERT[:-2])),
+    *((family, "classify", {"num_labels": 3, "pooler_hidden_size": 16}) for family in ("deberta", "deberta-v2")),
     ("bert", "classify", {"num_labels": 2, "problem_type": "multi_label_classification"}),
     ("bert", "classify", {"num_labels": 2, "problem_type": "regression"}),
     ("bert", "classify", {"num_labels": 1}),

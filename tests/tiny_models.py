@@ -4,7 +4,24 @@ import json
 
 import safetensors.numpy
 
-FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "gpt2", "t5")
+LIKE_BERT = ("bert", "roberta", "xlm-roberta", "camembert", "mpnet", "albert", "electra", "deberta", "deberta-v2")
+FAMILIES = (*LIKE_BERT, "distilbert", "gpt2", "t5")
+BERT_SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+DISENTANGLED = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_biased_input": False}
+PATCHES = BERT_SIZES | {"image_size": 32, "patch_size": 8}
+VISION_SIZES = {
+    "vit": PATCHES,
+    "resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
+    "convnext": {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1], "layer_scale_init_value": 0.5},
+    "clip_vision_model": PATCHES,
+}
+# As the published models of each family have them, at a smaller size.
+IMAGE_PROCESSORS = {
+    "vit": ("ViTImageProcessor", {"size": {"height": 32, "width": 32}}),
+    "resnet": ("ConvNextImageProcessor", {"size": {"shortest_edge": 32}, "crop_pct": 0.875, "resample": 3}),
+    "convnext": ("ConvNextImageProcessor", {"size": {"shortest_edge": 32}, "crop_pct": 0.875, "resample": 3}),
+    "clip_vision_model": ("CLIPImageProcessor", {"size": {"shortest_edge": 32}, "crop_size": 32}),
+}
 POSITIONS = 40
 WORDS = ["[UNK]", "[PAD]", "[END]", "[START]", "go", "north", "south", "red", "blue", "door", "the", "open"]
 PIECES = ["<unk>", "<s>", "</s>", "▁", "a", "b", "<", "s", ">"]
@@ -50,6 +67,8 @@ def save_decoder(family, folder, **changes):
 def save(family, folder):
     if family.removesuffix("-classifier") in DECODERS:
         return save_decoder(family, folder)
+    if family in VISION_SIZES:
+        return save_vision_model(family, folder)
     import tf_keras
     import transformers
 
@@ -57,15 +76,14 @@ def save(family, folder):
     is_classifier = family.endswith("-classifier")
     is_tied = not family.startswith("flan")
     family = "t5" if is_generator else family.removesuffix("-classifier")
-    bert = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
     sizes = {
-        "bert": {**bert, "max_position_embeddings": POSITIONS},
+        **dict.fromkeys(LIKE_BERT, BERT_SIZES | {"max_position_embeddings": POSITIONS}),
+        **dict.fromkeys(LIKE_BERT[1:5], BERT_SIZES | {"max_position_embeddings": POSITIONS + 2}),
         "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 32, "max_position_embeddings": POSITIONS},
-        "roberta": {**bert, "max_position_embeddings": POSITIONS + 2},
-        "xlm-roberta": {**bert, "max_position_embeddings": POSITIONS + 2},
         "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": POSITIONS},
         "t5": {"d_model": 16, "num_layers": 2, "num_heads": 2, "d_kv": 8, "d_ff": 32},
     }[family]
+    sizes |= {"albert": {"num_hidden_groups": 2}, "deberta": DISENTANGLED, "deberta-v2": DISENTANGLED}.get(family, {})
     kind = transformers.TFAutoModel
     if is_generator:
         kind = transformers.TFAutoModelForSeq2SeqLM
@@ -83,6 +101,20 @@ def save(family, folder):
         model.decoder.final_layer_norm.weight.assign(0.1 * model.decoder.final_layer_norm.weight)
     model.save_pretrained(folder, safe_serialization=True)
     save_tokenizer(family, folder)
+
+
+def save_vision_model(family, folder):
+    import tf_keras
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, **VISION_SIZES[family])
+    tf_keras.utils.set_random_seed(0)
+    is_clip = family == "clip_vision_model"
+    model = transformers.TFCLIPVisionModel(config) if is_clip else transformers.TFAutoModel.from_config(config)
+    model.build_in_name_scope()
+    model.save_pretrained(folder, safe_serialization=True)
+    kind, settings = IMAGE_PROCESSORS[family]
+    getattr(transformers, kind)(**settings).save_pretrained(folder)
 
 
 def save_tokenizer(family, folder):

@@ -280,15 +280,23 @@ gymnasium.register("Password-v0", Password, disable_env_checker=True)
 class Recall(Toy):
     """Shows a cue, then `delay` blanks, and pays 1 if the last action names the cue."""
 
-    def __init__(self, delay=3):
+    def __init__(self, delay=3, side=None):
         self.delay = delay
+        self.side = side
+        if side:
+            self.observation_space = spaces.Box(0, 255, (side, side, 3), np.uint8)
 
     def reset(self, *, seed=None, options=None):
         self.cue = seed % 2
         self.steps = 0
-        return [2.0 * self.cue - 1], {}
+        return self.view(2.0 * self.cue - 1), {}
+
+    def view(self, level):
+        if not self.side:
+            return [level]
+        return np.full((self.side, self.side, 3), [255 * (level < 0), 255 * (level > 0), 0], np.uint8)
 
     def step(self, action):
         self.steps += 1
         done = self.steps > self.delay
-        return [0.0], float(done and action == self.cue), done, False, {}
+        return self.view(0.0), float(done and action == self.cue), done, False, {}

@@ -15,8 +15,8 @@ from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.dict_encoder import DictEncoder
 from dopamine_lm.networks.encoders import ArrayEncoder
-from dopamine_lm.networks.q_network import Layer, QNetwork
-from dopamine_lm.replay.stores import Store
+from dopamine_lm.networks.q_network import Layer, QNetwork, reads_text
+from dopamine_lm.replay.stores import States, Store
 
 
 @register_task
@@ -33,7 +33,7 @@ class ControlTask(Task):
         self._check(spec, settings)
         self.input, self._encoder = _input_and_encoder(spec, settings)
         super().__init__(spec, settings)
-        self.input.fit_to(self.network.encoder)
+        self.input = self.input.for_encoder(self.network.encoder)
         for path, scale in self.input.scales().items():
             self.network.scaling.observations[(*self.observations_path, *path)] = scale
         self.caches = self.input.caches()
@@ -53,7 +53,7 @@ class ControlTask(Task):
         return spec.num_actions > 0
 
     def new_network(self) -> QNetwork:
-        return QNetwork(self._encoder, self.settings.head, self.num_actions, self.settings.seed, self.input.preprocess)
+        return QNetwork(self._encoder, self.settings.head, self.num_actions, self.settings.seed, self._preprocess)
 
     def new_store(self) -> Store:
         return self.input.new_store()
@@ -62,11 +62,14 @@ class ControlTask(Task):
         encode = self.input.encode if self.input.needs_encoding else None
         return FrameStack(self._blank_stack, self._all_allowed, encode)
 
+    def _preprocess(self, states: States) -> States:
+        return self.input.preprocess(states)  # the input is final only once the encoder is made
+
     def _check(self, spec: EnvSpec, settings: TaskSettings) -> None:
         if settings.memory:
             raise UserError(
-                "DQNAgent.memory needs text observations, unless it is @RecurrentMemory or a task of your own accepts "
-                "it. Or use DQNAgent.stack_size."
+                "DQNAgent.memory needs text observations, unless it is @RecurrentMemory or @TransformerMemory, or a "
+                "task of your own accepts it. Or use DQNAgent.stack_size."
             )
 
 
@@ -85,7 +88,7 @@ def _input_and_encoder(spec: EnvSpec, settings: TaskSettings) -> tuple[Input, Ca
         return whole, encoder
     if joins_entries:
         return whole, whole.encoder_with({}, joiner=encoder)
-    names = _entries_read_by(kind, whole)
+    names = _entries_read_by(encoder, whole)
     if names:
         return whole, whole.encoder_with(dict.fromkeys(names, encoder))
     if names is None and all(isinstance(entry, ArrayInput) for entry in whole.entries.values()):
@@ -97,13 +100,16 @@ def _input_and_encoder(spec: EnvSpec, settings: TaskSettings) -> tuple[Input, Ca
     )
 
 
-def _entries_read_by(kind: object, whole: DictInput) -> list[str] | None:
-    """Returns the entries that an encoder of this class reads, or None for a user's encoder of arrays."""
+def _entries_read_by(encoder: Callable[[], Layer], whole: DictInput) -> list[str] | None:
+    """Returns the entries that this encoder reads, or None for a user's encoder of arrays."""
+    kind = getattr(encoder, "func", encoder)
     arrays = {name: entry for name, entry in whole.entries.items() if isinstance(entry, ArrayInput)}
+    images = [name for name, entry in arrays.items() if entry.is_image]
+    if hasattr(kind, "input_for") and not reads_text(encoder()):  # it depends on the model
+        return images
     if hasattr(kind, "prepare"):
         return [name for name in whole.entries if name not in arrays]
     if not (inspect.isclass(kind) and issubclass(kind, ArrayEncoder)):
         return None
-    images = [name for name, entry in arrays.items() if entry.is_image]
     vectors = [name for name in arrays if name not in images]
     return images if kind.reads_images else vectors or images

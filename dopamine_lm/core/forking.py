@@ -21,6 +21,7 @@ FIXED_IN_A_FORK = [  # plugins add theirs
     *(f"DQNAgent.{name}" for name in ("encoder", "memory", "image_format", "stack_size", "novelty_bonus", "optimizer")),
     "Runner.clip_rewards",
     "DictEncoder.encoders",
+    "TransformerMemory.",
 ]
 
 

@@ -12,7 +12,7 @@ from dopamine_lm.envs.observations import SMALLEST_SCREEN, Layout, are_measured,
 from dopamine_lm.errors import UserError, located, warn
 from dopamine_lm.networks.dict_encoder import DictEncoder
 from dopamine_lm.networks.encoders import MLP, ArrayEncoder, NatureCNN, stack_last, with_motion
-from dopamine_lm.networks.q_network import Layer
+from dopamine_lm.networks.q_network import Layer, reads_text
 from dopamine_lm.networks.scaling import ObservationScale
 from dopamine_lm.networks.small_cnn import SmallCNN
 from dopamine_lm.replay.stores import DictStore, Observation, States, Store, array_store
@@ -26,6 +26,11 @@ class Input(abc.ABC):
     @abc.abstractmethod
     def default_encoder(self) -> Callable[..., Layer]:
         """Returns the encoder that reads it where the user names none."""
+
+    def for_encoder(self, encoder: Layer) -> "Input":
+        """Returns the input that serves this encoder, fitted to it."""
+        self.fit_to(encoder)
+        return self
 
     @abc.abstractmethod
     def fit_to(self, encoder: Layer) -> None:
@@ -88,11 +93,18 @@ class ArrayInput(Input):
             return NatureCNN
         return SmallCNN if self._layout.get("grid") else MLP
 
+    def for_encoder(self, encoder: Layer) -> Input:
+        """A pretrained model that reads images brings an input of its own."""
+        is_pretrained = hasattr(encoder, "input_for") and not reads_text(encoder)
+        chosen = encoder.input_for(self._layout, self._image_format) if is_pretrained else self
+        chosen.fit_to(encoder)
+        return chosen
+
     def fit_to(self, encoder: Layer) -> None:
-        if hasattr(encoder, "prepare"):
+        if reads_text(encoder):
             raise UserError(
                 f"The observations are arrays, which {type(encoder).__name__} cannot read. "
-                "Set DQNAgent.encoder to @MLP or @NatureCNN."
+                "Set DQNAgent.encoder to @MLP or @NatureCNN, or name a vision model."
             )
         reads_images = isinstance(encoder, ArrayEncoder) and encoder.reads_images
         self._moves_channels = self._has_channels_first() and (reads_images or self._image_format is not None)
@@ -186,10 +198,11 @@ class DictInput(Input):
         return functools.partial(joiner, {**defaults, **encoders})
 
     def fit_to(self, encoder: Layer) -> None:
-        self.entries = {name: self.entries[name] for name in encoder.entries}
-        for name, entry in self.entries.items():
+        fitted = {}
+        for name, layer in encoder.entries.items():
             with located(f"For the entry {name!r}, which DictEncoder.encoders can set"):
-                entry.fit_to(encoder.entries[name])
+                fitted[name] = self.entries[name].for_encoder(layer)
+        self.entries = fitted
 
     def encode(self, observation: Observation) -> Observation:
         return {name: entry.encode(observation[name]) for name, entry in self.entries.items()}

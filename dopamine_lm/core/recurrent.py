@@ -39,7 +39,7 @@ class RecurrentTask(ControlTask):
     def new_network(self) -> QNetwork:
         head = self.settings.head
         seed = self.settings.seed
-        return RecurrentQNetwork(self._encoder, head, self.num_actions, seed, self.input.preprocess, self.memory)
+        return RecurrentQNetwork(self._encoder, head, self.num_actions, seed, self._preprocess, self.memory)
 
     def new_store(self) -> Store:
         hidden = ArrayStore(np.zeros(self.memory.units, np.float32))
@@ -53,13 +53,8 @@ class RecurrentTask(ControlTask):
         return RecurrentPolicy(self.network, self.new_store(), self.settings.jit_compile)
 
     def _check(self, spec: EnvSpec, settings: TaskSettings) -> None:
+        require_plain_steps("RecurrentMemory", spec, settings)
         steps = self.memory.burn_in + self.memory.length
-        if not spec.num_actions:
-            raise UserError("RecurrentMemory needs Discrete actions. For actions as text, use @TextMemory.")
-        if settings.stack_size > 1:
-            raise UserError(
-                f"RecurrentMemory replaces the stack of {settings.stack_size}. Set DQNAgent.stack_size = 1."
-            )
         if steps > _LONGEST_UNROLL:
             raise UserError(
                 f"RecurrentMemory.burn_in and length add up to {steps}, and the limit is {_LONGEST_UNROLL}."
@@ -107,3 +102,11 @@ class RecurrentPolicy(Policy):
         for memory, hidden in zip(memories, options["features"], strict=True):
             cast(RecurrentState, memory).hidden = hidden
         return options
+
+
+def require_plain_steps(memory: str, spec: EnvSpec, settings: TaskSettings) -> None:
+    """Refuses what a memory of single observations and numbered actions cannot hold."""
+    if not spec.num_actions:
+        raise UserError(f"{memory} needs Discrete actions. For actions as text, use @TextMemory.")
+    if settings.stack_size > 1:
+        raise UserError(f"{memory} replaces the stack of {settings.stack_size}. Set DQNAgent.stack_size = 1.")

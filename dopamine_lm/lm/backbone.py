@@ -34,12 +34,14 @@ def require_layers(backbone: Backbone, trainable_layers: int | str) -> int | Non
     return trainable_layers
 
 
-def recorded_model(part: str, model_name: str | os.PathLike[str], revision: str | None, use: Use) -> ModelFiles:
+def recorded_model(
+    part: str, model_name: str | os.PathLike[str], revision: str | None, use: Use, with_pooling: bool = False
+) -> ModelFiles:
     """Finds the model that a part names, at the revision that a continued run had, and records what it got."""
     name = os.fspath(model_name)
     if name == parts.resumed_value(part, "model_name"):
         revision = revision or parts.resumed_value(part, "revision")
-    files = find_model(name, revision, use)
+    files = find_model(name, revision, use, with_pooling)
     parts.record(part, "model_name", files.name)
     parts.record(part, "revision", files.revision)
     return files

@@ -12,7 +12,8 @@ import tensorflow as tf
 from dopamine_lm.lm.backbone import Backbone
 from dopamine_lm.lm.causal_backbone import CausalBackbone
 from dopamine_lm.lm.causal_model import Cache, positions_of
-from dopamine_lm.lm.transformers_backbone import TransformersBackbone, forward
+from dopamine_lm.lm.transformers_backbone import TransformersBackbone
+from dopamine_lm.lm.transformers_model import forward
 from dopamine_lm.utils.padding import PADDING
 
 KeysAndValues = tuple[tf.Tensor, tf.Tensor]  # each [B, heads, keys, head width]

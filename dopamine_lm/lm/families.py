@@ -13,7 +13,7 @@ from dopamine_lm.lm.architectures import DECODERS
 class Use(enum.Enum):
     """What a model is opened for. The value completes a message."""
 
-    ENCODE = "encode text"
+    ENCODE = "encode text or images"
     GENERATE = "generate text"
     CLASSIFY = "classify text"
     ADAPT = "take LoRA adapters"
@@ -32,20 +32,38 @@ class Family:
     reserved_positions: int = 0
     # Entries of config.json that change PyTorch's arithmetic and that the TF class ignores, with the value it assumes.
     assumed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    image_processor: str | None = None  # of a family that reads images, for a model whose files name none
+    has_class_token: bool = False  # if so, an image's features are that token's state, and else the pooler's output
 
 
 def _like_bert(stem: str) -> dict[Use, str]:
     return {Use.ENCODE: f"TF{stem}Model", Use.CLASSIFY: f"TF{stem}ForSequenceClassification"}
 
 
+def _for_images(stem: str, processor: str, *facts: Any, **more: Any) -> Family:
+    return Family({Use.ENCODE: f"TF{stem}Model"}, *facts, image_processor=processor, **more)
+
+
 _BERT = ("num_hidden_layers", "hidden_size", "max_position_embeddings", "layer_._")
 _ABSOLUTE = {"position_embedding_type": "absolute"}
 _ROBERTA = {**_ABSOLUTE, "pad_token_id": 1}  # RoBERTa's position ids are offset by the padding id
+_VIT = ("num_hidden_layers", "hidden_size", None, "layer_._", "layernorm")
+_CLIP = ("num_hidden_layers", "hidden_size", None, "layers_._", "post_layernorm")
+_STAGES = ("depths", "hidden_sizes", None, "stages.")
 FAMILIES = {
     "bert": Family(_like_bert("Bert"), *_BERT, assumed=_ABSOLUTE),
     "distilbert": Family(_like_bert("DistilBert"), "n_layers", "dim", "max_position_embeddings", "layer_._"),
     "roberta": Family(_like_bert("Roberta"), *_BERT, reserved_positions=2, assumed=_ROBERTA),
     "xlm-roberta": Family(_like_bert("XLMRoberta"), *_BERT, reserved_positions=2, assumed=_ROBERTA),
+    "camembert": Family(_like_bert("Camembert"), *_BERT, reserved_positions=2, assumed=_ROBERTA),
+    "mpnet": Family(_like_bert("MPNet"), *_BERT, reserved_positions=2),
+    # ALBERT's blocks share their weights, in groups. Most have one group.
+    "albert": Family(
+        _like_bert("Albert"), "num_hidden_groups", *_BERT[1:3], "albert_layer_groups_._", assumed=_ABSOLUTE
+    ),
+    "electra": Family(_like_bert("Electra"), *_BERT, assumed=_ABSOLUTE),
+    "deberta": Family(_like_bert("Deberta"), *_BERT),
+    "deberta-v2": Family(_like_bert("DebertaV2"), *_BERT),
     "gpt2": Family(
         {Use.ENCODE: "TFGPT2Model", Use.GENERATE: "TFGPT2LMHeadModel"},
         "n_layer",
@@ -64,6 +82,11 @@ FAMILIES = {
         "final_layer_norm",
         assumed={"is_decoder": False},
     ),
+    "vit": _for_images("ViT", "ViT", *_VIT, assumed={"qkv_bias": True}, has_class_token=True),
+    "resnet": _for_images("ResNet", "ConvNext", *_STAGES, assumed={"downsample_in_bottleneck": False}),
+    "convnext": _for_images("ConvNext", "ConvNext", *_STAGES, "convnext/layernorm"),
+    "clip": _for_images("CLIPVision", "CLIP", *_CLIP),
+    "clip_vision_model": _for_images("CLIPVision", "CLIP", *_CLIP),
 }
 
 OVERFLOW_FLOAT16 = ("t5", "gemma3_text", "bloom")

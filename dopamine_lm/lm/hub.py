@@ -1,6 +1,7 @@
 """Fetches a model's files from the Hugging Face Hub, or finds them in its cache."""
 
 import contextlib
+import fnmatch
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -8,20 +9,28 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled, RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.utils import filter_repo_objects
 
 from dopamine_lm.errors import UserError, warn
 
 _SECONDS_TO_ANSWER = 10
 
 
-def fetch(name: str, revision: str | None, patterns: Sequence[str], vet: Callable[[Path], object], hint: str) -> Path:
+def fetch(
+    name: str,
+    revision: str | None,
+    patterns: Sequence[str],
+    vet: Callable[[Path], object],
+    hint: str,
+    asks_for: Sequence[str],
+) -> Path:
     """Returns the model's folder, named after its commit. `vet` checks config.json before the rest is downloaded.
 
-    `hint` ends the error's message if the Hub has no model of that name.
+    `hint` ends the error's message if the Hub has no model of that name. The Hub is asked for the optional files in
+    `asks_for` even at a pinned commit, because another program may have filled the cache without them.
     """
     cached = _complete_in_cache(name, revision)
-    if cached and re.fullmatch("[0-9a-f]{40}", revision or ""):  # a commit cannot have changed
+    is_pinned = re.fullmatch("[0-9a-f]{40}", revision or "")
+    if cached and is_pinned and not _missing(cached, asks_for):  # a commit cannot have changed
         return cached
     try:
         return _download(name, revision, patterns, vet)
@@ -42,7 +51,7 @@ def _download(name: str, revision: str | None, patterns: Sequence[str], vet: Cal
     # snapshot_download lists the files too, but waits for a silent Hub without end, and hides a failure to list them.
     listed = huggingface_hub.model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER).siblings or []
     files = [each.rfilename for each in listed]
-    wanted = set(filter_repo_objects(files, allow_patterns=list(patterns), ignore_patterns="*/*"))
+    wanted = {file for file in files if any(_matches(file, pattern) for pattern in patterns)}
     folder = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
     vet(folder)
     weights = {file for file in wanted if file.endswith(".safetensors")}
@@ -54,6 +63,10 @@ def _download(name: str, revision: str | None, patterns: Sequence[str], vet: Cal
     return folder
 
 
+def _matches(file: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(file, pattern) and file.count("/") == pattern.count("/")
+
+
 def _missing(folder: Path, files: Iterable[str]) -> list[str]:
     return sorted(file for file in files if not (folder / file).exists())
 
@@ -63,8 +76,9 @@ def _complete_in_cache(name: str, revision: str | None) -> Path | None:
         folder = Path(huggingface_hub.snapshot_download(name, revision=revision, local_files_only=True))
         index = folder / "model.safetensors.index.json"
         weights = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-        has_vocabulary = any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
-        if has_vocabulary and not _missing(folder, {"config.json", *weights}):
+        readers = ("tokenizer.json", "vocab.*", "*.model", "preprocessor_config.json")
+        can_read = any(any(folder.glob(pattern)) for pattern in readers)
+        if can_read and not _missing(folder, {"config.json", *weights}):
             return folder
     return None
 

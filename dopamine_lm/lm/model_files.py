@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,9 @@ KNOWN_MODELS = (
     "google-bert/bert-base-uncased",
     "distilbert/distilbert-base-uncased",
     "FacebookAI/roberta-base",
+    "sentence-transformers/all-mpnet-base-v2",
+    "microsoft/resnet-50",
+    "google/vit-base-patch16-224",
     "distilbert/distilgpt2",
     "openai-community/gpt2",
     "google-t5/t5-small",
@@ -40,8 +45,14 @@ _EXAMPLES = {
     Use.CLASSIFY: SENTIMENT_MODEL,
     Use.ADAPT: CHAT_MODEL,
 }
+_WRAP_IT = (
+    " To use another, load it in a Keras layer of your own, and bind that to DQNAgent.encoder. "
+    "docs/reference/pretrained.md has an example for text and one for images."
+)
 
 GENERATION_CONFIG = "generation_config.json"
+PREPROCESSOR_CONFIG = "preprocessor_config.json"
+MODULES = "modules.json"  # sentence-transformers' list of what follows the transformer
 # A model folder's digest covers these files. Saved runs store the digest, so this list must not change.
 _FILES = (
     "config.json",
@@ -56,6 +67,8 @@ _FILES = (
     "*.model",
 )
 _CHAT_FILES = (GENERATION_CONFIG, "chat_template.jinja")  # in the digest only for our own decoder
+_POOLING_FILES = (MODULES, "*_Pooling/config.json", "*_Dense/config.json", "*_Dense/model.safetensors")
+_FETCHED = (*_FILES, *_CHAT_FILES, *_POOLING_FILES, PREPROCESSOR_CONFIG)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +87,21 @@ class ModelFiles:
     def runs_on_own_decoder(self) -> bool:
         return not has_tensorflow_class(self.config["model_type"], self.use)
 
+    @property
+    def reads_images(self) -> bool:
+        return not self.runs_on_own_decoder and self.family.image_processor is not None
+
     def paths(self) -> list[Path]:
         return _matching(self.folder, (*_FILES, *_CHAT_FILES))
 
     def settings(self, file: str) -> dict[str, Any]:
         """Returns one of the folder's optional JSON files."""
         return _read_object(self.name, self.folder / file) if (self.folder / file).exists() else {}
+
+    def listed(self, file: str) -> list[dict[str, Any]]:
+        """Like `settings`, for a file that holds a list."""
+        path = self.folder / file
+        return _read_json(self.name, path, lambda items: [{**item} for item in items]) if path.exists() else []
 
     def has_own_output_layer(self) -> bool:
         """Whether the output layer is untied from the token embeddings. Compares tensors, as transformers 5 does."""
@@ -98,7 +120,8 @@ class ModelFiles:
         return None
 
 
-def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
+def find_model(name: str, revision: str | None, use: Use, with_pooling: bool = False) -> ModelFiles:
+    """`with_pooling`, sentence-transformers' files count as part of the model."""
     folder = Path(name).expanduser()
     if name.startswith(PREFIX):
         folder = random_decoder(name)
@@ -107,7 +130,8 @@ def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
     elif folder.is_dir():
         config = _vetted_config(name, folder, use)
         name = str(folder.resolve())
-        digest = _digest(folder, _FILES if has_tensorflow_class(config["model_type"], use) else _FILES + _CHAT_FILES)
+        pooling_files = _POOLING_FILES if with_pooling and (folder / MODULES).exists() else ()
+        digest = _digest(folder, _digested(config["model_type"], use) + pooling_files)
         if revision not in (None, digest):
             raise UserError(
                 f"The model in {name} is not the one that TransformerEncoder.revision names: its files have the "
@@ -116,7 +140,8 @@ def find_model(name: str, revision: str | None, use: Use) -> ModelFiles:
         revision = digest
     else:
         hint = "" if name in KNOWN_MODELS else did_you_mean(name, KNOWN_MODELS)
-        folder = hub.fetch(name, revision, _FILES + _CHAT_FILES, lambda each: _vetted_config(name, each, use), hint)
+        vet = functools.partial(_vetted_config, name, use=use)
+        folder = hub.fetch(name, revision, _FETCHED, vet, hint, asks_for=[MODULES] if with_pooling else [])
         config = _vetted_config(name, folder, use)
         revision = folder.name
     if not any(folder.glob("model*.safetensors")):
@@ -136,7 +161,7 @@ def _vetted_config(name: str, folder: Path, use: Use) -> dict[str, Any]:
         fault = f"cannot {use.value}" if model_type in list(FAMILIES) else "is not supported"
         raise UserError(
             f"{name} is of the family {model_type!r}, which {fault} here. The families that can {use.value} are "
-            f"{', '.join(fitting)}: for example {_EXAMPLES[use]}."
+            f"{', '.join(fitting)}: for example {_EXAMPLES[use]}.{_WRAP_IT if use is Use.ENCODE else ''}"
         )
     if not has_tensorflow_class(model_type, use):  # before the weights are downloaded
         require_room(name, read_architecture(name, config).num_weights, bytes_per_weight=2)
@@ -152,14 +177,24 @@ def require_room(name: str, weights: int, bytes_per_weight: int) -> None:
 
 
 def _read_object(name: str, path: Path) -> dict[str, Any]:
+    return _read_json(name, path, lambda entries: {**entries})
+
+
+def _read_json(name: str, path: Path, convert: Callable[[Any], Any]) -> Any:
     try:
-        return {**json.loads(path.read_bytes())}
+        return convert(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{name} has no readable {path.name}: {error}") from None
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def _digested(model_type: str, use: Use) -> tuple[str, ...]:
+    if not has_tensorflow_class(model_type, use):
+        return _FILES + _CHAT_FILES
+    return (*_FILES, PREPROCESSOR_CONFIG) if FAMILIES[model_type].image_processor else _FILES
 
 
 def _digest(folder: Path, patterns: tuple[str, ...]) -> str:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable, record
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError, did_you_mean
-from dopamine_lm.networks.q_network import Layer, encoded, make_layer
+from dopamine_lm.networks.q_network import Layer, encoded, make_layer, reads_text
 from dopamine_lm.networks.units import layer_at, relu
 
 
@@ -42,7 +42,7 @@ class DictEncoder(keras.layers.Layer):
         record("DictEncoder", "encoders", chosen)
         self.entries = {name: make_layer("DictEncoder.encoders", each) for name, each in chosen.items() if each}
         self.hidden = [keras.layers.Dense(size) for size in hidden_sizes]
-        self.texts = tuple(name for name, layer in self.entries.items() if hasattr(layer, "prepare"))
+        self.texts = tuple(name for name, layer in self.entries.items() if reads_text(layer))
         self.conditioned = tuple(
             name
             for name, layer in self.entries.items()

@@ -302,6 +302,11 @@ def make_layer(setting: str, factory: Callable[..., Layer], *arguments: int) -> 
     return layer
 
 
+def reads_text(encoder: object) -> bool:
+    """Whether it is a `TextEncoder`. One that wraps a pretrained model may read images instead."""
+    return hasattr(encoder, "prepare") and not getattr(encoder, "reads_images", False)
+
+
 def encoded(encoder: Layer, observations: States, training: bool, **others: tf.Tensor) -> tf.Tensor:
     """Calls an encoder, and returns its [B, F] features as float32."""
     features = encoder(observations, training=training, **others)

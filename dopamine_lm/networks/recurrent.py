@@ -83,9 +83,11 @@ class RecurrentQNetwork(QNetwork):
         return {"core": RecurrentCore(self._memory, self._num_actions)}
 
     def _head_inputs(self, states: States, seed: tf.Tensor | None, training: bool) -> tuple[tf.Tensor, Outputs]:
-        each_step = tf.nest.map_structure(
-            lambda each: tf.reshape(each, [-1, 1, *each.shape[2:]]), states["observation"]
-        )
-        features, _ = super()._head_inputs(each_step, seed, training)
+        features, _ = super()._head_inputs(as_single_steps(states["observation"]), seed, training)
         hidden = self.middle["core"](features, states["hidden"], states["previous_action"])
         return hidden, {}
+
+
+def as_single_steps(observations: States) -> States:
+    """Maps [B, T, ...] to [B * T, 1, ...], so that an encoder reads each step as a stack of one."""
+    return tf.nest.map_structure(lambda each: tf.reshape(each, [-1, 1, *each.shape[2:]]), observations)

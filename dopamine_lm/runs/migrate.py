@@ -33,6 +33,7 @@ _INHERITED = {
         *("MunchausenLoss.temperature", "MunchausenLoss.bonus_limit", "MunchausenLoss.huber_delta"),
         *("SoftQLoss.beta", "Decoding.beta", "Lora.kl_weight", "MLP.layer_norm", "CQLLoss.cql_weight"),
         *("Truncation.default_length", "Truncation.keeps_opening", "LlamaTokenizer.as_saved"),
+        "TransformerEncoder.pooling",
     ),
 }
 _NEVER = 2**31 - 1  # a period that no run reaches
@@ -55,7 +56,7 @@ def settings(stored: Settings, began_in: int) -> Settings:
     if began_in == 1:
         added |= _default_encoder(stored) | _raw_atari(stored) | _idle_averages(stored)
     if began_in <= 2:
-        added |= _short_texts(stored)
+        added |= _short_texts(stored) | _mean_pooling(stored)
     return stored | added
 
 
@@ -208,6 +209,12 @@ def _short_texts(stored: Settings) -> Settings:
     if not any(name.endswith(".model_name") for name in stored):
         return {}
     return {"Truncation.default_length": "512", "Truncation.keeps_opening": "False", "LlamaTokenizer.as_saved": "True"}
+
+
+def _mean_pooling(stored: Settings) -> Settings:
+    """Up to format 2, a text's features were the mean of its hidden states, whatever the model's own pooling."""
+    models = [name for name in stored if name.endswith("TransformerEncoder.model_name")]
+    return {name.removesuffix("model_name") + "pooling": "'mean'" for name in models}
 
 
 def _default_encoder(stored: Settings) -> Settings:

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
+from dopamine_lm.core.attention import AttentionTask
 from dopamine_lm.core.control import ControlTask
 from dopamine_lm.core.recurrent import RecurrentTask
 from dopamine_lm.core.task import Task
@@ -25,7 +26,7 @@ def export_saved_model(task: Task, output: Path) -> None:
         )
     spec = task.spec
     temperature = task.settings.temperature
-    episode = _Recurrent(task) if isinstance(task, RecurrentTask) else _Stacked(task)
+    episode = _episode_of(task)
 
     def act_masked(observation: Any, state: tf.Tensor, action_mask: tf.Tensor) -> dict[str, tf.Tensor]:
         if spec.mask_key:
@@ -76,6 +77,21 @@ class _Stacked:
         return tf.concat([tf.cast(tf.reshape(each[0, 1:], [-1]), tf.float32) for each in tf.nest.flatten(states)], 0)
 
 
+class _StackedWithActions(_Stacked):
+    """The episode's state is its last steps, and then the previous action."""
+
+    def __init__(self, task: Any) -> None:
+        super().__init__(task)
+        self.initial = np.append(self.initial, np.float32(EPISODE_START))
+
+    def states(self, frame: Any, state: tf.Tensor) -> Any:
+        step = {"observation": frame, "previous_action": tf.cast(state[-1], tf.int32)}
+        return super().states(step, state[:-1])
+
+    def after(self, states: Any, values: Any, action: tf.Tensor) -> tf.Tensor:
+        return tf.concat([super().after(states, values, action), [tf.cast(FIRST_ACTION + action, tf.float32)]], axis=0)
+
+
 class _Recurrent:
     """The episode's state is the hidden state, and then the previous action."""
 
@@ -88,6 +104,12 @@ class _Recurrent:
 
     def after(self, states: Any, values: Any, action: tf.Tensor) -> tf.Tensor:
         return tf.concat([values.features[0], [tf.cast(FIRST_ACTION + action, tf.float32)]], axis=0)
+
+
+def _episode_of(task: ControlTask) -> _Stacked | _Recurrent:
+    if isinstance(task, RecurrentTask):
+        return _Recurrent(task)
+    return _StackedWithActions(task) if isinstance(task, AttentionTask) else _Stacked(task)
 
 
 def _signature(layout: Layout, name: str) -> Any:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError
+from dopamine_lm.networks.q_network import reads_text
 from dopamine_lm.text.transformer import TransformerEncoder
 
 
@@ -24,7 +25,7 @@ class CrossEncoder(keras.layers.Layer):
 
     def __init__(self, encoder: Callable[[], Any] = TransformerEncoder, max_actions: PositiveCount = 32) -> None:
         reader = None if isinstance(encoder, keras.layers.Layer) else encoder()
-        if not hasattr(reader, "prepare"):
+        if not reads_text(reader):
             raise UserError("CrossEncoder.encoder takes a text encoder's class, such as @TransformerEncoder.")
         super().__init__(dtype=getattr(reader, "dtype_policy", None), autocast=False)
         self.reader: Any = reader

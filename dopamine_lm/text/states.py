@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from dopamine_lm.text.cache import EncodedText, TextGroup, batch_features
 from dopamine_lm.utils.padding import PADDING, bucket
 
-_FEWEST_ACTIONS = 16
 _FEWEST_TASK_PIECES = 4
 _SHARED_FROM_ACTIONS = 256  # below this, sharing an offer saves less than the compilation that it costs
 # Padding a table saves compilations. A spare embedding is cheap, but a spare row of tokens costs a forward pass.
@@ -46,22 +45,16 @@ class TextStates(NamedTuple):
     tried: Any  # [B, A, 2] float32
 
 
-def offer_width(lengths: Iterable[int]) -> int:
-    return bucket(max(lengths), _FEWEST_ACTIONS)
-
-
-def batch_text_states(batches: Sequence[Sequence[TextState]], num_actions: int) -> TextStates:
-    """Stacks batches of one size on a first axis. With `num_actions` 0, offers are padded like all the rest."""
+def batch_text_states(batches: Sequence[Sequence[TextState]], width: int) -> TextStates:
+    """Stacks batches of one size on a first axis, with their offers padded to `width` actions."""
     every = [state for batch in batches for state in batch]
     shape = (len(batches), len(batches[0]))
-    width = num_actions or offer_width(len(state.offer.texts) for state in every)
     pieces = bucket(max(len(state.task.texts) for state in every), _FEWEST_TASK_PIECES)
     offers = {state.offer for state in every if state.offer.texts}
     is_shared = len(offers) == 1 and width >= _SHARED_FROM_ACTIONS
     task = np.full((*shape, pieces), PADDING, np.int32)
     offer_rows = 1 if is_shared else shape[1]
     offer = np.full((len(batches), offer_rows, width), PADDING, np.int32)
-    tried = np.zeros((*shape, width, 2), np.float32)
     text_tables = [TextTable() for _ in batches]
     action_tables = [TextTable() for _ in batches]
     observations = []
@@ -75,8 +68,6 @@ def batch_text_states(batches: Sequence[Sequence[TextState]], num_actions: int) 
             task[index, row, : len(state.task.texts)] = texts.group_rows(state.task)
             offer_row = 0 if is_shared else row
             offer[index, offer_row, : len(state.offer.texts)] = action_texts.group_rows(state.offer)
-            places = state.tried[:, 0]
-            tried[index, row, places] = state.tried[:, 1:]
     return TextStates(
         texts=_stacked(text_tables),
         action_texts=_stacked(action_tables),
@@ -84,8 +75,16 @@ def batch_text_states(batches: Sequence[Sequence[TextState]], num_actions: int) 
         observations=np.array(observations, np.int32),
         past_actions=np.array(past_actions, np.int32),
         offer=offer,
-        tried=tried,
+        tried=np.array([tried_counts(batch, width) for batch in batches]),
     )
+
+
+def tried_counts(batch: Sequence[TextState], width: int) -> np.ndarray:
+    """Returns [B, `width`, 2]: each offered action's uses in the episode, and at this observation."""
+    tried = np.zeros((len(batch), width, 2), np.float32)
+    for row, state in zip(tried, batch, strict=True):
+        row[state.tried[:, 0]] = state.tried[:, 1:]
+    return tried
 
 
 class TextTable:

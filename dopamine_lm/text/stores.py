@@ -1,13 +1,14 @@
 """Replay's stores for text. They hold references to the cache's texts, and tell it of each one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from dopamine_lm.replay.stores import Stack, Store, index_states, join_arrays, split_arrays
+from dopamine_lm.replay.stores import Stack, States, Store, index_states, join_arrays, split_arrays
 from dopamine_lm.text.cache import EncodedText, TextCache, TextGroup, batch_features, export_texts, import_texts
-from dopamine_lm.text.states import TextState, TextStates, TextTable, batch_text_states, offer_width
+from dopamine_lm.text.states import TextState, TextTable, batch_text_states
+from dopamine_lm.utils.padding import bucket
 
 _STATE_OVERHEAD = 400  # bytes, of its Python objects
 
@@ -56,14 +57,17 @@ class TextStore(Store):
 class TextStateStore(Store):
     """Its observations are `TextState` objects."""
 
+    stacked: Callable[[Sequence[Sequence[TextState]], int], States] = staticmethod(batch_text_states)
+    fewest_actions = 16  # that an offer is padded to
+
     def __init__(self, cache: TextCache, blank: TextState, num_actions: int) -> None:
         self._cache = cache
         self.blank = blank
         self._num_actions = num_actions
 
-    def batch(self, stacks: Sequence[Stack]) -> TextStates:
+    def batch(self, stacks: Sequence[Stack]) -> States:
         newest = [stack[-1] for stack in stacks]
-        batches = batch_text_states([newest], self._num_actions)
+        batches = self.stacked([newest], self._width_of(newest))
         return index_states(batches, 0)
 
     def bytes_per_observation(self, observation: TextState) -> int:
@@ -91,18 +95,22 @@ class TextStateStore(Store):
     def get(self, slot: int) -> TextState:
         return self._states[slot]
 
-    def take(self, slots: np.ndarray) -> TextStates:
+    def take(self, slots: np.ndarray) -> States:
         """`slots` is [..., batch, 1], and each batch gets tables of its own."""
         batch_size = slots.shape[-2]
         states = self._states[slots.reshape(-1, batch_size)].tolist()
-        batches = batch_text_states(states, self._num_actions)
+        batches = self.stacked(states, self._width_of(self._states[slots.ravel()]))
         arrays = [array.reshape(*slots.shape[:-2], *array.shape[1:]) for array in batches]
-        return TextStates(*arrays)
+        return batches._make(arrays)
 
     def offered(self, slots: np.ndarray) -> np.ndarray:
         """Returns the action masks, as wide as `take` makes the offers of these slots."""
         lengths = [len(state.offer.texts) for state in self._states[slots.ravel()].tolist()]
-        return np.arange(offer_width(lengths)) < np.reshape(lengths, (*slots.shape, 1))
+        return np.arange(self.offer_width(lengths)) < np.reshape(lengths, (*slots.shape, 1))
+
+    def offer_width(self, lengths: Iterable[int]) -> int:
+        """Returns the number of actions that offers of these lengths are padded to."""
+        return self._num_actions or bucket(max(lengths), self.fewest_actions)
 
     def export(self, slots: np.ndarray) -> dict[str, Any]:
         states = self._states[slots].tolist()
@@ -127,3 +135,6 @@ class TextStateStore(Store):
             past_actions = tuple(texts[row] for row in remembered[1])
             self.put(slot, TextState(groups[task], observations, past_actions, groups[offer], tried.copy()))
             groups[offer] = self._states[slot].offer  # the cache knows its own copy at once, however long the list
+
+    def _width_of(self, states: Iterable[TextState]) -> int:
+        return self.offer_width(len(state.offer.texts) for state in states)

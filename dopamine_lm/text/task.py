@@ -1,7 +1,6 @@
 """How text enters an agent: as a plain observation, or as a game with a memory and listed actions."""
 
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +16,8 @@ from dopamine_lm.envs.actions import ListedActions
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.q_network import Layer, QNetwork, TextEncoder
+from dopamine_lm.networks.attention import TransformerMemory
+from dopamine_lm.networks.q_network import Layer, QNetwork, reads_text
 from dopamine_lm.networks.recurrent import RecurrentMemory
 from dopamine_lm.networks.scaling import Auto, in_units
 from dopamine_lm.replay.buffer import Replay
@@ -26,7 +26,7 @@ from dopamine_lm.text.cache import EncodedText, StepCache, TextCache
 from dopamine_lm.text.cross import CrossEncoder
 from dopamine_lm.text.memory import NoveltyRecorder, TextHistory, TextMemory
 from dopamine_lm.text.network import TextQNetwork
-from dopamine_lm.text.states import TextStates, offer_width
+from dopamine_lm.text.states import TextStates
 from dopamine_lm.text.stores import TextStateStore, TextStore
 from dopamine_lm.text.transformer import TransformerEncoder
 
@@ -92,7 +92,7 @@ class TextGameTask(Task):
 
     @classmethod
     def accepts(cls, spec: EnvSpec, settings: TaskSettings) -> bool:
-        if spec.layout["kind"] != "text" or isinstance(settings.memory, RecurrentMemory):
+        if spec.layout["kind"] != "text" or isinstance(settings.memory, RecurrentMemory | TransformerMemory):
             return False
         return isinstance(spec.actions, ListedActions) or (spec.num_actions > 0 and bool(settings.memory))
 
@@ -101,7 +101,7 @@ class TextGameTask(Task):
             parts.record("DQNAgent", "encoder", TransformerEncoder)
         return TextQNetwork(self.settings.encoder or TransformerEncoder, self.settings.head, self.settings.seed)
 
-    def new_store(self) -> Store:
+    def new_store(self) -> TextStateStore:
         return TextStateStore(self._texts, self._blank_state, self.num_actions)
 
     def new_memory(self) -> Memory:
@@ -124,8 +124,10 @@ class TextGameTask(Task):
 class TextPolicy(Policy):
     """Chooses among offers of any length, and pays a penalty for each action that it repeats at the same sight."""
 
-    def __init__(self, task: Task, repeat_penalty: float | Auto) -> None:
-        super().__init__(task.network, task.new_store(), task.settings.jit_compile)
+    def __init__(self, task: TextGameTask, repeat_penalty: float | Auto) -> None:
+        store = task.new_store()
+        super().__init__(task.network, store, task.settings.jit_compile)
+        self._offer_width = store.offer_width
         self._has_numbered_actions = task.num_actions > 0
         self._repeat_penalty = repeat_penalty
 
@@ -138,17 +140,17 @@ class TextPolicy(Policy):
         if self._has_numbered_actions:
             return super()._allowed(memories)
         lengths = [len(memory.allowed) for memory in memories]
-        return np.arange(offer_width(lengths)) < np.array(lengths)[:, None]
+        return np.arange(self._offer_width(lengths)) < np.array(lengths)[:, None]
 
 
 def _cache_for(encoder: Layer) -> TextCache:
-    if not isinstance(encoder, TextEncoder):
+    if not reads_text(encoder):
         raise UserError(
-            f"The observations are text, which {type(encoder).__name__} cannot read. "
-            "Set DQNAgent.encoder to @TransformerEncoder."
+            f"The observations are text, which {getattr(encoder, 'description', type(encoder).__name__)} cannot read. "
+            "Set DQNAgent.encoder to @TransformerEncoder, with a model that reads text."
         )
     is_batched = getattr(encoder, "prepares_in_batches", False)
-    return TextCache(encoder.prepare, cast(Layer, encoder).prepare_all if is_batched else None)
+    return TextCache(encoder.prepare, encoder.prepare_all if is_batched else None)
 
 
 def _require_no_stack(settings: TaskSettings) -> None:

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.full
 REFUSED = {
     ("roberta", "pad_token_id"): "pad_token_id = 0",
     ("bert", "position_embedding_type"): "position_embedding_type = 'relative_key'",
+    ("electra", "position_embedding_type"): "position_embedding_type = 'relative_key'",
     ("gpt2", "scale_attn_weights"): "scale_attn_weights = False",
     ("gpt2", "scale_attn_by_inverse_layer_idx"): "scale_attn_by_inverse_layer_idx = True",
     ("gpt2", "tie_word_embeddings"): "lm_head of its own",
@@ -51,7 +52,8 @@ def require_same(name, use, change, folder):
     tokens = backbone.tokenizer.tokenize(texts[1] if name in SIZES else "".join(texts))[0]
     assert tokens.tolist() == expected["tokens"]
     if use == "encode":
-        outputs = backbone.hidden_states(tokens[None], tf.ones([1, len(tokens)]))[0]
+        padded = np.pad(tokens, (0, 3))[None]
+        outputs = backbone.hidden_states(padded, tf.sequence_mask([len(tokens)], padded.size))[0, : len(tokens)]
     else:
         decoder = decoder_of(backbone)
         outputs = decoder.logits(decoder.read(tf.constant(tokens[None]), tf.constant([DECODED]))[0])[:, :999]

@@ -23,6 +23,8 @@ CASES = {
     "pixels": (PIXELS, {"DQNAgent.stack_size": 2, "QHead.distribution": "@ImplicitQuantiles"}),
     "nested": (NESTED, {"DQNAgent.stack_size": 2}),
     "recurrent": (spaces.Dict(view=spaces.Discrete(4), speed=VECTOR), {"DQNAgent.memory": "@RecurrentMemory"}),
+    "attention": (VECTOR, {"DQNAgent.memory": "@TransformerMemory", "TransformerMemory.length": 5}),
+    "attention_on_pixels": (PIXELS, {"DQNAgent.memory": "@TransformerMemory", "TransformerMemory.length": 3}),
     "impala": (PIXELS, {"DQNAgent.encoder": "@ImpalaCNN", "ImpalaCNN.spectral_norm": True}),
 }
 WITHOUT_US = """
@@ -53,7 +55,7 @@ def exported(folder, observation_space, action_space, settings):
     return dlm.load_policy(folder / "run"), tf.saved_model.load(str(folder / "model"))
 
 
-@pytest.mark.parametrize("case", ["nested", *map(slow, ["stacked", "pixels", "recurrent", "impala"])])
+@pytest.mark.parametrize("case", [case if case == "nested" else slow(case) for case in CASES])
 def test_it_gives_the_policys_values_and_actions_through_an_episode(tmp_path, case):
     space, settings = CASES[case]
     actions = spaces.Discrete(6, start=2) if case == "recurrent" else spaces.MultiDiscrete([2, 3])
@@ -66,6 +68,21 @@ def test_it_gives_the_policys_values_and_actions_through_an_episode(tmp_path, ca
         step = model.act_masked(observation, state, mask)
         assert step["q_values"].numpy() == pytest.approx(policy.q_values(observation), abs=1e-4)
         assert np.array_equal(step["action"], policy.act(observation, mask))
+        state = step["state"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "layers"), [("vit", 0), ("resnet", 1)])
+def test_it_holds_a_pretrained_model_and_its_preprocessing(tmp_path, tiny_model, family, layers):
+    settings = {"DQNAgent.encoder": "@TransformerEncoder", "DQNAgent.stack_size": 2}
+    settings |= {"TransformerEncoder.model_name": tiny_model(family), "TransformerEncoder.trainable_layers": layers}
+    policy, model = exported(tmp_path, PIXELS, spaces.Discrete(3), settings)
+    state = model.initial_state()
+    for _ in range(3):
+        observation = PIXELS.sample()
+        step = model.act(observation, state)
+        assert step["q_values"].numpy() == pytest.approx(policy.q_values(observation), abs=1e-4)
+        assert step["action"] == policy.act(observation)
         state = step["state"]
 
 

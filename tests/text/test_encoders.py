@@ -21,6 +21,7 @@ from dopamine_lm.text.transformer import TransformerEncoder
 PROMPTS = ("open the red door", "go north")
 HUB_MODELS = (
     MINILM,
+    "sentence-transformers/all-mpnet-base-v2",
     "distilbert/distilbert-base-uncased",
     "FacebookAI/roberta-base",
     "distilbert/distilgpt2",
@@ -45,6 +46,8 @@ def assert_solves_the_bandit(agent, source, steps=300):
     assert values == pytest.approx(np.eye(2), abs=0.3)
 
 
+ON_TOP = ("r/layer_._1/", "h_._1/", "block_._1/", "groups_._1/", "ln_f", "final_layer")
+KEY_BIASES = ("key/bias:0", "k_lin/bias:0", "k/bias:0", "key_proj/bias:0", "pos_proj/bias:0")  # softmax cancels them
 QUICK_CASES = {("distilbert", 0)}
 
 
@@ -62,9 +65,9 @@ def test_each_family_learns_and_only_the_declared_layers_change(tiny_model, fami
     before = [variable.numpy() for variable in variables]
     assert_solves_the_bandit(agent, source, 300 if layers else 1000)
     for variable, old in zip(variables, before, strict=True):
-        on_top = any(mark in variable.name for mark in ("r/layer_._1/", "h_._1/", "block_._1/", "ln_f", "final_layer"))
+        on_top = any(mark in variable.name for mark in ON_TOP)
         declared = (layers == "all" and "pooler" not in variable.name) or (layers == 1 and on_top)
-        if not variable.name.endswith(("key/bias:0", "k_lin/bias:0")) or not declared:  # softmax cancels this bias
+        if not variable.name.endswith(KEY_BIASES) or not declared:
             assert (variable.numpy() != old).any() == declared, variable.name
 
 
