@@ -22,6 +22,8 @@ class Experiment:
     def game(self) -> str | None:
         if "TextWorldExpress" in (self.environment or ""):
             return json.loads(self.changes.get("create_environment.kwargs", '{"game": "twc"}'))["game"]
+        if "WordOrder" in (self.environment or ""):
+            return json.loads(self.changes["create_environment.kwargs"])["puzzle"]
         return None
 
     @property
@@ -170,14 +172,31 @@ GUESS_THE_NUMBER = Experiment(
     },
 )
 CLASSIC = {"cartpole": "CartPole-v1", "acrobot": "Acrobot-v1", "mountaincar": "MountainCar-v0"}
+AS_DRRN = {  # what text/reader.gin changes in text/drrn.gin
+    "DQNAgent.encoder": "@TransformerEncoder",
+    "QHead.dueling": "False",
+    "DQNAgent.replay_capacity": "100000",
+    "DQNAgent.batch_size": "32",
+    "Adam.learning_rate": "1e-3",
+}
+EXPRESS_ITERATIONS = {"arithmetic": "6", "sorting": "9", "mapreader": "9"}  # what fits into 20 minutes on one core
+
+
+def express(game: str, seeds: int, changes: dict[str, str]) -> Experiment:
+    chosen = {} if game == "twc" else {"create_environment.kwargs": f'{{"game": "{game}"}}'}
+    return text_game("textworld_express", "TextWorldExpress", seeds, 100, chosen | changes)
+
+
+def word_order(puzzle: str, config: str, seeds: int) -> Experiment:
+    changes = {"create_environment.kwargs": f'{{"puzzle": "{puzzle}"}}', "Runner.num_iterations": "2"}
+    test_words = {"create_environment.eval_kwargs": '{"split": "test"}'}
+    name = "benchmarks.word_order:WordOrder-v0"
+    return Experiment(f"text/{config}.gin", name, seeds, 500, changes=changes | UNEVALUATED, final_bindings=test_words)
+
+
 TEXT_GAMES = {
-    "twc": text_game("textworld_express", "TextWorldExpress", 3, 100),
-    **{
-        game: text_game(
-            "textworld_express", "TextWorldExpress", 1, 100, {"create_environment.kwargs": f'{{"game": "{game}"}}'}
-        )
-        for game in ("arithmetic", "sorting", "mapreader")
-    },
+    "twc": express("twc", 3, AS_DRRN),
+    **{game: express(game, 1, AS_DRRN) for game in EXPRESS_ITERATIONS},
     "textworld": text_game("textworld", "TextWorld", 3, 20),
     "maze_walls": text_game("maze_walls", "MazeWallsOnly", 3, 25),
     "text_nav": text_game("text_nav", "TextNavPartial", 3, 96),
@@ -262,6 +281,17 @@ EXPERIMENTS = {
     "pong/dqn": Experiment("atari/dqn.gin", "Pong", 1, 30, changes=FOR_AS_LONG),
     "breakout/dopamine_rainbow": Experiment("$GIN/rainbow.gin", "Breakout", 1, 30, changes=TWO_ITERATIONS),
     **{f"{task}/{name}": each for task, agent in TEXT_GAMES.items() for name, each in with_controls(agent).items()},
+    "twc/reader": express("twc", 1, {}),
+    **{
+        f"{game}/{name}": express(game, 1, changes | {"Runner.num_iterations": iterations})
+        for game, iterations in EXPRESS_ITERATIONS.items()
+        for name, changes in (("reader", {}), ("drrn_as_long", AS_DRRN))
+    },
+    **{
+        f"word_order_{puzzle}/{config}": word_order(puzzle, config, seeds)
+        for puzzle in ("where", "given", "carried")
+        for config, seeds in (("reader", 3), ("drrn", 1))
+    },
     "doorkey/dqn": Experiment("minigrid/dqn.gin", "MiniGrid-DoorKey-5x5-v0", 3, 100),
     "gotolocal/dqn": GO_TO_LOCAL,
     "gotolocal/no_mission": replace(GO_TO_LOCAL, seeds=1, changes=LONGER | NO_MISSION),

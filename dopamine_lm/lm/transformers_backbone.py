@@ -1,5 +1,8 @@
 """The backbone of the text families that transformers implements in TensorFlow."""
 
+import functools
+from collections.abc import Callable, Mapping
+
 import tensorflow as tf
 
 from dopamine_lm.lm.footprint import Footprint
@@ -38,10 +41,17 @@ class TransformersBackbone(TransformersModel):
     def hidden_states(self, tokens: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Maps [batch, length] to float32 [batch, length, width]. Padding goes on the right."""
         # Dropout stays off: its randomness is stateful, so no checkpoint could restore it.
-        outputs = forward(self.model, input_ids=tokens, attention_mask=tf.cast(mask, tf.int32), training=False)
-        return tf.cast(outputs.last_hidden_state, tf.float32)
+        outputs = self._forward(input_ids=tokens, attention_mask=tf.cast(mask, tf.int32), training=False)
+        return tf.cast(outputs["last_hidden_state"], tf.float32)
 
     def class_logits(self, tokens: tf.Tensor, types: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Maps [batch, length] to a classifier's [batch, labels]. `types` tells the two texts of a pair apart."""
         segments = {"token_type_ids": types} if getattr(self.config, "type_vocab_size", 0) > 1 else {}
-        return forward(self.model, input_ids=tokens, attention_mask=mask, **segments).logits
+        return self._forward(input_ids=tokens, attention_mask=mask, **segments)["logits"]
+
+    @functools.cached_property
+    def _forward(self) -> Callable[..., Mapping[str, tf.Tensor]]:
+        model = self.model
+        if self.files.family.needs_autograph:
+            return tf.function(lambda **inputs: {**model(**inputs, return_dict=True)})
+        return functools.partial(forward, model)

@@ -12,7 +12,7 @@ from dopamine_lm.vision.backbone import ImageBackbone
 
 
 class FrameInput(ArrayInput):
-    """For a model that learns. Replay keeps the pixels, and the encoder gets [batch, stack, height, width, channels]."""
+    """For a model that learns. Replay keeps the pixels, and the encoder gets [batch, stack, *frame]."""
 
     def fit_to(self, encoder: Layer) -> None:
         self._moves_channels = self._has_channels_first()

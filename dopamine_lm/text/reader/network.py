@@ -54,7 +54,7 @@ class Hop(keras.layers.Layer):
 
 @configurable()
 class Reader(keras.layers.Layer):
-    """A small network on a frozen model's tokens. It ties equal words together, so it can follow words that it never saw.
+    """A small network on a frozen model's tokens. It ties equal words together, so it can follow unseen ones.
 
     Args:
         width: the number of units in each layer.
