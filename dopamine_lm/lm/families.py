@@ -32,7 +32,7 @@ class Family:
     reserved_positions: int = 0
     # Entries of config.json that change PyTorch's arithmetic and that the TF class ignores, with the value it assumes.
     assumed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    needs_autograph: bool = False  # its code branches on tensors
+    branches_on_length: bool = False  # in Python, which fails where the length is a tensor
     image_processor: str | None = None  # of a family that reads images, for a model whose files name none
     has_class_token: bool = False  # if so, an image's features are that token's state, and else the pooler's output
 
@@ -63,8 +63,8 @@ FAMILIES = {
         _like_bert("Albert"), "num_hidden_groups", *_BERT[1:3], "albert_layer_groups_._", assumed=_ABSOLUTE
     ),
     "electra": Family(_like_bert("Electra"), *_BERT, assumed=_ABSOLUTE),
-    "deberta": Family(_like_bert("Deberta"), *_BERT, needs_autograph=True),
-    "deberta-v2": Family(_like_bert("DebertaV2"), *_BERT, needs_autograph=True),
+    "deberta": Family(_like_bert("Deberta"), *_BERT, branches_on_length=True),
+    "deberta-v2": Family(_like_bert("DebertaV2"), *_BERT, branches_on_length=True),
     "gpt2": Family(
         {Use.ENCODE: "TFGPT2Model", Use.GENERATE: "TFGPT2LMHeadModel"},
         "n_layer",

@@ -1,7 +1,6 @@
 """The backbone of the text families that transformers implements in TensorFlow."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import tensorflow as tf
 
@@ -18,6 +17,8 @@ class TransformersBackbone(TransformersModel):
     def __init__(self, files: ModelFiles, max_length: int | None, dtype_policy: str) -> None:
         super().__init__(files, dtype_policy)
         family = files.family
+        if self.config.model_type == "deberta":
+            _mend_deberta()
         self.vocabulary_size = self.config.vocab_size
         positions = None
         if family.positions_key:
@@ -49,9 +50,20 @@ class TransformersBackbone(TransformersModel):
         segments = {"token_type_ids": types} if getattr(self.config, "type_vocab_size", 0) > 1 else {}
         return self._forward(input_ids=tokens, attention_mask=mask, **segments)["logits"]
 
-    @functools.cached_property
-    def _forward(self) -> Callable[..., Mapping[str, tf.Tensor]]:
+    def _forward(self, **inputs: tf.Tensor) -> Mapping[str, tf.Tensor]:
         model = self.model
-        if self.files.family.needs_autograph:
-            return tf.function(lambda **inputs: {**model(**inputs, return_dict=True)})
-        return functools.partial(forward, model)
+        if self.files.family.branches_on_length and None in inputs["input_ids"].shape:
+            return tf.function(lambda: {**model(**inputs, return_dict=True)})()  # with AutoGraph
+        return forward(model, **inputs)
+
+
+def _mend_deberta() -> None:
+    """Replaces its gather by an equal one. The original branches on a tensor's rank, which XLA cannot compile."""
+    from transformers.models.deberta import modeling_tf_deberta
+
+    def gather(tensor: tf.Tensor, indices: tf.Tensor, axis: int) -> tf.Tensor:
+        order = [0, 1, 2, 3] if axis == -1 else [0, 1, 3, 2]
+        gathered = tf.gather(tf.transpose(tensor, order), tf.transpose(indices, order), batch_dims=3)
+        return tf.transpose(gathered, order)
+
+    modeling_tf_deberta.torch_gather = gather

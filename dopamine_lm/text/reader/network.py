@@ -111,7 +111,9 @@ class Reader(keras.layers.Layer):
         summary = tf.concat([_largest(tokens, states.owners, batch_size), rivals], axis=1)
         state = tf.nn.relu(self.state_norm(self.read_state(summary)))
         state_sum, state_factor = tf.split(self.state_terms(state)[:, None], 2, axis=-1)
-        action_sum, action_factor = tf.split(self.action_terms(actions), 2, axis=-1)
+        shortfalls = rivals[:, None] - actions  # 0 in the units in which an action leads its offer
+        action_terms = self.action_terms(tf.concat([actions, shortfalls], axis=-1))
+        action_sum, action_factor = tf.split(action_terms, 2, axis=-1)
         return state, tf.nn.relu(state_sum + action_sum + state_factor * action_factor)
 
     def _embedded(self, tokens: tf.Tensor, seed: tf.Tensor | None, stream: int) -> tf.Tensor:
