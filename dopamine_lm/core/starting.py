@@ -43,14 +43,15 @@ def as_stored(folder: RunFolder, manifest: State | None) -> Iterator[None]:
 
 
 def inherit_from(earlier: str | os.PathLike[str], saved: Checkpoint | None) -> None:
-    """Gives a run the layer norms and motion gain of the one that it starts from, whose weights need them."""
+    """Gives a run the layer norms, motion gain and pooling of the one that it starts from, whose weights need them."""
     manifest = saved.manifest if saved else RunFolder.existing(earlier).policy("latest")[0]
     settings = manifest["settings"]
     if saved is None:
         state.started_from.update(settings)
     norms = {name: value for name, value in settings.items() if name.endswith(".layer_norm") and value == "True"}
     gains = {name: value for name, value in settings.items() if name.endswith(".motion_gain") and value != "0.0"}
-    inherit(norms | gains, os.fspath(earlier))
+    poolings = {name: value for name, value in settings.items() if name.endswith(".pooling") and value == "'mean'"}
+    inherit(norms | gains | poolings, os.fspath(earlier))
 
 
 def start_from_weights(network: QNetwork, earlier: EarlierRun, learns_values: bool) -> None:

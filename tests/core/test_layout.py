@@ -22,7 +22,7 @@ from dopamine_lm.envs.time_step import TimeStep
 
 PACKAGE = Path(dlm.__file__).parent
 CORE = [path for name in ("core", "learning", "networks", "replay", "envs") for path in (PACKAGE / name).glob("*.py")]
-PLUGINS = ("text", "lm", "writing", "games", "offline", "serving")
+PLUGINS = ("text", "vision", "lm", "writing", "games", "offline", "serving")
 PAGE = (CHECKOUT / "docs/architecture.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"```py\n(.*?)```", PAGE, re.DOTALL)
 ALIASES_OF_ANY = {"Observation", "States", "Layout"}

@@ -73,6 +73,9 @@ def test_a_run_keeps_the_pooling_that_it_began_with(edited_model, tmp_path):
     with_modules(folder, {"pooling_mode": "cls"})
     assert (dlm.load_policy(tmp_path / "mean").q_values("go north") == before).all()
     train(tmp_path / "mean", settings | {"Runner.num_iterations": 2})
+    for start in ("init_from", "fork_from"):
+        train(tmp_path / start, settings | {f"Runner.{start}": str(tmp_path / "mean")})
+        assert "pooling = 'mean'" in (tmp_path / start / "config.gin").read_text()
 
     train(tmp_path / "own", settings)
     assert "pooling = 'own'" in (tmp_path / "own/config.gin").read_text()
