@@ -222,6 +222,12 @@ REPEAT_PREVIOUS = Experiment(
     100,
     changes={"DQNAgent.gamma": "0.5", "Runner.num_iterations": "4"},
 )
+TRANSFORMER = Experiment(
+    "classic/transformer.gin", REPEAT_PREVIOUS.environment, 3, 100, changes={"Runner.num_iterations": "4"}
+)
+MEDIUM = replace(TRANSFORMER, environment="popgym:popgym-RepeatPreviousMedium-v0", changes={"DQNAgent.gamma": "0.5"})
+AS_FAR_BACK = {"RecurrentMemory.length": "36"}  # with its burn-in, as the transformer reads
+DELAYED_CUE = replace(TRANSFORMER, environment="benchmarks.delayed_cue:DelayedCue-v0")
 OWN_UNITS = {task.lower(): f"benchmarks.own_units:{task}-v0" for task in ("Inventory", "Incubator", "Bearing")}
 
 
@@ -260,6 +266,15 @@ EXPERIMENTS = {
     "repeat_previous/recurrent": REPEAT_PREVIOUS,
     "repeat_previous/no_memory": replace(
         REPEAT_PREVIOUS, seeds=1, changes=REPEAT_PREVIOUS.changes | {"DQNAgent.memory": "None"}
+    ),
+    "repeat_previous/transformer": TRANSFORMER,
+    "repeat_previous_medium/transformer": MEDIUM,
+    "repeat_previous_medium/recurrent": replace(
+        MEDIUM, config="classic/recurrent.gin", changes=MEDIUM.changes | AS_FAR_BACK
+    ),
+    "delayed_cue/transformer": DELAYED_CUE,
+    "delayed_cue/recurrent": replace(
+        DELAYED_CUE, config="classic/recurrent.gin", seeds=1, changes=DELAYED_CUE.changes | AS_FAR_BACK
     ),
     "maze/dqn": Experiment("text/maze.gin", "dopamine_lm/Maze-v0", 3, 25),
     **{
