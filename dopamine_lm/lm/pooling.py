@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.model_files import MODULES, ModelFiles
-from dopamine_lm.networks.pooling import masked_mean
+from dopamine_lm.networks.pooling import masked_mean, segment_max
+from dopamine_lm.utils.padding import PADDING
 
 Step = Callable[[tf.Tensor], tf.Tensor]
 
@@ -22,7 +23,8 @@ def _first(states: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
 
 
 def _largest(states: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_max(tf.where(mask[..., None], states, -1e9), axis=1)
+    count = tf.shape(states)[0]
+    return segment_max(states, tf.where(mask, tf.range(count)[:, None], PADDING), count, floor=-1e9)
 
 
 def _sum_over_root(states: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:

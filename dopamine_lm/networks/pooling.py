@@ -1,10 +1,13 @@
 """Pools and standardizes a transformer's hidden states into one vector that a small head can learn from."""
 
+from collections.abc import Callable
+
 import keras
 import tensorflow as tf
 
 _SLOWEST_RATE = 1e-4
 _LARGEST_GAIN = 100.0
+_ROUNDING = 1e-5
 
 
 def masked_mean(hidden_states: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
@@ -12,6 +15,29 @@ def masked_mean(hidden_states: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     total = tf.reduce_sum(tf.where(mask[..., None], hidden_states, 0.0), axis=1)
     count = tf.reduce_sum(tf.cast(mask, tf.float32), axis=1, keepdims=True)
     return total / tf.maximum(count, 1.0)
+
+
+def segment_max(values: tf.Tensor, segments: tf.Tensor, count: int, floor: float) -> tf.Tensor:
+    """Maps [..., width] to each segment's largest, or `floor`, as [count, width]. A negative segment is left out.
+
+    TensorFlow's own gradient finds the largest by equality. XLA may compute `values` twice and round them in two ways,
+    after which that gradient is lost, or NaN.
+    """
+    places = tf.maximum(segments, 0)
+
+    @tf.custom_gradient
+    def largest_of(values: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        largest = tf.maximum(tf.math.unsorted_segment_max(values, segments, count), floor)
+
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            threshold = largest - _ROUNDING * (1 + tf.abs(largest))
+            leads = (values >= tf.gather(threshold, places)) & (values > floor) & (segments[..., None] >= 0)
+            ties = tf.math.unsorted_segment_sum(tf.cast(leads, values.dtype), segments, count)
+            return tf.where(leads, tf.gather(upstream / tf.maximum(ties, 1), places), 0.0)
+
+        return largest, gradient
+
+    return largest_of(values)
 
 
 class Standardize(keras.layers.Layer):

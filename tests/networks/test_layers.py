@@ -8,6 +8,7 @@ from toy_envs import Fork
 from dopamine_lm.learning.augmentation import RandomShift
 from dopamine_lm.networks.encoders import MLP, NatureCNN
 from dopamine_lm.networks.impala import ImpalaCNN, adaptive_max_pool
+from dopamine_lm.networks.pooling import segment_max
 from dopamine_lm.networks.weights import SpectralNorm
 
 SEED = tf.constant([3, 4], tf.int64)
@@ -77,3 +78,12 @@ def test_the_loss_sees_augmented_states_and_replay_keeps_the_real_ones():
     means = agent.tally.pop_means()
     assert means["now"] > 0.1 and means["next"] > 0.1
     assert set(np.unique(all_transitions(agent).observations)) == {0, 250}
+
+
+def test_a_segments_largest_shares_its_gradient_with_one_that_rounding_has_lowered():
+    values = tf.constant([[3.0], [2.9999998], [1.0], [9.0], [-2.0], [5.0]])
+    with tf.GradientTape() as tape:
+        tape.watch(values)
+        largest = segment_max(values, tf.constant([0, 0, 0, -1, 1, 3]), 4, floor=0.0)
+    assert largest.numpy().ravel().tolist() == [3, 0, 0, 5]
+    assert tape.gradient(largest, values).numpy().ravel().tolist() == [0.5, 0.5, 0, 0, 0, 1]

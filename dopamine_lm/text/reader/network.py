@@ -13,6 +13,7 @@ from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Decay, PositiveCount
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.noise import fold_in
+from dopamine_lm.networks.pooling import segment_max
 from dopamine_lm.networks.q_network import Layer, Outputs, reads_text
 from dopamine_lm.text.cache import Prepared
 from dopamine_lm.text.network import TextQNetwork
@@ -102,18 +103,17 @@ class Reader(keras.layers.Layer):
         mentions = tf.concat([sums / tf.maximum(counts, 1), *_count_features(counts)], axis=1)
         action_tokens = self._embedded(states.action_tokens, seed, stream=2) + self.read_mentions(mentions)
         action_tokens = self.read_action(action_tokens, states.action_owners)
-        actions = _largest(action_tokens, states.action_owners, batch_size * offer_width)
+        actions = segment_max(action_tokens, states.action_owners, batch_size * offer_width, floor=0.0)
         actions = tf.reshape(actions, [batch_size, offer_width, -1])
         tried = tf.concat(_count_features(states.tried), axis=-1)
         actions += self.read_tried(tried)
 
-        rivals = tf.reduce_max(tf.where(states.offered[..., None], actions, 0.0), axis=1)
-        summary = tf.concat([_largest(tokens, states.owners, batch_size), rivals], axis=1)
+        offerers = tf.where(states.offered, tf.range(batch_size)[:, None], PADDING)
+        rivals = segment_max(actions, offerers, batch_size, floor=0.0)
+        summary = tf.concat([segment_max(tokens, states.owners, batch_size, floor=0.0), rivals], axis=1)
         state = tf.nn.relu(self.state_norm(self.read_state(summary)))
         state_sum, state_factor = tf.split(self.state_terms(state)[:, None], 2, axis=-1)
-        shortfalls = rivals[:, None] - actions  # 0 in the units in which an action leads its offer
-        action_terms = self.action_terms(tf.concat([actions, shortfalls], axis=-1))
-        action_sum, action_factor = tf.split(action_terms, 2, axis=-1)
+        action_sum, action_factor = tf.split(self.action_terms(actions), 2, axis=-1)
         return state, tf.nn.relu(state_sum + action_sum + state_factor * action_factor)
 
     def _embedded(self, tokens: tf.Tensor, seed: tf.Tensor | None, stream: int) -> tf.Tensor:
@@ -140,11 +140,6 @@ def _mentions(tokens: tf.Tensor, words: tf.Tensor, wanted: tf.Tensor) -> tuple[t
     totals = tf.math.unsorted_segment_sum(counted, words, tokens.shape[0])
     found = tf.where(wanted[:, None] >= 0, tf.gather(totals, tf.maximum(wanted, 0)), 0.0)
     return found[:, :-1], tf.stop_gradient(found[:, -1:])
-
-
-def _largest(tokens: tf.Tensor, owners: tf.Tensor, count: int) -> tf.Tensor:
-    """Maps [N, W] to each owner's largest of each unit, [count, W], and to 0 if that is lower."""
-    return tf.nn.relu(tf.math.unsorted_segment_max(tokens, owners, count))
 
 
 def _count_features(counts: tf.Tensor) -> list[tf.Tensor]:
