@@ -296,7 +296,7 @@ EXPERIMENTS = {
     "pong/dqn": Experiment("atari/dqn.gin", "Pong", 1, 30, changes=FOR_AS_LONG),
     "breakout/dopamine_rainbow": Experiment("$GIN/rainbow.gin", "Breakout", 1, 30, changes=TWO_ITERATIONS),
     **{f"{task}/{name}": each for task, agent in TEXT_GAMES.items() for name, each in with_controls(agent).items()},
-    "twc/reader": express("twc", 1, {}),
+    "twc/reader": express("twc", 3, {}),
     **{
         f"{game}/{name}": express(game, 1, changes | {"Runner.num_iterations": iterations})
         for game, iterations in EXPRESS_ITERATIONS.items()

@@ -36,6 +36,9 @@ _INHERITED = {
         "TransformerEncoder.pooling",
     ),
 }
+# Up to format 2, text/textworld_express.gin was a DRRN, and it is now a Reader with these settings of its own.
+_EXPRESS = "'dopamine_lm/TextWorldExpress-v0'"
+_OF_THE_READER = ("DQNAgent.encoder", "QHead.dueling", ".replay_capacity", ".batch_size", "Adam.learning_rate")
 _NEVER = 2**31 - 1  # a period that no run reaches
 
 
@@ -45,6 +48,8 @@ def inherited(stored: Settings, began_in: int) -> Settings:
     for version, names in _INHERITED.items():
         if began_in <= version:
             endings += names
+    if began_in <= 2 and stored.get("create_environment.name") == _EXPRESS:
+        endings += _OF_THE_READER
     return {name: value for name, value in stored.items() if name.endswith(endings)}
 
 

@@ -10,9 +10,8 @@ import tensorflow as tf
 
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.settings import report_ignored
-from dopamine_lm.config.values import Decay, PositiveCount
+from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.networks.noise import fold_in
 from dopamine_lm.networks.pooling import segment_max
 from dopamine_lm.networks.q_network import Layer, Outputs, reads_text
 from dopamine_lm.text.cache import Prepared
@@ -60,12 +59,11 @@ class Reader(keras.layers.Layer):
     Args:
         width: the number of units in each layer.
         hops: how often a token hears from its word's other mentions and from its neighbours.
-        dropout: the dropout rate on the model's states during updates.
     """
 
     prepares_in_batches = True
 
-    def __init__(self, width: PositiveCount = 32, hops: PositiveCount = 2, dropout: Decay = 0.0) -> None:
+    def __init__(self, width: PositiveCount = 32, hops: PositiveCount = 2) -> None:
         super().__init__()
         report_ignored("TransformerEncoder", ["pooling"], "Reader takes each token's state")
         model = TransformerEncoder(pooling="mean")
@@ -74,7 +72,6 @@ class Reader(keras.layers.Layer):
         self.description = f"Reader on {model.description}"
         self.backbone_variables: dict[str, tf.Variable] = {}
         self.prepare_all: Callable[[list[str]], list[Prepared]] = TokenEncoder(model.backbone)
-        self.dropout = dropout
         self.read_token = keras.layers.Dense(width)
         self.read_roles = keras.layers.Dense(width, use_bias=False)
         self.hops = [Hop(width) for _ in range(hops)]
@@ -90,23 +87,14 @@ class Reader(keras.layers.Layer):
     def prepare(self, text: str) -> Prepared:
         return self.prepare_all([text])[0]
 
-    def call(self, states: TokenStates, seed: tf.Tensor | None = None, training: bool = False) -> tuple[tf.Tensor, ...]:
+    def call(self, states: TokenStates) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns features of the states, [B, 2 W], and of each with each action, [B, A, 2 W]."""
-        batch_size, offer_width = states.offered.shape
-        seed = seed if training else None
-        tokens = self._embedded(states.tokens, seed, stream=1) + self.read_roles(states.roles)
+        batch_size = states.offered.shape[0]
+        tokens = self.read_token(states.tokens) + self.read_roles(states.roles)
         for hop in self.hops:
             tokens = hop(tokens, states)
         tokens = self.token_norm(tokens)
-
-        sums, counts = _mentions(tokens, states.words, states.action_words)
-        mentions = tf.concat([sums / tf.maximum(counts, 1), *_count_features(counts)], axis=1)
-        action_tokens = self._embedded(states.action_tokens, seed, stream=2) + self.read_mentions(mentions)
-        action_tokens = self.read_action(action_tokens, states.action_owners)
-        actions = segment_max(action_tokens, states.action_owners, batch_size * offer_width, floor=0.0)
-        actions = tf.reshape(actions, [batch_size, offer_width, -1])
-        tried = tf.concat(_count_features(states.tried), axis=-1)
-        actions += self.read_tried(tried)
+        actions = self._actions(tokens, states)
 
         offerers = tf.where(states.offered, tf.range(batch_size)[:, None], PADDING)
         rivals = segment_max(actions, offerers, batch_size, floor=0.0)
@@ -116,11 +104,16 @@ class Reader(keras.layers.Layer):
         action_sum, action_factor = tf.split(self.action_terms(actions), 2, axis=-1)
         return state, tf.nn.relu(state_sum + action_sum + state_factor * action_factor)
 
-    def _embedded(self, tokens: tf.Tensor, seed: tf.Tensor | None, stream: int) -> tf.Tensor:
-        embedded = self.read_token(tokens)
-        if self.dropout and seed is not None:
-            embedded = tf.nn.experimental.stateless_dropout(embedded, self.dropout, fold_in(seed, stream), "philox")
-        return embedded
+    def _actions(self, tokens: tf.Tensor, states: TokenStates) -> tf.Tensor:
+        """Returns [B, A, 2 W]: each action's own tokens, with what their mentions among the [N, W] have heard."""
+        sums, counts = _mentions(tokens, states.words, states.action_words)
+        mentions = tf.concat([sums / tf.maximum(counts, 1), *_count_features(counts)], axis=1)
+        action_tokens = self.read_token(states.action_tokens) + self.read_mentions(mentions)
+        action_tokens = self.read_action(action_tokens, states.action_owners)
+        shape = states.offered.shape
+        actions = segment_max(action_tokens, states.action_owners, shape.num_elements(), floor=0.0)
+        tried = tf.concat(_count_features(states.tried), axis=-1)
+        return tf.reshape(actions, [*shape, -1]) + self.read_tried(tried)
 
 
 class ReaderQNetwork(TextQNetwork):
@@ -130,7 +123,7 @@ class ReaderQNetwork(TextQNetwork):
         return {}
 
     def _head_inputs(self, states: TokenStates, seed: tf.Tensor | None, training: bool) -> tuple[tf.Tensor, Outputs]:  # type: ignore[override]
-        features, pairs = self.encoder(states, seed, training=training)
+        features, pairs = self.encoder(states)
         return features, {"pairs": pairs, "offered": states.offered}
 
 
