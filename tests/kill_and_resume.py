@@ -32,7 +32,7 @@ SCENARIOS = {
     ),
     "text": ("text/maze.gin", {"create_environment.name": "toy_envs:toy/NovelText-v0"}, 10),
     "text_actions": ("text/drrn.gin", {"create_environment.name": "dopamine_lm/TextNavPartial-v0"}, 10),
-    "reader": ("text/reader.gin", {"create_environment.name": "dopamine_lm/TextNavPartial-v0"}, 10),
+    "text_reader": ("text/reader.gin", {"create_environment.name": "dopamine_lm/TextNavPartial-v0"}, 10),
     "attention": ("classic/transformer.gin", {"TransformerMemory.length": 8}, 50),
     "lora": (
         "generation/lora.gin",

@@ -195,6 +195,15 @@ RUNS = {
         {**BRIEF, "TransformerEncoder.model_name": "MODELS/bert", "Combiner.width": 4, "QHead.hidden_sizes": (4,)},
         {},
     ),
+    "express": (  # its config has since become a Reader's
+        ["text/textworld_express.gin"],
+        {
+            **{name: value for name, value in BRIEF.items() if not name.endswith(("batch_size", "capacity"))},
+            "TransformerEncoder.model_name": "MODELS/bert",
+            "Combiner.width": 4,
+        },
+        {},
+    ),
     "recurrent_with_hooks": (
         ["classic/recurrent.gin"],
         {

@@ -14,7 +14,7 @@ import sys
 from dopamine_lm.lm import hub
 from dopamine_lm.lm import model_files
 hub._SECONDS_TO_ANSWER = float(sys.argv[2])
-files = model_files.find_model("some/model", sys.argv[1] or None, model_files.Use.GENERATE)
+files = model_files.find_model("some/model", sys.argv[1] or None, model_files.Use.GENERATE, sys.argv[3] == "True")
 print(files.revision, *sorted(path.name for path in files.folder.iterdir()))
 """
 FETCHED = f"{COMMIT} config.json model.safetensors tokenizer.json\n"
@@ -48,8 +48,8 @@ def hub(tmp_path):
     server.refused_path = None
     variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
     variables |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_TOKEN": ""}
-    server.fetch = lambda revision="": python(
-        "-c", FETCH, revision, 0.2 if server.status == "silent" else 60, **variables
+    server.fetch = lambda revision="", with_pooling=False: python(
+        "-c", FETCH, revision, 0.2 if server.status == "silent" else 60, with_pooling, **variables
     )
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     yield server
@@ -66,6 +66,14 @@ def test_a_cached_model_needs_no_hub_and_a_pinned_one_makes_no_request(hub):
     assert hub.fetch(COMMIT).stdout == FETCHED and hub.requests == 0
     result = hub.fetch()
     assert result.stdout == FETCHED and "Using the cached some/model" in result.stderr
+
+
+@pytest.mark.full
+def test_a_cache_without_the_pooling_files_is_completed_even_at_a_pinned_commit(hub, monkeypatch):
+    assert hub.fetch().stdout == FETCHED
+    monkeypatch.setitem(FILES, "modules.json", b"[]")
+    assert hub.fetch(COMMIT).stdout == FETCHED
+    assert "modules.json" in hub.fetch(COMMIT, with_pooling=True).stdout
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ ONE_MORE = "Runner.num_iterations = 3"
 FIXTURES = TESTS / "fixtures"
 MODELS = str(FIXTURES / "models")
 NEW_IN_FORMAT_2 = ("dict_observations", "text_actions", "recurrent_with_hooks", "rollouts", "lora", "dialogue")
-NEW_IN_FORMAT_2 += ("rainbow", "normalized", "critic")
+NEW_IN_FORMAT_2 += ("rainbow", "normalized", "critic", "express")
 FORMAT_1_KINDS = [f"format_1_kinds/{kind}" for kind in RUNS if kind not in NEW_IN_FORMAT_2]
 KINDS = FORMAT_1_KINDS + [f"format_2_kinds/{kind}" for kind in RUNS if kind != "idle_average"]  # which 2 refused
 QUICK_KINDS = [kind for kind in FORMAT_1_KINDS if not kind.endswith(("logged_dialogues", "ilql", "idle_average"))]

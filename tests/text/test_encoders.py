@@ -89,6 +89,22 @@ def test_mixed_precision_learns(tiny_model, family, policy):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("family", tiny_models.LIKE_BERT)
+def test_a_frozen_model_gives_about_the_same_features_in_each_precision(tiny_model, family):
+    exact, *rounded = (
+        np.array(
+            [
+                features
+                for features, _ in TransformerEncoder(tiny_model(family), dtype_policy=policy).prepare_all(PROMPTS)
+            ]
+        )
+        for policy in ("float32", "mixed_bfloat16", "mixed_float16")
+    )
+    for features in rounded:
+        assert features == pytest.approx(exact, abs=0.05) and (features != exact).any()
+
+
+@pytest.mark.full
 def test_a_loss_scale_that_overflows_backs_off(tiny_model):
     agent, source = text_agent(transformer(tiny_model("bert"), trainable_layers=1, dtype_policy="mixed_float16"))
     agent.learner.restore({**agent.learner.state(), "loss_scale": 2.0**30})
