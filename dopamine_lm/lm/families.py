@@ -32,6 +32,8 @@ class Family:
     reserved_positions: int = 0
     # Entries of config.json that change PyTorch's arithmetic and that the TF class ignores, with the value it assumes.
     assumed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Parts of the TF class's tensor names, with what PyTorch may have saved in their place.
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     branches_on_length: bool = False  # in Python, which fails where the length is a tensor
     image_processor: str | None = None  # of a family that reads images, for a model whose files name none
     has_class_token: bool = False  # if so, an image's features are that token's state, and else the pooler's output
@@ -48,6 +50,7 @@ def _for_images(stem: str, processor: str, *facts: Any, **more: Any) -> Family:
 _BERT = ("num_hidden_layers", "hidden_size", "max_position_embeddings", "layer_._")
 _ABSOLUTE = {"position_embedding_type": "absolute"}
 _ROBERTA = {**_ABSOLUTE, "pad_token_id": 1}  # RoBERTa's position ids are offset by the padding id
+_DEBERTA_V2_NAMES = {".pos_proj.": ".pos_key_proj.", ".pos_q_proj.": ".pos_query_proj."}
 _VIT = ("num_hidden_layers", "hidden_size", None, "layer_._", "layernorm")
 _CLIP = ("num_hidden_layers", "hidden_size", None, "layers_._", "post_layernorm")
 _STAGES = ("depths", "hidden_sizes", None, "stages.")
@@ -63,8 +66,8 @@ FAMILIES = {
         _like_bert("Albert"), "num_hidden_groups", *_BERT[1:3], "albert_layer_groups_._", assumed=_ABSOLUTE
     ),
     "electra": Family(_like_bert("Electra"), *_BERT, assumed=_ABSOLUTE),
-    "deberta": Family(_like_bert("Deberta"), *_BERT, branches_on_length=True),
-    "deberta-v2": Family(_like_bert("DebertaV2"), *_BERT, branches_on_length=True),
+    "deberta": Family(_like_bert("Deberta"), *_BERT, assumed={"talking_head": False}, branches_on_length=True),
+    "deberta-v2": Family(_like_bert("DebertaV2"), *_BERT, renamed=_DEBERTA_V2_NAMES, branches_on_length=True),
     "gpt2": Family(
         {Use.ENCODE: "TFGPT2Model", Use.GENERATE: "TFGPT2LMHeadModel"},
         "n_layer",
@@ -87,7 +90,7 @@ FAMILIES = {
     "resnet": _for_images("ResNet", "ConvNext", *_STAGES, assumed={"downsample_in_bottleneck": False}),
     "convnext": _for_images("ConvNext", "ConvNext", *_STAGES, "convnext/layernorm"),
     "clip": _for_images("CLIPVision", "CLIP", *_CLIP),
-    "clip_vision_model": _for_images("CLIPVision", "CLIP", *_CLIP),
+    "clip_vision_model": _for_images("CLIPVision", "CLIP", *_CLIP, renamed={"vision_model.": ""}),
 }
 
 OVERFLOW_FLOAT16 = ("t5", "gemma3_text", "bloom")

@@ -69,7 +69,7 @@ class TransformersModel:
                     use_safetensors=True,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,  # so that it reports them, for us to refuse
-                    tf_to_pt_weight_rename=self._aliases if self.files.reads_images else None,
+                    tf_to_pt_weight_rename=self._aliases if self.files.family.renamed else None,
                 )
             except (OSError, ValueError, safetensors.SafetensorError, tf.errors.InvalidArgumentError) as error:
                 raise UserError(f"The weights of {name} cannot be loaded: {error}") from None
@@ -92,10 +92,8 @@ class TransformersModel:
             )
         return model
 
-    @staticmethod
-    def _aliases(name: str) -> tuple[str, ...]:
-        """transformers 5 saves CLIP's image side without its prefix."""
-        return name, name.removeprefix("vision_model.")
+    def _aliases(self, name: str) -> tuple[str, ...]:
+        return name, *(name.replace(ours, theirs) for ours, theirs in self.files.family.renamed.items())
 
 
 def _config_for(model_class: Any, files: ModelFiles) -> Any:

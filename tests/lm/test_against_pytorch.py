@@ -27,6 +27,7 @@ REFUSED = {
     ("roberta", "pad_token_id"): "pad_token_id = 0",
     ("bert", "position_embedding_type"): "position_embedding_type = 'relative_key'",
     ("electra", "position_embedding_type"): "position_embedding_type = 'relative_key'",
+    ("deberta", "talking_head"): "talking_head = True",
     ("gpt2", "scale_attn_weights"): "scale_attn_weights = False",
     ("gpt2", "scale_attn_by_inverse_layer_idx"): "scale_attn_by_inverse_layer_idx = True",
     ("gpt2", "tie_word_embeddings"): "lm_head of its own",
