@@ -29,6 +29,7 @@ class Family:
     positions_key: str | None  # None where positions are relative
     block_prefix: str  # precedes a block's number in the names of its variables
     final_norm: str | None = None  # the name of the normalization layer after the last block
+    _: dataclasses.KW_ONLY
     reserved_positions: int = 0
     # Entries of config.json that change PyTorch's arithmetic and that the TF class ignores, with the value it assumes.
     assumed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
