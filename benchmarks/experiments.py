@@ -187,11 +187,11 @@ def express(game: str, seeds: int, changes: dict[str, str]) -> Experiment:
     return text_game("textworld_express", "TextWorldExpress", seeds, 100, chosen | changes)
 
 
-def word_order(puzzle: str, config: str, seeds: int) -> Experiment:
+def word_order(puzzle: str, config: str) -> Experiment:
     changes = {"create_environment.kwargs": f'{{"puzzle": "{puzzle}"}}', "Runner.num_iterations": "2"}
     test_words = {"create_environment.eval_kwargs": '{"split": "test"}'}
     name = "benchmarks.word_order:WordOrder-v0"
-    return Experiment(f"text/{config}.gin", name, seeds, 500, changes=changes | UNEVALUATED, final_bindings=test_words)
+    return Experiment(f"text/{config}.gin", name, 1, 500, changes=changes | UNEVALUATED, final_bindings=test_words)
 
 
 TEXT_GAMES = {
@@ -306,9 +306,9 @@ EXPERIMENTS = {
         for name, changes in (("reader", {}), ("drrn_as_long", AS_DRRN))
     },
     **{
-        f"word_order_{puzzle}/{config}": word_order(puzzle, config, seeds)
+        f"word_order_{puzzle}/{config}": word_order(puzzle, config)
         for puzzle in ("where", "given", "carried")
-        for config, seeds in (("reader", 3), ("drrn", 1))
+        for config in ("reader", "drrn")
     },
     "doorkey/dqn": Experiment("minigrid/dqn.gin", "MiniGrid-DoorKey-5x5-v0", 3, 100),
     "gotolocal/dqn": GO_TO_LOCAL,

@@ -27,8 +27,8 @@ def where(things, places, names):
 
 
 def given(things, places, names):
-    facts = [f"{names[1]} gave the {things[0]} to {names[0]}.", f"{names[0]} gave the {things[1]} to {names[2]}."]
-    return facts, f"Who has the {things[0]} now?", [f"ask {name}" for name in names]
+    facts = [f"{names[1]} gave the {things[0]} to {names[0]}.", f"{names[0]} gave the {things[1]} to {names[1]}."]
+    return facts, f"Who has the {things[0]} now?", [f"ask {name}" for name in names[:2]]
 
 
 def carried(things, places, names):
