@@ -8,7 +8,7 @@ DELAY = 30
 
 
 class DelayedCue(gymnasium.Env):
-    """Shows one of four cues, and then noise. 30 steps later it pays 1 if the action named the cue.
+    """Shows one of four cues, and then noise. 30 steps later it pays 1 if the action names the cue.
 
     With `answers_at_once`, the action that counts is the first, and only the reward is late.
     """

@@ -270,12 +270,9 @@ EXPERIMENTS = {
     "repeat_previous/transformer": TRANSFORMER,
     "repeat_previous_medium/transformer": MEDIUM,
     "repeat_previous_medium/recurrent": replace(
-        MEDIUM, config="classic/recurrent.gin", changes=MEDIUM.changes | AS_FAR_BACK
+        MEDIUM, config="classic/recurrent.gin", seeds=1, changes=MEDIUM.changes | AS_FAR_BACK
     ),
     "delayed_cue/transformer": DELAYED_CUE,
-    "delayed_reward/transformer_answering_first": replace(
-        DELAYED_CUE, seeds=1, changes={"create_environment.kwargs": '{"answers_at_once": True}'}
-    ),
     "delayed_cue/recurrent": replace(
         DELAYED_CUE, config="classic/recurrent.gin", seeds=1, changes=DELAYED_CUE.changes | AS_FAR_BACK
     ),
