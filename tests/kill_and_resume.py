@@ -30,7 +30,7 @@ SCENARIOS = {
         },
         40,
     ),
-    "text": ("text/maze.gin", {"create_environment.name": "toy_envs:toy/NovelText-v0"}, 10),
+    "text": ("text/maze.gin", {"create_environment.name": "toy_envs:toy/NovelText-v0", "Runner.num_envs": 8}, 16),
     "text_actions": ("text/drrn.gin", {"create_environment.name": "dopamine_lm/TextNavPartial-v0"}, 10),
     "text_reader": ("text/reader.gin", {"create_environment.name": "dopamine_lm/TextNavPartial-v0"}, 10),
     "attention": ("classic/transformer.gin", {"TransformerMemory.length": 8}, 50),

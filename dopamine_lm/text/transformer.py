@@ -78,7 +78,6 @@ class TransformerEncoder(keras.layers.Layer):
         self.trainable_layers = require_layers(self.backbone, trainable_layers)
         self._warn_once = WarnOnce()
         self.standardize = Standardize(adapts=self.frozen)
-        self._embed_all = InBatches(self._embed)
 
     @property
     def description(self) -> str:
@@ -92,6 +91,10 @@ class TransformerEncoder(keras.layers.Layer):
     @property
     def backbone_variables(self) -> dict[str, tf.Variable]:
         return {} if self.frozen else self.backbone.top_variables(self.trainable_layers)
+
+    @functools.cached_property
+    def _embed_all(self) -> InBatches:
+        return InBatches(self._embed, self.backbone)
 
     def input_for(self, layout: Layout, image_format: str | None) -> Input:
         """Returns the way that images take to a vision model."""

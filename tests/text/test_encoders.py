@@ -104,6 +104,16 @@ def test_a_frozen_model_gives_about_the_same_features_in_each_precision(tiny_mod
         assert features == pytest.approx(exact, abs=0.05) and (features != exact).any()
 
 
+@pytest.mark.parametrize("family", ["bert", *map(slow, ("deberta", "deberta-v2", "mpnet", "gpt2", "t5", "llama"))])
+def test_texts_have_the_same_features_in_a_compiled_batch_as_alone(tiny_model, family):
+    encoder = TransformerEncoder(tiny_model(family), max_length=14)
+    for counts in ((0, 1, 2, 3, 4, 5, 6, 7, 3), range(8, 16)):  # the second cannot be padded to 16
+        texts = ["go " * count for count in counts]
+        together = [features for features, _ in encoder.prepare_all(texts)]
+        assert np.array(together) == pytest.approx(np.array([encoder.prepare(text)[0] for text in texts]), abs=1e-4)
+    assert encoder._embed_all._compiled.compilations == (family != "llama")
+
+
 @pytest.mark.full
 def test_a_loss_scale_that_overflows_backs_off(tiny_model):
     agent, source = text_agent(transformer(tiny_model("bert"), trainable_layers=1, dtype_policy="mixed_float16"))

@@ -22,7 +22,7 @@ class TokenEncoder:
         self._backbone = backbone
         # Stored runs depend on these numbers, and RandomState's never change.
         self._projection = np.random.RandomState(0).randn(backbone.width, TOKEN_WIDTH).astype(np.float32)
-        self._states_of = InBatches(self._states)
+        self._states_of = InBatches(self._states, backbone)
         self._key_of = functools.cache(self._key)
 
     def __call__(self, texts: list[str]) -> list[Prepared]:
