@@ -57,6 +57,7 @@ def test_the_stored_curves_are_healthy_but_for_those_that_never_reach_the_goal()
     assert {name: said for name, said in found.items() if said} == {
         "mountaincar/dqn_0": {"equal": 6},
         "mountaincar/rainbow_0": {"equal": 6},
+        "word_order_given/drrn_0": {"equal": 1},  # it guesses, and both of its means round to 0.49
     }
 
 

@@ -15,6 +15,7 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.learning.optimizers import Adam
 from dopamine_lm.lm.tokenizer import Tokenizer
 from dopamine_lm.networks.encoders import MLP
+from dopamine_lm.text import batching
 from dopamine_lm.text.scratch import ScratchTransformer
 from dopamine_lm.text.transformer import TransformerEncoder
 
@@ -273,18 +274,21 @@ def test_an_encoder_of_the_wrong_kind_is_refused():
         text_agent(ScratchTransformer, Bandit)
 
 
-def test_a_text_means_the_same_in_any_batch_and_little_is_padded():
+def test_a_text_means_the_same_in_any_batch_and_little_is_padded(monkeypatch):
     """Its last bits may differ. text/test_cache.py shows that a run does not rest on them."""
     encoder = TransformerEncoder(MINILM)
     texts = [f"{'take the apple ' * (number % 5)}go to room {number}" for number in range(40)] + ["door " * 90]
     alone = [encoder.prepare(text)[0] for text in texts]
-    embed_batch = encoder._embed_batch
+    pad = batching._padded
     batches = []
-    encoder._embed_batch = lambda batch: batches.append(batch.shape) or embed_batch(batch)
+    monkeypatch.setattr(
+        batching, "_padded", lambda rows, length: batches.append((len(rows), length)) or pad(rows, length)
+    )
     together = [embedding for embedding, _ in encoder.prepare_all(texts)]
     assert np.array(together) == pytest.approx(np.array(alone), abs=1e-5)
     tokens = sum(len(encoder.backbone.tokenizer.tokenize(text)[0]) for text in texts)
-    assert len(batches) <= 4 and sum(rows * length for rows, length in batches) < 1.25 * tokens
+    assert [rows for rows, _ in batches] == [1, 8, 8, 6, 8, 8, 2]  # three by length, cut into eights for XLA
+    assert sum(rows * length for rows, length in batches) < 1.25 * tokens
 
 
 def test_the_new_texts_of_a_step_are_one_batch(tiny_model, monkeypatch):
