@@ -99,6 +99,32 @@ def by_writing(game: str, data: str, episodes: int, changes: dict[str, str], **m
     }
 
 
+def from_a_clone(game: str, episodes: int, changes: dict[str, str]) -> Experiment:
+    """Trains the small decoder online, from a clone of random play."""
+    name = f"dopamine_lm/{game}-v0"
+    in_game = {"create_environment.name": f'"{name}"'}
+    data = collect(f"random_{game}", 100, f"--scripted --epsilon 1 {shlex.join(as_flags(in_game))}")
+    shared = {"Runner.evaluation_episodes": "0", **changes}
+    briefly = {"Runner.num_iterations": "1", "Runner.training_steps": "500", "LinearDecay.period": "500"}
+    cloning = as_flags(in_game | shared | briefly | {"Runner.dataset": json.dumps(data.split()[2])})
+    configs = "--gin_files dialogue/cloning.gin --gin_files dialogue/small_decoder.gin"
+    clone = f"train --base_dir $DATA/{game}_clone {configs} --seed 20 {shlex.join(cloning)}"
+    start = {"Runner.init_from": f'"$DATA/{game}_clone"'}
+    online = "dialogue/online.gin dialogue/small_decoder.gin"
+    return Experiment(online, name, 3, episodes, changes=shared | start, preparation=(data, clone))
+
+
+def beside_whole_returns(online: Experiment, longest_episode: int) -> dict[str, Experiment]:
+    """Adds the same learner, which gets each episode's return at its end, and never bootstraps."""
+    whole = {
+        "create_environment.wrappers": "[@benchmarks.paid_at_the_end.PaidAtTheEnd]",
+        "DQNAgent.gamma": "1",
+        "DQNAgent.update_horizon": str(longest_episode),
+        "AdvantageWeightedLoss.trace_decay": "1",
+    }
+    return {"online": online, "whole_return": replace(online, changes=online.changes | whole)}
+
+
 def as_flags(bindings: dict[str, str]) -> list[str]:
     return [part for name, value in bindings.items() for part in ("--gin_bindings", f"{name}={value}")]
 
@@ -157,6 +183,18 @@ WRITTEN = {
 }
 WRITTEN["maze"]["greedy_cloning"] = replace(
     WRITTEN["maze"]["cloning"], final_bindings={"Decoding.temperature": "0"}, run_of="cloning"
+)
+WRITTEN["maze"] |= beside_whole_returns(from_a_clone("WrittenMaze", 100, {"Dialogue.max_turns": "0"}), 100)
+COURIER = Experiment(
+    "dialogue/online.gin",
+    "benchmarks.four_questions:FourQuestions-v0",
+    3,
+    100,
+    changes={
+        "create_environment.kwargs": '{"game": "courier"}',
+        "Decoding.max_new_tokens": "4",
+        "Runner.evaluation_episodes": "0",
+    },
 )
 GUESS_THE_NUMBER = Experiment(
     "dialogue/online.gin",
@@ -311,6 +349,7 @@ EXPERIMENTS = {
     "gotolocal/dqn": GO_TO_LOCAL,
     "gotolocal/no_mission": replace(GO_TO_LOCAL, seeds=1, changes=LONGER | NO_MISSION),
     **{f"written_{task}/{name}": each for task, methods in WRITTEN.items() for name, each in methods.items()},
+    **{f"courier/{name}": each for name, each in beside_whole_returns(COURIER, 8).items()},
     "guess_the_number/online": GUESS_THE_NUMBER,
     "guess_the_number/untuned": replace(
         GUESS_THE_NUMBER, seeds=1, final_bindings={"Decoding.beta": "0"}, run_of="online"

@@ -59,7 +59,8 @@ def run(name: str, seed: int, runs: Path, words: Path, gin_folder: Path, commit:
     train = ["train", *files, *as_flags(experiment.bindings), "--seed", str(seed), "--base_dir", "$RUN"]
     evaluate = ["evaluate", "--episodes", str(experiment.episodes), "--checkpoint", experiment.checkpoint]
     evaluate += [*as_flags(experiment.final_bindings), "--base_dir", "$RUN"]
-    evaluate += ["--trust_code"] * (":" in (experiment.environment or ""))  # which names a module to import
+    if "benchmarks." in " ".join(experiment.bindings.values()):  # a module to import
+        evaluate.append("--trust_code")
     dopamine_lm(train, places)
     final = json.loads(dopamine_lm(evaluate, places))
     shown = {"RUN": "run", "DATA": "data", "WORDS": "lmrl_wordle_431.txt", "GIN": "."}

@@ -37,7 +37,6 @@ def main(task: str, split: str, rate: str, seed: str, *calls: str) -> None:
     Experiment._evaluate = evaluate_off_the_clock
     settings = {
         "TransformerEncoder.model_name": MODEL,
-        "TransformerEncoder.dtype_policy": "mixed_bfloat16",  # as TRL computes by default
         "Lora.rank": RANK,
         "Lora.blocks": BLOCKS,
         "Decoding.max_new_tokens": NEW_TOKENS,

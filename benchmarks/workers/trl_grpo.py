@@ -56,33 +56,43 @@ class Evaluate(transformers.TrainerCallback):
         return self.tokenizer.batch_decode(written, skip_special_tokens=True), float(kl)
 
 
+def new_trainer(scratch: str, data: datasets.Dataset, reward, callbacks=None, **changes) -> trl.GRPOTrainer:
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    top_blocks = list(range(model.config.num_hidden_layers))[-BLOCKS:]
+    layers = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    adapters = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=layers, layers_to_transform=top_blocks)
+    settings = trl.GRPOConfig(
+        scratch,
+        lr_scheduler_type="constant",
+        gradient_checkpointing=False,  # it would only cost time here
+        use_cpu=True,
+        bf16=False,  # most processors lack its instructions
+        save_strategy="no",
+        report_to="none",
+        **changes,
+    )
+    return trl.GRPOTrainer(model, reward, settings, data, callbacks=callbacks, peft_config=adapters)
+
+
 def main(task: str, split: str, rate: str, seed: str, *calls: str) -> None:
     at_calls = list(map(int, calls))
     transformers.set_seed(int(seed))
     train, held_out = prompts(task, split)
     reward = TASKS[task][1]
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    top_blocks = list(range(model.config.num_hidden_layers))[-BLOCKS:]
-    layers = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-    adapters = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=layers, layers_to_transform=top_blocks)
     with tempfile.TemporaryDirectory() as scratch:
-        settings = trl.GRPOConfig(
+        trainer = new_trainer(
             scratch,
+            datasets.Dataset.from_list(train),
+            reward,
+            [Evaluate(held_out, reward, at_calls)],
             learning_rate=float(rate),
-            lr_scheduler_type="constant",
             max_steps=at_calls[-1] // BATCH,
             per_device_train_batch_size=BATCH,
             num_generations=8,
             max_completion_length=NEW_TOKENS,
-            gradient_checkpointing=False,  # it would only cost time here
-            use_cpu=True,
             seed=int(seed),
-            save_strategy="no",
-            report_to="none",
         )
-        data = datasets.Dataset.from_list(train)
-        callbacks = [Evaluate(held_out, reward, at_calls)]
-        trl.GRPOTrainer(model, reward, settings, data, callbacks=callbacks, peft_config=adapters).train()
+        trainer.train()
 
 
 if __name__ == "__main__":

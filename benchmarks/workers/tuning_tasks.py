@@ -31,7 +31,7 @@ def is_the_sum(completions, answer, **kwargs) -> list[float]:
 
 def questions() -> list[list[dict]]:
     """The questions about one thing are a group."""
-    table = (Path(__file__).parents[2] / "dopamine_lm/envs/games/twenty_questions.csv").read_text()
+    table = (Path(__file__).parents[2] / "dopamine_lm/games/twenty_questions.csv").read_text()
     things = [line.split(",")[0] for line in table.splitlines()[1:]]
     aspects = ("colour", "size", "shape", "sound", "smell", "purpose", "home", "opposite")
     question = 'Name the {} of "{}". Reply as JSON: {{"answer": "..."}}'

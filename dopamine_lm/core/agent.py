@@ -215,13 +215,18 @@ class DQNAgent:
         return periods * self._updates_per_period
 
     def _start_call(self, updates: int, labels: np.ndarray | None) -> _Call:
-        slots, weights = self.replay.sample(updates * self.batches_per_update, self.batch_size, self.rng)
+        slots, weights = self._draw(updates * self.batches_per_update)
         rate_factor = self._rate_schedule.factor(self.steps) if self._rate_schedule else 1.0
         sample = self.learner.read(self.replay, slots, weights)
         if labels is not None:  # the loss has made its own returns, so nothing is bootstrapped
             batch = sample.batch._replace(rewards=labels[slots], discounts=np.zeros(slots.shape, np.float32))
             sample = sample._replace(batch=batch)
         return _Call(slots, self.learner.start_updates(sample, self.steps, rate_factor))
+
+    def _draw(self, batches: int) -> tuple[np.ndarray, np.ndarray]:
+        if hasattr(self.learner.loss, "draw"):
+            return self.learner.loss.draw(self.replay, batches, self.rng, self.tally)
+        return self.replay.sample(batches, self.batch_size, self.rng)
 
     def _finish_call(self, call: _Call) -> None:
         errors, metrics = call.wait()

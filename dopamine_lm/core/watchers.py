@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
-from dopamine_lm.envs.actions import Action
+from dopamine_lm.envs.actions import Action, Reply
 from dopamine_lm.envs.observations import Observation
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.envs.time_step import TimeStep
@@ -57,14 +57,16 @@ class ValueCheck:
     def add(self, lane: int, decision: Decision, after: TimeStep) -> None:
         """Takes in a lane's decision, and the step that followed."""
         reward = after.clipped_reward if self._clip_rewards else after.reward
-        predicted = decision.q_values.item(cast(int, decision.action))
-        self._open.setdefault(lane, []).append((predicted, reward))
+        self._open.setdefault(lane, []).append((self._predicted(decision), reward))
         if after.terminal or after.last:
             self._compare(self._open.pop(lane), unseen_share=0.0 if after.terminal else 1.0)
 
     def metrics(self) -> dict[str, float | None]:
         """Returns the means of the predicted values, and of the returns that followed."""
         return {"predicted_value": None, "discounted_return": None, **self._tally.pop_means()}
+
+    def _predicted(self, decision: Decision) -> float:
+        return decision.q_values.item(cast(int, decision.action))
 
     def _compare(self, steps: list[tuple[float, float]], unseen_share: float) -> None:
         followed = 0.0
@@ -114,7 +116,9 @@ class Transcript:
     def _actions(self, step: TimeStep, decision: Decision) -> list[str]:
         taken = decision.action
         if not isinstance(taken, int):
-            return [f"  > {_printable(self._shortened(str(taken)))}"]
+            estimates = taken.estimates() if isinstance(taken, Reply) else {}
+            reply = f"  > {_printable(self._shortened(str(taken)))}"
+            return [reply, *(f"  {name} {number:.3g}" for name, number in estimates.items())]
         by_score = np.argsort(-decision.scores, kind="stable").tolist()
         ranked = [action for action in by_score if decision.allowed[action]]
         lines = []

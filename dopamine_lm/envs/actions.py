@@ -36,6 +36,10 @@ class Reply:
         """Returns its line of samples.jsonl."""
         return {"prompt": prompt, "completion": self.text, "reward": reward}
 
+    def estimates(self) -> dict[str, float]:
+        """Returns what the policy expects it to earn, by name, for a transcript."""
+        return {}
+
     def add_to(self, tally: Tally) -> None:
         """Adds what it measured to an iteration's training metrics."""
 

@@ -185,8 +185,11 @@ class Learner:
         if encode is None:
             return sample
         batch, window = sample
-        both = encode(np.stack([batch.observations, batch.next_observations]))  # together, to be padded alike
-        batch = batch._replace(observations=index_states(both, 0), next_observations=index_states(both, 1))
+        if getattr(self.loss, "bootstraps", True):
+            both = encode(np.stack([batch.observations, batch.next_observations]))  # together, to be padded alike
+            batch = batch._replace(observations=index_states(both, 0), next_observations=index_states(both, 1))
+        else:
+            batch = batch._replace(observations=encode(batch.observations), next_observations=())
         if window:
             window = window._replace(observations=encode(window.observations))
         return Sample(batch, window)

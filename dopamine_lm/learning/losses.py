@@ -47,6 +47,9 @@ class Loss(Protocol):
     the head's outputs are no returns and must not follow the rewards' scale; `begin_training`, as a hook has
     it; and `label_replay(learner, replay)`, which runs before each round of updates and returns a target for each
     slot of replay. A batch's rewards are then those targets, and its discounts 0.
+
+    Two more serve language models: `bootstraps = False` spares them the next observations, and
+    `draw(replay, batches, rng, tally)` chooses each update's slots, in place of `replay.sample`.
     """
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:

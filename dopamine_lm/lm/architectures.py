@@ -99,7 +99,7 @@ class Stored(NamedTuple):
 
     name: str  # without the leading 'model.' or 'transformer.'
     shape: tuple[int, ...]
-    is_transposed: bool = False  # PyTorch stores a kernel as [outputs, inputs], and we use [inputs, outputs]
+    is_transposed: bool = False  # whether we use its transpose, as of GPT-2's kernels, which are [inputs, outputs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -230,8 +230,9 @@ def _tensors(config: Any, head_width: int) -> dict[str, Stored]:
     in_blocks = [(f"{block}/", f"{names['blocks']}.{block}.") for block in range(config.num_hidden_layers)]
     for layer in sorted(names.keys() - {"blocks"}):
         shape = shapes.get(layer, (config.hidden_size,))
-        is_transposed = layer in LINEAR_LAYERS and config.model_type != "gpt2"
-        stored_shape = shape[::-1] if is_transposed else shape
+        is_linear = layer in LINEAR_LAYERS
+        is_transposed = is_linear and config.model_type == "gpt2"
+        stored_shape = shape[::-1] if is_linear and not is_transposed else shape
         prefixes = [("", "")] if layer in _OUTSIDE_BLOCKS else in_blocks
         for ours, theirs in prefixes:
             tensors[ours + layer] = Stored(f"{theirs}{names[layer]}.weight", stored_shape, is_transposed)

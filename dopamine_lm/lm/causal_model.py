@@ -15,8 +15,11 @@ from dopamine_lm.lm.architectures import ACTIVATIONS, Architecture, Attention
 from dopamine_lm.utils.padding import PADDING
 
 LORA_SCALE = 2.0  # alpha / rank
+_FEW_ROWS = 64
 
-Weights = Mapping[str, Any]  # by the names of `Architecture.tensors`. A layer's LoRA adapter is 'NAME.a' and 'NAME.b'.
+# By the names of `Architecture.tensors`. A layer's kernel is [outputs, inputs], and its LoRA adapter is 'NAME.a',
+# [inputs, rank], and 'NAME.b', [rank, outputs].
+Weights = Mapping[str, Any]
 
 
 class Cache(NamedTuple):
@@ -30,12 +33,6 @@ class Cache(NamedTuple):
         layers = tf.nest.map_structure(lambda each: tf.pad(each, paddings), self.layers)
         positions = tf.pad(self.positions, [[0, 0], [tokens, 0]], constant_values=PADDING)
         return Cache(positions, layers)
-
-    @classmethod
-    def concatenated(cls, parts: Sequence["Cache"]) -> "Cache":
-        layers = tf.nest.map_structure(lambda *each: tf.concat(each, axis=2), *(part.layers for part in parts))
-        positions = tf.concat([part.positions for part in parts], axis=1)
-        return cls(positions, layers)
 
     def written(self, new: "Cache", after: tf.Tensor) -> "Cache":
         """Puts one token in the first empty slot, in place. `after` is the result of the pass that read the cache."""
@@ -73,14 +70,18 @@ class CausalModel:
         self.architecture = architecture
         self.weights = weights
         self._dtype = dtype
-        self.key_heads = weights["0/k"].shape[1] // architecture.head_width if "0/k" in weights else architecture.heads
+        self.key_heads = weights["0/k"].shape[0] // architecture.head_width if "0/k" in weights else architecture.heads
         self.cache_bytes_per_token = 2 * 4 * len(architecture.attention) * self.key_heads * architecture.head_width
         # All blocks share one compiled function. XLA would take many times as long over the whole model.
         self._compiled_block = tf.function(self._block, jit_compile=True, autograph=False)
 
+    def token_embeddings(self, tokens: tf.Tensor) -> tf.Tensor:
+        """Maps [...] to [..., W]."""
+        return _rows(self.weights["embeddings"], tokens)
+
     def embed(self, tokens: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
         """Maps [B, N] to [B, N, W]."""
-        states = _rows(self.weights["embeddings"], tokens) * self.architecture.embedding_scale
+        states = self.token_embeddings(tokens) * self.architecture.embedding_scale
         if "positions" in self.weights:
             states += _rows(self.weights["positions"], positions)
         return self._norm(self.weights, "embedding_norm", states)
@@ -94,14 +95,18 @@ class CausalModel:
         adapters: Weights | None = None,
         compiled: bool = False,
         places: tf.Tensor | None = None,
+        opening: Cache | None = None,
     ) -> tuple[tf.Tensor, Cache]:
         """Passes [B, N, W] through the blocks, by default all. They read `cache`, and return that of these N tokens.
 
         With [B, T] `places`, only those states are returned, which spares the last block most of its work.
+        `opening` is a cache of one row, which every row reads too.
         """
         if blocks is None:
             blocks = range(len(self.architecture.attention))
         keys = positions if cache is None else tf.concat([cache.positions, positions], axis=1)
+        if opening is not None:
+            keys = tf.concat([tf.repeat(opening.positions, tf.shape(keys)[0], axis=0), keys], axis=1)
         geometry = functools.cache(functools.partial(self._geometry, positions, keys))
         weights = {**self.weights, **(adapters or {})}
         run_block = self._compiled_block if compiled else self._block
@@ -113,7 +118,9 @@ class CausalModel:
                 if name.startswith(f"{block}/")
             }
             bias, rotation = geometry(self.architecture.attention[block])
-            past = None if cache is None else cache.layers[index]
+            past = [] if cache is None else [cache.layers[index]]
+            if opening is not None:
+                past.insert(0, tuple(each[0] for each in opening.layers[index]))
             wanted = places if block == blocks[-1] else None
             states, layer = run_block(own, states, bias, rotation, past, wanted)
             layers.append(layer)
@@ -127,7 +134,7 @@ class CausalModel:
         output = self.weights.get("output", self.weights["embeddings"])
         output = tf.cast(output, self._dtype)
         states = tf.cast(final_states, self._dtype)
-        logits = tf.cast(tf.matmul(states, output, transpose_b=True), tf.float32)
+        logits = tf.cast(_product(states, output), tf.float32)
         cap = self.architecture.logit_cap
         return cap * tf.tanh(logits / cap) if cap else logits
 
@@ -189,20 +196,18 @@ class CausalModel:
         queries = _rotated(self._norm(weights, "q_norm", queries), rotation)
         keys = _rotated(self._norm(weights, "k_norm", keys), rotation)
         # The cache and the new tokens are read apart, because joining them would copy the cache.
-        stretches = [(keys, values)] if past is None else [past, (keys, values)]
+        stretches = [*past, (keys, values)]
         queries = _at(queries, places, axis=2)
         bias = _at(bias, places, axis=2)
         length = tf.shape(queries)[2]
         # The query heads that share a key head are read as more rows of it.
         grouped = [batch, keys.shape[1], sizes.heads // keys.shape[1] * length]
         queries = tf.reshape(queries, [*grouped, sizes.head_width])
-        scores = tf.concat([tf.matmul(queries, each, transpose_b=True) for each, _ in stretches], axis=-1)
+        scores = tf.concat([_scores(queries, each) for each, _ in stretches], axis=-1)
         scores = tf.reshape(scores, [batch, sizes.heads, length, -1]) * sizes.attention_scale + bias
         shares = tf.reshape(tf.nn.softmax(scores), [*grouped, -1])
-        cached = 0 if past is None else tf.shape(past[0])[2]
-        mixed = tf.matmul(shares[..., cached:], values)
-        if past is not None:
-            mixed += tf.matmul(shares[..., :cached], past[1])
+        parts = tf.split(shares, [tf.shape(each)[-2] for each, _ in stretches], axis=-1)
+        mixed = tf.add_n([_mixed(part, each) for part, (_, each) in zip(parts, stretches, strict=True)])
         mixed = tf.reshape(mixed, [batch, sizes.heads, length, sizes.head_width])
         mixed = tf.transpose(mixed, [0, 2, 1, 3])
         mixed = tf.reshape(mixed, [batch, length, sizes.heads * sizes.head_width])
@@ -210,7 +215,7 @@ class CausalModel:
 
     def _linear(self, weights: Weights, name: str, inputs: tf.Tensor) -> tf.Tensor:
         rows = tf.reshape(inputs, [-1, inputs.shape[-1]])
-        product = tf.cast(rows, self._dtype) @ tf.cast(weights[name], self._dtype)
+        product = _product(tf.cast(rows, self._dtype), tf.cast(weights[name], self._dtype))
         outputs = tf.cast(product, tf.float32)
         if f"{name}.bias" in weights:
             outputs += weights[f"{name}.bias"]
@@ -229,6 +234,29 @@ class CausalModel:
         inputs *= tf.math.rsqrt(mean_square + self.architecture.epsilon)
         gain = self.architecture.norm_offset + weights[name]
         return inputs * gain + weights.get(f"{name}.bias", 0.0)
+
+
+def _product(rows: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """Returns rows · kernelᵀ. For a few rows, a CPU is much faster when the kernel is the left factor."""
+    count = rows.shape[0]  # None in sampling, which is traced for all counts
+    if count is not None and count > _FEW_ROWS:
+        return tf.matmul(rows, kernel, transpose_b=True)
+    product = tf.matmul(kernel, rows, transpose_b=True)
+    # XLA would swap the factors back, if the product itself were transposed.
+    return tf.transpose(product[:, :, None], [1, 2, 0])[:, 0]
+
+
+def _scores(queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    """Keys without a batch's axis are all the rows', and are read once."""
+    if keys.shape.rank == 3:
+        return tf.einsum("bhnd,hsd->bhns", queries, keys)
+    return tf.matmul(queries, keys, transpose_b=True)
+
+
+def _mixed(shares: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    if values.shape.rank == 3:
+        return tf.einsum("bhns,hsd->bhnd", shares, values)
+    return tf.matmul(shares, values)
 
 
 def _rows(table: tf.Variable, indices: tf.Tensor) -> tf.Tensor:

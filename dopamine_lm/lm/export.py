@@ -32,7 +32,7 @@ def export_merged(files: ModelFiles, adapters: Mapping[str, np.ndarray], output:
         value = tf.cast(stored.read(stored_names[key]), tf.float32)
         if name := adapted.get(stored_names[key]):
             change = LORA_SCALE * adapters[f"{name}.a"] @ adapters[f"{name}.b"]
-            value += change.T if tensors[name].is_transposed else change
+            value += change if tensors[name].is_transposed else change.T
         return np.asarray(value)
 
     with written_whole(output) as folder:

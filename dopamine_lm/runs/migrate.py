@@ -39,6 +39,9 @@ _INHERITED = {
 # Up to format 2, text/textworld_express.gin was a DRRN, and it is now a Reader with these settings of its own.
 _EXPRESS = "'dopamine_lm/TextWorldExpress-v0'"
 _OF_THE_READER = ("DQNAgent.encoder", "QHead.dueling", ".replay_capacity", ".batch_size", "Adam.learning_rate")
+# Up to format 2, dialogue/online.gin was path consistency. Such a run goes on with a new critic, at its own pace.
+_WITH_CRITIC = {"DQNAgent.head": "@TurnCritic", "DQNAgent.loss": "@AdvantageWeightedLoss"}
+_PACE = (".training_steps", ".update_horizon", ".replay_capacity", ".min_replay_history", "update_period")
 _NEVER = 2**31 - 1  # a period that no run reaches
 
 
@@ -50,6 +53,8 @@ def inherited(stored: Settings, began_in: int) -> Settings:
             endings += names
     if began_in <= 2 and stored.get("create_environment.name") == _EXPRESS:
         endings += _OF_THE_READER
+    if began_in <= 2 and _has_critic(stored):
+        endings += (*_WITH_CRITIC, *_PACE)
     return {name: value for name, value in stored.items() if name.endswith(endings)}
 
 
@@ -70,6 +75,9 @@ def manifest(stored: Manifest, began_in: int) -> Manifest:
         return stored
     migrated: Manifest = {"foreign_agent": None} | stored
     migrated["settings"] = settings(stored["settings"], began_in)
+    is_dialogue = stored["settings"].get("Runner.generation") == "None"
+    if is_dialogue and stored["settings"].get("DQNAgent.loss") == "@PathConsistencyLoss":
+        migrated["settings"] |= _WITH_CRITIC
     if began_in > 1 or not stored["environment"]:
         return migrated
     if stored["settings"].get("Runner.generation", "None") != "None":
@@ -87,6 +95,9 @@ def weights(stored: Mapping[str, np.ndarray], manifest: Mapping[str, Any], netwo
     if manifest.get("format_version") == FORMAT_VERSION:
         return migrated
     of_head = [name for name in network.variables if name.startswith("head/")]
+    if _has_critic(manifest["settings"]):
+        of_adapters = {name: value for name, value in migrated.items() if not name.startswith("head/")}
+        return of_adapters | {name: network.variables[name].numpy() for name in of_head}
     for name, variable in network.variables.items():
         if name in of_head and name not in stored and hasattr(variable, "path"):
             layer_and_variable = variable.path.split("/")[-2:]
@@ -185,6 +196,10 @@ class _OldCheckpoint(Checkpoint):
         units = self.manifest["settings"].get("RecurrentMemory.units")
         if units:  # the policy makes the next hidden state
             state["memories"] = [np.zeros(int(units), np.float32) for _ in state["memories"]]
+        if _has_critic(self.manifest["settings"]):
+            warn("This run learned by path consistency. It goes on with its adapters and replay, and a new TurnCritic.")
+            learner["optimizer"] = fresh["learner"]["optimizer"]
+            state["parts"]["loss"] = fresh["parts"]["loss"]
         for role, part in fresh["parts"].items():
             own = state["parts"][role]
             own["variables"] = _among(own["variables"], part["variables"])
@@ -195,6 +210,10 @@ class _OldCheckpoint(Checkpoint):
             warn("This run has variables that its release did not train. They now do, and the optimizer starts afresh.")
             learner["optimizer"] = fresh["learner"]["optimizer"]
         return state
+
+
+def _has_critic(settings: Settings) -> bool:
+    return _WITH_CRITIC.items() <= settings.items()
 
 
 def _among(stored: list[np.ndarray], fresh: list[np.ndarray]) -> list[np.ndarray]:

@@ -12,6 +12,7 @@ from dopamine_lm.envs.observations import Observation
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.scaling import Auto
 from dopamine_lm.utils.tally import Tally
+from dopamine_lm.writing.lora.reading import Reading
 
 
 @configurable()
@@ -74,14 +75,28 @@ class Completion(Reply):
     separator: str = ""  # the space, if any, that joins the prompt to the text
     kl: float = 0.0  # to the untuned model, summed over the tokens
     log_likelihood: float = 0.0  # under the untuned model, over its whole vocabulary
-    # With the top-k head: each token's place among its candidates, and the state before it.
-    actions: list[int] = dataclasses.field(default_factory=list)
-    prefixes: list[dict[str, np.ndarray]] = dataclasses.field(default_factory=list)
+    prefixes: list[dict[str, np.ndarray]] = dataclasses.field(default_factory=list)  # the state before each token
+    actions: list[int] = dataclasses.field(default_factory=list)  # with the top-k head: places among the candidates
+    # With Lora, for replay:
+    prompt_summary: np.ndarray | None = None
+    reading: Reading | None = None
+    # From a critic of turns, in the rewards' own units:
+    value: float | None = None  # of the conversation before this reply
+    advantage: float = 0.0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.text.strip()
 
     def as_sample(self, prompt: Observation, reward: float | None) -> dict[str, object]:
-        return super().as_sample(prompt, reward) | {"kl": self.kl if self.logged is None else None}
+        sample = super().as_sample(prompt, reward) | {"kl": self.kl if self.logged is None else None}
+        return sample | self.estimates()
+
+    def estimates(self) -> dict[str, float]:
+        return {} if self.value is None else {"value": self.value, "advantage": self.advantage}
 
     def add_to(self, tally: Tally) -> None:
         if self.logged is None:
             tally.add("train_cut_share", not self.has_ended)
+            tally.add("train_empty_share", self.is_empty)
             tally.add("train_kl", self.kl)

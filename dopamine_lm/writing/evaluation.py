@@ -33,6 +33,7 @@ def evaluate_completions(
     metrics = {
         "kl": statistics.fmean(completion.kl for completion in completions),
         "cut_share": statistics.fmean(not completion.has_ended for completion in completions),
+        "empty_share": statistics.fmean(completion.is_empty for completion in completions),
         "perplexity": math.exp(min(-log_likelihood, 700)),
         **{f"distinct_{n}": distinct_share([completion.tokens for completion in completions], n) for n in (1, 2, 3)},
         **with_spreads(generation.reward.metrics.pop_means()),

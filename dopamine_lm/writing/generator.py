@@ -18,6 +18,7 @@ from dopamine_lm.utils.padding import PADDING, bucket
 from dopamine_lm.writing.decoding import Completion, Request
 
 _SHORTEST_PROMPT = 8
+_NARROWS_AFTER = 32  # tokens. Each count of rows is compiled, which shorter replies would not repay.
 
 Records = Sequence[tf.Tensor]  # what is kept of one token in every row. The first is the [B] tokens.
 Carry = Any  # the tensors that pass from one token to the next, such as the model's cache
@@ -30,6 +31,7 @@ class Begun(NamedTuple):
     loop: Callable[[tf.Tensor, tf.Tensor, Carry], tuple]  # `Generator.token_loop`, with its `step` given
     carry: Carry
     first: Records = ()  # those of the first token, if reading the prompts has chosen it
+    can_narrow: bool = False  # whether every tensor of the carry is [B, ...], and the loop takes any B
 
 
 class Generator(abc.ABC):
@@ -42,14 +44,19 @@ class Generator(abc.ABC):
 
     def write(self, batch: Sequence[Completion], rngs: Sequence[np.random.Generator], request: Request) -> None:
         """Adds tokens to each completion until it ends, with the noise of its own generator."""
-        rows, loop, carry, first = self._begin(batch, rngs, request)
-        unfinished = dict(enumerate(batch))
+        rows, loop, carry, first, can_narrow = self._begin(batch, rngs, request)
+        unfinished = dict(enumerate(batch))  # by row
         written = 0
         if first:
             self._add_token(unfinished, [record.numpy() for record in first], request)
             written = 1
         while unfinished and written < request.max_new_tokens:
             request.before_step()
+            needed = bucket(len(unfinished), 1)
+            if can_narrow and needed < rows and written >= _NARROWS_AFTER:
+                rows = needed
+                carry = _only_rows(carry, np.resize(list(unfinished), rows))
+                unfinished = dict(enumerate(unfinished.values()))
             span = tf.constant([written, min(written + self._tokens_per_call, request.max_new_tokens)])
             done = tf.constant([row not in unfinished for row in range(rows)])
             count, records, carry = loop(span, done, carry)
@@ -105,6 +112,10 @@ class Generator(abc.ABC):
                 completion.has_ended = len(completion.tokens) == len(completion.logged)
             if completion.has_ended:
                 del unfinished[row]
+
+
+def _only_rows(carry: Carry, rows: np.ndarray) -> Carry:
+    return tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), carry)
 
 
 def batches(model: LanguageModel, completions: Sequence[Completion], size: int) -> Iterator[tuple[list[int], int]]:

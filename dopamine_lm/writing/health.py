@@ -9,16 +9,19 @@ _NEARLY_ALL = 0.9
 
 
 def checks_of_prompts() -> list[Check]:
-    return _checks("completions", _equal_rewards)
+    return _checks("completions", _equal_rewards, gentler="a higher Lora.kl_weight or lower Decoding.beta")
 
 
 def checks_of_dialogues() -> list[Check]:
-    return _checks("replies", functools.partial(equal_returns, exploration="Decoding.temperature"))
+    equal = functools.partial(equal_returns, exploration="Decoding.temperature")
+    return _checks("replies", equal, gentler="a lower AdvantageWeightedLoss.beta or Decoding.beta")
 
 
-def _checks(texts: str, equal: Callable[[Evidence], str | None]) -> list[Check]:
+def _checks(texts: str, equal: Callable[[Evidence], str | None], gentler: str) -> list[Check]:
+    fallen = functools.partial(_fallen, gentler=gentler)
     cut = functools.partial(_cut, texts=texts, equal=equal)
-    return [Check("fallen", _below_untuned), Check("equal", equal), Check("cut", cut)]
+    empty = functools.partial(_empty, texts=texts)
+    return [Check("fallen", fallen), Check("equal", equal), Check("cut", cut), Check("empty", empty)]
 
 
 def _equal_rewards(run: Evidence) -> str | None:
@@ -31,18 +34,29 @@ def _equal_rewards(run: Evidence) -> str | None:
     )
 
 
-def _below_untuned(run: Evidence) -> str | None:
+def _is_below_untuned(run: Evidence) -> bool:
     """A language model begins with a good policy and has no reason to dip, so one evaluation is enough."""
-    last = run.rows[-1]
-    untuned = Returns.of(last, "untuned")
-    now = Returns.of(last, "eval")
-    if not (untuned and now and now.is_below(untuned)):
+    untuned = Returns.of(run.rows[-1], "untuned")
+    now = Returns.of(run.rows[-1], "eval")
+    return bool(untuned and now and now.is_below(untuned))
+
+
+def _fallen(run: Evidence, gentler: str) -> str | None:
+    if not _is_below_untuned(run):
         return None
+    last = run.rows[-1]
     kl = f", at a KL of {last['eval_kl']:.3g}" if last.get("eval_kl") else ""
     return (
-        f"The evaluation's return has fallen to {now.mean:.5g} from the untuned model's {untuned.mean:.5g}{kl}: "
-        "read samples.jsonl, and try a lower learning rate, or a higher Lora.kl_weight or lower Decoding.beta."
+        f"The evaluation's return has fallen to {last['eval_return']:.5g} from the untuned model's "
+        f"{last['untuned_return']:.5g}{kl}: read samples.jsonl, and try a lower learning rate, or {gentler}."
     )
+
+
+def _empty(run: Evidence, texts: str) -> str | None:
+    share = run.rows[-1].get("train_empty_share")
+    if share is None or share <= 0.5:
+        return None
+    return f"{share:.0%} of the {texts} are empty: read samples.jsonl, and check that writing nothing does not pay."
 
 
 def _cut(run: Evidence, texts: str, equal: Callable[[Evidence], str | None]) -> str | None:
@@ -62,7 +76,7 @@ def _cut(run: Evidence, texts: str, equal: Callable[[Evidence], str | None]) -> 
     latest = [returns for each in ("train", "eval") if (returns := Returns.of(last, each))]
     if not (untuned and latest and run.has_had_time):
         return None
-    if _below_untuned(run) or equal(run):  # those say better why the return has not risen
+    if _is_below_untuned(run) or equal(run):  # those say better why the return has not risen
         return None
     if any(returns.mean - untuned.mean > returns.standard_error(untuned) for returns in latest):
         return None

@@ -5,6 +5,7 @@ from dopamine_lm.core.forking import FIXED_IN_A_FORK
 from dopamine_lm.core.runner import SOURCE_BUILDERS
 from dopamine_lm.stored.run import STORED_RUNS
 from dopamine_lm.writing import partner, source, stored
+from dopamine_lm.writing.lora import advantage
 from dopamine_lm.writing.lora import logs as lora_logs
 from dopamine_lm.writing.rewards import classifier
 from dopamine_lm.writing.top_k import logs as top_k_logs

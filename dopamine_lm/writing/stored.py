@@ -110,7 +110,7 @@ class DialogueRun(EpisodeRun):
 
 def _export(manifest: State | None, weights: Weights, output: Path) -> None:
     """Writes a Hugging Face folder of the configured model, with a checkpoint's adapters merged in."""
-    if manifest is None or manifest["settings"].get("DQNAgent.head") != "@TurnHead":
+    if manifest is None or manifest["settings"].get("DQNAgent.head") not in ("@TurnHead", "@TurnCritic"):
         raise UserError(
             "This run steers a model with a head of ours, which no Hugging Face folder can express. A run of "
             "generation/lora.gin, dialogue/online.gin or dialogue/cloning.gin tunes the model's own weights, and can "

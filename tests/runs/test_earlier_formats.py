@@ -100,6 +100,8 @@ def draws_other_prompts():
 
 
 def assert_next_row(expected):
+    if Path.cwd().match("format_2_kinds/dialogue"):  # it goes on by another loss
+        del expected["next_row"]["loss"]
     for name, value in expected["next_row"].items():
         share = 0.5 if draws_other_prompts() and name in ("loss", "train_return") else 0.05
         assert rows("run")[1][name] == (value and pytest.approx(value, rel=share)), name
@@ -129,6 +131,18 @@ def test_each_kind_of_stored_run_evaluates_and_continues_by_its_own_config(enter
         assert returns == pytest.approx(expected["returns"], abs=0.05 if draws_other_prompts() else 1e-4)
     dlm.train("run", (), "Runner.num_iterations = 2", trust_code=True)
     assert_next_row(expected)
+
+
+@pytest.mark.full
+def test_a_stored_dialogue_goes_on_with_a_critic_that_learns_from_its_old_replay_too(enter):
+    enter("format_2_kinds/dialogue")
+    assert dlm.load_metrics("run")["steps"].tolist() == [40]
+    with pytest.warns(RunWarning, match="goes on with its adapters and replay, and a new TurnCritic"):
+        dlm.train(shutil.copytree("run", "whole"), (), ONE_MORE)
+    assert rows("whole")[1]["mean_q"] < 0 and rows("whole")[1]["updates"] == 30
+    for iterations in (2, 3):
+        dlm.train("run", (), f"Runner.num_iterations = {iterations}")
+    assert_same_run("run", "whole")
 
 
 @pytest.mark.full

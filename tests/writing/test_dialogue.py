@@ -1,6 +1,7 @@
 """Agents that write their actions: the configs in dialogue/."""
 
 import json
+import re
 
 import gin
 import gymnasium
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tiny_models
-from helpers import CHECKOUT, all_transitions, bindings, flags, python, rows, slow, train
+from helpers import CHECKOUT, bindings, flags, python, rows, slow, train
 from lm.test_decoder import opened, user, whole_logits
 from run_contents import assert_same_run
 
@@ -57,6 +58,8 @@ QUESTIONS = {
     "Runner.evaluation_episodes": 0,
     "Runner.max_steps_per_episode": 11,
     "DQNAgent.batch_size": 2,
+    "DQNAgent.min_replay_history": 0,
+    "DQNAgent.update_period": 2,
 }
 BASELINES = ("cloning", "filtered_cloning", "monte_carlo", "ilql")
 GAMES = (
@@ -106,7 +109,15 @@ def test_the_first_message_gets_the_credit_for_a_reward_three_turns_later(passwo
     assert row["eval_return"] > 0.6 and row["train_kl"] > 0 and "epsilon" not in row
     untuned = evaluated(password_run, capsys, "--gin_bindings=Decoding.beta = 0", "--transcript")
     assert json.loads(untuned.out.splitlines()[-1])["mean_return"] < 0.35
-    assert "Step 4\n  | door\n  > " in untuned.out + untuned.err
+    assert re.search(r"Step 4\n  \| door\n  > .*\n  value .+\n  advantage .+\n  reward", untuned.out + untuned.err)
+
+    assert row["eval_predicted_value"] == pytest.approx(row["eval_discounted_return"], abs=0.25)
+    lines = map(json.loads, (password_run / "samples.jsonl").read_text().splitlines())
+    firsts = [line for line in lines if line["turn"] == 1 and line["step"] > 768]
+    right, wrong = (
+        [line["advantage"] for line in firsts if (line["completion"] == "red") == is_red] for is_red in (True, False)
+    )
+    assert np.mean(right) > np.mean(wrong) + 0.3
 
     policy = dlm.load_policy(password_run)
     assert [(policy.reset(), policy.act("open"))[1] for _ in range(20)].count("red") > 10
@@ -179,12 +190,12 @@ def test_values_bootstrap_across_turns_and_a_time_limit(tiny_model, limit, disco
     source.start()
     for _ in discounts:
         source.step()
-    batch = all_transitions(agent)
+    batch = agent.replay.transitions(np.arange(len(agent.replay)), 1, 0.99)
     assert batch.discounts == pytest.approx(discounts)
-    before = batch.observations
-    after = batch.next_observations
-    assert (after.tokens[:2] == before.tokens[1:3]).all() and after.places[2, 0] > before.places[2, 0]
-    assert after.prompt_state[2].any()
+    turns = batch.observations[:, 0]
+    after = batch.next_observations[:, 0]
+    assert list(after[:2]) == list(turns[1:3]) and after[2].prompt_length > turns[2].prompt_length
+    assert agent.task.network.summaries(batch.next_observations).parts[2].any()
 
 
 @pytest.mark.full
@@ -228,7 +239,13 @@ def test_the_offline_losses_on_paper():
 
 @pytest.mark.parametrize(
     ("method", "lowest", "highest"),
-    [slow("cloning", 0.1, 0.45), slow("filtered_cloning", 0.7, 1), slow("monte_carlo", 0.9, 1), slow("ilql", 0.9, 1)],
+    [
+        slow("cloning", 0.1, 0.45),
+        slow("filtered_cloning", 0.7, 1),
+        slow("monte_carlo", 0.9, 1),
+        slow("ilql", 0.9, 1),
+        slow("online", 0.9, 1),
+    ],
 )
 def test_each_baseline_learns_from_chat_logs(tiny_model, tmp_path, capsys, method, lowest, highest):
     """The best third of the logs opens with 'red'. Cloning copies that share, and the others find the reason."""
@@ -347,7 +364,9 @@ def test_a_hub_model_is_a_partner(tmp_path, model):
         ({"TransformerEncoder.model_name": "random:20x2"}, "like 'random:64x2'"),
         ({"DQNAgent.loss": "@QLearningLoss"}, "cannot train Lora"),
         ({"DQNAgent.loss": "@ILQLLoss"}, "Use dialogue/ilql.gin"),
-        ({"DQNAgent.loss": "@SupervisedLoss"}, "needs a Runner.dataset"),
+        ({"DQNAgent.loss": "@SupervisedLoss", "DQNAgent.head": "@TurnHead"}, "needs a Runner.dataset"),
+        ({"DQNAgent.loss": "@PathConsistencyLoss", "DQNAgent.head": "@TurnHead"}, "is for one turn"),
+        ({"DQNAgent.head": "@TurnHead"}, "with a TurnCritic. Use dialogue/online.gin"),
         ({"DQNAgent.loss": "@ILQLLoss", "DQNAgent.head": "@TokenCritic"}, "ILQLLoss needs a Runner.dataset"),
         ({"DQNAgent.memory": "@TextMemory"}, "reads its own context"),
     ],
@@ -373,7 +392,7 @@ def test_the_cache_of_adapted_blocks_lasts_until_an_update_and_copies_no_adapter
     ((first,),) = lora.tops["adapters"].read(texts, below)
     assert lora.tops["adapters"].read(texts, below)[0][0] is first
     adapter.assign_add(tf.ones_like(adapter) * tf.range(16.0))
-    assert (lora.tops["adapters"].read(texts, below)[0][0].states != first.states).numpy().any()
+    assert (lora.tops["adapters"].read(texts, below)[0][0].states != first.states).any()
 
 
 @pytest.mark.parametrize("config", ["dialogue/online.gin", "generation/lora.gin", "generation/tune.gin"])

@@ -14,12 +14,13 @@ from run_contents import assert_same_run
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
 from dopamine_lm.errors import RunWarning, UserError
+from dopamine_lm.lm import prefix_cache
 from dopamine_lm.lm.causal_model import positions_of
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.offline.formats import read_episodes
-from dopamine_lm.writing.lora import store as turns
 from dopamine_lm.writing.lora.losses import PathConsistencyLoss, SupervisedLoss
 from dopamine_lm.writing.lora.network import TurnScores
+from dopamine_lm.writing.lora.reading import SUMMARY_PARTS
 from dopamine_lm.writing.lora.store import Turn, TurnStore
 
 LORA = ["generation/lora.gin"]
@@ -80,17 +81,14 @@ def tuned(tmp_path_factory, tiny_model):
 def test_the_losses_on_paper():
     values = tf.Variable([0.25, 1.5])
     advantage = tf.Variable([0.25, 0.5])
-    batch = dlm.Batch(
-        None, None, None, tf.constant([0.5, 0]), tf.constant([0.25, 0]), None, None, tf.constant([1.0, 0.5])
-    )
-    after = Values(None, state_values=tf.constant([2.0, 9.0]))
+    batch = dlm.Batch(None, None, None, tf.constant([1.0, 0]), None, None, None, tf.constant([1.0, 0.5]))
 
     def online(states, training):
         scores = TurnScores(None, advantage * 1, tf.constant([-6.0, -1.0]), tf.constant([3.0, 1.0]))
         return Values((values + advantage)[:, None], state_values=values, features=scores)
 
     with tf.GradientTape() as tape:
-        loss = PathConsistencyLoss(negative_weight=0.25)(online, lambda _: after, batch, None)[0]
+        loss = PathConsistencyLoss(negative_weight=0.25)(online, None, batch, None)[0]
     assert float(loss) == (0.5**2 + 0.5 * 2**2) / 2
     assert np.array(tape.gradient(loss, [values, advantage])).tolist() == [[-0.5, 1], [-0.5, 0.25]]
     assert float(SupervisedLoss()(online, None, batch, None)[0]) == (6 + 0.5 * 1) / 4
@@ -137,9 +135,9 @@ def test_one_prompt_is_one_row_and_may_run_past_the_runs_limit(tuned, monkeypatc
     _, model = tuned
     policy = model._sampler.task.generator
     shapes = []
-    begin, *rest = policy._traced(("adapters",))
+    choose, loop = policy._traced(("adapters",), has_opening=False)
     monkeypatch.setattr(
-        policy, "_traced", lambda _: [lambda *given: shapes.append(len(given[0])) or begin(*given), *rest]
+        policy, "_traced", lambda *_, **__: [lambda *given: shapes.append(len(given[1])) or choose(*given), loop]
     )
     texts = [model.generate(user("north"), seed=seed, temperature=5, max_new_tokens=9)[0] for seed in range(12)]
     assert set(shapes) == {1} and 3 < max(len(text.split()) for text in texts) <= 9
@@ -149,18 +147,19 @@ def test_one_prompt_is_one_row_and_may_run_past_the_runs_limit(tuned, monkeypatc
         model.generate("go [END]")
 
 
-def test_checkpoints_hold_adapters_and_tokens_alone(tuned):
+def test_checkpoints_hold_nothing_of_the_frozen_weights_or_the_prompts_states(tuned):
     names = safetensors.numpy.load_file(max(tuned[0].glob("checkpoints/*/policy.safetensors")))
     prefixes = {"/".join(name.split("/")[:3]) for name in names if not name.startswith("head/")}
     assert prefixes == {"backbone/adapters/1", "backbone/reference/1", "scaling/rewards"}
     assert all(name.endswith((".a", ".b")) for name in names if name.startswith("backbone"))
-    assert max(path.stat().st_size for path in tuned[0].glob("checkpoints/replay/*")) < 100 * 256
+    reply_bytes = (2 + SUMMARY_PARTS) * 16 * 4  # three tokens at most, in a model of width 16
+    assert max(path.stat().st_size for path in tuned[0].glob("checkpoints/replay/*")) < (100 + reply_bytes / 2) * 256
 
 
 @pytest.mark.full
 def test_a_run_continues_exactly_whatever_its_cache_holds(tuned, tiny_model, tmp_path, monkeypatch):
     tune(tmp_path, tiny_model("llama"), {"Lora.blocks": 1, "Runner.num_iterations": 1})
-    monkeypatch.setattr(turns, "_CACHE_BYTES", 5000)
+    monkeypatch.setattr(prefix_cache, "_MOST_BYTES", 5000)
     tune(tmp_path, tiny_model("llama"), {"Lora.blocks": 1})
     assert_same_run(tmp_path, tuned[0])
 

@@ -17,6 +17,7 @@ from dopamine_lm.lm.tokenizer import as_prompt
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.stores import Stack
 from dopamine_lm.runs.checkpoint import State
+from dopamine_lm.utils.seeding import derive_seed
 from dopamine_lm.writing.decoding import Completion
 from dopamine_lm.writing.lora.store import Turn, TurnStore
 
@@ -105,6 +106,8 @@ class TurnRecorder(Recorder):
     def __init__(self, replay: Replay, memories: Memories, clip_rewards: bool) -> None:
         super().__init__(replay, memories, clip_rewards)
         self._waiting: dict[int, tuple[float, bool]] = {}  # by lane: the newest reward, and whether it was terminal
+        self._episodes = 0
+        self._folds: dict[int, int] = {}  # by lane, of its episode
 
     def begin(self, lane: int, first: TimeStep) -> None:
         self.memories.begin(lane, first)
@@ -116,7 +119,7 @@ class TurnRecorder(Recorder):
         if not is_over:
             self.memories[lane].took(action)
             self.memories[lane] = self.memories.after(lane, step)
-        self._store(lane, Turn.of(action.prompt, action.tokens), last=False)
+        self._store(lane, Turn.of(action.prompt, action.tokens, action.reading), last=False)
         self._waiting[lane] = (self._reward(lane, step), step.terminal)
         if is_over:
             self._store(lane, TurnStore.blank, last=True)
@@ -133,15 +136,23 @@ class TurnRecorder(Recorder):
             super().renew(lane, oldest)
 
     def state(self) -> State:
-        return super().state() | {"waiting": [self._waiting.get(lane) for lane in range(len(self.memories))]}
+        waiting = [self._waiting.get(lane) for lane in range(len(self.memories))]
+        return super().state() | {"waiting": waiting, "episodes": self._episodes, "folds": sorted(self._folds.items())}
 
     def restore(self, state: State) -> None:
+        self._episodes = state["episodes"]
+        self._folds = dict(state["folds"])
         for lane, (messages, waiting) in enumerate(zip(state["memories"], state["waiting"], strict=True)):
             self.memories.clear(lane).restore((), Conversation.allowed, messages)
             if waiting is not None:
                 self._waiting[lane] = tuple(waiting)
 
     def _store(self, lane: int, turn: Turn, last: bool) -> None:
+        if lane not in self._waiting:
+            # Not in turn, because logs may come in pairs of a good episode and a bad one.
+            self._folds[lane] = derive_seed("fold", self._episodes) % 2
+            self._episodes += 1
+        turn = dataclasses.replace(turn, fold=self._folds.get(lane, 0))
         if lane in self._waiting:
             reward, terminal = self._waiting.pop(lane)
             self.replay.add(lane, 0, reward, turn, None, terminal, last)

@@ -20,17 +20,19 @@ from dopamine_lm.writing.lora.network import TurnHead, TurnScores
 
 
 class TurnLoss(UnitlessLoss):
-    """The base of the losses on whole turns. All but one imitate their data, and so need a data set."""
+    """The base of the losses on whole turns. Those that imitate all of their data need a data set."""
 
     compares_actions = False
     needs_dataset = True
+    needs_target = False
+    bootstraps = False
 
 
 @configurable()
 class PathConsistencyLoss(TurnLoss):
-    """The squared gap in V(s) + kl_weight * (log π - log p) = reward + gamma * V(s') (Nachum et al. 2017).
+    """The squared gap in V(s) + kl_weight * (log π - log p) = reward, for one turn (Nachum et al. 2017).
 
-    The policy that maximizes the return minus kl_weight * KL closes it for every turn, whoever wrote that turn.
+    The policy that maximizes the reward minus kl_weight * KL closes it for every completion, whoever wrote that.
 
     Args:
         negative_weight: how much the adapters learn from a turn that earned less than its Q-value. At 1, pushing down
@@ -44,19 +46,17 @@ class PathConsistencyLoss(TurnLoss):
         self._negative_weight = negative_weight
 
     def require_head(self, head: Any) -> None:
-        _require_head(self, head, TurnHead, "generation/lora.gin or dialogue/online.gin")
+        require_head(self, head, TurnHead, "generation/lora.gin")
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, training=True)
-        next_values = target(batch.next_observations).state_values  # which runs none of the model's blocks
-        targets = batch.rewards + batch.discounts * next_values
         advantage = now.features.advantage
-        is_short = targets < now.q_values[:, 0]
+        is_short = batch.rewards < now.q_values[:, 0]
         # The same value, with a smaller gradient where the reward fell short. V learns from every turn alike.
         damping = tf.where(is_short, 1 - self._negative_weight, 0.0)
         advantage += damping * (tf.stop_gradient(advantage) - advantage)
         q_values = now.state_values + advantage
-        errors = tf.square((targets - q_values) / now.unit)
+        errors = tf.square((batch.rewards - q_values) / now.unit)
         return weighted(errors, q_values, batch)
 
 
@@ -64,14 +64,13 @@ class PathConsistencyLoss(TurnLoss):
 class SupervisedLoss(TurnLoss):
     """The cross-entropy of a completion's tokens, per token of the batch. The prompt's tokens carry no loss."""
 
-    needs_target = False
     learns_values = False
 
     def __init__(self) -> None:
         """It has no settings."""
 
     def require_head(self, head: Any) -> None:
-        _require_head(self, head, TurnHead, "generation/lora.gin or dialogue/cloning.gin")
+        require_head(self, head, TurnHead, "generation/lora.gin or dialogue/cloning.gin")
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         scores = online(batch.observations, training=True).features
@@ -85,10 +84,9 @@ class TokenReturnLoss(TurnLoss):
     """Monte Carlo returns: each token's Q-value regresses on the rewards of the next `update_horizon` turns."""
 
     cql_weight: NonNegative = 0.01
-    needs_target = False
 
     def require_head(self, head: Any) -> None:
-        _require_head(self, head, TokenCritic, "dialogue/monte_carlo.gin")
+        require_head(self, head, TokenCritic, "dialogue/monte_carlo.gin")
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, training=True)
@@ -111,9 +109,11 @@ class ILQLLoss(TurnLoss):
     expectile: Fraction = 0.7
     cql_weight: NonNegative = 0.01
     trace_decay: Fraction = 0.0
+    needs_target = True
+    bootstraps = True
 
     def require_head(self, head: Any) -> None:
-        _require_head(self, head, TokenCritic, "dialogue/ilql.gin")
+        require_head(self, head, TokenCritic, "dialogue/ilql.gin")
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Batch, seed: tf.Tensor) -> LossOutput:
         now = online(batch.observations, training=True)
@@ -167,6 +167,6 @@ def _taken(values: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
     return tf.gather(values, tf.maximum(tokens, 0), batch_dims=2)
 
 
-def _require_head(loss: Any, head: Any, kind: type, configs: str) -> None:
+def require_head(loss: Any, head: Any, kind: type, configs: str) -> None:
     if not isinstance(head, kind):
         raise UserError(f"{type(loss).__name__} trains LoRA adapters, with a {kind.__name__}. Use {configs}.")

@@ -4,10 +4,12 @@ With π the adapted model and p the reference, Q(s, a) = V(s) + kl_weight * (log
 action is a whole turn. B is the batch size, T the count of its tokens, and W the model's width.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
+import cachetools
 import keras
 import numpy as np
 import tensorflow as tf
@@ -19,21 +21,24 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.lm.architectures import LINEAR_LAYERS
 from dopamine_lm.lm.causal_model import Weights, positions_of
 from dopamine_lm.lm.language_model import LanguageModel
-from dopamine_lm.lm.prefix_cache import CachedBlocks, states_of
+from dopamine_lm.lm.prefix_cache import CachedBlocks, Cuts, states_of
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.networks.q_network import Outputs
 from dopamine_lm.networks.scaling import Auto, in_units
+from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING
-from dopamine_lm.writing.lora.store import EncodedTurn, Turn, TurnEncoder, blank_turn
+from dopamine_lm.writing.lora.reading import Reading, prompt_summary, turn_summary
+from dopamine_lm.writing.lora.store import EncodedTurn, Turn, blank_turn, encoded_batch
 from dopamine_lm.writing.task import WritingNetwork
 
 _DEFAULT_BLOCKS = 4
+_CACHE_BYTES = 2**30
 
 
 class TurnScores(NamedTuple):
     """A loss finds these in the network's `features`."""
 
-    prompt_state: tf.Tensor  # [B, W]
+    summary: tf.Tensor  # [B, SUMMARY_PARTS, W]
     advantage: tf.Tensor  # [B], kl_weight * (log π - log p)
     log_policy: tf.Tensor  # [B], log π of the completion
     lengths: tf.Tensor  # [B], of the completions
@@ -83,13 +88,17 @@ class Lora(keras.layers.Layer):
         for block in self._adapted_blocks:
             for layer in LINEAR_LAYERS:
                 self._adapt(f"{block}/{layer}", rank)
-        self.frozen = CachedBlocks(self.backbone.model, range(total - count), None, jit_compile)
+        cuts = Cuts(model.tokenizer)
+        self.frozen = CachedBlocks(self.backbone.model, range(total - count), None, cuts, jit_compile)
         self.tops = {
-            name: CachedBlocks(self.backbone.model, self._adapted_blocks, self._set(name), jit_compile)
+            name: CachedBlocks(self.backbone.model, self._adapted_blocks, self._set(name), cuts, jit_compile)
             for name in (*self._sets, "reference")
         }
         specs = [tf.TensorSpec([1, None, self.backbone.width]), tf.TensorSpec([1, None], tf.int32)]
         self._traced_log_probability = tf.function(self._log_probability, specs, autograph=False)
+        self._readings = cachetools.LRUCache[tuple[bytes, int], Reading](
+            _CACHE_BYTES, getsizeof=lambda each: each.nbytes
+        )
 
     @property
     def description(self) -> str:
@@ -123,23 +132,36 @@ class Lora(keras.layers.Layer):
             own[name].assign(value)
             reference[name].assign(value)
 
-    def encode(self, turn: Turn) -> EncodedTurn:
-        """Runs what is frozen. The result depends on this turn alone, down to its last bits."""
-        length = len(turn.tokens)
-        start = turn.prompt_length
-        blank = blank_turn(self.backbone.width, length, length - start)
-        blank.tokens[:length] = turn.tokens
+    def encode(self, turn: Turn, shared: int = 0) -> EncodedTurn:
+        """Returns what is frozen, with the first `shared` tokens as the opening.
+
+        That depends on this turn alone, down to its last bits, whatever the caches hold.
+        """
+        reading = self.reading(turn)
+        read = turn.tokens[: turn.prompt_length] if turn.reading else turn.tokens  # the text whose chunks were cached
+        prompt_states = self.frozen.states(read)[: turn.prompt_length]
+        length = len(turn.tokens) - shared
+        start = turn.prompt_length - shared
+        blank = blank_turn(prompt_states[:shared], length, length - start)
+        blank.tokens[:length] = turn.tokens[shared:]
         blank.places[: length - start] = np.arange(start, length)
+        blank.states[:start] = prompt_states[shared:]
+        blank.states[start : length - 1] = reading.states
+        return blank._replace(summary=reading.summary, log_reference=np.array(reading.log_reference, np.float32))
 
-        below = self.frozen.read([turn.tokens])
-        blank.states[:length] = states_of(below[0], length)
-        reference = self.tops["reference"].read([turn.tokens], below)
-        last = states_of(reference[0], length)
+    def reading(self, turn: Turn) -> Reading:
+        """Returns what sampling found. A turn that someone else wrote is read now, unless it has been before."""
+        if turn.reading:
+            return turn.reading
+        key = (turn.tokens.tobytes(), turn.prompt_length)
+        if key not in self._readings:
+            with reporting_exhaustion("Lower TransformerEncoder.max_length."):
+                self._readings[key] = self._read(turn)
+        return self._readings[key]
 
-        written = np.where(blank.places == PADDING, PADDING, blank.tokens[blank.places])
-        before = last[np.maximum(blank.places - 1, 0)]
-        log_reference = self._traced_log_probability(before[None], written[None])
-        return blank._replace(prompt_state=last[start - 1].copy(), log_reference=log_reference.numpy()[0])
+    def summary(self, of_prompt: np.ndarray, reply_states: np.ndarray, reply: list[int]) -> np.ndarray:
+        embeddings = self.backbone.model.token_embeddings(tf.constant(reply))
+        return turn_summary(of_prompt, reply_states, embeddings.numpy())
 
     def price_of_a_nat(self, unit: Any) -> Any:
         return in_units(self.kl_weight, 0.01, unit)
@@ -154,21 +176,39 @@ class Lora(keras.layers.Layer):
         lengths = tf.reduce_sum(tf.cast(is_written, tf.float32), axis=1)
         critic_states = states.get("critic", ())
         return TurnScores(
-            turns.prompt_state, advantage, log_policy, lengths, written, critic_states, tf.convert_to_tensor(unit)
+            turns.summary, advantage, log_policy, lengths, written, critic_states, tf.convert_to_tensor(unit)
         )
+
+    def _read(self, turn: Turn) -> Reading:
+        start = turn.prompt_length
+        reply = turn.tokens[start:]
+        below = self.frozen.read([turn.tokens])
+        (reference,) = self.tops["reference"].read([turn.tokens], below)
+        last_states = states_of(reference)
+        before = last_states[start - 1 : -1]
+        log_reference = self._traced_log_probability(before[None], reply[None])
+        summary = self.summary(prompt_summary(last_states[:start]), before, reply.tolist())
+        return Reading(states_of(below[0])[start:-1].copy(), float(log_reference[0]), summary)
 
     def _states_before_tokens(self, turns: EncodedTurn, name: str) -> tf.Tensor:
         model = self.backbone.model  # its blocks are not compiled one by one, because an update is compiled whole
-        positions = positions_of(turns.tokens)
+        adapters = self._set(name)
+        shared = turns.opening.shape[1]
+        opening = None
+        if shared:
+            _, opening = model.run(turns.opening[:1], tf.range(shared)[None], None, self._adapted_blocks, adapters)
+        positions = tf.where(turns.tokens == PADDING, PADDING, shared + positions_of(turns.tokens))
         before = tf.maximum(turns.places - 1, 0)
-        states, _ = model.run(turns.states, positions, None, self._adapted_blocks, self._set(name), places=before)
+        states, _ = model.run(
+            turns.states, positions, None, self._adapted_blocks, adapters, places=before, opening=opening
+        )
         return model.final_states(states)
 
     def _log_probability(self, before: tf.Tensor, written: tf.Tensor) -> tf.Tensor:
         """Sums over the [B, T] written tokens. Each is predicted by the hidden state `before` it."""
         logits = self.backbone.model.logits(tf.reshape(before, [-1, self.backbone.width]))
         labels = tf.reshape(tf.maximum(written, 0), [-1])
-        surprise = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        surprise = tf.reduce_logsumexp(logits, axis=1) - tf.gather(logits, labels, batch_dims=1)
         is_written = written != PADDING
         surprise = tf.reshape(surprise, tf.shape(written))
         return -tf.reduce_sum(tf.where(is_written, surprise, 0.0), axis=1)
@@ -181,7 +221,7 @@ class Lora(keras.layers.Layer):
         kernel = self.backbone.model.weights.get(name)
         if kernel is None:
             return
-        inputs, outputs = kernel.shape
+        outputs, inputs = kernel.shape
         bound = inputs**-0.5  # PEFT's initialization
         initializer = keras.initializers.RandomUniform(-bound, bound)
         self._add(f"{name}.a", initializer((inputs, rank)))
@@ -213,7 +253,8 @@ class TurnHead(keras.layers.Layer):
 
     def call(self, scores: TurnScores) -> Values:
         # At this length, a step of Adam moves V by about the same amount in a model of any width.
-        features = tf.math.l2_normalize(scores.prompt_state, axis=1) * 32 / math.sqrt(scores.prompt_state.shape[1])
+        prompt_state = scores.summary[:, 0]
+        features = tf.math.l2_normalize(prompt_state, axis=1) * 32 / math.sqrt(prompt_state.shape[1])
         if self.hidden:
             features = tf.concat([features, self.hidden(features)], axis=1)
         value = self.state_value(features)
@@ -222,13 +263,13 @@ class TurnHead(keras.layers.Layer):
 
 
 class TurnNetwork(WritingNetwork):
-    """Its states are whole turns. Replay has their tokens, and the frozen blocks run on them once they are drawn."""
+    """Its states are whole turns. Replay has their tokens, and what sampling made of them."""
 
     has_one_shape = False
 
     def __init__(self, encoder: Callable[[], Lora], head: Callable[[int], keras.layers.Layer], seed: int) -> None:
         super().__init__(encoder, head, num_actions=1, seed=seed)
-        self.frozen_stage = TurnEncoder(self.encoder.encode, self.encoder.backbone.width)
+        self.frozen_stage = functools.partial(encoded_batch, self.encoder.encode, self.encoder.backbone.width)
 
     def _head_inputs(self, states: EncodedTurn, seed: tf.Tensor | None, training: bool) -> tuple[TurnScores, Outputs]:
         rewards = self.scaling.rewards

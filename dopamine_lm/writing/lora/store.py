@@ -1,17 +1,15 @@
-"""Stores whole turns of a language model as their tokens, and caches what its frozen part makes of them."""
+"""Stores whole turns of a language model, and makes arrays of them for an update."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import cachetools
 import numpy as np
 
+from dopamine_lm.lm.prefix_cache import CHUNK_LENGTH
 from dopamine_lm.replay.stores import Stack, Store, join_arrays, split_arrays
-from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING, bucket, close_bucket
-
-_CACHE_BYTES = 2**30
+from dopamine_lm.writing.lora.reading import SUMMARY_PARTS, Reading
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,62 +18,71 @@ class Turn:
 
     tokens: np.ndarray  # the prompt's, and then the reply's
     prompt_length: int
+    reading: Reading | None = None  # if the model sampled the reply. Its last bits depend on the batch, so it is saved.
+    fold: int = 0  # 0 or 1, by its episode: which of a TurnCritic's twins learns from it
 
     @classmethod
-    def of(cls, prompt: np.ndarray, reply: list[int]) -> "Turn":
-        return cls(np.concatenate([prompt, reply], dtype=np.int32), len(prompt))
+    def of(cls, prompt: np.ndarray, reply: list[int], reading: Reading | None = None) -> "Turn":
+        return cls(np.concatenate([prompt, reply], dtype=np.int32), len(prompt), reading)
 
 
 class EncodedTurn(NamedTuple):
-    """All of a turn that no update changes. It has L tokens, T of them in its completion, and the model is W wide."""
+    """All of a turn that no update changes. The model is W wide.
+
+    The turn has an opening of P tokens that its whole batch shares, and L more. T of those are its completion.
+    """
 
     tokens: Any  # [L], padded on the right
     states: Any  # [L, W], the input of the lowest adapted block
     places: Any  # [T], the places in `tokens` of the completion's, padded on the right
-    prompt_state: Any  # [W], the reference's last hidden state after the prompt
+    summary: Any  # [SUMMARY_PARTS, W]. Its first row is the reference's last hidden state after the prompt.
     log_reference: Any  # the completion's log-probability under the reference
+    opening: Any  # [P, W], like `states`
 
 
-def blank_turn(width: int, length: int, written: int) -> EncodedTurn:
+def blank_turn(opening: np.ndarray, length: int, written: int) -> EncodedTurn:
+    width = opening.shape[1]
     places_size = min(close_bucket(written), bucket(written, 4))  # each place costs a row of logits
     tokens = np.full(close_bucket(length), PADDING, np.int32)
     return EncodedTurn(
         tokens=tokens,
         states=np.zeros((len(tokens), width), np.float32),
         places=np.full(places_size, PADDING, np.int32),
-        prompt_state=np.zeros(width, np.float32),
+        summary=np.zeros((SUMMARY_PARTS, width), np.float32),
         log_reference=np.zeros((), np.float32),
+        opening=opening,
     )
 
 
-class TurnEncoder:
-    """Makes arrays of the turns that replay gives, and caches them.
+def encoded_batch(encode: Callable[[Turn, int], EncodedTurn], width: int, stacks: np.ndarray) -> EncodedTurn:
+    """Maps [..., 1] turns to arrays that have those first axes, and are padded to the longest."""
+    turns = stacks.ravel()
+    present = {row: turn for row, turn in enumerate(turns) if len(turn.tokens)}
+    shared = _shared_opening(list(present.values()))
+    encoded = {row: encode(turn, shared) for row, turn in present.items()}
+    length = max((len(each.tokens) for each in encoded.values()), default=0)
+    written = max((len(each.places) for each in encoded.values()), default=0)
+    opening = next((each.opening for each in encoded.values()), np.zeros((0, width), np.float32))
+    blank = blank_turn(opening, length, written)
+    columns = [np.stack([part] * len(turns)) for part in blank]
+    for row, turn in encoded.items():
+        for column, part in zip(columns, turn, strict=True):
+            unpadded = tuple(slice(size) for size in part.shape)
+            padded = column[row, ...]  # a view, even of a single number
+            padded[unpadded] = part
+    shaped = [column.reshape(*stacks.shape[:-1], *column.shape[1:]) for column in columns]
+    return EncodedTurn(*shaped)
 
-    `encode` must depend on its turn alone. Then the cache can drop any, and checkpoints need only the tokens.
-    """
 
-    def __init__(self, encode: Callable[[Turn], EncodedTurn], width: int) -> None:
-        cache = cachetools.LRUCache[Any, EncodedTurn](_CACHE_BYTES, getsizeof=lambda encoded: encoded.states.nbytes)
-        cached = cachetools.cached(cache, key=lambda turn: (turn.tokens.tobytes(), turn.prompt_length))
-        self._encoded = cached(encode)
-        self._width = width
-
-    def __call__(self, stacks: np.ndarray) -> EncodedTurn:
-        """Maps [..., 1] turns to arrays that have those first axes, and are padded to the longest."""
-        turns = stacks.ravel()
-        with reporting_exhaustion("Lower TransformerEncoder.max_length."):
-            encoded = {row: self._encoded(turn) for row, turn in enumerate(turns) if len(turn.tokens)}
-        length = max((len(each.tokens) for each in encoded.values()), default=0)
-        written = max((len(each.places) for each in encoded.values()), default=0)
-        blank = blank_turn(self._width, length, written)
-        columns = [np.stack([part] * len(turns)) for part in blank]
-        for row, turn in encoded.items():
-            for column, part in zip(columns, turn, strict=True):
-                unpadded = tuple(slice(size) for size in part.shape)
-                padded = column[row, ...]  # a view, even of a single number
-                padded[unpadded] = part
-        shaped = [column.reshape(*stacks.shape[:-1], *column.shape[1:]) for column in columns]
-        return EncodedTurn(*shaped)
+def _shared_opening(turns: list[Turn]) -> int:
+    """Counts the tokens that all the prompts begin with. It rounds down, because each count is compiled."""
+    if not turns:
+        return 0
+    most = min(turn.prompt_length for turn in turns) - 1  # the last one predicts the completion's first
+    beginnings = np.stack([turn.tokens[:most] for turn in turns])
+    is_shared = (beginnings == beginnings[0]).all(axis=0)
+    count = int(np.cumprod(is_shared).sum())
+    return count - count % CHUNK_LENGTH
 
 
 class TurnStore(Store):
@@ -87,7 +94,8 @@ class TurnStore(Store):
         return np.array(stacks, object)
 
     def bytes_per_observation(self, observation: Turn) -> int:
-        return 200 + observation.tokens.nbytes  # with its Python objects
+        read_bytes = observation.reading.nbytes if observation.reading else 0
+        return 200 + observation.tokens.nbytes + read_bytes  # with its Python objects
 
     def allocate(self, capacity: int) -> None:
         self._turns = np.full(capacity + 1, self.blank, object)
@@ -104,8 +112,34 @@ class TurnStore(Store):
     def export(self, slots: np.ndarray) -> dict[str, Any]:
         turns = self._turns[slots]
         prompt_lengths = np.array([turn.prompt_length for turn in turns], np.int32)
-        return {**join_arrays([turn.tokens for turn in turns]), "prompt_lengths": prompt_lengths}
+        exported: dict[str, Any] = {**join_arrays([turn.tokens for turn in turns]), "prompt_lengths": prompt_lengths}
+        if in_second_fold := [row for row, turn in enumerate(turns) if turn.fold]:
+            exported["in_second_fold"] = np.array(in_second_fold)
+        readings = {row: turn.reading for row, turn in enumerate(turns) if turn.reading}
+        if readings:
+            exported["readings"] = _exported_readings(readings)
+        return exported
 
     def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
-        for slot, tokens, length in zip(slots, split_arrays(exported), exported["prompt_lengths"], strict=True):
-            self._turns[slot] = Turn(tokens.copy(), int(length))
+        readings = _restored_readings(exported["readings"]) if "readings" in exported else {}
+        in_second_fold = set(exported.get("in_second_fold", ()))
+        turns = zip(split_arrays(exported), exported["prompt_lengths"], strict=True)
+        for row, (tokens, length) in enumerate(turns):
+            self._turns[slots[row]] = Turn(tokens.copy(), int(length), readings.get(row), int(row in in_second_fold))
+
+
+def _exported_readings(by_row: dict[int, Reading]) -> dict[str, Any]:
+    readings = by_row.values()
+    return {
+        "rows": np.array(list(by_row)),
+        "lengths": np.array([len(reading.states) for reading in readings]),
+        "states": np.concatenate([reading.states for reading in readings]),
+        "log_references": np.array([reading.log_reference for reading in readings]),
+        "summaries": np.stack([reading.summary for reading in readings]),
+    }
+
+
+def _restored_readings(exported: dict[str, Any]) -> dict[int, Reading]:
+    states = np.split(exported["states"], np.cumsum(exported["lengths"])[:-1])
+    readings = map(Reading, states, exported["log_references"].tolist(), exported["summaries"])
+    return dict(zip(exported["rows"].tolist(), readings, strict=True))

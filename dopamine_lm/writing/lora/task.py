@@ -1,5 +1,6 @@
 """The task of a model with LoRA. A step is a whole turn, and one turn is a dialogue that ends at once."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import cast
@@ -11,7 +12,7 @@ from dopamine_lm.core.memory import Memories, Memory, Recorder
 from dopamine_lm.core.policy import Exploration, Options, Policy
 from dopamine_lm.core.starting import EarlierRun
 from dopamine_lm.core.task import TaskSettings, register_task
-from dopamine_lm.core.watchers import Decision, Measure
+from dopamine_lm.core.watchers import Decision, Measure, ValueCheck
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError, located, warn
@@ -22,6 +23,7 @@ from dopamine_lm.offline.dataset import logs_of_the_run
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.stores import Store
 from dopamine_lm.utils.compiled import reporting_exhaustion
+from dopamine_lm.utils.padding import bucket
 from dopamine_lm.utils.tally import Tally
 from dopamine_lm.writing.decoding import Completion, Request
 from dopamine_lm.writing.logged_replies import LoggedReply, lost_ends_message
@@ -30,7 +32,9 @@ from dopamine_lm.writing.lora.critic import TokenCritic
 from dopamine_lm.writing.lora.generator import LoraGenerator
 from dopamine_lm.writing.lora.losses import PathConsistencyLoss, SupervisedLoss
 from dopamine_lm.writing.lora.network import Lora, TurnHead, TurnNetwork, saved_adapters
+from dopamine_lm.writing.lora.reading import Reading
 from dopamine_lm.writing.lora.store import TurnStore
+from dopamine_lm.writing.lora.turn_critic import ActorCritic, Summaries, TurnCritic
 from dopamine_lm.writing.task import PROMPTS, WritingTask, with_overrides
 
 _LOGIT_COPIES = 3  # the logits, their softmax and their gradient
@@ -49,9 +53,10 @@ class TurnTask(WritingTask):
             settings = _for_one_turn(settings)
         if settings.memory or settings.stack_size > 1:
             raise UserError("A language model reads its own context. Set DQNAgent.memory to None, and stack_size to 1.")
-        if settings.head not in (TurnHead, TokenCritic):
+        if settings.head not in (TurnHead, TurnCritic, TokenCritic):
             raise UserError(
-                "With Lora, DQNAgent.head must be @TurnHead or @TokenCritic. Begin with a config in dialogue/."
+                "With Lora, DQNAgent.head must be @TurnHead, @TurnCritic or @TokenCritic. Begin with a config in "
+                "dialogue/."
             )
         self._has_critic = settings.head is TokenCritic
         super().__init__(spec, settings, Use.ADAPT)
@@ -77,6 +82,9 @@ class TurnTask(WritingTask):
                 "With Lora, only the adapters learn. Set Lora.blocks, not TransformerEncoder.trainable_layers."
             )
         encoder = functools.partial(Lora, self.model, self.settings.jit_compile, self._has_critic)
+        if self.settings.head is TurnCritic:
+            report_ignored("Lora", ["kl_weight"], "with a TurnCritic, the policy clones its best turns")
+            return ActorCritic(encoder, self.settings.seed, self.settings.jit_compile)
         if not self._has_critic:
             return TurnNetwork(encoder, TurnHead, self.settings.seed)
         report_ignored("Lora", ["kl_weight"], "with a TokenCritic, Decoding.beta weighs the values")
@@ -95,7 +103,7 @@ class TurnTask(WritingTask):
         return TurnRecorder(replay, Memories(self.new_memory, self.caches), clip_rewards)
 
     def new_measure(self, gamma: float, clip_rewards: bool) -> Measure:
-        return CutShare()
+        return ReplyCheck(gamma, clip_rewards)
 
     def steps_in(self, completion: Completion) -> int:
         return 1
@@ -103,9 +111,10 @@ class TurnTask(WritingTask):
     def require_loss(self, loss: Loss) -> None:
         if getattr(loss, "compares_actions", False):
             raise UserError(
-                f"{type(loss).__name__} cannot train Lora. Use @PathConsistencyLoss or @SupervisedLoss, or a config "
-                "in dialogue/."
+                f"{type(loss).__name__} cannot train Lora. Begin with generation/lora.gin, or a config in dialogue/."
             )
+        if self.in_dialogue and isinstance(loss, PathConsistencyLoss):
+            raise UserError("PathConsistencyLoss is for one turn. In an environment, use dialogue/online.gin's loss.")
 
     def start_from(self, earlier: EarlierRun, learns_values: bool) -> None:
         """Takes the adapters alone, which become the reference too."""
@@ -176,7 +185,8 @@ class DialoguePolicy(Policy):
         wanted = [reply for reply, rng in zip(replies, rngs, strict=True) if rng is not None]
         their_rngs = [rng for rng in rngs if rng is not None]
         rows = task.model.rows_at_once(max(len(reply.prompt) for reply in wanted), len(memories))
-        request = Request.of(task.decoding, rows, measures)
+        has_critic = isinstance(task.network, ActorCritic)  # which reads what replay would get
+        request = dataclasses.replace(Request.of(task.decoding, rows, measures), for_replay=measures or has_critic)
         with reporting_exhaustion(LESS_TEXT):
             for start in range(0, len(wanted), rows):
                 task.generator.write(wanted[start : start + rows], their_rngs[start : start + rows], request)
@@ -186,20 +196,43 @@ class DialoguePolicy(Policy):
             if len(text) > limit:
                 task.model.warn_once(f"Replies are cut to {limit} characters, the action space's max_length.")
             reply.text = text[:limit]
+        self._add_estimates(wanted)
         return replies
 
+    def _add_estimates(self, replies: list[Completion]) -> None:
+        network = self._task.network
+        if not isinstance(network, ActorCritic):
+            return
+        summaries = np.array([cast(Reading, reply.reading).summary for reply in replies])
+        padded = np.resize(summaries, (bucket(len(replies), 16), *summaries.shape[1:]))
+        values, advantages = network.estimate(Summaries.for_both_twins(padded))
+        for row, reply in enumerate(replies):
+            reply.value = float(values[row])
+            reply.advantage = float(advantages[row])
 
-class CutShare:
-    """Measures the share of an evaluation's replies that ran into `Decoding.max_new_tokens`."""
 
-    def __init__(self) -> None:
-        self._tally = Tally()
+class ReplyCheck(ValueCheck):
+    """Measures the shares of empty and cut replies. With a critic of turns, it checks that critic's Q-values too."""
+
+    def __init__(self, gamma: float, clip_rewards: bool) -> None:
+        super().__init__(gamma, clip_rewards)
+        self._shares = Tally()
+        self._has_values = False
 
     def add(self, lane: int, decision: Decision, after: TimeStep) -> None:
-        self._tally.add("cut_share", not cast(Completion, decision.action).has_ended)
+        reply = cast(Completion, decision.action)
+        self._shares.add("cut_share", not reply.has_ended)
+        self._shares.add("empty_share", reply.is_empty)
+        if reply.value is not None:
+            self._has_values = True
+            super().add(lane, decision, after)
 
     def metrics(self) -> dict[str, float | None]:
-        return {"cut_share": None, **self._tally.pop_means()}
+        shares = {"cut_share": None, "empty_share": None, **self._shares.pop_means()}
+        return shares | super().metrics() if self._has_values else shares
+
+    def _predicted(self, decision: Decision) -> float:
+        return sum(cast(Completion, decision.action).estimates().values())
 
 
 def _for_one_turn(settings: TaskSettings) -> TaskSettings:
