@@ -111,7 +111,7 @@ def from_a_clone(game: str, episodes: int, changes: dict[str, str]) -> Experimen
     clone = f"train --base_dir $DATA/{game}_clone {configs} --seed 20 {shlex.join(cloning)}"
     start = {"Runner.init_from": f'"$DATA/{game}_clone"'}
     online = "dialogue/online.gin dialogue/small_decoder.gin"
-    return Experiment(online, name, 3, episodes, changes=shared | start, preparation=(data, clone))
+    return Experiment(online, name, 3, episodes, changes=shared | start, first_seed=1, preparation=(data, clone))
 
 
 def beside_whole_returns(online: Experiment, longest_episode: int) -> dict[str, Experiment]:
@@ -203,9 +203,7 @@ GUESS_THE_NUMBER = Experiment(
     64,
     changes={
         "create_environment.kwargs": '{"game": "GuessTheNumber-v0"}',
-        "TransformerEncoder.dtype_policy": '"mixed_bfloat16"',
         "Decoding.max_new_tokens": "8",
-        "Runner.training_steps": "64",
         "Runner.evaluation_episodes": "0",
     },
 )

@@ -7,6 +7,7 @@ from helpers import rows
 
 from dopamine_lm.replay.stores import split_arrays
 from dopamine_lm.runs.folder import RunFolder
+from dopamine_lm.writing.lora.store import _restored_readings
 
 MAY_DIFFER = ("steps_per_second", "cache_hits", "cache_misses")
 
@@ -45,6 +46,14 @@ def replay_rows(checkpoint, replay_state):
     return live
 
 
+def turn_columns(columns):
+    rows = range(len(columns["prompt_lengths"]))
+    in_second_fold = columns.pop("in_second_fold", ())
+    readings = _restored_readings(columns.pop("readings")) if "readings" in columns else {}
+    as_bytes = [b"".join(np.asarray(part).tobytes() for part in readings.get(row, ())) for row in rows]
+    return columns | {"folds": [row in in_second_fold for row in rows], "readings": as_bytes}
+
+
 def stored_columns(columns):
     """Spells out what a store shares between its rows, so that each column has an item for each row."""
     for index, entry in enumerate(columns.pop("entries", ())):
@@ -52,6 +61,8 @@ def stored_columns(columns):
     if "joined" in columns:
         columns["joined"] = split_arrays(columns)
         del columns["lengths"]
+    if "prompt_lengths" in columns:
+        columns = turn_columns(columns)
     if "remembered" in columns:
         columns = text_state_columns(columns)
     if (indices := columns.pop("indices", None)) is not None:

@@ -39,14 +39,14 @@ class Packed(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """What a stretch of blocks made of N tokens, which are CHUNK_LENGTH at most."""
+    """What a stretch of blocks made of N tokens."""
 
     states: np.ndarray  # [N, W]
     cache: Packed  # of these tokens alone, padded on the right
 
 
 class Cuts:
-    """Finds where a chat's chunks end early. Whether a place is one depends only on the text before it.
+    """Finds where a chat's chunks end early.
 
     One is after the first message, because many chats share their system message. The others are where a reply
     begins, so that a dialogue's next prompt adds whole chunks to the last.
@@ -138,12 +138,14 @@ class CachedBlocks:
         return values, tf.reduce_all(are_equal)
 
     def _pieces(self, text: np.ndarray) -> Iterator[tuple[bytes, np.ndarray]]:
-        """Yields each chunk's tokens, after a key for the text up to their end."""
+        """Yields each chunk's tokens, after a key for the chunks up to its end."""
         digest = hashlib.sha256()
         for part in np.split(np.asarray(text, np.int32), self._cuts(text)):
-            for start in range(0, len(part), CHUNK_LENGTH):
-                tokens = part[start : start + CHUNK_LENGTH]
-                digest.update(tokens.tobytes())
+            if not len(part):
+                continue
+            # Each pass reads all the weights, so a short rest joins the chunk before it.
+            for tokens in np.split(part, range(CHUNK_LENGTH, len(part) - CHUNK_LENGTH // 4, CHUNK_LENGTH)):
+                digest.update(np.append(tokens, PADDING).tobytes())
                 yield digest.digest(), tokens
 
     def _read(self, text: np.ndarray, below: list[Chunk] | None) -> list[Chunk]:

@@ -78,6 +78,7 @@ class Completion(Reply):
     prefixes: list[dict[str, np.ndarray]] = dataclasses.field(default_factory=list)  # the state before each token
     actions: list[int] = dataclasses.field(default_factory=list)  # with the top-k head: places among the candidates
     # With Lora, for replay:
+    surprise: float = 0.0  # -log π, under the policy that wrote it
     prompt_summary: np.ndarray | None = None
     reading: Reading | None = None
     # From a critic of turns, in the rewards' own units:

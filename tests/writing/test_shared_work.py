@@ -14,7 +14,7 @@ from dopamine_lm.writing.sampling import PromptSampler
 from dopamine_lm.writing.task import PROMPTS
 from writing.test_lora import adapted_logits
 
-OPENING = "Every prompt begins alike. " * 5
+OPENING = "Every prompt begins alike. " * 6
 ALIKE = [OPENING + own for own in ("One.", "Two, two.", "Three.")]
 
 
@@ -39,7 +39,7 @@ def test_a_shared_opening_is_read_once_and_learning_reads_nothing_again(monkeypa
         agent.observe(0, completion, TimeStep("", reward=1.0, terminal=True, last=True))
     agent.learn()
     assert agent.learner.updates == 1
-    assert len(read) == sum(map(len, ALIKE)) - 2 * (2 * CHUNK_LENGTH)
+    assert len(OPENING) > 2.5 * CHUNK_LENGTH and len(read) == sum(map(len, ALIKE)) - 2 * (2 * CHUNK_LENGTH)
 
 
 @pytest.mark.parametrize("is_sampled", [True, False])
@@ -55,18 +55,20 @@ def test_turns_that_share_an_opening_get_the_probabilities_of_a_whole_pass(is_sa
         log_pi, log_p = (tf.nn.log_softmax(each[turn.prompt_length - 1 : -1]).numpy() for each in logits)
         taken = range(len(log_p)), completion.tokens
         assert float(scores.log_policy[row]) == pytest.approx(log_pi[taken].sum(), abs=1e-4)
+        assert completion.reading.surprise == pytest.approx(-log_pi[taken].sum(), abs=1e-4)
         assert encoded.log_reference[row] == pytest.approx(log_p[taken].sum(), abs=1e-4)
         assert completion.kl == pytest.approx((np.exp(log_pi) * (log_pi - log_p)).sum(), rel=1e-3)
         assert encoded.summary[row] == pytest.approx(completion.reading.summary, abs=1e-4)
 
 
 def test_rows_that_have_ended_leave_the_batch_and_change_no_text(monkeypatch):
-    task = tuned_agent({"Decoding.max_new_tokens": 160, "Decoding.stop_strings": list("ab")}).task
+    task = tuned_agent({"Decoding.max_new_tokens": 160, "Decoding.stop_strings": list("abcd")}).task
     sampler = PromptSampler(task, 8)
     prompts = [f"{OPENING}{index}" for index in range(8)]
     only_rows = generator._only_rows
     counts = []
     monkeypatch.setattr(generator, "_only_rows", lambda carry, rows: counts.append(len(rows)) or only_rows(carry, rows))
+    monkeypatch.setattr(generator, "_NARROWS_AFTER", 1)
     narrowed = sampler.complete(prompts, 0)
     monkeypatch.setattr(generator, "_NARROWS_AFTER", 999)
     whole = sampler.complete(prompts, 0)

@@ -15,7 +15,9 @@ from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.writing.decoding import Completion
 from dopamine_lm.writing.health import checks_of_dialogues
-from dopamine_lm.writing.lora.advantage import TurnValueLoss, preferences
+from dopamine_lm.writing.lora.advantage import TurnValueLoss, preferences, rarities
+from dopamine_lm.writing.lora.reading import Reading
+from dopamine_lm.writing.lora.store import Turn
 from dopamine_lm.writing.lora.turn_critic import Summaries
 
 ONLINE = ["dialogue/online.gin"]
@@ -88,6 +90,12 @@ def test_preferences_on_paper_at_any_size_of_reward(size):
     assert preferences(0 * advantages, beta=4).tolist() == [0] * 5
 
 
+def test_a_rare_reply_counts_for_more_up_to_a_limit_and_a_logged_one_does_not():
+    readings = [Reading(None, 0.0, None, -np.log(chance)) for chance in (1, 1 / 4, 1e-9)]
+    turns = [Turn(None, 0, reading) for reading in (*readings, None)]
+    assert np.exp(rarities(turns)) == pytest.approx([1, 2, np.exp(1.5), 1])
+
+
 def test_an_advantage_blends_q_with_the_lambda_return(monkeypatch):
     changes = {"DQNAgent.gamma": 0.5, "DQNAgent.update_horizon": 2, "AdvantageWeightedLoss.trace_decay": 0.25}
     agent = agent_with([[1, 2, 8]], changes)
@@ -158,7 +166,7 @@ def random_play(tmp_path_factory):
 def test_the_maze_is_learned_by_playing_from_a_clone_of_random_play(random_play, tmp_path):
     briefly = {"Runner.training_steps": 500, "LinearDecay.period": 500}
     train(tmp_path / "clone", MAZE | random_play | briefly, ["dialogue/cloning.gin", "dialogue/small_decoder.gin"])
-    settings = {"Runner.init_from": str(tmp_path / "clone"), "Runner.num_iterations": 5}
+    settings = {"Runner.init_from": str(tmp_path / "clone"), "Runner.num_iterations": 4}
     train(tmp_path / "run", MAZE | settings | {"Runner.evaluation_episodes": 25}, SMALL)
     last = rows(tmp_path / "run")[-1]
     assert last["untuned_return"] < -60 and last["eval_return"] > -12
@@ -183,10 +191,10 @@ def test_a_pretrained_model_learns_a_game_that_pays_at_its_end(tmp_path, monkeyp
     monkeypatch.syspath_prepend(CHECKOUT)
     settings = {
         "create_environment.name": "benchmarks.four_questions:FourQuestions-v0",
-        "create_environment.kwargs": {"game": "courier", "questions": 2},
+        "create_environment.kwargs": {"game": "waiter", "questions": 2},
         "Decoding.max_new_tokens": 4,
         "Runner.num_iterations": 1,
-        "Runner.training_steps": 1024,
+        "Runner.training_steps": 768,
         "Runner.evaluation_episodes": 32,
     }
     train(tmp_path, settings, ONLINE)

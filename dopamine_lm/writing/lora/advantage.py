@@ -28,6 +28,8 @@ _CRITIC_BATCH_SIZE = 64
 _CRITIC_RATE = 1e-3
 _TARGET_SHARE = 0.5  # of the way that the target critic moves after those updates
 _CANDIDATES = 32  # for each turn of a batch
+_EVENING_OUT = 0.5  # at 1, replies would be drawn alike however often the policy wrote them
+_MOST_SURPRISE = 3.0  # nats. Nonsense is rarer still, and gains no more.
 _OUTCOME_SHARE = 0.5  # of an advantage. Q evens out luck, and what really followed shows what Q has yet to learn.
 
 
@@ -84,7 +86,9 @@ class AdvantageWeightedLoss(SupervisedLoss):
         batch_size = self._of_policy.batch_size
         candidates, weights = replay.sample(batches, batch_size * _CANDIDATES, rng)
         advantages = self.advantages(replay, candidates.ravel())
-        scores = preferences(advantages, self._beta).reshape(candidates.shape)
+        turns = replay.transitions(candidates.ravel(), 1, 1.0).observations.ravel()
+        scores = preferences(advantages, self._beta) + rarities(turns)
+        scores = scores.reshape(candidates.shape)
         # With this noise, the highest scores are a sample without replacement (Kool et al. 2019).
         perturbed = scores + rng.gumbel(size=scores.shape)
         chosen = np.argsort(-perturbed)[:, :batch_size]
@@ -142,6 +146,15 @@ def preferences(advantages: np.ndarray, beta: float) -> np.ndarray:
     if not spread:
         return np.zeros(advantages.shape)
     return beta * np.minimum((advantages - advantages.mean()) / spread, 1)
+
+
+def rarities(turns: np.ndarray) -> np.ndarray:
+    """Returns what is added to the logarithms of the turns' weights, for how unlikely the policy was to write them.
+
+    A policy that clones itself keeps every habit, and stops exploring. With this, equally good replies even out.
+    """
+    surprises = [turn.reading.surprise if turn.reading else 0.0 for turn in turns]
+    return _EVENING_OUT * np.minimum(surprises, _MOST_SURPRISE)
 
 
 class TurnValueLoss(UnitlessLoss):

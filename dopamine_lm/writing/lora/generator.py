@@ -57,10 +57,11 @@ class LoraGenerator(Generator):
         return Begun(rows, go_on, (tokens, uniforms, caches), first, can_narrow=True)
 
     def _keep(self, completion: Completion, records: Sequence[np.ndarray], request: Request) -> None:
-        _, kl, log_likelihood, frozen_state, reference_state = records
+        _, kl, log_likelihood, surprise, frozen_state, reference_state = records
         require_finite_logits(kl + log_likelihood)
         completion.kl += float(kl)
         completion.log_likelihood += float(log_likelihood)
+        completion.surprise += float(surprise)
         if request.for_replay:
             completion.prefixes.append({"frozen": frozen_state, "reference": reference_state})
 
@@ -70,7 +71,7 @@ class LoraGenerator(Generator):
             reference = np.stack([prefix["reference"] for prefix in completion.prefixes])
             assert completion.prompt_summary is not None
             summary = self._lora.summary(completion.prompt_summary, reference, completion.tokens)
-            completion.reading = Reading(frozen[1:], completion.log_likelihood, summary)
+            completion.reading = Reading(frozen[1:], completion.log_likelihood, summary, completion.surprise)
             completion.prefixes.clear()
 
     def _plan(self, request: Request) -> tuple[Names, float]:
@@ -145,7 +146,7 @@ class LoraGenerator(Generator):
             caches = [cache.written(own, after=kl) for cache, own in zip(caches, new, strict=True)]
             return records, (chosen, uniforms, caches)
 
-        return self.token_loop(step, [tf.int32, *[tf.float32] * 4], span, done, carry)
+        return self.token_loop(step, [tf.int32, *[tf.float32] * 5], span, done, carry)
 
     def _pass(
         self, names: Names, tokens: tf.Tensor, caches: list[Cache], openings: Openings
@@ -175,7 +176,7 @@ class LoraGenerator(Generator):
     def _choose(self, states: Any, uniform: tf.Tensor, strength: tf.Tensor, temperature: tf.Tensor) -> Any:
         """Returns the tokens, the KL to the reference at this temperature, and the reference's log-probabilities.
 
-        Then come the states that the tokens follow: the frozen blocks', and the reference's.
+        Then come the policy's own -log π, and the frozen blocks' and the reference's states before the tokens.
         """
         scores, reference = self._scores(states, strength)
         divisor = tf.where(temperature > 0, tf.maximum(temperature, 1e-6), 1.0)
@@ -194,4 +195,5 @@ class LoraGenerator(Generator):
         log_ratio = log_policy - tf.nn.log_softmax(reference / divisor)
         kl = tf.reduce_sum(policy * log_ratio, axis=1)
         log_likelihood = tf.gather(tf.nn.log_softmax(reference), tokens, batch_dims=1)
-        return tokens, kl, log_likelihood, states["frozen"], states.get("reference", states["adapters"])
+        surprise = -tf.gather(log_policy, tokens, batch_dims=1)
+        return tokens, kl, log_likelihood, surprise, states["frozen"], states.get("reference", states["adapters"])

@@ -18,6 +18,7 @@ class Reading(NamedTuple):
     states: np.ndarray  # [T - 1, W], the lowest adapted block's input. The model never reads a reply's last token.
     log_reference: float  # the reply's log-probability under the reference
     summary: np.ndarray  # [SUMMARY_PARTS, W], from which values are learned
+    surprise: float = 0.0  # -log π, under the policy that sampled it
 
     @property
     def nbytes(self) -> int:

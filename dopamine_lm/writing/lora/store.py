@@ -135,11 +135,13 @@ def _exported_readings(by_row: dict[int, Reading]) -> dict[str, Any]:
         "lengths": np.array([len(reading.states) for reading in readings]),
         "states": np.concatenate([reading.states for reading in readings]),
         "log_references": np.array([reading.log_reference for reading in readings]),
+        "surprises": np.array([reading.surprise for reading in readings]),
         "summaries": np.stack([reading.summary for reading in readings]),
     }
 
 
 def _restored_readings(exported: dict[str, Any]) -> dict[int, Reading]:
     states = np.split(exported["states"], np.cumsum(exported["lengths"])[:-1])
-    readings = map(Reading, states, exported["log_references"].tolist(), exported["summaries"])
+    log_references = exported["log_references"].tolist()
+    readings = map(Reading, states, log_references, exported["summaries"], exported["surprises"].tolist())
     return dict(zip(exported["rows"].tolist(), readings, strict=True))
