@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import bindings
+from helpers import bindings, slow
 
 import dopamine_lm as dlm
 from dopamine_lm.envs.time_step import TimeStep
@@ -28,6 +28,7 @@ def tuned_agent(changes):
     return agent
 
 
+@pytest.mark.full
 def test_a_shared_opening_is_read_once_and_learning_reads_nothing_again(monkeypatch):
     agent = tuned_agent({"Decoding.max_new_tokens": 4})
     agent.start_online()
@@ -42,7 +43,7 @@ def test_a_shared_opening_is_read_once_and_learning_reads_nothing_again(monkeypa
     assert len(OPENING) > 2.5 * CHUNK_LENGTH and len(read) == sum(map(len, ALIKE)) - 2 * (2 * CHUNK_LENGTH)
 
 
-@pytest.mark.parametrize("is_sampled", [True, False])
+@pytest.mark.parametrize("is_sampled", [True, slow(False)])
 def test_turns_that_share_an_opening_get_the_probabilities_of_a_whole_pass(is_sampled):
     task = tuned_agent({"Decoding.max_new_tokens": 4}).task
     completions = PromptSampler(task, 4).complete(ALIKE, 0, for_replay=True)

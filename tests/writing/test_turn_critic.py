@@ -144,12 +144,8 @@ def test_the_size_of_the_rewards_changes_the_estimates_alone(tmp_path):
 
 def test_a_run_whose_replies_are_mostly_empty_says_so():
     def said(share):
-        run = Evidence(
-            [{"updates": 100, "steps": 100, "train_episodes": 0, "eval_episodes": 0, "train_empty_share": share}],
-            100,
-            True,
-            None,
-        )
+        no_episodes = {"train_episodes": 0, "train_length": None, "train_return": None, "eval_episodes": 0}
+        run = Evidence([{"updates": 100, "steps": 100, "train_empty_share": share, **no_episodes}], 100)
         return diagnose(run, checks_of_dialogues()).get("empty", "")
 
     assert said(0.8).startswith("80% of the replies are empty") and not said(0.2)
