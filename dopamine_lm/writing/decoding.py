@@ -12,7 +12,7 @@ from dopamine_lm.envs.observations import Observation
 from dopamine_lm.errors import UserError
 from dopamine_lm.networks.scaling import Auto
 from dopamine_lm.utils.tally import Tally
-from dopamine_lm.writing.lora.reading import Reading
+from dopamine_lm.writing.reading import Reading
 
 
 @configurable()

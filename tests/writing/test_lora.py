@@ -20,8 +20,8 @@ from dopamine_lm.networks.distributions import Values
 from dopamine_lm.offline.formats import read_episodes
 from dopamine_lm.writing.lora.losses import PathConsistencyLoss, SupervisedLoss
 from dopamine_lm.writing.lora.network import TurnScores
-from dopamine_lm.writing.lora.reading import SUMMARY_PARTS
 from dopamine_lm.writing.lora.store import Turn, TurnStore
+from dopamine_lm.writing.reading import SUMMARY_PARTS
 
 LORA = ["generation/lora.gin"]
 PROMPTS = [{"prompt": user("north"), "wanted": "red"}, {"prompt": user("open the door"), "wanted": "blue"}]

@@ -16,9 +16,9 @@ from dopamine_lm.networks.distributions import Values
 from dopamine_lm.writing.decoding import Completion
 from dopamine_lm.writing.health import checks_of_dialogues
 from dopamine_lm.writing.lora.advantage import TurnValueLoss, preferences, rarities
-from dopamine_lm.writing.lora.reading import Reading
 from dopamine_lm.writing.lora.store import Turn
 from dopamine_lm.writing.lora.turn_critic import Summaries
+from dopamine_lm.writing.reading import Reading
 
 ONLINE = ["dialogue/online.gin"]
 SMALL = [*ONLINE, "dialogue/small_decoder.gin"]

@@ -15,7 +15,7 @@ from dopamine_lm.utils.padding import bucket, close_bucket
 from dopamine_lm.writing.decoding import Completion, Decoding, Request
 from dopamine_lm.writing.generator import Begun, Generator, require_finite_logits
 from dopamine_lm.writing.lora.network import Lora, TurnNetwork
-from dopamine_lm.writing.lora.reading import Reading, prompt_summary
+from dopamine_lm.writing.reading import Reading, prompt_summary
 
 Names = tuple[str, ...]  # of the sets of adapters that a call needs
 # Each of these three has the frozen blocks' first, and then each set's.

@@ -27,8 +27,8 @@ from dopamine_lm.networks.q_network import Outputs
 from dopamine_lm.networks.scaling import Auto, in_units
 from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.utils.padding import PADDING
-from dopamine_lm.writing.lora.reading import Reading, prompt_summary, turn_summary
 from dopamine_lm.writing.lora.store import EncodedTurn, Turn, blank_turn, encoded_batch
+from dopamine_lm.writing.reading import Reading, prompt_summary, turn_summary
 from dopamine_lm.writing.task import WritingNetwork
 
 _DEFAULT_BLOCKS = 4

@@ -9,7 +9,7 @@ import numpy as np
 from dopamine_lm.lm.prefix_cache import CHUNK_LENGTH
 from dopamine_lm.replay.stores import Stack, Store, join_arrays, split_arrays
 from dopamine_lm.utils.padding import PADDING, bucket, close_bucket
-from dopamine_lm.writing.lora.reading import SUMMARY_PARTS, Reading
+from dopamine_lm.writing.reading import SUMMARY_PARTS, Reading
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

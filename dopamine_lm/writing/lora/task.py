@@ -32,9 +32,9 @@ from dopamine_lm.writing.lora.critic import TokenCritic
 from dopamine_lm.writing.lora.generator import LoraGenerator
 from dopamine_lm.writing.lora.losses import PathConsistencyLoss, SupervisedLoss
 from dopamine_lm.writing.lora.network import Lora, TurnHead, TurnNetwork, saved_adapters
-from dopamine_lm.writing.lora.reading import Reading
 from dopamine_lm.writing.lora.store import TurnStore
 from dopamine_lm.writing.lora.turn_critic import ActorCritic, Summaries, TurnCritic
+from dopamine_lm.writing.reading import Reading
 from dopamine_lm.writing.task import PROMPTS, WritingTask, with_overrides
 
 _LOGIT_COPIES = 3  # the logits, their softmax and their gradient

@@ -20,8 +20,8 @@ from dopamine_lm.networks.variables import Variable
 from dopamine_lm.replay.batches import Array
 from dopamine_lm.utils.compiled import Compiled
 from dopamine_lm.writing.lora.network import Lora, TurnNetwork
-from dopamine_lm.writing.lora.reading import PROMPT_PARTS, SUMMARY_PARTS
 from dopamine_lm.writing.lora.store import EncodedTurn, Turn
+from dopamine_lm.writing.reading import PROMPT_PARTS, SUMMARY_PARTS
 
 _SLOWEST_RATE = 0.002  # at which the summaries' mean and variance follow those of the batches
 _MOST_DEVIATIONS = 5.0
