@@ -41,7 +41,7 @@ class AdvantageWeightedLoss(SupervisedLoss):
 
     Args:
         beta: a turn is drawn in proportion to exp(beta * z), where z is its advantage's standard score, up to 1. So the
-            rewards' size does not matter. At 0, this is plain cloning.
+            rewards' size does not matter. At 0, advantages are ignored.
         expectile: 0.5 values the replies in replay as they come, and near 1 the best of them.
         trace_decay: λ of the λ-returns, which reach up to `DQNAgent.update_horizon` turns ahead.
     """

@@ -18,7 +18,7 @@ from dopamine_lm.writing.lora.network import Lora, TurnNetwork
 from dopamine_lm.writing.reading import Reading, prompt_summary
 
 Names = tuple[str, ...]  # of the sets of adapters that a call needs
-# Each of these three has the frozen blocks' first, and then each set's.
+# States, openings and caches have the frozen blocks' first, and then each set's.
 States = dict[str, tf.Tensor]  # the newest, [B, W]. The frozen blocks' have the name 'frozen'.
 Openings = list[Cache | None]  # of one row, where all the prompts begin alike
 Carry = tuple[tf.Tensor, tf.Tensor, list[Cache]]  # the newest [B] tokens, the [B, new tokens] noise, and the caches
@@ -93,7 +93,7 @@ class LoraGenerator(Generator):
 
         states = dict.fromkeys(["frozen", *names], tf.TensorSpec([None, self._lora.backbone.width]))
         number = tf.TensorSpec([])
-        choose = traced(functools.partial(self._choose), states, tf.TensorSpec([None], tf.float64), number, number)
+        choose = traced(self._choose, states, tf.TensorSpec([None], tf.float64), number, number)
 
         span = tf.TensorSpec([2], tf.int32)
         done = tf.TensorSpec([None], tf.bool)

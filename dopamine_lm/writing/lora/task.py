@@ -232,7 +232,8 @@ class ReplyCheck(ValueCheck):
         return shares | super().metrics() if self._has_values else shares
 
     def _predicted(self, decision: Decision) -> float:
-        return sum(cast(Completion, decision.action).estimates().values())
+        reply = cast(Completion, decision.action)
+        return cast(float, reply.value) + reply.advantage
 
 
 def _for_one_turn(settings: TaskSettings) -> TaskSettings:
