@@ -24,11 +24,10 @@ TASKS = ("sums", "json")
 SEEDS = (0, 1, 2)
 SEARCH_SEED = 10
 RATES = (3e-4, 1e-3, 3e-3, 1e-2)
-TIE = 0.02  # in mean reward
 WORKERS = {"ours": "ours_lora.py", "grpo": "trl_grpo.py"}
 # The counts of reward calls at which a run evaluates. It ends at the last.
 SEARCH_CALLS = (384,)
-FINAL_CALLS = {"ours": (96, 192, 288, 384), "grpo": (192, 384, 768)}
+FINAL_CALLS = (128, 256, 384)
 
 
 def results() -> dict[str, list[dict]]:
@@ -51,9 +50,7 @@ def run(python: str, side: str, task: str, split: str, rate: float, seed: int, c
 
 
 def best_rate(side: str, task: str) -> float:
-    """Of rates that one seed cannot tell apart, the lowest is the least likely to collapse."""
-    rewards = {rate: results()[f"{side} {task} dev {rate} {SEARCH_SEED}"][-1]["reward"] for rate in RATES}
-    return min(rate for rate in RATES if rewards[rate] >= max(rewards.values()) - TIE)
+    return max(RATES, key=lambda rate: results()[f"{side} {task} dev {rate} {SEARCH_SEED}"][-1]["reward"])
 
 
 def plot() -> None:
@@ -90,6 +87,6 @@ if __name__ == "__main__":
             run(pythons[side], side, task, "dev", rate, SEARCH_SEED, SEARCH_CALLS)
     if "final" in options.stages:
         for seed, task, side in itertools.product(SEEDS, options.tasks, options.sides):
-            run(pythons[side], side, task, "test", best_rate(side, task), seed, FINAL_CALLS[side])
+            run(pythons[side], side, task, "test", best_rate(side, task), seed, FINAL_CALLS)
     if "plot" in options.stages:
         plot()

@@ -51,7 +51,8 @@ def turn_columns(columns):
     in_second_fold = columns.pop("in_second_fold", ())
     readings = _restored_readings(columns.pop("readings")) if "readings" in columns else {}
     as_bytes = [b"".join(np.asarray(part).tobytes() for part in readings.get(row, ())) for row in rows]
-    return columns | {"folds": [row in in_second_fold for row in rows], "readings": as_bytes}
+    earned = columns.pop("earned", np.zeros(len(rows)))
+    return columns | {"folds": [row in in_second_fold for row in rows], "earned": earned, "readings": as_bytes}
 
 
 def stored_columns(columns):

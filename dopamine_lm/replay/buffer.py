@@ -208,6 +208,10 @@ class Replay:
             store = cast(DictStore, store).entry(name)
         return store.take(slots)
 
+    def newest(self, lane: int) -> Observation:
+        """Returns a lane's newest observation, as it was added."""
+        return self._store.get(self._lanes[lane].newest)
+
     def newest_slots(self) -> set[int]:
         """Returns the slot of each lane's newest observation."""
         return {episode.newest for episode in self._lanes}

@@ -86,8 +86,8 @@ def test_the_critics_loss_on_paper():
 @pytest.mark.parametrize("size", [1e-6, 1, 1e6])
 def test_preferences_on_paper_at_any_size_of_reward(size):
     advantages = size * np.array([2.0, 4, 6, 8, 5])  # whose mean is 5, and deviation 2
-    assert preferences(advantages, beta=4) == pytest.approx([-6, -2, 2, 4, 0], abs=1e-9)
-    assert preferences(0 * advantages, beta=4).tolist() == [0] * 5
+    assert preferences(advantages, np.zeros(5), beta=4) == pytest.approx([-6, -2, 2, 4, 0], abs=1e-9)
+    assert preferences(np.zeros(5), advantages, beta=4) == pytest.approx([-2, -1, 1, 2, 0], abs=1e-9)
 
 
 def test_a_rare_reply_counts_for_more_up_to_a_limit_and_a_logged_one_does_not():
@@ -96,7 +96,7 @@ def test_a_rare_reply_counts_for_more_up_to_a_limit_and_a_logged_one_does_not():
     assert np.exp(rarities(turns)) == pytest.approx([1, 2, np.exp(1.5), 1])
 
 
-def test_an_advantage_blends_q_with_the_lambda_return(monkeypatch):
+def test_advantages_and_their_episodes_returns_on_paper(monkeypatch):
     changes = {"DQNAgent.gamma": 0.5, "DQNAgent.update_horizon": 2, "AdvantageWeightedLoss.trace_decay": 0.25}
     agent = agent_with([[1, 2, 8]], changes)
     monkeypatch.setattr(agent.task.network, "estimate", lambda turns: [np.full(3, 4.0), np.array([1.0, 0, -1])])
@@ -104,7 +104,9 @@ def test_an_advantage_blends_q_with_the_lambda_return(monkeypatch):
     two_steps = np.array([1 + 1 + 1, 2 + 4, 8])
     returns = 0.75 * one_step + 0.25 * two_steps
     expected = ([1, 0, -1] + (returns - 4)) / 2
-    assert agent.learner.loss.advantages(agent.replay, np.arange(3)) == pytest.approx(expected)
+    advantages, of_episodes = agent.learner.loss.judge(agent.replay, np.arange(3))
+    assert advantages == pytest.approx(expected)
+    assert of_episodes == pytest.approx(two_steps + np.array([0, 1, 1 + 2]))
 
 
 def test_a_twin_learns_nothing_from_the_episodes_that_it_judges():

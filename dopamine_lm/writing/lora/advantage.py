@@ -30,6 +30,7 @@ _TARGET_SHARE = 0.5  # of the way that the target critic moves after those updat
 _CANDIDATES = 32  # for each turn of a batch
 _EVENING_OUT = 0.5  # at 1, replies would be drawn alike however often the policy wrote them
 _MOST_SURPRISE = 3.0  # nats. Nonsense is rarer still, and gains no more.
+_EPISODE_SHARE = 0.5  # of beta. While the critic's errors are as large as the advantages, the return tells more.
 _OUTCOME_SHARE = 0.5  # of an advantage. Q evens out luck, and what really followed shows what Q has yet to learn.
 
 
@@ -40,8 +41,8 @@ class AdvantageWeightedLoss(SupervisedLoss):
     It only ever raises the probability of what was written, so none moves to text that was never tried.
 
     Args:
-        beta: a turn is drawn in proportion to exp(beta * z), where z is its advantage's standard score, up to 1. So the
-            rewards' size does not matter. At 0, advantages are ignored.
+        beta: a turn is drawn in proportion to exp(beta * (a + r / 2)), where a and r are the standard scores of its
+            advantage and of its episode's return. So the rewards' size does not matter. At 0, both are ignored.
         expectile: 0.5 values the replies in replay as they come, and near 1 the best of them.
         trace_decay: λ of the λ-returns, which reach up to `DQNAgent.update_horizon` turns ahead.
     """
@@ -85,27 +86,34 @@ class AdvantageWeightedLoss(SupervisedLoss):
             self._train_critic(replay, rng, tally)
         batch_size = self._of_policy.batch_size
         candidates, weights = replay.sample(batches, batch_size * _CANDIDATES, rng)
-        advantages = self.advantages(replay, candidates.ravel())
+        advantages, returns = self.judge(replay, candidates.ravel())
         turns = replay.transitions(candidates.ravel(), 1, 1.0).observations.ravel()
-        scores = preferences(advantages, self._beta) + rarities(turns)
+        scores = preferences(advantages, returns, self._beta) + rarities(turns)
         scores = scores.reshape(candidates.shape)
         # With this noise, the highest scores are a sample without replacement (Kool et al. 2019).
         perturbed = scores + rng.gumbel(size=scores.shape)
         chosen = np.argsort(-perturbed)[:, :batch_size]
         return np.take_along_axis(candidates, chosen, 1), np.take_along_axis(weights, chosen, 1)
 
-    def advantages(self, replay: Replay, slots: np.ndarray) -> np.ndarray:
-        """Maps [N] slots to [N]: a blend of Q and the λ-return, less V."""
+    def judge(self, replay: Replay, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Maps [N] slots to [N] advantages, and to their episodes' [N] returns, in which V stands for the far future.
+
+        An advantage is a blend of Q and the λ-return, less V.
+        """
         network = self._network
         gamma = self._of_policy.gamma
         turns = replay.transitions(slots, 1, gamma).observations
         values, expected = network.estimate(network.summaries(turns))
-        returns = np.zeros(len(slots))
-        for horizon, share in self._horizons().items():
+        shares = self._horizons()
+        returns = {}
+        for horizon in {*shares, self._of_policy.horizon}:
             ahead = replay.transitions(slots, horizon, gamma)
             next_values, _ = network.estimate(network.summaries(ahead.next_observations))
-            returns += share * (ahead.rewards + ahead.discounts * next_values)
-        return (1 - _OUTCOME_SHARE) * expected + _OUTCOME_SHARE * (returns - values)
+            returns[horizon] = ahead.rewards + ahead.discounts * next_values
+        outcomes = sum(share * returns[horizon] for horizon, share in shares.items())
+        advantages = (1 - _OUTCOME_SHARE) * expected + _OUTCOME_SHARE * (outcomes - values)
+        earned = np.array([turn.earned for turn in turns.ravel()])
+        return advantages, earned + returns[self._of_policy.horizon]
 
     def state(self) -> State:
         return self._of_critic.state()
@@ -140,12 +148,18 @@ class AdvantageWeightedLoss(SupervisedLoss):
         return {n: share for n, share in shares.items() if share}
 
 
-def preferences(advantages: np.ndarray, beta: float) -> np.ndarray:
-    """Returns the logarithms of the turns' weights. The cap keeps a few turns that decide much from taking all."""
-    spread = advantages.std()
-    if not spread:
-        return np.zeros(advantages.shape)
-    return beta * np.minimum((advantages - advantages.mean()) / spread, 1)
+def preferences(advantages: np.ndarray, returns: np.ndarray, beta: float) -> np.ndarray:
+    """Returns the logarithms of the turns' weights.
+
+    The caps keep a few turns that decide much from taking all, and leave a good turn of a bad episode its chance.
+    """
+    of_turns = np.minimum(_standard_scores(advantages), 1)
+    of_episodes = np.clip(_standard_scores(returns), -1, 1)
+    return beta * (of_turns + _EPISODE_SHARE * of_episodes)
+
+
+def _standard_scores(values: np.ndarray) -> np.ndarray:
+    return (values - values.mean()) / (values.std() or 1)
 
 
 def rarities(turns: np.ndarray) -> np.ndarray:

@@ -107,7 +107,6 @@ class TurnRecorder(Recorder):
         super().__init__(replay, memories, clip_rewards)
         self._waiting: dict[int, tuple[float, bool]] = {}  # by lane: the newest reward, and whether it was terminal
         self._episodes = 0
-        self._folds: dict[int, int] = {}  # by lane, of its episode
 
     def begin(self, lane: int, first: TimeStep) -> None:
         self.memories.begin(lane, first)
@@ -137,26 +136,25 @@ class TurnRecorder(Recorder):
 
     def state(self) -> State:
         waiting = [self._waiting.get(lane) for lane in range(len(self.memories))]
-        return super().state() | {"waiting": waiting, "episodes": self._episodes, "folds": sorted(self._folds.items())}
+        return super().state() | {"waiting": waiting, "episodes": self._episodes}
 
     def restore(self, state: State) -> None:
         self._episodes = state["episodes"]
-        self._folds = dict(state["folds"])
         for lane, (messages, waiting) in enumerate(zip(state["memories"], state["waiting"], strict=True)):
             self.memories.clear(lane).restore((), Conversation.allowed, messages)
             if waiting is not None:
                 self._waiting[lane] = tuple(waiting)
 
     def _store(self, lane: int, turn: Turn, last: bool) -> None:
-        if lane not in self._waiting:
-            # Not in turn, because logs may come in pairs of a good episode and a bad one.
-            self._folds[lane] = derive_seed("fold", self._episodes) % 2
-            self._episodes += 1
-        turn = dataclasses.replace(turn, fold=self._folds.get(lane, 0))
         if lane in self._waiting:
             reward, terminal = self._waiting.pop(lane)
+            before = self.replay.newest(lane)
+            turn = dataclasses.replace(turn, fold=before.fold, earned=before.earned + reward)
             self.replay.add(lane, 0, reward, turn, None, terminal, last)
             return
+        # Not in turn, because logs may come in pairs of a good episode and a bad one.
+        turn = dataclasses.replace(turn, fold=derive_seed("fold", self._episodes) % 2)
+        self._episodes += 1
         # Replay opens its lanes in order, and a server's clients send their first rewards in any order.
         for skipped in range(self.replay.num_lanes, lane):
             self.replay.begin_episode(skipped, TurnStore.blank, None)

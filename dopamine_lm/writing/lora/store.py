@@ -20,6 +20,7 @@ class Turn:
     prompt_length: int
     reading: Reading | None = None  # if the model sampled the reply. Its last bits depend on the batch, so it is saved.
     fold: int = 0  # 0 or 1, by its episode: which of a TurnCritic's twins learns from it
+    earned: float = 0.0  # the sum of its episode's earlier rewards
 
     @classmethod
     def of(cls, prompt: np.ndarray, reply: list[int], reading: Reading | None = None) -> "Turn":
@@ -113,6 +114,7 @@ class TurnStore(Store):
         turns = self._turns[slots]
         prompt_lengths = np.array([turn.prompt_length for turn in turns], np.int32)
         exported: dict[str, Any] = {**join_arrays([turn.tokens for turn in turns]), "prompt_lengths": prompt_lengths}
+        exported["earned"] = np.array([turn.earned for turn in turns], np.float64)
         if in_second_fold := [row for row, turn in enumerate(turns) if turn.fold]:
             exported["in_second_fold"] = np.array(in_second_fold)
         readings = {row: turn.reading for row, turn in enumerate(turns) if turn.reading}
@@ -123,9 +125,11 @@ class TurnStore(Store):
     def restore(self, slots: np.ndarray, exported: dict[str, Any]) -> None:
         readings = _restored_readings(exported["readings"]) if "readings" in exported else {}
         in_second_fold = set(exported.get("in_second_fold", ()))
+        earned = exported.get("earned", np.zeros(len(slots))).tolist()
         turns = zip(split_arrays(exported), exported["prompt_lengths"], strict=True)
         for row, (tokens, length) in enumerate(turns):
-            self._turns[slots[row]] = Turn(tokens.copy(), int(length), readings.get(row), int(row in in_second_fold))
+            fold = int(row in in_second_fold)
+            self._turns[slots[row]] = Turn(tokens.copy(), int(length), readings.get(row), fold, earned[row])
 
 
 def _exported_readings(by_row: dict[int, Reading]) -> dict[str, Any]:
