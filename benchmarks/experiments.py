@@ -185,17 +185,20 @@ WRITTEN["maze"]["greedy_cloning"] = replace(
     WRITTEN["maze"]["cloning"], final_bindings={"Decoding.temperature": "0"}, run_of="cloning"
 )
 WRITTEN["maze"] |= beside_whole_returns(from_a_clone("WrittenMaze", 100, {"Dialogue.max_turns": "0"}), 100)
-COURIER = Experiment(
-    "dialogue/online.gin",
-    "benchmarks.four_questions:FourQuestions-v0",
-    3,
-    100,
-    changes={
-        "create_environment.kwargs": '{"game": "courier"}',
-        "Decoding.max_new_tokens": "4",
-        "Runner.evaluation_episodes": "0",
-    },
-)
+FOUR_QUESTIONS = {
+    game: Experiment(
+        "dialogue/online.gin",
+        "benchmarks.four_questions:FourQuestions-v0",
+        3,
+        100,
+        changes={
+            "create_environment.kwargs": f'{{"game": "{game}"}}',
+            "Decoding.max_new_tokens": "4",
+            "Runner.evaluation_episodes": "0",
+        },
+    )
+    for game in ("waiter", "courier")
+}
 GUESS_THE_NUMBER = Experiment(
     "dialogue/online.gin",
     "dopamine_lm/TextArena-v0",
@@ -347,7 +350,8 @@ EXPERIMENTS = {
     "gotolocal/dqn": GO_TO_LOCAL,
     "gotolocal/no_mission": replace(GO_TO_LOCAL, seeds=1, changes=LONGER | NO_MISSION),
     **{f"written_{task}/{name}": each for task, methods in WRITTEN.items() for name, each in methods.items()},
-    **{f"courier/{name}": each for name, each in beside_whole_returns(COURIER, 8).items()},
+    **{f"waiter/{name}": each for name, each in beside_whole_returns(FOUR_QUESTIONS["waiter"], 8).items()},
+    "courier/online": FOUR_QUESTIONS["courier"],
     "guess_the_number/online": GUESS_THE_NUMBER,
     "guess_the_number/untuned": replace(
         GUESS_THE_NUMBER, seeds=1, final_bindings={"Decoding.beta": "0"}, run_of="online"

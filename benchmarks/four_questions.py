@@ -1,6 +1,6 @@
 """Games of four questions, which pay 1 at the end if all four answers were right.
 
-The method's settings were chosen on the waiter and the doorman. The courier is the one that is reported.
+The method's settings were chosen on the waiter and the doorman, and never on the courier.
 """
 
 from typing import NamedTuple

@@ -33,7 +33,7 @@ _INHERITED = {
         *("MunchausenLoss.temperature", "MunchausenLoss.bonus_limit", "MunchausenLoss.huber_delta"),
         *("SoftQLoss.beta", "Decoding.beta", "Lora.kl_weight", "MLP.layer_norm", "CQLLoss.cql_weight"),
         *("Truncation.default_length", "Truncation.keeps_opening", "LlamaTokenizer.as_saved"),
-        "TransformerEncoder.pooling",
+        *("TransformerEncoder.pooling", "Lora.blocks"),
     ),
 }
 # Up to format 2, text/textworld_express.gin was a DRRN, and it is now a Reader with these settings of its own.

@@ -53,7 +53,7 @@ class Lora(keras.layers.Layer):
 
     Args:
         has_critic: whether a second set of adapters learns values, so that they do not disturb the policy's.
-        blocks: how many of the top blocks adapt. None is 4, or all of a smaller model.
+        blocks: how many of the top blocks adapt. None is 4, or all of a smaller model. 'third' is no fewer.
         kl_weight: training maximizes the reward minus this times the KL to the reference. 'auto' is 0.01 reward units.
     """
 
@@ -65,19 +65,16 @@ class Lora(keras.layers.Layer):
         jit_compile: bool,
         has_critic: bool,
         rank: PositiveCount = 8,
-        blocks: PositiveCount | Literal["all"] | None = None,
+        blocks: PositiveCount | Literal["all", "third"] | None = None,
         kl_weight: Positive | Auto = "auto",
     ) -> None:
         super().__init__(autocast=False)
         self.backbone: Any = model.backbone
         self.kl_weight = kl_weight
         total = self.backbone.num_layers
-        if isinstance(blocks, str):
-            count = total
-        elif blocks is None:
-            count = min(total, _DEFAULT_BLOCKS)
-        else:
-            count = blocks
+        usual = min(total, _DEFAULT_BLOCKS)
+        named = {None: usual, "third": max(usual, total // 3), "all": total}
+        count = blocks if isinstance(blocks, int) else named[blocks]
         if count > total:
             raise UserError(f"Lora.blocks is {count}, and {self.backbone.name} has {total}.")
         if rank > self.backbone.width:
