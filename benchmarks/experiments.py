@@ -109,9 +109,9 @@ def from_a_clone(game: str, episodes: int, changes: dict[str, str]) -> Experimen
     cloning = as_flags(in_game | shared | briefly | {"Runner.dataset": json.dumps(data.split()[2])})
     configs = "--gin_files dialogue/cloning.gin --gin_files dialogue/small_decoder.gin"
     clone = f"train --base_dir $DATA/{game}_clone {configs} --seed 20 {shlex.join(cloning)}"
-    start = {"Runner.init_from": f'"$DATA/{game}_clone"'}
+    start = {"Runner.init_from": f'"$DATA/{game}_clone"', "Runner.num_iterations": "12"}
     online = "dialogue/online.gin dialogue/small_decoder.gin"
-    return Experiment(online, name, 3, episodes, changes=shared | start, first_seed=1, preparation=(data, clone))
+    return Experiment(online, name, 3, episodes, changes=shared | start, first_seed=4, preparation=(data, clone))
 
 
 def beside_whole_returns(online: Experiment, longest_episode: int) -> dict[str, Experiment]:
@@ -196,6 +196,7 @@ FOUR_QUESTIONS = {
             "Decoding.max_new_tokens": "4",
             "Runner.evaluation_episodes": "0",
         },
+        first_seed=1,
     )
     for game in ("waiter", "courier")
 }

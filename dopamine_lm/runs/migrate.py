@@ -41,7 +41,10 @@ _EXPRESS = "'dopamine_lm/TextWorldExpress-v0'"
 _OF_THE_READER = ("DQNAgent.encoder", "QHead.dueling", ".replay_capacity", ".batch_size", "Adam.learning_rate")
 # Up to format 2, dialogue/online.gin was path consistency. Such a run goes on with a new critic, at its own pace.
 _WITH_CRITIC = {"DQNAgent.head": "@TurnCritic", "DQNAgent.loss": "@AdvantageWeightedLoss"}
-_PACE = (".training_steps", ".update_horizon", ".replay_capacity", ".min_replay_history", "update_period")
+_PACE = (
+    *(".training_steps", ".update_horizon", ".replay_capacity", ".min_replay_history", "update_period"),
+    ".learning_rate_schedule",
+)
 _NEVER = 2**31 - 1  # a period that no run reaches
 
 
