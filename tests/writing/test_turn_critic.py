@@ -109,6 +109,12 @@ def test_advantages_and_their_episodes_returns_on_paper(monkeypatch):
     assert of_episodes == pytest.approx(two_steps + np.array([0, 1, 1 + 2]))
 
 
+@pytest.mark.parametrize(("total", "adapted"), [(2, 2), (6, 4), (17, 5)])
+def test_a_third_of_the_blocks_adapt_and_no_fewer_than_in_a_clone(total, adapted):
+    dlm.load_gin_configs(ONLINE, bindings(TINY | {"TransformerEncoder.model_name": f"random:16x{total}"}))
+    assert dlm.DQNAgent(Letters()).task.network.encoder.num_blocks == adapted
+
+
 def test_a_twin_learns_nothing_from_the_episodes_that_it_judges():
     agent = agent_with([[0, index % 2] for index in range(12)])
     network = agent.task.network
