@@ -244,7 +244,7 @@ def test_the_offline_losses_on_paper():
         slow("filtered_cloning", 0.7, 1),
         slow("monte_carlo", 0.9, 1),
         slow("ilql", 0.9, 1),
-        slow("online", 0.9, 1),
+        slow("online", 0.7, 1),  # a clone too, and no values steer it past what this tiny model can fit
     ],
 )
 def test_each_baseline_learns_from_chat_logs(tiny_model, tmp_path, capsys, method, lowest, highest):
