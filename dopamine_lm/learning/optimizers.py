@@ -9,10 +9,12 @@ from typing import Protocol
 import keras
 import tensorflow as tf
 
-from dopamine_lm.config.parts import configurable
+from dopamine_lm.config import state
+from dopamine_lm.config.parts import configurable, record, resumed_value
 from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.config.values import Count, Decay, Fraction, NonNegative, Positive, PositiveCount
 from dopamine_lm.errors import UserError
+from dopamine_lm.networks.scaling import Auto
 from dopamine_lm.networks.variables import Variable
 
 
@@ -151,9 +153,19 @@ class LinearDecay:
 
 @configurable()
 class CosineDecay:
-    """Rises from 0 to 1 by step `warm_up`, then falls along half a cosine to `final_factor` at step `period`."""
+    """Rises from 0 to 1 by step `warm_up`, then falls along half a cosine to `final_factor` at step `period`.
 
-    def __init__(self, period: PositiveCount = 100_000, final_factor: Fraction = 0.05, warm_up: Count = 0) -> None:
+    Args:
+        warm_up: 'auto' is a quarter of the period in a run that starts from another, and otherwise 0. At the full
+            rate, a fresh optimizer's first steps on a nearly empty replay would undo what that run learned.
+    """
+
+    def __init__(
+        self, period: PositiveCount = 100_000, final_factor: Fraction = 0.05, warm_up: Count | Auto = 0
+    ) -> None:
+        if warm_up == "auto":
+            warm_up = period // 4 if state.started_from else resumed_value("CosineDecay", "warm_up") or 0
+            record("CosineDecay", "warm_up", warm_up)
         if warm_up >= period:
             raise UserError(f"CosineDecay.warm_up, {warm_up}, must be below its period, {period}.")
         self._period = period

@@ -1,6 +1,7 @@
 """Learning across turns: the critic of dialogue/online.gin, and the policy that follows it."""
 
 import json
+import re
 
 import gymnasium
 import numpy as np
@@ -148,6 +149,18 @@ def test_the_size_of_the_rewards_changes_the_estimates_alone(tmp_path):
     assert row["train_empty_share"] == np.mean([not line["completion"] for line in samples[0]]) > 0
     assert row["eval_discounted_return"] == pytest.approx(row["eval_return"] * 1.99 / 2)
     assert row["eval_predicted_value"] > 0 and row["eval_cut_share"] > 0.9 and row["eval_empty_share"] < 0.5
+
+
+@pytest.mark.full
+def test_a_run_that_starts_from_another_warms_up_also_after_a_stop(tmp_path):
+    def warm_up(name, iterations, start=None):
+        brief = {"Runner.num_iterations": iterations, "Runner.training_steps": 16, "Runner.evaluation_episodes": 0}
+        dlm.load_gin_configs(ONLINE, bindings(TINY | brief | {"Runner.init_from": start}))
+        dlm.Runner(tmp_path / name, create_environment_fn=Letters).run_experiment()
+        return int(re.search(r"CosineDecay.warm_up = (\d+)", (tmp_path / name / "config.gin").read_text())[1])
+
+    first = str(tmp_path / "first")
+    assert [warm_up("first", 1), warm_up("second", 1, first), warm_up("second", 2, first)] == [0, 512, 512]
 
 
 def test_a_run_whose_replies_are_mostly_empty_says_so():
