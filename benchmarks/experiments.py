@@ -109,7 +109,7 @@ def from_a_clone(game: str, episodes: int, changes: dict[str, str]) -> Experimen
     cloning = as_flags(in_game | shared | briefly | {"Runner.dataset": json.dumps(data.split()[2])})
     configs = "--gin_files dialogue/cloning.gin --gin_files dialogue/small_decoder.gin"
     clone = f"train --base_dir $DATA/{game}_clone {configs} --seed 20 {shlex.join(cloning)}"
-    start = {"Runner.init_from": f'"$DATA/{game}_clone"', "Runner.num_iterations": "12"}
+    start = {"Runner.init_from": f'"$DATA/{game}_clone"', "Runner.num_iterations": "32"}
     online = "dialogue/online.gin dialogue/small_decoder.gin"
     return Experiment(online, name, 3, episodes, changes=shared | start, first_seed=4, preparation=(data, clone))
 
