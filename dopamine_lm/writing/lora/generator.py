@@ -181,8 +181,8 @@ class LoraGenerator(Generator):
         scores, reference = self._scores(states, strength)
         divisor = tf.where(temperature > 0, tf.maximum(temperature, 1e-6), 1.0)
         log_policy = tf.nn.log_softmax(scores / divisor)
-        # In float32, the running sum would not register the rarest tokens.
-        shares = tf.cast(tf.exp(log_policy), tf.float64)
+        policy = tf.exp(log_policy)
+        shares = tf.cast(policy, tf.float64)  # in float32, the running sum would not register the rarest tokens
         if self._top_k:
             lowest_kept = tf.math.top_k(scores, self._top_k).values[:, -1:]
             shares = tf.where(scores >= lowest_kept, shares, 0)
@@ -191,9 +191,9 @@ class LoraGenerator(Generator):
         sampled = tf.searchsorted(sums, drawn, side="right")[:, 0]
         tokens = tf.where(temperature > 0, sampled, tf.argmax(scores, axis=1, output_type=tf.int32))
         tokens = tf.minimum(tokens, scores.shape[1] - 1)  # NaN sorts past the end, and is reported by the caller
-        policy = tf.exp(log_policy)
-        log_ratio = log_policy - tf.nn.log_softmax(reference / divisor)
-        kl = tf.reduce_sum(policy * log_ratio, axis=1)
-        log_likelihood = tf.gather(tf.nn.log_softmax(reference), tokens, batch_dims=1)
+        log_reference = tf.nn.log_softmax(reference)
+        tempered = tf.cond(divisor == 1, lambda: log_reference, lambda: tf.nn.log_softmax(reference / divisor))
+        kl = tf.reduce_sum(policy * (log_policy - tempered), axis=1)
+        log_likelihood = tf.gather(log_reference, tokens, batch_dims=1)
         surprise = -tf.gather(log_policy, tokens, batch_dims=1)
         return tokens, kl, log_likelihood, surprise, states["frozen"], states.get("reference", states["adapters"])
