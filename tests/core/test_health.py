@@ -58,6 +58,9 @@ def test_the_stored_curves_are_healthy_but_for_those_that_never_reach_the_goal()
         "mountaincar/dqn_0": {"equal": 6},
         "mountaincar/rainbow_0": {"equal": 6},
         "word_order_given/drrn_0": {"equal": 1},  # it guesses, and both of its means round to 0.49
+        "written_maze/whole_return_4": {"fallen": 24},  # these controls sink below random play
+        "written_maze/whole_return_5": {"fallen": 7},
+        "written_maze/whole_return_6": {"fallen": 3},
     }
 
 
