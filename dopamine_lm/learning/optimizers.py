@@ -164,7 +164,8 @@ class CosineDecay:
         self, period: PositiveCount = 100_000, final_factor: Fraction = 0.05, warm_up: Count | Auto = 0
     ) -> None:
         if warm_up == "auto":
-            warm_up = period // 4 if state.started_from else resumed_value("CosineDecay", "warm_up") or 0
+            as_it_began = resumed_value("CosineDecay", "warm_up") or 0
+            warm_up = period // 4 if state.started_from else as_it_began
             record("CosineDecay", "warm_up", warm_up)
         if warm_up >= period:
             raise UserError(f"CosineDecay.warm_up, {warm_up}, must be below its period, {period}.")
