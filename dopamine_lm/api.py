@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dopamine_lm.core.runner import Runner
     from dopamine_lm.core.saved_policy import SavedPolicy
     from dopamine_lm.stored.run import StoredRun
-    from dopamine_lm.writing.sampling import TunedModel
+    from dopamine_lm.writing.tuned_model import TunedModel
 
 Path = str | os.PathLike[str]
 
@@ -75,6 +75,8 @@ def tune(
     gin_files: Files = "generation/tune.gin",
     eval_prompts: Any = None,
     callbacks: Sequence[Any] = (),
+    tools: Sequence[Any] | None = None,
+    environment_factory: Any = None,
 ) -> "TunedModel":
     """Tunes a language model in `base_dir`, or continues that, and returns it. What is None is left to gin.
 
@@ -84,6 +86,8 @@ def tune(
             whose "prompt" is either.
         reward_fn: from a list of prompts and one of completions to a number each, as in TRL. Or a list of such
             functions, or of (weight, function) pairs.
+        tools: functions that the model may call, as in TRL.
+        environment_factory: makes an object whose methods are such tools, as in TRL.
     """
     config = Config.read(gin_files, gin_bindings).seeded(seed)
     config = config.binding("TransformerEncoder.model_name", model_name and os.fspath(model_name))
@@ -92,7 +96,8 @@ def tune(
     task: dict[str, Any] = {
         name: iter(each) if isinstance(each, list | tuple) else each for name, each in sources.items()
     }
-    task = {name: value for name, value in {**task, "reward_fn": reward_fn}.items() if value is not None}
+    task |= {"reward_fn": reward_fn, "tools": tools, "environment_factory": environment_factory}
+    task = {name: value for name, value in task.items() if value is not None}
     with config.in_force():
         from dopamine_lm.core.runner import Runner
         from dopamine_lm.writing.generation import Generation
@@ -114,13 +119,13 @@ def load_policy(
         return run.for_user()
 
 
-def export(base_dir: Path, config: Config, checkpoint: str, output: Path) -> None:
+def export(base_dir: Path, config: Config, checkpoint: str, output: Path, adapter: bool = False) -> None:
     RunFolder.existing(base_dir)
     path = pathlib.Path(output).expanduser().absolute()
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise UserError(f"{path} exists already. Remove it, or give another --output.")
     with opened_run(base_dir, checkpoint, config) as run:
-        run.export(path)
+        run.export(path, adapter)
 
 
 def evaluate(

@@ -23,7 +23,7 @@ from dopamine_lm.core.callbacks import Run
 from dopamine_lm.core.own_loop import DrivenAgent
 from dopamine_lm.core.saved_policy import SavedPolicy
 from dopamine_lm.networks.distributions import Values
-from dopamine_lm.writing.sampling import TunedModel
+from dopamine_lm.writing.tuned_model import TunedModel
 
 # What public functions return, or pass to a user's part, under names that do not depend on our classes'.
 METHODS = {

@@ -15,9 +15,10 @@ def define_flags(values: flags.FlagValues) -> None:
     define_run_flags(values)
     define_checkpoint_flag(values)
     flags.DEFINE_string("output", None, "The folder to make.", flag_values=values)
+    flags.DEFINE_bool("adapter", False, "Write a model's LoRA adapters alone, as a PEFT folder.", flag_values=values)
 
 
 def run(values: flags.FlagValues) -> None:
     config = Config.read((), values.gin_bindings, values.trust_code)
-    api.export(values.base_dir, config, values.checkpoint, values.output)
+    api.export(values.base_dir, config, values.checkpoint, values.output, values.adapter)
     print(encodable(f"Wrote {values.output}."))

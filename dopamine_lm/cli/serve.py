@@ -35,7 +35,7 @@ def run(values: flags.FlagValues) -> None:
     for flag in idle_flags:
         if values[flag].present:
             raise UserError(f"--{flag} has no effect {'with' if values.no_train else 'without'} --no_train.")
-    for package in ("starlette", "uvicorn"):
+    for package in ("jsonschema", "starlette", "uvicorn"):
         import_extra(package, "serve")
     config = Config.read(values.gin_files, values.gin_bindings, values.trust_code).seeded(values.seed)
     with listening(values.host, values.port, os.environ.get(TOKEN_VARIABLE)) as listener:

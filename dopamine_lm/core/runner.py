@@ -21,7 +21,7 @@ from dopamine_lm.core.foreign_agent import DopamineAgent, ForeignSource
 from dopamine_lm.core.forking import fork
 from dopamine_lm.core.own_loop import DrivenAgent, OwnLoopSource
 from dopamine_lm.core.sources import AgentSource, LaneSource, Source, require_learns_by_playing
-from dopamine_lm.core.starting import EarlierRun, as_stored, inherit_from, require_same_experiment
+from dopamine_lm.core.starting import as_stored, earlier_run, inherit_from, require_same_experiment
 from dopamine_lm.envs.external import ExternalEnv
 from dopamine_lm.envs.factory import Purpose, create_environment, purpose
 from dopamine_lm.envs.lanes import Lanes
@@ -272,11 +272,8 @@ class Runner:
         if self.saved:
             require_same_experiment(self.folder, self.saved.manifest, effective, source.spec, source.foreign_agent)
         elif self.init_from is not None and isinstance(source, AgentSource):
-            manifest, weights = RunFolder.existing(self.init_from).policy(self.init_checkpoint)
             learner = source.agent.learner
-            source.agent.task.start_from(
-                EarlierRun(os.fspath(self.init_from), manifest, weights), learner.learns_values
-            )
+            source.agent.task.start_from(earlier_run(self.init_from, self.init_checkpoint), learner.learns_values)
             learner.sync_target()
         elif self.fork_from is not None and isinstance(source, AgentSource):
             fork(source, self.fork_from, effective)

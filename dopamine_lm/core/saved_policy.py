@@ -11,7 +11,7 @@ from dopamine_lm.core.evaluation import Players
 from dopamine_lm.core.memory import FrameStack, Memory
 from dopamine_lm.core.task import Task
 from dopamine_lm.envs.actions import EnvAction, offers_nothing
-from dopamine_lm.envs.observations import Observation, checked_observation
+from dopamine_lm.envs.observations import Observation
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError
 from dopamine_lm.utils.padding import bucket
@@ -93,7 +93,7 @@ class SavedPolicy:
             yield memory
 
     def _step(self, observation: Observation, valid_actions: object) -> TimeStep:
-        checked = checked_observation(self._task.spec.layout, observation)
+        checked = self._task.spec.checked(observation)
         return TimeStep(checked, *self._actions.given_offer(observation, valid_actions))
 
 

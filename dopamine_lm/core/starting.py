@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,18 @@ class EarlierRun(NamedTuple):
     weights: Mapping[str, np.ndarray]
 
 
+# Each reads a folder that is no run of ours, or returns None if that is not of its kind. Plugins add them.
+OTHER_STARTS: list[Callable[[str | os.PathLike[str]], EarlierRun | None]] = []
+
+
+def earlier_run(path: str | os.PathLike[str], checkpoint: str | int = "latest") -> EarlierRun:
+    """Reads what `Runner.init_from` names."""
+    for read in OTHER_STARTS:
+        if found := read(path):
+            return found
+    return EarlierRun(os.fspath(path), *RunFolder.existing(path).policy(checkpoint))
+
+
 @contextlib.contextmanager
 def as_stored(folder: RunFolder, manifest: State | None) -> Iterator[None]:
     """Runs a block that builds a run's parts. They get what the run inherits, and read by its stored spaces."""
@@ -44,7 +56,7 @@ def as_stored(folder: RunFolder, manifest: State | None) -> Iterator[None]:
 
 def inherit_from(earlier: str | os.PathLike[str], saved: Checkpoint | None) -> None:
     """Gives a run the layer norms, motion gain and pooling of the one that it starts from, whose weights need them."""
-    manifest = saved.manifest if saved else RunFolder.existing(earlier).policy("latest")[0]
+    manifest = saved.manifest if saved else earlier_run(earlier).manifest
     settings = manifest["settings"]
     if saved is None:
         state.started_from.update(settings)
@@ -57,6 +69,8 @@ def inherit_from(earlier: str | os.PathLike[str], saved: Checkpoint | None) -> N
 def start_from_weights(network: QNetwork, earlier: EarlierRun, learns_values: bool) -> None:
     """Takes the weights that fit, with the scaling that they learned under."""
     path = earlier.path
+    if "environment" not in earlier.manifest:
+        raise UserError(f"Runner.init_from: {path} is no run, and this agent cannot start from it.")
     weights = migrate.weights(earlier.weights, earlier.manifest, network)
     fresh = network.scaling.weights()
     if not learns_values:  # logits have no unit

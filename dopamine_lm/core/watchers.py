@@ -138,10 +138,12 @@ class Transcript:
 
 
 def _as_text(observation: Observation) -> str:
+    if isinstance(observation, list):  # of chat messages, or of tools
+        return "\n".join(map(_as_text, observation))
     if isinstance(observation, dict):
         return "\n".join(f"{name}: {text}" for name, entry in observation.items() if (text := _as_text(entry)))
-    if isinstance(observation, str):
-        return observation
+    if not isinstance(observation, np.ndarray):
+        return str(observation)
     return np.array2string(observation, precision=3) if observation.size <= _LARGEST_SHOWN_ARRAY else ""
 
 

@@ -9,7 +9,7 @@ import gymnasium
 
 from dopamine_lm.envs.actions import Action, offers_nothing, plain
 from dopamine_lm.envs.atari import AtariGame, AtariLanes, StepResult
-from dopamine_lm.envs.observations import Observation, checked_flag, checked_observation, checked_reward, logged_info
+from dopamine_lm.envs.observations import Observation, checked_flag, checked_reward, logged_info
 from dopamine_lm.envs.spec import EnvSpec, env_name, stored_spec
 from dopamine_lm.envs.time_step import Info, TimeStep
 from dopamine_lm.envs.wrappers import check_for_running_statistics, mask_method
@@ -239,7 +239,7 @@ def checked_step(
     truncated = checked_flag("truncated", truncated)
     last = terminated or truncated or at_time_limit
     terminal = terminated or checked_flag('info["life_lost"]', info.get("life_lost"))
-    observation = checked_observation(spec.layout, raw_observation)
+    observation = spec.checked(raw_observation)
     mask = own_mask() if own_mask and not terminated else None  # sb3-contrib never asks a finished game
     action_mask, valid_actions = spec.actions.offer(raw_observation, info, mask, terminated, last)
     if last and offers_nothing(action_mask, valid_actions):

@@ -1,6 +1,7 @@
 """Describes an observation space as JSON, and checks and casts an environment's observations, rewards and flags."""
 
 import contextlib
+import json
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -109,6 +110,17 @@ def checked_observation(layout: Layout, raw: Observation) -> Observation:
         raise UserError(f"the observation does not fit the observation space ({error!r})") from None
 
 
+def checked_messages(raw: Observation) -> Observation:
+    """Returns a copy of a list of chat messages, or of a dict that has one as its `messages`."""
+    messages = raw.get("messages") if isinstance(raw, dict) else raw
+    if not (isinstance(messages, list | tuple) and messages and all(isinstance(each, dict) for each in messages)):
+        raise UserError(f"the observation should be a string or a list of messages, and is {reprlib.repr(raw)}")
+    try:
+        return json.loads(json.dumps(raw, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"the observation's messages are not JSON ({error})") from None
+
+
 def checked_reward(raw: object) -> float:
     """Returns a reward as a float that float32 can hold."""
     try:
@@ -171,7 +183,7 @@ def as_bytes(observation: Observation) -> bytes:
         return b"".join(map(as_bytes, observation.values()))
     if isinstance(observation, str):
         return observation.encode(errors="replace")
-    return observation.tobytes()
+    return observation.tobytes() if isinstance(observation, np.ndarray | np.generic) else ascii(observation).encode()
 
 
 def _array_layout(space: spaces.Box | spaces.MultiBinary) -> Layout:

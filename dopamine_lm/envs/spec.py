@@ -10,7 +10,14 @@ import gymnasium
 from gymnasium import spaces
 
 from dopamine_lm.envs.actions import ActionSpace, ListedActions, NumberedActions, WrittenActions, written_version
-from dopamine_lm.envs.observations import Layout, can_read, layout_of
+from dopamine_lm.envs.observations import (
+    Layout,
+    Observation,
+    can_read,
+    checked_messages,
+    checked_observation,
+    layout_of,
+)
 from dopamine_lm.errors import UserError
 
 MOST_JOINT_ACTIONS = 10_000
@@ -43,16 +50,14 @@ class EnvSpec:
         _require_one_agent(env)
         actions = getattr(env, "action_space", None)
         observations = getattr(env, "observation_space", None)
-        if not (isinstance(actions, spaces.Text) and layout_of(observations)["kind"] == "text"):
+        is_text = isinstance(observations, spaces.Sequence) or layout_of(observations)["kind"] == "text"
+        if not (isinstance(actions, spaces.Text) and is_text):
             name = env_name(env)
             raise UserError(
                 f"A language model that writes its actions needs text observations and a Text action space, and "
                 f"{name} has {type(observations).__name__} and {type(actions).__name__}.{written_version(name)}"
             )
-        declared = cls(
-            {"kind": "text"}, num_actions=0, first_action=0, writes_actions=True, longest_action=actions.max_length
-        )
-        return _as_stored(declared, env)
+        return dataclasses.replace(CHATS, longest_action=actions.max_length)
 
     @functools.cached_property
     def actions(self) -> ActionSpace:
@@ -63,6 +68,12 @@ class EnvSpec:
             return NumberedActions(self.num_actions, self.first_action, self.action_sizes, self.mask_key)
         return ListedActions()
 
+    def checked(self, raw: Observation) -> Observation:
+        """Returns our own copy of an observation. An agent that writes also reads chat messages."""
+        if self.writes_actions and isinstance(raw, list | tuple | dict):
+            return checked_messages(raw)
+        return checked_observation(self.layout, raw)
+
     def of_another(self, env: object) -> "EnvSpec":
         """Reads another environment's spaces for the same kind of agent."""
         return self.for_writing(env) if self.writes_actions else self.of(env)
@@ -72,6 +83,9 @@ class EnvSpec:
         if self != other:
             raise UserError(f"{name} has other spaces than {other_name}: {self} against {other}.")
 
+
+# The spaces of any chat, where no environment declares its own.
+CHATS = EnvSpec({"kind": "text"}, num_actions=0, first_action=0, writes_actions=True, longest_action=100_000)
 
 # The spaces of the run that is open. The user's create_agent_fn lies between the Runner and the agent that needs them.
 stored_spec: ContextVar[EnvSpec | None] = ContextVar("stored_spec", default=None)

@@ -1,9 +1,16 @@
 """Where a completion ends: at an end token or a stop string, neither of which is part of its text."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dopamine_lm.errors import warn
 from dopamine_lm.lm.tokenizer import Tokenizer
+
+
+class Ending(NamedTuple):
+    text: str
+    has_ended: bool  # whether the newest token has ended it
+    stop: str  # the stop string that did, if any
 
 
 class Endings:
@@ -32,26 +39,26 @@ class Endings:
             return tokens
         return tokenizer.end_tokens[:1]
 
-    def read(self, tokens: list[int]) -> tuple[str, bool]:
-        """Returns the text of a completion so far, and whether its newest token has ended it."""
+    def read(self, tokens: list[int], more_stops: Sequence[str] = ()) -> Ending:
+        """Reads a completion so far."""
         decode = self._tokenizer.detokenize
         has_ended = tokens[-1] in self._tokenizer.end_tokens
         if has_ended:
             tokens = tokens[:-1]
         if self._special_stops:
-            place = _first(self._special_stops, decode(tokens, with_special=True))
-            while place is not None and len(decode(tokens, with_special=True)) > place:
+            place, stop = _first(self._special_stops, decode(tokens, with_special=True))
+            while stop and len(decode(tokens, with_special=True)) > place:
                 tokens = tokens[:-1]
                 has_ended = True
         text = decode(tokens)
-        place = _first(self._stops, text)
-        return text[:place], has_ended or place is not None
+        place, stop = _first([*self._stops, *more_stops], text)
+        return Ending(text[:place], has_ended or bool(stop), stop)
 
     def is_cut(self, tokens: list[int]) -> bool:
         """Returns whether a completion ran into `Decoding.max_new_tokens` before it ended."""
-        _, has_ended = self.read(tokens)
-        return not has_ended
+        return not self.read(tokens).has_ended
 
 
-def _first(stops: Sequence[str], text: str) -> int | None:
-    return min((text.index(stop) for stop in stops if stop in text), default=None)
+def _first(stops: Sequence[str], text: str) -> tuple[int, str]:
+    """Returns the place of the first stop string and that string, or the text's length and ''."""
+    return min(((text.index(stop), stop) for stop in stops if stop in text), default=(len(text), ""))

@@ -4,6 +4,7 @@ import numpy as np
 
 from dopamine_lm.errors import UserError, WarnOnce
 from dopamine_lm.lm.backbone import Backbone
+from dopamine_lm.lm.chat_template import Chat
 from dopamine_lm.lm.chats import Prompt, as_text
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.footprint import Update
@@ -18,6 +19,7 @@ class LanguageModel:
     def __init__(self, backbone: Backbone, new_tokens: int) -> None:
         self.backbone = backbone
         self.tokenizer = backbone.tokenizer
+        self.tokenizer.chat = Chat()
         self.decoder = decoder_of(backbone)
         self.truncation = configured_truncation()
         self.warn_once = WarnOnce()

@@ -51,6 +51,7 @@ _WRAP_IT = (
 )
 
 GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
 MODULES = "modules.json"  # sentence-transformers' list of what follows the transformer
 # A model folder's digest covers these files. Saved runs store the digest, so this list must not change.
@@ -153,6 +154,12 @@ def find_model(name: str, revision: str | None, use: Use, with_pooling: bool = F
 
 
 def _vetted_config(name: str, folder: Path, use: Use) -> dict[str, Any]:
+    if (folder / ADAPTER_CONFIG).exists() and not any(folder.glob("model*.safetensors")):
+        base = _read_object(name, folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        raise UserError(
+            f"{name} is a PEFT folder, which holds adapters and no model. Name its base, {base!r}, as the model, and "
+            "this folder in Runner.init_from."
+        )
     # Read as plain JSON, because transformers' Auto classes can run code for some model types (CVE-2026-5241).
     config = _read_object(name, folder / "config.json")
     model_type = config.get("model_type")

@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.causal_model import Cache, CausalModel, Weights, positions_of
+from dopamine_lm.lm.chats import as_conversation
 from dopamine_lm.lm.footprint import LESS_TEXT
 from dopamine_lm.lm.tokenizer import Tokenizer
 from dopamine_lm.utils.compiled import reporting_exhaustion
@@ -57,7 +58,7 @@ class Cuts:
         self._header = np.zeros(0, np.int32)  # the tokens from a message's end to a reply's beginning
         if tokenizer.has_chat_template:
             with contextlib.suppress(UserError):  # a template may insist on a system message, and then gets no cuts
-                chat = tokenizer.whole([{"role": "user", "content": "Hello"}])
+                chat = tokenizer.whole(as_conversation("Hello"))
                 self._header = np.split(chat, self._ends(chat))[-1]
 
     def __call__(self, text: np.ndarray) -> list[int]:

@@ -1,6 +1,8 @@
 """A Hugging Face model's tokenizer, apart from its weights."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import gin
@@ -8,14 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from dopamine_lm.errors import UserError
-from dopamine_lm.lm.chat_template import chat_tokens
-from dopamine_lm.lm.chats import Message, Prompt
+from dopamine_lm.lm.chat_template import BREAK, Chat, ChatTemplate
+from dopamine_lm.lm.chats import Conversation, Message, Prompt
 from dopamine_lm.lm.llama_tokenizer import LlamaTokenizer, has_llama_tokenizer
 from dopamine_lm.lm.model_files import GENERATION_CONFIG, ModelFiles
 from dopamine_lm.lm.quiet import quiet_transformers
 
 _TOKENIZED_AT_ONCE = 1024
-_TEMPLATE_TAIL = 3  # a chat's last end of turn is among its last tokens, before a line break or the end of the text
 
 
 class Tokenizer:
@@ -24,6 +25,7 @@ class Tokenizer:
     def __init__(self, files: ModelFiles, config: Any, max_length: int) -> None:
         self.name = files.name
         self.max_length = max_length
+        self.chat: Chat | None = None  # for the model that a run tunes. Set it before the first chat.
         self._files = files
         self._config = config
         # Text that spells a special token stays text. With transformers' classes it is that token, as stored runs need.
@@ -74,36 +76,51 @@ class Tokenizer:
         """Tokenizes a text whole, and adds no special tokens."""
         return self._tokens(text, add_special_tokens=False)
 
-    def chat_tokens(self, messages: list[Message], to_reply: bool) -> list[int]:
-        tokens = chat_tokens(self.name, self._tokenizer, self.special_tokens, messages, to_reply)
-        if tokens:
+    def chat_tokens(self, chat: Conversation, to_reply: bool) -> list[int]:
+        if not self.has_chat_template:
+            raise UserError(
+                f"{self.name} has no chat template. Give it plain strings, bind Chat.template, or use a model that was "
+                "tuned for chat."
+            )
+        if tokens := self._rendered_tokens(self.template.prompt(chat) if to_reply else self.template.whole(chat)):
             return tokens
-        raise UserError(f"The chat template of {self.name} wrote nothing for {str(messages)[:200]}.")
+        raise UserError(f"The chat template of {self.name} wrote nothing for {str(chat.messages)[:200]}.")
 
-    def reply_tokens(self, prompt: Prompt, reply: str) -> list[int]:
+    def reply_tokens(self, prompt: Prompt, reply: Message) -> list[int]:
         """Tokenizes a reply as it reads after its prompt. In a chat, it runs to the template's end token."""
         if isinstance(prompt, str):
+            text = reply["content"]
             before = self.plain_tokens(prompt)
-            whole = self.plain_tokens(prompt + reply)
+            whole = self.plain_tokens(prompt + text)
         else:
-            before = self.chat_tokens(prompt, to_reply=True)
-            whole = self.chat_tokens([*prompt, {"role": "assistant", "content": reply}], to_reply=False)
-        tokens = whole[len(before) :]
+            opening = self.template.prompt(prompt)
+            text = self.template.reply(prompt, reply)
+            before = self._rendered_tokens(opening)
+            whole = self._rendered_tokens(opening + text)
+        if whole[: len(before)] == before:
+            tokens = whole[len(before) :]
+        elif isinstance(prompt, str):  # a token spans the two
+            tokens = self.plain_tokens(text)
+        else:
+            with self._within_a_text():
+                tokens = self._rendered_tokens(text)
         ends = [index for index, token in enumerate(tokens) if token in self.end_tokens]
-        if whole[: len(before)] == before and (ends or isinstance(prompt, str)):
-            return tokens[: ends[0] + 1] if ends else tokens
-        if isinstance(prompt, str):
-            return self.plain_tokens(reply)
-        # The template writes the prompt otherwise once a reply follows. It still shows which token ends a turn.
-        turn_ends = [token for token in whole[-_TEMPLATE_TAIL:] if token in self.end_tokens]
-        return self.plain_tokens(reply) + turn_ends[:1]
+        return tokens[: ends[0] + 1] if ends else tokens
+
+    def as_prompt(self, chat: Conversation) -> Prompt:
+        """A model without a chat template reads a plain transcript, in which each message ends its line."""
+        return chat if self.has_chat_template else self.template.prompt(chat).replace(BREAK, "")
 
     def spells_special_token(self, text: str) -> bool:
         return bool(self._as_text) and any(token in text for token in self.special_tokens)
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._tokenizer.chat_template)
+        return self.template.exists
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.name, self._tokenizer, self.special_tokens, self.chat)
 
     def detokenize(self, tokens: list[int], with_special: bool = False) -> str:
         text = self._tokenizer.decode(tokens, skip_special_tokens=not with_special, clean_up_tokenization_spaces=False)
@@ -127,6 +144,32 @@ class Tokenizer:
     def _tokens(self, text: str, **options: Any) -> list[int]:
         text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
         return list(self._tokenizer(text, verbose=False, **self._as_text, **options)["input_ids"])
+
+    def _rendered_tokens(self, text: str) -> list[int]:
+        """Only the template writes special tokens. A message that spells one is tokenized as text."""
+        tokenize = functools.partial(self._tokenizer, add_special_tokens=False, verbose=False)
+        if BREAK not in text:
+            return list(tokenize(text, split_special_tokens=False)["input_ids"])
+        pieces = [piece.replace(BREAK, "") for piece in self.template.spelling.split(text)]
+        tokens = list(tokenize(pieces[0], split_special_tokens=True)["input_ids"])
+        with self._within_a_text():
+            for index, piece in enumerate(pieces[1:]):
+                is_text = index % 2 == 1  # special tokens and texts come in turn
+                tokens += tokenize(piece, split_special_tokens=is_text)["input_ids"]
+        return tokens
+
+    @contextlib.contextmanager
+    def _within_a_text(self) -> Iterator[None]:
+        """Keeps a tokenizer that puts a space before a text's first word from putting one before each piece."""
+        splitter = self._tokenizer.backend_tokenizer.pre_tokenizer
+        if getattr(splitter, "prepend_scheme", None) != "first":
+            yield
+            return
+        splitter.prepend_scheme = "never"
+        try:
+            yield
+        finally:
+            splitter.prepend_scheme = "first"
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -161,10 +204,3 @@ class Tokenizer:
         if self.max_length <= tokenizer.num_special_tokens_to_add():
             raise UserError(f"TransformerEncoder.max_length is {self.max_length}, which special tokens alone fill.")
         return tokenizer
-
-
-def as_prompt(tokenizer: Tokenizer, messages: list[Message]) -> Prompt:
-    """A model without a chat template reads a plain transcript, in which each message ends its line."""
-    if tokenizer.has_chat_template:
-        return messages
-    return "".join(f"{each['content'].rstrip()}\n" for each in messages)

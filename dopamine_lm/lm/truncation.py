@@ -11,7 +11,7 @@ import numpy as np
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.lm.chats import Message, Prompt
+from dopamine_lm.lm.chats import Conversation, Prompt
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.footprint import Footprint
 from dopamine_lm.lm.model_files import ModelFiles
@@ -95,15 +95,17 @@ def length_limit(files: ModelFiles, max_length: int | None, positions: int | Non
     return limit
 
 
-def _without_old_turns(tokenizer: Tokenizer, chat: list[Message], limit: int, to_reply: bool) -> np.ndarray:
+def _without_old_turns(tokenizer: Tokenizer, chat: Conversation, limit: int, to_reply: bool) -> np.ndarray:
     """Drops as few turns as it must. A turn begins with a reply, and the newest stays."""
-    messages = chat if to_reply else chat[:-1]  # a reply that is scored stays with what it answers
-    starts = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    messages = list(chat.messages)
+    # A reply that is scored or prefilled stays with what it answers.
+    earlier = messages if to_reply and not chat.is_prefilled else messages[:-1]
+    starts = [index for index, message in enumerate(earlier) if message["role"] == "assistant"]
     if not starts:
         return tokenizer.whole(chat, to_reply)
 
     def resumed_at(start: int) -> np.ndarray:
-        return tokenizer.whole(chat[: starts[0]] + chat[start:], to_reply)
+        return tokenizer.whole(chat.with_messages(messages[: starts[0]] + messages[start:]), to_reply)
 
     def fits(start: int) -> bool:
         return len(resumed_at(start)) <= limit
@@ -112,10 +114,12 @@ def _without_old_turns(tokenizer: Tokenizer, chat: list[Message], limit: int, to
     return resumed_at(starts[first])
 
 
-def _opening_length(tokenizer: Tokenizer, chat: list[Message], tokens: np.ndarray) -> int:
+def _opening_length(tokenizer: Tokenizer, chat: Conversation, tokens: np.ndarray) -> int:
     """Counts the tokens before the first user's words: those that stay the same when that message is another."""
-    opening = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), chat)
-    other = tokenizer.whole([*opening, {"role": "user", "content": "?"}])
+    opening = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages)
+    other = tokenizer.whole(
+        Conversation([*opening, {"role": "user", "content": "?"}], chat.tools, chat.template_kwargs)
+    )
     shared = min(len(other), len(tokens))
     differences = np.flatnonzero(other[:shared] != tokens[:shared])
     return int(differences[0]) if len(differences) else shared

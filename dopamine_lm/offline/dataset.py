@@ -17,7 +17,8 @@ import numpy as np
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import Decay, PositiveFraction
 from dopamine_lm.envs.spec import text_space
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import UserError, WarnOnce
+from dopamine_lm.lm.chats import has_calls
 from dopamine_lm.offline.episodes import LoggedEpisode
 from dopamine_lm.offline.formats import Source, minari_dataset, read_episodes
 from dopamine_lm.utils.digests import digest_of
@@ -55,25 +56,34 @@ class Dataset:
         self._lengths: list[int] = []
         self._actions: set[Any] = set()
         self._unread: set[str] = set()
+        self._left_out = 0
+        self._warn_once = WarnOnce()
+        self._has_chats = False
         self.has_rewards = False  # whether any episode has
         self.without_rewards: str | None = None  # the place of the first such episode
         digest = hashlib.sha256()
         observations_digest = hashlib.sha256()
-        for episode in self._episodes():
-            self._count(episode)
+        options_digest = hashlib.sha256()
+        for episode in self._as_logged():
+            self._count(episode.as_learned())
+            options_digest.update(ascii(episode.chat and episode.chat.options()).encode())
             digest.update(ascii((episode.actions, episode.rewards, episode.terminated)).encode())
             observations_digest.update(digest_of((episode.observations, episode.valid_actions)).encode())
         if not self._lengths:
-            raise UserError(f"The data set {', '.join(map(str, self._sources))} holds no episodes.")
+            raise UserError(f"The data set {', '.join(map(str, self._sources))} holds no episodes to learn from.")
         if best_fraction < 1:
             self.require_rewards("Dataset.best_fraction")
         # A continued run must have the same.
         self.digests = {"data": digest.hexdigest(), "observations": observations_digest.hexdigest()}
+        if self._has_chats:
+            self.digests["tools"] = options_digest.hexdigest()
 
     def __str__(self) -> str:
         counts = f"{len(self._lengths):,} episodes and {sum(self._lengths):,} transitions"
         unread = f" Its fields {reprlib.repr(sorted(self._unread))} are not read." if self._unread else ""
-        return f"The data set has {counts}, with a mean return of {statistics.fmean(self._returns):.5g}.{unread}"
+        left_out = f" {self._left_out:,} records are left out, by their label or weight." if self._left_out else ""
+        mean = statistics.fmean(self._returns)
+        return f"The data set has {counts}, with a mean return of {mean:.5g}.{unread}{left_out}"
 
     @property
     def returns(self) -> Sequence[float]:
@@ -128,7 +138,7 @@ class Dataset:
         observation = first.observations[0]
         if isinstance(first.actions[0], list):
             raise UserError(f"{first.place}: actions[0] is a list. MultiDiscrete actions need create_environment.name.")
-        is_text = isinstance(observation, str) or first.is_completion
+        is_text = isinstance(observation, str) or first.is_of_text
         try:
             shape = None if is_text else np.array(observation, np.float32).shape
         except (TypeError, ValueError, OverflowError):
@@ -151,7 +161,14 @@ class Dataset:
             )
         return gymnasium.spaces.Discrete(max(numbers) - start + 1, start=start)
 
-    def _count(self, episode: LoggedEpisode) -> None:
+    def _count(self, episode: LoggedEpisode | None) -> None:
+        if episode is None:
+            self._left_out += 1
+            return
+        if episode.chat:
+            self._has_chats = True
+            if not episode.chat.tools and any(map(has_calls, episode.replies())):
+                self._warn_once(f"{episode.place}: the chat has calls but no field tools, so it offers none.", "tools")
         self._returns.append(sum(episode.rewards))
         self._lengths.append(len(episode.actions))
         self._unread.update(episode.unread_fields)
@@ -163,6 +180,9 @@ class Dataset:
             self._actions.update(each for each in itertools.chain(episode.actions, *offers) if type(each) is not list)
 
     def _episodes(self) -> Iterator[LoggedEpisode]:
+        return filter(None, map(LoggedEpisode.as_learned, self._as_logged()))
+
+    def _as_logged(self) -> Iterator[LoggedEpisode]:
         for source in self._sources:
             yield from read_episodes(source)
 

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from dopamine_lm.envs.observations import LARGEST_FLOAT32
 from dopamine_lm.errors import UserError
-from dopamine_lm.lm.chats import Prompt
+from dopamine_lm.lm.chats import Conversation, Message, Prompt, as_reply, is_message
 
 
 @dataclasses.dataclass
@@ -28,10 +28,56 @@ class LoggedEpisode:
     unread_fields: Collection[str] = ()
     is_move: bool = False  # one move of a game that is logged with a record for each move
     next_record_follows: bool = False  # the next record has the state after that move
+    # A chat up to its first reply. Each later observation holds a reply, and the messages that followed it.
+    chat: Conversation | None = None
+    is_rejected: bool = False  # its record has `"label": false`
+
+    @property
+    def is_of_text(self) -> bool:
+        """Whether a language model can read it."""
+        has_texts = all(isinstance(action, str) for action in self.actions)
+        return has_texts and (self.is_completion or all(map(_is_text_or_chat, self.observations)))
 
     def prompts(self) -> Iterator[Prompt]:
-        """Yields each completion's prompt. In a chat, an observation holds the messages since the one before."""
-        return itertools.accumulate(self.observations[:-1])
+        """Yields each completion's prompt."""
+        if self.chat is None:
+            return iter(self.observations[:-1])
+        return itertools.accumulate(self.observations[1:-1], Conversation.followed_by, initial=self.chat)
+
+    def replies(self) -> list[Message]:
+        if self.chat is None:
+            return list(map(as_reply, self.actions))
+        return [messages[0] for messages in self.observations[1:]]
+
+    def as_learned(self) -> "LoggedEpisode | None":
+        """Makes context of the replies whose `weight` is 0. Returns None if that leaves nothing to learn."""
+        if self.is_rejected:
+            return None
+        if self.chat is None:
+            return self
+        chat = self.chat
+        later: list[list[Message]] = []
+        rewards: list[float] = []
+        for messages, reward in zip(self.observations[1:], self.rewards, strict=True):
+            if messages[0].get("weight") != 0:
+                later.append(messages)
+                rewards.append(reward)
+            elif later:
+                later[-1] = later[-1] + messages
+                rewards[-1] += reward
+            else:
+                chat = chat.followed_by(messages)
+        if not later:
+            return None
+        actions = [messages[0]["content"] for messages in later]
+        observations = [chat.messages, *later]
+        return dataclasses.replace(self, observations=observations, actions=actions, rewards=rewards, chat=chat)
+
+
+def _is_text_or_chat(observation: Any) -> bool:
+    if isinstance(observation, list):
+        return any(map(is_message, observation))
+    return isinstance(observation, str) or (isinstance(observation, dict) and "messages" in observation)
 
 
 class Kind:
@@ -107,6 +153,10 @@ class Fields:
 
     def __str__(self) -> str:
         return reprlib.repr(list(self._values))
+
+    def whole(self) -> dict[str, Any]:
+        """Returns them all, without counting any as read."""
+        return dict(self._values)
 
     def one(self, name: str, kind: Kind) -> Any:
         value = self._take(name)

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import numpy as np
 
 from dopamine_lm.errors import UserError, import_extra, located
-from dopamine_lm.lm.chats import Message, as_completion, read_messages
+from dopamine_lm.lm.chat_formats import public_chat
+from dopamine_lm.lm.chats import Conversation, Message, as_reply, read_conversation, read_messages, read_options
 from dopamine_lm.offline import lmrl
 from dopamine_lm.offline.episodes import (
     ACTION,
@@ -72,19 +73,30 @@ def _placed_episode(place: str, record: Any) -> LoggedEpisode:
             return dataclasses.replace(lmrl.from_steps(record), place=place)
         fields = Fields(record)
         episode = _episode(fields)
+        if episode.is_completion and fields.whole().get("label") in (False, True):  # as TRL's unpaired preferences
+            episode.is_rejected = not fields.one("label", FLAG)
         return dataclasses.replace(episode, place=place, unread_fields=fields.unread)
 
 
 def _episode(fields: Fields) -> LoggedEpisode:
     if "observations" in fields or "actions" in fields:
         return _from_ours(fields)
+    if "chosen" in fields and "rejected" in fields and not ("completion" in fields or "messages" in fields):
+        raise UserError(
+            "the record is a pair of chosen and rejected, and we learn from rewards. Write a record for each of the "
+            "two, as a completion with the reward 1 or 0. To copy the chosen one, name it completion"
+        )
     if "completion" in fields or ("prompt" in fields and "messages" not in fields):
         return _from_completion(fields)
     for mark, read in lmrl.READERS.items():
         if mark in fields:
             return read(fields)
     if "messages" in fields:
-        return _from_chat([], read_messages("messages", fields.one("messages", ANYTHING)), fields)
+        messages = read_messages("messages", fields.one("messages", ANYTHING))
+        return _from_chat(read_options(fields.whole()), messages, fields)
+    if public := public_chat(fields.whole()):
+        fields.unread -= set(public.fields)
+        return _from_chat(read_options(fields.whole()), public.messages, fields)
     raise UserError(
         f"the fields {fields} are of no format that we read. An episode has observations, actions, rewards and "
         "terminated; a completion has prompt, completion and reward; a chat has messages"
@@ -96,24 +108,27 @@ def _from_completion(fields: Fields) -> LoggedEpisode:
     completion = fields.one("completion", _TEXT_OR_LIST)
     if isinstance(prompt, str):
         return _with_reward([prompt, ""], [fields.one("completion", TEXT)], fields)
-    replies = as_completion(prompt, completion) if isinstance(completion, str) else completion
-    return _from_chat(read_messages("prompt", prompt), read_messages("completion", replies), fields)
+    replies = [as_reply(completion)] if isinstance(completion, str) else completion
+    return _from_chat(read_conversation("prompt", prompt, fields.whole()), read_messages("completion", replies), fields)
 
 
-def _from_chat(context: list[Message], messages: list[Message], fields: Fields) -> LoggedEpisode:
+def _from_chat(context: Conversation, messages: list[Message], fields: Fields) -> LoggedEpisode:
     """The assistant's messages after the context are the actions, except one that opens the chat."""
-    observations = [context]
+    fields.unread -= {"tools", "functions", "chat_template_kwargs"}
+    observations = [list(context.messages)]
     actions = []
     for message in messages:
         if message["role"] == "assistant" and observations[0]:
-            if message.get("tool_calls"):
-                raise UserError("an assistant's message has tool_calls, and only its content could be learned")
+            if message.get("weight") not in (None, 0, 1):
+                raise UserError(f"a reply's weight should be 0 or 1, and is {message['weight']!r}")
             actions.append(message["content"])
             observations.append([])
         observations[-1].append(message)
     if not actions:
         raise UserError("the chat has no reply of the assistant to learn from")
-    return _with_reward(observations, actions, fields)
+    is_prefilled = context.is_prefilled and len(observations[0]) == len(context.messages)
+    chat = dataclasses.replace(context, messages=observations[0], is_prefilled=is_prefilled)
+    return dataclasses.replace(_with_reward(observations, actions, fields), chat=chat)
 
 
 def _with_reward(observations: list[Any], actions: list[str], fields: Fields) -> LoggedEpisode:

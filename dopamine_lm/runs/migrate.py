@@ -5,6 +5,7 @@ stay as they are until the run's next save. docs/reference/run_folder.md lists w
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -196,6 +197,8 @@ class _OldCheckpoint(Checkpoint):
             state["memories"] = stored.get("memories") or [None] * len(stored["replay"]["lanes"])
         if "waiting" in fresh and "waiting" not in stored:  # a run on prompts kept a memory that held nothing
             state["memories"] = []
+        elif "waiting" in stored:  # a dialogue's memory was a list of turns
+            state["memories"] = [{"messages": list(itertools.chain(*turns))} for turns in stored["memories"]]
         units = self.manifest["settings"].get("RecurrentMemory.units")
         if units:  # the policy makes the next hidden state
             state["memories"] = [np.zeros(int(units), np.float32) for _ in state["memories"]]

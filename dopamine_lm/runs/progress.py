@@ -84,6 +84,8 @@ class Display:
     def sample(self, sample: SampleLine) -> None:
         """Shows the end of the prompt, or of a chat's last message, and the beginning of the completion."""
         prompt = sample["prompt"]
+        if isinstance(prompt, dict):
+            prompt = prompt["messages"]
         if isinstance(prompt, list):
             prompt = prompt[-1].get("content")
         prompt = str(prompt)

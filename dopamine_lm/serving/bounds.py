@@ -1,5 +1,6 @@
 """Refuses the numbers and texts that are too large to learn from, or that would keep other clients waiting."""
 
+import json
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from dopamine_lm.errors import UserError
 
 # A loss squares a sum of rewards, and float32 cannot square 2e19. This leaves room for a sum of thousands.
 LARGEST_NUMBER = 1e15
-_LONGEST_TEXTS_IN_AN_OFFER = 8  # valid_actions may together be as long as this many of the longest texts
+_MOST_LONGEST_TEXTS = 8  # valid_actions, or a chat, may be as long as this many of the longest texts
 
 
 def require_learnable(name: str, number: float) -> None:
@@ -28,9 +29,9 @@ def require_short(name: str, text: str, limit: int) -> None:
 def require_short_offer(valid_actions: Sequence[str], limit: int) -> None:
     require_short("one of valid_actions", max(valid_actions, key=len, default=""), limit)
     total = sum(map(len, valid_actions))
-    if total > _LONGEST_TEXTS_IN_AN_OFFER * limit:
+    if total > _MOST_LONGEST_TEXTS * limit:
         raise UserError(
-            f"valid_actions have {total:,} characters in all, and may have {_LONGEST_TEXTS_IN_AN_OFFER} times "
+            f"valid_actions have {total:,} characters in all, and may have {_MOST_LONGEST_TEXTS} times "
             f"Server.max_text_length, which is {limit:,}"
         )
 
@@ -44,6 +45,18 @@ def require_bounded(name: str, observation: Observation, text_limit: int) -> Non
         require_short(name, observation, text_limit)
     elif observation.size:
         require_learnable(f"a number of {name}", observation.item(np.abs(observation).argmax()))
+
+
+def require_short_chat(messages: Any, limit: int) -> None:
+    """Takes a list of messages, or a dict that has one beside its tools."""
+    for message in messages["messages"] if isinstance(messages, dict) else messages:
+        require_short("a message", str(message.get("content")), limit)
+    total = len(json.dumps(messages, ensure_ascii=False))
+    if total > _MOST_LONGEST_TEXTS * limit:
+        raise UserError(
+            f"the chat has {total:,} characters as JSON, and may have {_MOST_LONGEST_TEXTS} times "
+            f"Server.max_text_length, which is {limit:,}"
+        )
 
 
 def require_numbers(name: str, raw: Any) -> None:

@@ -29,6 +29,7 @@ _SECONDS_BETWEEN_TRIES = 0.2
 class _Progress:
     step: int = 0
     reward: float = 0.0  # since the last action. It travels with the next observation.
+    rewards_logged: int = 0  # in a chat, where each is sent at once
     info: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
@@ -74,22 +75,24 @@ class PolicyClient:
         self._step("log_action", episode_id, observation, action_mask, valid_actions, action=action)
 
     def log_returns(self, episode_id: str, reward: Any, info: Mapping[str, Any] | None = None) -> None:
-        """Adds to the last action's reward. A call that is refused adds nothing.
+        """Adds to the reward of the last action, or of a chat's latest turn. A call that is refused adds nothing.
 
         Args:
             info: its numbers are for Runner.log_info_keys. As in RLlib, the episode keeps the last that is not empty.
         """
         progress = self._progress(episode_id)
         reward = checked_reward(reward)
-        if reward and not progress.step:
-            raise UserError("A reward belongs to the action before it, and the episode has taken none.")
         if not isinstance(info, Mapping | None):
             raise UserError(f"info must be a dict, and is of type {type(info).__name__}. end_episode ends an episode.")
         require_learnable("the sum of this action's rewards", progress.reward + reward)
+        if progress.step:
+            progress.reward += reward
+        elif reward:  # this client has asked for no action, so the turns are a chat's, if there are any
+            self._post("log_returns", {"episode": episode_id, "number": progress.rewards_logged, "reward": reward})
+            progress.rewards_logged += 1
         if info:
             numeric = {str(key): float(each) for key, each in info.items() if isinstance(each, numbers.Real | np.bool_)}
             progress.info = {key: number for key, number in numeric.items() if np.isfinite(number)}
-        progress.reward += reward
 
     def end_episode(
         self,

@@ -1,9 +1,10 @@
 """Keeps the clients' open episodes, and applies each request exactly once."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import cachetools
@@ -15,11 +16,13 @@ from dopamine_lm.envs.lanes import EpisodeResult, checked_step
 from dopamine_lm.envs.observations import logged_info
 from dopamine_lm.envs.spec import EnvSpec
 from dopamine_lm.envs.time_step import TimeStep
-from dopamine_lm.errors import UserError, described
-from dopamine_lm.serving import bounds
+from dopamine_lm.errors import UserError, WarnOnce, described
+from dopamine_lm.serving import bounds, chat_answers
 from dopamine_lm.serving.actors import Actor
+from dopamine_lm.serving.chat_answers import Written
+from dopamine_lm.serving.chat_requests import ChatTurn
 from dopamine_lm.serving.listener import Refusal
-from dopamine_lm.serving.protocol import Call, EndEpisode, GetAction, LogAction, StartEpisode
+from dopamine_lm.serving.protocol import Call, EndEpisode, GetAction, LogAction, LogReturns, StartEpisode
 from dopamine_lm.serving.settings import Server
 
 _REMEMBERED_ENDINGS = 10_000
@@ -36,6 +39,9 @@ class OpenEpisode:
     action: Any = None  # the answer to that
     digest: int | None = None  # of the last request that took effect
     answer: dict[str, Any] | None = None
+    is_chat: bool = False  # whether its turns come through OpenAI's API
+    reward: float = 0.0  # of a chat's latest turn, so far
+    rewards_logged: int = 0
 
 
 class Episodes:
@@ -50,6 +56,7 @@ class Episodes:
         self.expired = 0
         self._open: dict[str, OpenEpisode] = {}  # the longest silent comes first
         self._ended = cachetools.LRUCache[str, int | None](_REMEMBERED_ENDINGS)  # the digest of the last request
+        self._warn_once = WarnOnce()
         self._asking: dict[str, Call] = {}  # by episode, the requests that wait for the batch's actions
 
     def __len__(self) -> int:
@@ -59,13 +66,11 @@ class Episodes:
         for call in calls:
             if call.request.episode in self._asking:
                 self._act()
-            try:
-                call.answer = self._apply(call)
-            except Refusal as refusal:
-                call.answer = refusal
-            except UserError as error:
-                call.answer = Refusal(422, f"{str(error).removesuffix('.')}.")
+            if call.request.episode is not None:
+                with _refusing(call):
+                    call.answer = self._apply(call)
         self._act()
+        self._answer_outside_episodes([call for call in calls if call.request.episode is None])
         silent_since = time.monotonic() - self._limits.episode_timeout
         silent = itertools.takewhile(lambda name: self._open[name].heard_at < silent_since, self._open)
         for name in list(silent):
@@ -85,11 +90,15 @@ class Episodes:
         episode = self._open.pop(name)
         self._open[name] = episode  # at the end, as the one that was heard last
         episode.heard_at = time.monotonic()
-        if call.digest == episode.digest:
+        is_new = isinstance(request, ChatTurn) and request.is_first_try
+        if call.digest == episode.digest and not is_new:
             return episode.answer
-        if request.step != episode.steps:
-            raise Refusal(409, f"The episode {name!r} is at step {episode.steps}, and this is step {request.step}.")
-        step = self._checked(request, episode)
+        if isinstance(request, LogReturns):
+            _add_reward(request, episode)
+            episode.digest = call.digest
+            episode.answer = {}
+            return episode.answer
+        step = self._next_step(request, episode)
         chosen: Action | None = self._legal(request.action, step) if isinstance(request, LogAction) else None
         if request.observation is not None:
             _encode_texts(episode.actor, step)
@@ -101,6 +110,8 @@ class Episodes:
             raise self._failed(name, error) from None
         episode.digest = call.digest
         episode.action = chosen
+        episode.is_chat = isinstance(request, ChatTurn)
+        episode.reward = 0.0
         if step.last:
             self._ended[name] = self._open.pop(name).digest
             return {}
@@ -117,6 +128,40 @@ class Episodes:
                 raise Refusal(429, f"{len(self._open)} episodes are open, which is the limit, Server.max_episodes.")
             self._open[name] = OpenEpisode(actor, time.monotonic())
         return {}
+
+    def _next_step(self, request: GetAction | ChatTurn, episode: OpenEpisode) -> TimeStep:
+        name = request.episode
+        if isinstance(request, EndEpisode) and episode.is_chat:  # if it was cut, its last request stands for the next
+            ending = {"observation": episode.newest.raw_observation, "reward": episode.reward + request.reward}
+            return self._checked(request.model_copy(update=ending), episode)
+        if episode.steps and episode.is_chat != isinstance(request, ChatTurn):
+            raise UserError(f"the episode {name!r} takes either chat completions or get_action, and has had the other")
+        if isinstance(request, ChatTurn):
+            if request.sampling.temperature == 0 and episode.actor is not self._player:
+                self._warn_once("A client asks for temperature 0 in training, so its episodes never explore.")
+            return self._chat_step(request, episode.reward)
+        if request.step != episode.steps:
+            raise Refusal(409, f"The episode {name!r} is at step {episode.steps}, and this is step {request.step}.")
+        return self._checked(request, episode)
+
+    def _chat_step(self, turn: ChatTurn, reward: float) -> TimeStep:
+        return self._cast(turn.observation, reward, False, False, {"sampling": turn.sampling})
+
+    def _answer_outside_episodes(self, calls: list[Call]) -> None:
+        player = self._player
+        by_lane = {}
+        for call in calls:
+            with _refusing(call):
+                by_lane[player.begin("", self._chat_step(call.request, 0.0))] = call
+        try:
+            replies = player.act(list(by_lane)) if by_lane else []
+            for call, reply in zip(by_lane.values(), replies, strict=True):
+                call.answer = chat_answers.completion(call.request, cast(Written, reply), player.model_name)
+        except UserError as error:
+            for call in by_lane.values():
+                call.answer = Refusal(422, str(error))
+        for lane in by_lane:
+            player.cut(lane)
 
     def _checked(self, request: GetAction, episode: OpenEpisode) -> TimeStep:
         spec = self._spec
@@ -144,7 +189,10 @@ class Episodes:
     def _cast(self, observation: Any, reward: float, terminated: bool, truncated: bool, info: Any) -> TimeStep:
         bounds.require_numbered_entries(self._spec, observation)
         step = checked_step(self._spec, (observation, reward, terminated, truncated, info))
-        bounds.require_bounded("the observation", step.observation, self._limits.max_text_length)
+        if self._spec.writes_actions and not isinstance(step.observation, str):
+            bounds.require_short_chat(step.observation, self._limits.max_text_length)
+        else:
+            bounds.require_bounded("the observation", step.observation, self._limits.max_text_length)
         return step
 
     def _legal(self, action: Any, step: TimeStep) -> int | str:
@@ -188,10 +236,15 @@ class Episodes:
             return
         for name, episode in zip(names, episodes, strict=True):
             episode.action = actions[episode.lane] if episode.action is None else episode.action
-            action = self._spec.actions.to_env(episode.action, episode.newest)
-            episode.answer = {"action": action.tolist() if isinstance(action, np.ndarray) else action}
+            episode.answer = self._worded(episode, self._asking[name])
             episode.steps += 1
             self._asking[name].answer = episode.answer
+
+    def _worded(self, episode: OpenEpisode, call: Call) -> dict[str, Any]:
+        if episode.is_chat:
+            return chat_answers.completion(call.request, episode.action, episode.actor.model_name)
+        action = self._spec.actions.to_env(episode.action, episode.newest)
+        return {"action": action.tolist() if isinstance(action, np.ndarray) else action}
 
     def _failed(self, name: str, error: UserError) -> Refusal:
         self._cut(name)
@@ -202,6 +255,31 @@ class Episodes:
         self._ended[name] = None
         if episode.lane is not None:
             episode.actor.cut(episode.lane)
+
+
+@contextlib.contextmanager
+def _refusing(call: Call) -> Iterator[None]:
+    """Answers the call with any refusal that the block raises."""
+    try:
+        yield
+    except Refusal as refusal:
+        call.answer = refusal
+    except UserError as error:
+        call.answer = Refusal(422, f"{str(error).removesuffix('.')}.")
+
+
+def _add_reward(request: LogReturns, episode: OpenEpisode) -> None:
+    if not episode.steps:
+        raise UserError("a reward belongs to the action before it, and the episode has taken none")
+    if not episode.is_chat:
+        raise UserError("log_returns is for a chat. Send this episode's reward with its next observation")
+    if request.number != episode.rewards_logged:
+        raise Refusal(
+            409, f"The episode has had {episode.rewards_logged} rewards, and this has number {request.number}."
+        )
+    bounds.require_learnable("the sum of this turn's rewards", episode.reward + request.reward)
+    episode.reward += request.reward
+    episode.rewards_logged += 1
 
 
 def _encode_texts(actor: Actor, step: TimeStep) -> None:

@@ -4,16 +4,20 @@ import asyncio
 import contextlib
 import functools
 import queue
+import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from dopamine_lm.serving import chat_answers
+from dopamine_lm.serving.chat_requests import ChatTurn, chat_turn
 from dopamine_lm.serving.connections import Connection, allow_open_files
 from dopamine_lm.serving.listener import BACKLOG, Listener, Refusal
 from dopamine_lm.serving.protocol import ROUTES, Call, parsed
@@ -21,11 +25,18 @@ from dopamine_lm.serving.settings import Server
 
 _SECONDS_BETWEEN_CHECKS = 0.1  # for a signal, while no request comes
 _SECONDS_TO_STAND_BACK = 0.01
+_SECONDS_TO_FILL_A_BATCH = 0.1  # agents ask again at nearly one time, and a batch is far cheaper than its rows
 _SPARE_CONNECTIONS = 256
+_OF_OPENAI = re.compile(r"(?:episodes/(?P<episode>.+)/)?v1/(?P<route>.*)")
 
 
 class HttpFront:
-    def __init__(self, listener: Listener, limits: Server, status: Callable[[], dict[str, Any]]) -> None:
+    """`model` names the language model that writes, if there is one."""
+
+    def __init__(
+        self, listener: Listener, limits: Server, status: Callable[[], dict[str, Any]], model: str = ""
+    ) -> None:
+        self._model = model
         self._listener = listener
         self._limits = limits
         self._status = status
@@ -75,6 +86,8 @@ class HttpFront:
             calls = self._batches.get(timeout=_SECONDS_BETWEEN_CHECKS)
         except queue.Empty:
             return []
+        if any(isinstance(call.request, ChatTurn) for call in calls):
+            time.sleep(_SECONDS_TO_FILL_A_BATCH)
         for _ in range(self._batches.qsize()):
             calls += self._batches.get()
         return calls
@@ -104,26 +117,44 @@ class HttpFront:
         self._is_ready.set()
         _release(list(self._unanswered))
 
-    async def _respond(self, request: Request) -> JSONResponse:
+    async def _respond(self, request: Request) -> Response:
+        of_openai = _OF_OPENAI.fullmatch(request.path_params["route"])
         try:
+            self._listener.require_allowed(dict(request.headers.items()))
+            if of_openai:
+                return await self._answer_as_openai(request, of_openai["episode"], of_openai["route"])
             return JSONResponse(await self._answer(request))
         except Refusal as refusal:
+            if of_openai:
+                return JSONResponse(*chat_answers.error(refusal))
             return JSONResponse({"error": str(refusal)}, refusal.status)
 
     async def _answer(self, request: Request) -> dict[str, Any]:
-        headers = dict(request.headers.items())
         route = request.path_params["route"]
-        self._listener.require_allowed(headers)
         if (request.method, route) == ("GET", ""):
             with request.state.connection.waiting_for_us():
                 await self._is_ready.wait()
             return self._status()
         if request.method != "POST" or route not in ROUTES:
             raise Refusal(404, f"The routes are GET /, and POST /{', /'.join(ROUTES)}.")
-        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise Refusal(415, "Send the header 'Content-Type: application/json'.")
-        body = await self._body(request, announced=int(headers.get("content-length", 0)))
-        call = parsed(route, body)
+        return await self._from_the_agent(request, parsed(route, await self._body(request)))
+
+    async def _answer_as_openai(self, request: Request, episode: str | None, route: str) -> Response:
+        if not self._model:
+            raise Refusal(404, "This run chooses among actions, and writes no chat. Use /get_action.")
+        if (request.method, route) == ("GET", "models"):
+            return JSONResponse(chat_answers.models(self._model))
+        if (request.method, route) != ("POST", "chat/completions"):
+            raise Refusal(404, "Of OpenAI's routes, this server has POST /v1/chat/completions and GET /v1/models.")
+        body = await self._body(request)
+        # The openai package counts its tries. So an agent may ask the same twice, and get two replies.
+        turn = chat_turn(episode, body, is_first_try=request.headers.get("x-stainless-retry-count") == "0")
+        answer = await self._from_the_agent(request, Call(turn, hash((route, body))))
+        if turn.parameters.stream:
+            return Response(chat_answers.as_events(answer, turn), media_type="text/event-stream")
+        return JSONResponse(answer)
+
+    async def _from_the_agent(self, request: Request, call: Call) -> dict[str, Any]:
         if not self._is_stopping:
             call.answered = self._loop.create_future()
             self._unanswered.add(call.answered)
@@ -137,7 +168,10 @@ class HttpFront:
             return call.answer
         raise call.answer or Refusal(503, "The server is stopping, and has not taken this request.")
 
-    async def _body(self, request: Request, announced: int) -> bytes:
+    async def _body(self, request: Request) -> bytes:
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise Refusal(415, "Send the header 'Content-Type: application/json'.")
+        announced = int(request.headers.get("content-length", 0))
         body = bytearray()
         limit = self._limits.max_body_bytes
         if announced <= limit:

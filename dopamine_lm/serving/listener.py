@@ -16,9 +16,10 @@ _TOKEN = re.compile(r"[!-~]{16,}")
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, parameter: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.parameter = parameter
 
 
 @dataclasses.dataclass

@@ -31,7 +31,15 @@ class LogAction(GetAction):
     action: Any
 
 
+class LogReturns(Request):
+    """For a chat, whose turns another program asks for."""
+
+    number: Annotated[int, Field(ge=0)]  # of such requests that the episode has taken
+    reward: float
+
+
 class EndEpisode(GetAction):
+    step: Annotated[int, Field(ge=0)] = 0  # a chat's is not checked
     observation: Any = None
     truncated: bool = False
     info: dict[str, float | bool] = Field(default_factory=dict)
@@ -41,6 +49,7 @@ ROUTES: dict[str, type[Request]] = {
     "start_episode": StartEpisode,
     "get_action": GetAction,
     "log_action": LogAction,
+    "log_returns": LogReturns,
     "end_episode": EndEpisode,
 }
 

@@ -1,5 +1,6 @@
 """Joins the HTTP thread to an agent that trains, or to a stored policy."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ from dopamine_lm.core.agent import DQNAgent
 from dopamine_lm.core.evaluation import Evaluation, StopCheck
 from dopamine_lm.core.runner import ONLY_WITH_LANES, Runner
 from dopamine_lm.core.sources import AgentSource
-from dopamine_lm.core.task import Task
-from dopamine_lm.errors import UserError
+from dopamine_lm.core.task import NoTask, Task
+from dopamine_lm.envs.spec import CHATS
+from dopamine_lm.errors import Unbound, UserError
 from dopamine_lm.runs.checkpoint import State
 from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.runs.stopping import StopSignals
@@ -72,7 +74,7 @@ def serve_policy(task: Task, listener: Listener) -> None:
     playing = Playing(task, epsilon=0.0, keeps_results=False)
     settings.report_idle_bindings()
     episodes = Episodes(task.spec, playing, playing, limits, ())
-    front = HttpFront(listener, limits, lambda: {"training": False, "open_episodes": len(episodes)})
+    front = HttpFront(listener, limits, lambda: {"training": False, "open_episodes": len(episodes)}, playing.model_name)
     with StopSignals() as signals, front.running():
         _announce(listener, limits)
         while not signals.received:
@@ -87,7 +89,7 @@ def _build_source(listener: Listener, run: Runner) -> ClientSource:
         raise UserError("A server learns from its clients, and takes no Runner.generation or Runner.dataset.")
     settings.report_ignored("Runner", ONLY_WITH_LANES, "clients play the episodes")
     limits = Server()
-    agent = DQNAgent(limits.declared_env() or run.resources.enter_context(run.create_environment_fn()))
+    agent = _new_agent(run, limits)
     if agent.longest_random_repeat > 1:
         raise UserError("DQNAgent.longest_random_repeat needs lanes that step together. Set it to 1 for a server.")
     agent.start_online(run.clip_rewards, call_sizes=[1, 2, 4, 8])
@@ -99,10 +101,19 @@ def _build_source(listener: Listener, run: Runner) -> ClientSource:
             raise UserError(f"{reason}. Raise it.")
         settings.report_ignored("Server", ["max_episodes"], reason)
         limits.max_episodes = most_lanes
-    source.front = HttpFront(listener, limits, source.status)
+    source.front = HttpFront(listener, limits, source.status, source.playing.model_name)
     run.resources.enter_context(source.front.running())
     _announce(listener, limits)
     return source
+
+
+def _new_agent(run: Runner, limits: Server) -> DQNAgent:
+    try:
+        return DQNAgent(limits.declared_env() or run.resources.enter_context(run.create_environment_fn()))
+    except Unbound:
+        with contextlib.suppress(NoTask):  # a model that writes needs no spaces, and every other agent does
+            return DQNAgent(CHATS)
+        raise
 
 
 def _announce(listener: Listener, limits: Server) -> None:

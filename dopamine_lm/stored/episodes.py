@@ -18,7 +18,7 @@ from dopamine_lm.envs.factory import purpose
 from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.observations import logged_info
 from dopamine_lm.envs.spec import EnvSpec
-from dopamine_lm.errors import warn
+from dopamine_lm.errors import UserError, warn
 from dopamine_lm.runs.checkpoint import State
 from dopamine_lm.stored.run import StoredRun, agent_for_acting
 from dopamine_lm.stored.saved_model import export_saved_model
@@ -35,7 +35,9 @@ class EpisodeRun(StoredRun):
     def for_user(self) -> SavedPolicy:
         return SavedPolicy(self.agent.task)
 
-    def export(self, output: Path) -> None:
+    def export(self, output: Path, adapter: bool) -> None:
+        if adapter:
+            raise UserError("--adapter writes a language model's LoRA adapters, and this run has none.")
         export_saved_model(self.agent.task, output)
         if self._manifest and self._manifest["settings"].get("create_environment.wrappers", "()") not in ("()", "[]"):
             warn("The model reads observations as create_environment.wrappers give them. It holds no wrapper.")

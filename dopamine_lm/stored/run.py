@@ -41,19 +41,15 @@ class StoredRun(abc.ABC):
     def agent(self) -> DQNAgent:
         """The agent, with the checkpoint's weights and nothing that learns."""
         assert self._manifest is not None
-        free_leftovers()
-        agent = agent_for_acting(self._spec(self._manifest))
-        network = agent.task.network
-        network.load(migrate.weights(self._weights, self._manifest, network))
-        return agent
+        return self._agent_for(self._spec(self._manifest))
 
     @abc.abstractmethod
     def for_user(self) -> Any:
         """Returns what `load_policy` does."""
 
     @abc.abstractmethod
-    def export(self, output: Path) -> None:
-        """Writes the policy as a folder that needs none of our code."""
+    def export(self, output: Path, adapter: bool) -> None:
+        """Writes the policy as a folder that needs none of our code. With `adapter`, that is one of PEFT's."""
 
     def task_to_serve(self) -> Task:
         """Returns the task whose policy answers a server's clients."""
@@ -111,6 +107,14 @@ class StoredRun(abc.ABC):
     def _records(
         self, runner: Runner, seeds: range, scripted: bool, epsilon: float | None
     ) -> Generator[dict[str, Any], None, None]: ...
+
+    def _agent_for(self, spec: EnvSpec) -> DQNAgent:
+        assert self._manifest is not None
+        free_leftovers()
+        agent = agent_for_acting(spec)
+        network = agent.task.network
+        network.load(migrate.weights(self._weights, self._manifest, network))
+        return agent
 
     def _on_held_out(self, runner: Runner, source: Any, seeds: range) -> Evaluation:
         from dopamine_lm.offline.dataset import Dataset

@@ -31,7 +31,7 @@ _READ_AS_ONE_CELL = (
 
 
 def read_table(
-    path: Path, role: str, is_header: Callable[[list[str]], bool] = lambda names: True
+    path: Path, role: str, is_header: Callable[[list[str]], bool] = lambda names: True, delimiter: str | None = None
 ) -> list[tuple[str, list[str]]]:
     """Returns the header and the non-empty rows, padded to one width, each with its file and line for messages.
 
@@ -40,7 +40,7 @@ def read_table(
             the header is skipped.
     """
     lines = read_text(path, role).split("\n")
-    declared = None
+    declared = delimiter
     if sep_line := _SEP_LINE.fullmatch(lines[0]):
         declared = sep_line[1]
         lines[0] = ""

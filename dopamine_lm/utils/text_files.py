@@ -8,6 +8,7 @@ from typing import Any
 
 from dopamine_lm.errors import UserError
 
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 READ_ERRORS = (OSError, EOFError, zlib.error)  # the last two are a damaged gzip file's
 
 _BINARY_KINDS = {
@@ -45,8 +46,10 @@ def opener(path: Path) -> Any:
 
 
 def format_suffix(path: Path) -> str:
-    """Returns the suffix that says what a file holds, in lower case: '.csv' for a.CSV and for a.csv.gz."""
-    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
+    """Returns the suffix that says what a file holds: '.csv' for a.CSV, a.csv.gz, and the a.csv.txt of Notepad."""
+    stem, suffix = os.path.splitext(path.name.lower().removesuffix(".gz"))
+    inner = os.path.splitext(stem)[1]
+    return inner if suffix == ".txt" and inner in (*JSON_SUFFIXES, ".csv", ".tsv") else suffix
 
 
 def unreadable(path: str | os.PathLike[str], role: str, error: Exception) -> UserError:

@@ -10,6 +10,8 @@ from dopamine_lm.config.values import NonNegative, PositiveCount
 from dopamine_lm.envs.actions import Reply
 from dopamine_lm.envs.observations import Observation
 from dopamine_lm.errors import UserError
+from dopamine_lm.lm.chat_template import ChatTemplate
+from dopamine_lm.lm.chats import Conversation, Message, Sampling, has_calls
 from dopamine_lm.networks.scaling import Auto
 from dopamine_lm.utils.tally import Tally
 from dopamine_lm.writing.reading import Reading
@@ -72,11 +74,16 @@ class Completion(Reply):
     tokens: list[int] = dataclasses.field(default_factory=list)
     logged: list[int] | None = None  # the tokens that someone else wrote, if the model is not to choose them
     has_ended: bool = False  # if not, it ran into Decoding.max_new_tokens
+    stop: str = ""  # the stop string that ended it, if any
+    sampling: Sampling = dataclasses.field(default_factory=Sampling)  # a client's own wishes
     separator: str = ""  # the space, if any, that joins the prompt to the text
     kl: float = 0.0  # to the untuned model, summed over the tokens
     log_likelihood: float = 0.0  # under the untuned model, over its whole vocabulary
     prefixes: list[dict[str, np.ndarray]] = dataclasses.field(default_factory=list)  # the state before each token
     actions: list[int] = dataclasses.field(default_factory=list)  # with the top-k head: places among the candidates
+    # In a dialogue, or with tools:
+    message: Message = dataclasses.field(default_factory=dict)
+    fault: str | None = None  # why a call in it cannot be read
     # With Lora, for replay:
     surprise: float = 0.0  # -log π, under the policy that wrote it
     prompt_summary: np.ndarray | None = None
@@ -89,8 +96,24 @@ class Completion(Reply):
     def is_empty(self) -> bool:
         return not self.text.strip()
 
+    def read_message(self, template: ChatTemplate, chat: Conversation) -> None:
+        """Makes the message. The text loses its reasoning, and the whitespace around it."""
+        message, said, self.fault = template.read_reply(chat, self.text)
+        before_stop = said.removeprefix(said.rstrip())
+        self.stop = (before_stop + self.stop).rstrip()
+        self.text = said.rstrip() if chat.is_prefilled else said.strip()
+        self.message = message if has_calls(message) else message | {"content": self.text}
+
+    def as_read(self) -> Message:
+        """Returns the message as the model reads it in later turns: with the stop string, which it wrote."""
+        if has_calls(self.message):
+            return self.message
+        return self.message | {"content": self.message["content"] + self.stop}
+
     def as_sample(self, prompt: Observation, reward: float | None) -> dict[str, object]:
         sample = super().as_sample(prompt, reward) | {"kl": self.kl if self.logged is None else None}
+        if reasoning := self.message.get("reasoning_content"):
+            sample["reasoning"] = reasoning
         return sample | self.estimates()
 
     def estimates(self) -> dict[str, float]:

@@ -11,6 +11,7 @@ from dopamine_lm.runs.stopping import waiting_for
 from dopamine_lm.utils.tally import with_spreads
 from dopamine_lm.writing.generation import Generation
 from dopamine_lm.writing.sampling import PromptSampler
+from dopamine_lm.writing.tools.rollouts import Rollout
 
 _SAMPLES_SHOWN = 8
 _CHARACTERS_SHOWN = 500
@@ -23,10 +24,13 @@ def evaluate_completions(
     if not seeds:
         return Evaluation([], {}, {})
     rows = [generation.evaluation[seed % len(generation.evaluation)] for seed in seeds]
-    completions = sampler.complete([row["prompt"] for row in rows], seeds[0], before_step=before_step)
+    completions = generation.complete(sampler, rows, seeds[0], before_step=before_step)
     with waiting_for("the reward function"):
         rewards = generation.score(rows, completions)
     generation.reward.tally_parts(generation.reward.metrics)
+    for completion in completions:
+        if isinstance(completion, Rollout):
+            completion.count_calls(generation.reward.metrics)
     scored = list(zip(rewards, completions, strict=True))
     outcomes = [EpisodeResult(reward, len(each.tokens), {}) for reward, each in scored if reward is not None]
     log_likelihood = sum(each.log_likelihood for each in completions) / sum(len(each.tokens) for each in completions)

@@ -107,10 +107,11 @@ class Generator(abc.ABC):
             self._keep(completion, [record[row] for record in records], request)
             completion.tokens.append(int(records[0][row]))
             if completion.logged is None:
-                completion.text, completion.has_ended = self.endings.read(completion.tokens)
+                ending = self.endings.read(completion.tokens, completion.sampling.stop_strings)
+                completion.text, completion.has_ended, completion.stop = ending
             else:
                 completion.has_ended = len(completion.tokens) == len(completion.logged)
-            if completion.has_ended:
+            if completion.has_ended or len(completion.tokens) == completion.sampling.max_tokens:
                 del unfinished[row]
 
 

@@ -9,7 +9,8 @@ _NEARLY_ALL = 0.9
 
 
 def checks_of_prompts() -> list[Check]:
-    return _checks("completions", _equal_rewards, gentler="a higher Lora.kl_weight or lower Decoding.beta")
+    checks = _checks("completions", _equal_rewards, gentler="a higher Lora.kl_weight or lower Decoding.beta")
+    return [*checks, Check("tools", _unused_tools)]
 
 
 def checks_of_dialogues() -> list[Check]:
@@ -31,6 +32,16 @@ def _equal_rewards(run: Evidence) -> str | None:
     return (
         f"All {episodes:,} completions have had the same reward, {value:.5g}, so there is nothing to learn from: "
         "read samples.jsonl, and try partial credit, easier prompts or a higher Decoding.max_new_tokens."
+    )
+
+
+def _unused_tools(run: Evidence) -> str | None:
+    """A model that has learned to do without its tools is no fault."""
+    if any("train_tool_calls" not in row or row.get("train_tool_error_share", 1) < 1 for row in run.rows):
+        return None
+    return (
+        "No call of a tool has succeeded, and the model explores only by sampling: read samples.jsonl, and first clone "
+        "some logs in which the tools are used."
     )
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dopamine_lm.errors import UserError, located
-from dopamine_lm.lm.chats import Prompt
+from dopamine_lm.lm.chats import Message, Prompt, as_reply, read_observation
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.language_model import LanguageModel
-from dopamine_lm.lm.tokenizer import as_prompt
+from dopamine_lm.lm.replies import as_line
 from dopamine_lm.offline.episodes import LoggedEpisode
 from dopamine_lm.writing.decoding import Decoding
 
@@ -17,10 +17,10 @@ class LoggedReply(NamedTuple):
     length: int  # of the text's alone
 
     @classmethod
-    def of(cls, model: LanguageModel, prompt: Prompt, text: str, closing: list[int]) -> "LoggedReply":
+    def of(cls, model: LanguageModel, prompt: Prompt, reply: Message, closing: list[int]) -> "LoggedReply":
         """A reply in a chat ends as the template ends a turn. Any other ends with `closing`."""
-        tokens = model.tokenizer.reply_tokens(prompt, text)
-        model.warn_of_unknown_words("logged completion", text, tokens)
+        tokens = model.tokenizer.reply_tokens(prompt, reply)
+        model.warn_of_unknown_words("logged completion", reply["content"], tokens)
         if tokens and tokens[-1] in model.tokenizer.end_tokens:
             return cls(tokens, len(tokens) - 1)
         if not (tokens or closing):
@@ -59,9 +59,9 @@ def new_tokens_for(
     longest_reply = 0
     for episode in episodes:
         with located(episode.place):
-            for prompt, text in _turns(model, episode, in_dialogue):
+            for prompt, message in _turns(model, episode, in_dialogue):
                 is_apart = isinstance(prompt, str) and not joins_prompt
-                reply = LoggedReply.of(model, "" if is_apart else prompt, text, closing)
+                reply = LoggedReply.of(model, "" if is_apart else prompt, message, closing)
                 longest_prompt = max(longest_prompt, len(tokenizer.whole(prompt)))
                 if reply.length > decoding.max_new_tokens:
                     longest_reply = max(longest_reply, len(reply.closed))
@@ -72,15 +72,18 @@ def new_tokens_for(
     return NewTokens(longest_reply, max(decoding.max_new_tokens, min(longest_reply, room)))
 
 
-def _turns(model: LanguageModel, episode: LoggedEpisode, in_dialogue: bool) -> Iterator[tuple[Prompt, str]]:
+def _turns(model: LanguageModel, episode: LoggedEpisode, in_dialogue: bool) -> Iterator[tuple[Prompt, Message]]:
     """Yields each reply with its prompt. In an episode that is one observation, as old turns can be dropped."""
+    if not episode.is_of_text:  # which the filler refuses
+        return
     prompts = episode.prompts() if episode.is_completion else episode.observations
-    for prompt, text in zip(prompts, episode.actions, strict=False):
-        is_text = isinstance(text, str) and (episode.is_completion or isinstance(prompt, str))
-        if not is_text:  # which the filler refuses
-            return
+    for prompt, reply in zip(prompts, episode.replies(), strict=False):
         if in_dialogue:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            yield as_prompt(model.tokenizer, messages), text.strip()
-        else:
-            yield prompt, text if episode.is_completion else text.rstrip("\n")
+            is_partial = isinstance(prompt, list)  # a template may refuse a tool's result without its call
+            chat = read_observation(episode.observations[0] if is_partial else prompt)
+            has_template = model.tokenizer.has_chat_template
+            yield model.tokenizer.as_prompt(chat), reply if has_template else as_reply(as_line(reply))
+        elif episode.is_completion:
+            yield prompt, reply
+        elif isinstance(prompt, str):
+            yield prompt, as_reply(reply["content"].rstrip("\n"))

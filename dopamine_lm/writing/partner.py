@@ -11,12 +11,11 @@ from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError, WarnOnce
 from dopamine_lm.lm.backbone import open_backbone, recorded_model
-from dopamine_lm.lm.chats import Message
+from dopamine_lm.lm.chats import Conversation, Message
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.endings import Endings
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import CHAT_MODEL, find_model
-from dopamine_lm.lm.tokenizer import as_prompt
 from dopamine_lm.lm.truncation import Truncation, configured_truncation
 from dopamine_lm.utils.compiled import reporting_exhaustion
 from dopamine_lm.writing.decoding import Completion, Request
@@ -69,7 +68,7 @@ class _GreedyGenerator(Generator):
         self._loop = tf.function(loop, autograph=False)
 
     def reply(self, messages: list[Message]) -> str:
-        text_or_chat = as_prompt(self._tokenizer, messages)
+        text_or_chat = self._tokenizer.as_prompt(Conversation(messages))
         whole = self._tokenizer.whole(text_or_chat)
         if len(whole) > self._limit:
             self._warn_once(f"ModelPartner reads {self._limit} tokens, and misses the middle of more. {self._reason}")

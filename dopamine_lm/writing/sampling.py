@@ -2,18 +2,15 @@
 
 import collections
 import dataclasses
-import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dopamine_lm.config.values import Count, NonNegative, PositiveCount, checked
 from dopamine_lm.errors import warn
-from dopamine_lm.lm.chats import Prompt, as_key, is_message, read_prompt
+from dopamine_lm.lm.chats import Prompt, as_key
 from dopamine_lm.lm.footprint import LESS_TEXT
 from dopamine_lm.utils.compiled import reporting_exhaustion
-from dopamine_lm.utils.padding import bucket
 from dopamine_lm.utils.seeding import derive_seed
 from dopamine_lm.writing.decoding import Completion, Request
 from dopamine_lm.writing.generator import batches
@@ -67,42 +64,3 @@ def _seeds_of(prompts: Sequence[Prompt], seed: int) -> list[list[int]]:
         seeds.append([derive_seed(seed, ascii(key), 0), derive_seed(seed, ascii(key), 1), times_seen[key]])
         times_seen[key] += 1
     return seeds
-
-
-class TunedModel:
-    """What `tune` and `load_policy` return for a run on prompts."""
-
-    hides_variables = True  # from a part that holds it: they never change
-
-    def __init__(self, sampler: PromptSampler) -> None:
-        self._sampler = sampler
-
-    def generate(
-        self,
-        prompts: str | Iterable[Any],
-        beta: float | None = None,
-        seed: int | None = None,
-        temperature: float | None = None,
-        max_new_tokens: int | None = None,
-    ) -> list[str]:
-        """Returns a completion for each prompt, without the prompt. What is None is the run's own setting.
-
-        Args:
-            prompts: each a string, a list of messages, or a dict whose "prompt" is either. Or one prompt.
-            beta: the strength of the tuning, where 0 is the untuned model.
-            seed: with one, a prompt's random draws depend on no other prompt. A repeated prompt gets new ones.
-            temperature: 0 is greedy.
-        """
-        given: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        given = [given] if given and all(map(is_message, given)) else given
-        given = [each.get("prompt", each) if isinstance(each, Mapping) else each for each in given]
-        completions = self._sampler.complete(
-            [read_prompt("A prompt", each) for each in given],
-            secrets.randbits(63) if seed is None else checked("seed", Count, seed),
-            beta=checked("beta", float | None, beta),
-            temperature=checked("temperature", NonNegative | None, temperature),
-            max_new_tokens=checked("max_new_tokens", PositiveCount | None, max_new_tokens),
-            batch_size=min(self._sampler.batch_size, bucket(len(given), 1)),
-            measures=False,
-        )
-        return [completion.text for completion in completions]

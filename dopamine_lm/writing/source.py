@@ -20,12 +20,17 @@ from dopamine_lm.offline.source import DatasetSource, agent_for_logs
 from dopamine_lm.runs.checkpoint import State
 from dopamine_lm.runs.stopping import waiting_for
 from dopamine_lm.utils.seeding import derive_seed
+from dopamine_lm.writing.decoding import Completion
 from dopamine_lm.writing.evaluation import evaluate_completions
 from dopamine_lm.writing.generation import Generation
 from dopamine_lm.writing.generator import padded_length
+from dopamine_lm.writing.lora.conversation import TurnRecorder
+from dopamine_lm.writing.lora.task import TurnTask
 from dopamine_lm.writing.prompts import Row
 from dopamine_lm.writing.sampling import PromptSampler
-from dopamine_lm.writing.task import PROMPTS, WritingTask
+from dopamine_lm.writing.task import PROMPTS, WritingTask, leave_room_for_calls
+from dopamine_lm.writing.tools.call_log import CallLog
+from dopamine_lm.writing.tools.rollouts import Rollout
 
 _MOST_TOKENIZED_AT_START = 4096
 _BATCHES_IN_A_POOL = 8
@@ -53,7 +58,7 @@ class PromptSource(AgentSource):
         seed = derive_seed(self.agent.seed, "completions", self._batches)
         self._is_whole = True  # nothing changes until the batch has its rewards
         rows = self._prompts.draw(self.sampler.batch_size, np.random.default_rng(seed))
-        completions = self.sampler.complete([row["prompt"] for row in rows], seed, for_replay=True)
+        completions = self._generation.complete(self.sampler, rows, seed, for_replay=True)
         with waiting_for("the reward function"):
             rewards = self._generation.score(rows, completions)
         self._is_whole = False
@@ -63,7 +68,7 @@ class PromptSource(AgentSource):
             self.agent.steps += self.sampler.task.steps_in(completion)
             self.log_reply(completion, sample)
             if reward is not None:
-                self.agent.recorder.add(0, completion, TimeStep("", reward=reward, terminal=True, last=True))
+                self._record(completion, reward)
                 self.episodes.add_episode({"return": reward, "length": len(completion.tokens)})
         self.agent.learn()
 
@@ -72,17 +77,24 @@ class PromptSource(AgentSource):
 
     def state(self) -> State:
         generation = self._generation
-        return {"batches": self._batches, "prompts": generation.digest, "reward": generation.reward_record.state()}
+        return {"batches": self._batches, **generation.digests, "reward": generation.reward_record.state()}
 
     def restore_state(self, state: State) -> list[str]:
         generation = self._generation
-        if state.get("prompts", generation.digest) != generation.digest:
-            raise UserError(f"The run was made with other prompts. Restore them {TO_CONTINUE}")
+        for name, digest in generation.digests.items():
+            if state.get(name, digest) != digest:
+                raise UserError(f"The run was made with other {name}. Restore them {TO_CONTINUE}")
         if "reward" in state and (differences := generation.reward_record.restore(state["reward"])):
             raise UserError(f"The run was made with another reward: {'; '.join(differences)}. Restore it {TO_CONTINUE}")
         self._batches = state["batches"]
         generation.reward.progress.global_step = self._batches
         return []
+
+    def _record(self, completion: Completion, reward: float) -> None:
+        if isinstance(completion, Rollout):
+            cast(TurnRecorder, self.agent.recorder).add_replies(completion.replies, reward)
+        else:
+            self.agent.recorder.add(0, completion, TimeStep("", reward=reward, terminal=True, last=True))
 
     def _count_batch(self) -> None:
         reward = self._generation.reward
@@ -145,6 +157,7 @@ def _on_prompts(run: Runner) -> Source:
     generation = _generation(run)
     source = PromptSource(DQNAgent(PROMPTS), generation, run.num_envs, run.clip_rewards)
     require_learns_by_playing(source.agent)
+    _prepare_tools(run, generation, source.agent)
     task = source.sampler.task
     if task.decoding.temperature == 0:
         warn("Decoding.temperature is 0, so training writes one completion for each prompt, and never explores.")
@@ -162,16 +175,29 @@ def _on_logs(run: Runner, dataset: Dataset) -> Source:
     agent = agent_for_logs(dataset, lambda: DQNAgent(PROMPTS))
     if generation is None:
         return DatasetSource(run, agent, dataset, evaluate=None)
+    _prepare_tools(run, generation, agent)
     sampler = PromptSampler(cast(WritingTask, agent.task), run.num_envs)
     return DatasetSource(
         run, agent, dataset, lambda seeds, _, check: evaluate_completions(generation, sampler, seeds, check)
     )
 
 
+def _prepare_tools(run: Runner, generation: Generation, agent: DQNAgent) -> None:
+    if generation.tool_use is None:
+        return
+    if not isinstance(agent.task, TurnTask):
+        raise UserError("Tools need a model with LoRA. Pass gin_files=['generation/lora.gin'].")
+    generation.tool_use.log = CallLog(run.folder, lambda: agent.steps)
+    generation.tool_use.log.warn_of_repeats(run.saved)
+
+
 def _generation(run: Runner) -> Generation:
     assert run.generation is not None
     generation = cast(Generation, run.generation())
     run.users_code += generation.reward.functions
+    if generation.tool_use:
+        run.users_code += generation.tool_use.users_code
+        leave_room_for_calls()
     if run.workers:
         generation.score_on(run.workers)
     generation.try_reward()  # before the wait for a model

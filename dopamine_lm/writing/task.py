@@ -13,18 +13,19 @@ from dopamine_lm.config.binding import inherit
 from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.core.policy import EPSILON_GREEDY_SETTINGS
 from dopamine_lm.core.task import Task, TaskSettings
-from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.envs.spec import CHATS, EnvSpec
 from dopamine_lm.errors import UserError
 from dopamine_lm.learning.learner import Learner
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.networks.q_network import Outputs, QNetwork
 from dopamine_lm.networks.scaling import Auto
-from dopamine_lm.offline.dataset import Dataset
+from dopamine_lm.offline.dataset import Dataset, logs_of_the_run
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.stores import States
 from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.text.transformer import TransformerEncoder
+from dopamine_lm.writing.chat_defaults import set_chat_defaults
 from dopamine_lm.writing.decoding import Completion, Decoding
 from dopamine_lm.writing.generator import Generator
 from dopamine_lm.writing.health import checks_of_dialogues, checks_of_prompts
@@ -34,6 +35,7 @@ from dopamine_lm.writing.logged_replies import new_tokens_for
 PROMPTS = EnvSpec({"kind": "text"}, num_actions=0, first_action=0, writes_actions=True)
 
 _MAX_NEW_TOKENS = "Decoding.max_new_tokens"
+_NEW_TOKENS_WITH_CALLS = 256
 _AUTOMATIC_BETA = 10.0
 
 
@@ -64,6 +66,9 @@ class WritingTask(Task):
 
     def __init__(self, spec: EnvSpec, settings: TaskSettings, use: Use) -> None:
         self.in_dialogue = spec is not PROMPTS
+        if spec is CHATS:
+            leave_room_for_calls()
+        set_chat_defaults(logs_of_the_run.get())
         self.decoding = _decoding()
         self.transformer = TransformerEncoder(use=use)
         self.model = LanguageModel(self.transformer.backbone, self.decoding.max_new_tokens)
@@ -117,6 +122,12 @@ def with_overrides(settings: TaskSettings, **overrides: Any) -> TaskSettings:
     for name, value in overrides.items():
         parts.override("DQNAgent", name, value)
     return dataclasses.replace(settings, **overrides)
+
+
+def leave_room_for_calls() -> None:
+    """Raises the default of Decoding.max_new_tokens, because the configs' own would cut the shortest tool call."""
+    if _MAX_NEW_TOKENS not in state.resumed:
+        _set_default_new_tokens(_NEW_TOKENS_WITH_CALLS)
 
 
 def _decoding() -> Decoding:

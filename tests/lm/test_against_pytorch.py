@@ -17,6 +17,7 @@ from dopamine_lm.cli import main
 from dopamine_lm.errors import UserError
 from dopamine_lm.lm.backbone import open_backbone
 from dopamine_lm.lm.causal_backbone import CausalBackbone
+from dopamine_lm.lm.chats import Conversation
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import find_model
@@ -64,7 +65,7 @@ def require_same(name, use, change, folder):
         stepped = stepped_logits(decoder, [tokens, tokens[:2]], DECODED)[0, :, :999]
         assert stepped == pytest.approx(np.array(expected["outputs"]), abs=1e-3)
     if expected["chat"]:
-        assert backbone.tokenizer.tokenize(CHAT)[0].tolist() == expected["chat"]
+        assert backbone.tokenizer.tokenize(Conversation(CHAT))[0].tolist() == expected["chat"]
 
 
 def test_each_folder_gives_pytorchs_numbers_or_is_refused(tmp_path, subtests):

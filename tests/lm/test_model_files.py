@@ -10,9 +10,10 @@ from tiny_models import PIECES, WORDS, edit_json, edit_weights, save_sentencepie
 
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.lm.backbone import open_backbone
+from dopamine_lm.lm.chats import as_conversation
 from dopamine_lm.lm.decoders import decoder_of
 from dopamine_lm.lm.endings import Endings
-from dopamine_lm.lm.export import export_merged
+from dopamine_lm.lm.export import Usage, export_merged
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.lm.model_files import find_model
@@ -72,14 +73,14 @@ def test_t5_scales_its_outputs_only_if_its_config_says_so(edited_model):
 )
 def test_an_end_token_ends_a_completion_wherever_it_is_named(edited_model, file, entry):
     endings = Endings(backbone(edited_model("gpt2", file, **entry)).tokenizer, ())
-    assert [endings.read([GO, last]) for last in (RED, DOOR)] == [("go", True), ("go door", False)]
+    assert [endings.read([GO, last]) for last in (RED, DOOR)] == [("go", True, ""), ("go door", False, "")]
 
 
 def test_a_special_token_is_a_stop_string_like_any_other(edited_model):
     folder = edited_model("gpt2")
     edit_json(folder, "tokenizer_config.json", additional_special_tokens=["[START]"])
     endings = Endings(backbone(folder).tokenizer, ["[START]"])
-    assert endings.read([GO, WORDS.index("[START]")]) == ("go", True) and endings.read([GO]) == ("go", False)
+    assert endings.read([GO, WORDS.index("[START]")]) == ("go", True, "") and endings.read([GO]) == ("go", False, "")
     assert endings.closing_tokens() == [WORDS.index("[START]")]
 
 
@@ -97,7 +98,7 @@ def test_a_tied_output_layer_that_is_stored_twice_is_loaded_and_exported_once(ed
     assert "output" in backbone(folder).model.weights  # it differs from the embeddings, so PyTorch would use it
     edit_weights(folder, lambda weights: weights | {"lm_head.weight": weights["model.embed_tokens.weight"].copy()})
     assert "output" not in backbone(folder).model.weights
-    export_merged(find_model(str(folder), None, Use.ADAPT), {}, tmp_path / "exported")
+    export_merged(find_model(str(folder), None, Use.ADAPT), {}, Usage(None, {}), tmp_path / "exported")
     stored, exported = (
         safetensors.numpy.load_file(each / "model.safetensors") for each in (folder, tmp_path / "exported")
     )
@@ -108,7 +109,7 @@ def test_a_tied_output_layer_that_is_stored_twice_is_loaded_and_exported_once(ed
 def test_an_export_holds_one_tensor_at_a_time(tmp_path):
     files = find_model("random:128x16", None, Use.ADAPT)
     tracemalloc.start()
-    export_merged(files, {}, tmp_path / "exported")
+    export_merged(files, {}, Usage(None, {}), tmp_path / "exported")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < (tmp_path / "exported/model.safetensors").stat().st_size / 4
@@ -129,7 +130,7 @@ def test_llamas_tokenizer_puts_spaces_where_transformers_5_does(edited_model, fa
     tokenizer = backbone(folder).tokenizer
 
     def pieces(text):
-        return " ".join(PIECES[token] for token in tokenizer.whole([{"role": "user", "content": text}]))
+        return " ".join(PIECES[token] for token in tokenizer.whole(as_conversation(text)))
 
     assert pieces("a b") == expected
     assert pieces("a b<s>") == expected.replace("b", "b < s >")
@@ -139,5 +140,5 @@ def test_llamas_tokenizer_can_be_read_as_it_was_saved(edited_model):
     folder = edited_model("llama")
     save_sentencepiece_tokenizer(folder, {"legacy": False})
     gin.bind_parameter("LlamaTokenizer.as_saved", True)
-    tokens = backbone(folder).tokenizer.whole([{"role": "user", "content": "b"}])
+    tokens = backbone(folder).tokenizer.whole(as_conversation("b"))
     assert " ".join(PIECES[token] for token in tokens) == "<s> ▁ b </s> ▁ ▁ a"

@@ -20,13 +20,14 @@ from dopamine_lm.envs.lanes import Lanes
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
 from dopamine_lm.lm import prefix_cache
+from dopamine_lm.lm.chats import Conversation
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.offline.formats import read_episodes
 from dopamine_lm.text.transformer import TransformerEncoder
 from dopamine_lm.writing.decoding import Completion
-from dopamine_lm.writing.lora.conversation import Conversation
+from dopamine_lm.writing.lora.conversation import DialogueMemory
 from dopamine_lm.writing.lora.generator import LoraGenerator
 from dopamine_lm.writing.lora.losses import ILQLLoss, TokenReturnLoss
 from dopamine_lm.writing.lora.network import TurnScores
@@ -89,7 +90,7 @@ def evaluated(folder, capsys, *options):
 
 def conversation(model, max_length, max_turns, *texts):
     model = LanguageModel(TransformerEncoder(model, max_length=max_length, use=Use.ADAPT).backbone, 2)
-    memory = Conversation(model, max_turns)
+    memory = DialogueMemory(model, max_turns)
     for index, text in enumerate(texts):
         memory.took(text) if index % 2 else memory.see(TimeStep(text))
     return model.tokenizer.detokenize(memory.tokens.tolist(), with_special=True)
@@ -129,7 +130,7 @@ def test_the_first_message_gets_the_credit_for_a_reward_three_turns_later(passwo
 
     assert main(["export", f"--base_dir={password_run}", f"--output={tmp_path / 'model'}"]) == 0
     exported = opened(tmp_path / "model")
-    prompt = exported.tokenizer.tokenize(user("open"))[0].tolist()
+    prompt = exported.tokenizer.tokenize(Conversation(user("open")))[0].tolist()
     assert exported.tokenizer.detokenize([whole_logits(exported, prompt, [4])[0].argmax()]) == "red"
 
 

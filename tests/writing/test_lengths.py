@@ -13,8 +13,9 @@ from tiny_models import WORDS, edit_json
 import dopamine_lm as dlm
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import RunWarning
+from dopamine_lm.lm.chats import Conversation, read_prompt
 from dopamine_lm.utils import machine_memory
-from dopamine_lm.writing.lora.conversation import Conversation
+from dopamine_lm.writing.lora.conversation import DialogueMemory
 from dopamine_lm.writing.partner import ModelPartner
 from dopamine_lm.writing.sampling import PromptSampler
 from dopamine_lm.writing.task import PROMPTS as PROMPT_SPACES
@@ -75,15 +76,15 @@ def memory(monkeypatch):
 def test_a_prompt_is_whole_as_far_as_the_memory_holds_its_update(roomy, memory):
     chat = SYSTEM + user("red " * 3000)
     memory(32)
-    tokens, is_cut = model_of(roomy).tokenize(chat)
+    tokens, is_cut = model_of(roomy).tokenize(Conversation(chat))
     assert words(tokens) == f"{HEAD} {'red ' * 3000}{TAIL}" and not is_cut
     memory(4)
     model = model_of(roomy)
-    tokens, is_cut = model.tokenize(chat)
+    tokens, is_cut = model.tokenize(Conversation(chat))
     assert is_cut and words(tokens) == f"{HEAD} {'red ' * (1536 - 2 - 11)}{TAIL}"
     assert "DQNAgent.batch_size for more, or set TransformerEncoder.max_length" in model.cut_message("Prompts")
     for changes in ({"DQNAgent.batch_size": 1}, {"TransformerEncoder.max_length": 4000}):
-        assert not model_of(roomy, changes).tokenize(chat)[1]
+        assert not model_of(roomy, changes).tokenize(Conversation(chat))[1]
 
 
 @pytest.mark.parametrize(
@@ -102,13 +103,13 @@ def test_a_prompt_is_whole_as_far_as_the_memory_holds_its_update(roomy, memory):
     ],
 )
 def test_a_prompt_that_is_too_long_keeps_its_opening_and_its_end(tiny_model, prompt, expected):
-    tokens, is_cut = model_of(tiny_model("llama")).tokenize(prompt)
+    tokens, is_cut = model_of(tiny_model("llama")).tokenize(read_prompt("", prompt))
     assert is_cut and words(tokens) == expected
 
 
 def test_the_settings_can_ask_for_a_short_prompt_that_loses_its_beginning(roomy):
     model = model_of(roomy, {"Truncation.default_length": 8, "Truncation.keeps_opening": False})
-    assert words(model.tokenize(SYSTEM + user("red " * 9 + "south"))[0]) == f"red red south {TAIL}"
+    assert words(model.tokenize(Conversation(SYSTEM + user("red " * 9 + "south")))[0]) == f"red red south {TAIL}"
 
 
 def test_sampling_reads_more_than_an_update_holds_in_smaller_batches_and_says_when_it_cuts(roomy, memory, monkeypatch):
@@ -117,10 +118,10 @@ def test_sampling_reads_more_than_an_update_holds_in_smaller_batches_and_says_wh
     sampler = PromptSampler(dlm.DQNAgent(PROMPT_SPACES).task, 16)
     rows = []
     monkeypatch.setattr(sampler.task.generator, "write", lambda batch, rngs, request: rows.append(len(batch)))
-    completions = sampler.complete([user("red " * 2000)] * 16 + [user("red")] * 16, 0)
+    completions = sampler.complete([Conversation(user("red " * 2000))] * 16 + [Conversation(user("red"))] * 16, 0)
     assert len(completions[0].prompt) == 2005 > sampler.task.model.max_prompt_tokens and rows == [4, 4, 4, 4, 16]
     with pytest.warns(RunWarning, match="lose their middle, to fit in 4064 tokens .* Truncation.default_length"):
-        sampler.complete([user("red " * 5000)], 0)
+        sampler.complete([Conversation(user("red " * 5000))], 0)
 
 
 @pytest.mark.full
@@ -131,7 +132,7 @@ def test_the_system_message_of_a_long_chat_is_learned_from(roomy, tmp_path):
         for word in ("red", "blue")
     ]
     sampler = tune(tmp_path / "run", roomy, BRIEF | {"DQNAgent.batch_size": 2}, prompts)._sampler
-    completions = sampler.complete([row["prompt"] for row in prompts], 0, temperature=0, for_replay=True)
+    completions = sampler.complete([Conversation(row["prompt"]) for row in prompts], 0, temperature=0, for_replay=True)
     assert [words(each.prompt[:3]) for each in completions] == ["[START] go red", "[START] go blue"]
     assert completions[0].log_likelihood != completions[1].log_likelihood
 
@@ -180,7 +181,7 @@ def test_the_top_k_head_closes_a_logged_chats_reply_as_the_template_does(edited_
 
 
 def test_a_conversation_keeps_a_system_message_that_fills_most_of_the_model(tiny_model):
-    conversation = Conversation(model_of(tiny_model("llama")), None)
+    conversation = DialogueMemory(model_of(tiny_model("llama")), None)
     with pytest.warns(RunWarning, match="misses their middle"):
         conversation.see(TimeStep([{"role": "system", "content": "blue " * 25 + "door"}, *user("red " * 99)]))
     assert words(conversation.tokens) == f"[START] go {'blue ' * 25}door [END] [START] go {'red ' * 4}{TAIL}"

@@ -16,6 +16,7 @@ from dopamine_lm.cli import main
 from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.lm import prefix_cache
 from dopamine_lm.lm.causal_model import positions_of
+from dopamine_lm.lm.chats import Conversation, read_prompt
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.offline.formats import read_episodes
 from dopamine_lm.writing.lora.losses import PathConsistencyLoss, SupervisedLoss
@@ -107,7 +108,7 @@ def test_sampling_and_learning_see_the_same_model_as_a_whole_pass(tuned):
     _, model = tuned
     sampler = model._sampler
     network = model._sampler.task.network
-    completions = sampler.complete([row["prompt"] for row in PROMPTS] + ["go"], 0, max_new_tokens=5)
+    completions = sampler.complete([read_prompt("", row["prompt"]) for row in PROMPTS] + ["go"], 0, max_new_tokens=5)
     written = [Turn(np.int32([*each.prompt, *each.tokens]), len(each.prompt)) for each in completions]
     values = network(
         tf.nest.map_structure(tf.constant, network.frozen_stage(TurnStore().batch([[each] for each in written])))
@@ -171,7 +172,7 @@ def test_an_exported_folder_gives_the_tuned_logits_and_keeps_its_template(tuned,
     exported = opened(tmp_path / "model")
     logits, untuned = adapted_logits(model, [4, 5, 7])
     assert whole_logits(exported, [4], [5, 7]) == pytest.approx(logits, abs=1e-4) != untuned
-    assert exported.tokenizer.tokenize(user("north"))[0].tolist() == [3, 4, 5, 2, 3, 10]
+    assert exported.tokenizer.tokenize(Conversation(user("north")))[0].tolist() == [3, 4, 5, 2, 3, 10]
     assert main(command) == 1 and "exists already" in capsys.readouterr().err
 
 

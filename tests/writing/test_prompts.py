@@ -4,6 +4,7 @@ import pandas
 import pytest
 
 from dopamine_lm.errors import RunWarning, UserError
+from dopamine_lm.lm.chats import Conversation
 from dopamine_lm.writing.generation import Generation
 from dopamine_lm.writing.prompts import read_prompts
 
@@ -62,7 +63,7 @@ def test_parquet_gives_the_values_that_json_would(tmp_path):
     ]
     pandas.DataFrame(rows).astype({"answer": "Int64"}).set_index("id").to_parquet(tmp_path / "a.parquet")
     read_back = read_prompts(tmp_path / "a.parquet", "prompt")
-    assert read_back == rows
+    assert read_back == [row | {"prompt": Conversation(row["prompt"])} for row in rows]
     assert type(read_back[0]["answer"]) is int
     pandas.DataFrame(ROWS, index=[5, 3]).to_parquet(tmp_path / "a.parquet.gzip", compression="gzip")
     assert read_prompts(tmp_path / "a.parquet.gzip", "prompt") == ROWS

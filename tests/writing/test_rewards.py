@@ -11,6 +11,7 @@ from tiny_models import edit_weights
 
 import dopamine_lm as dlm
 from dopamine_lm.errors import EnvironmentCrash, RunWarning, UserError
+from dopamine_lm.lm.chats import Conversation
 from dopamine_lm.runs.folder import RunFolder
 from dopamine_lm.runs.samples import SampleLog
 from dopamine_lm.writing.decoding import Completion
@@ -125,7 +126,7 @@ CHAT = [{"role": "user", "content": "1"}]
     ],
 )
 def test_functions_written_for_trl_get_its_arguments(function, expected):
-    assert Reward(function, ["answer"])([ROW | {"prompt": CHAT}], [COMPLETION], [[7, 8]]) == [expected]
+    assert Reward(function, ["answer"])([ROW | {"prompt": Conversation(CHAT)}], [COMPLETION], [[7, 8]]) == [expected]
 
 
 def test_none_adds_nothing_and_a_completion_that_no_function_scores_has_no_reward():
@@ -134,9 +135,9 @@ def test_none_adds_nothing_and_a_completion_that_no_function_scores_has_no_rewar
 
 
 def test_a_function_cannot_change_the_prompts():
-    row = {"prompt": [dict(CHAT[0])]}
+    row = {"prompt": Conversation([dict(CHAT[0])])}
     Reward(lambda prompts, **kwargs: [prompts[0].append({}) or 0], [])([row], ["a"])
-    assert row == {"prompt": CHAT}
+    assert row == {"prompt": Conversation(CHAT)}
 
 
 def test_async_functions_run_side_by_side_on_one_loop_even_inside_a_running_one():

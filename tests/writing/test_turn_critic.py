@@ -13,6 +13,7 @@ import dopamine_lm as dlm
 from dopamine_lm.cli import main
 from dopamine_lm.core.health import Evidence, diagnose
 from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.lm.chats import as_reply
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.writing.decoding import Completion
 from dopamine_lm.writing.health import checks_of_dialogues
@@ -58,7 +59,7 @@ def agent_with(episodes, changes=None):
     for rewards in episodes:
         agent.begin(0, TimeStep("write"))
         for turn, reward in enumerate(rewards, 1):
-            reply = Completion(agent.recorder.memories[0].tokens, text="a", tokens=[turn])
+            reply = Completion(agent.recorder.memories[0].tokens, text="a", tokens=[turn], message=as_reply("a"))
             ended = turn == len(rewards)
             agent.observe(0, reply, TimeStep("again", reward=reward, terminal=ended, last=ended))
     return agent

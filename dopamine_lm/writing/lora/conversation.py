@@ -1,8 +1,8 @@
 """An episode's memory where the agent writes, and how its turns reach replay."""
 
 import dataclasses
-import itertools
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -11,17 +11,14 @@ from dopamine_lm.config.values import Count
 from dopamine_lm.core.memory import Memories, Memory, Recorder
 from dopamine_lm.envs.actions import Action
 from dopamine_lm.envs.time_step import TimeStep
-from dopamine_lm.lm.chats import Message, Prompt, as_text
+from dopamine_lm.lm.chats import Conversation, Message, Prompt, Sampling, as_text, read_observation
 from dopamine_lm.lm.language_model import LanguageModel
-from dopamine_lm.lm.tokenizer import as_prompt
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.stores import Stack
 from dopamine_lm.runs.checkpoint import State
 from dopamine_lm.utils.seeding import derive_seed
 from dopamine_lm.writing.decoding import Completion
 from dopamine_lm.writing.lora.store import Turn, TurnStore
-
-UNCUT = 2**30
 
 
 @configurable()
@@ -37,7 +34,7 @@ class Dialogue:
     max_turns: Count | None = None
 
 
-class Conversation(Memory):
+class DialogueMemory(Memory):
     """A turn is a reply and the messages that followed it. The opening messages are kept when old turns are dropped."""
 
     stack = ()  # replay gets a state only once it has its reply
@@ -46,54 +43,88 @@ class Conversation(Memory):
     def __init__(self, model: LanguageModel, max_turns: int | None) -> None:
         self._model = model
         self._max_turns = max_turns
-        self._opening: list[Message] = []
-        self._turns: list[list[Message]] = []
         self._reply: Message = {}
-        self.tokens = np.zeros(0, np.int32)  # up to where the next reply begins
+        self.chat = Conversation()
+        self.sampling = Sampling()  # of the next reply
+        self.tokens = np.zeros(0, np.int32)  # up to where that begins
 
     @property
     def prompt(self) -> Prompt:
-        return as_prompt(self._model.tokenizer, [*self._opening, *itertools.chain(*self._turns)])
+        return self._model.tokenizer.as_prompt(self.chat)
 
     def see(self, step: TimeStep) -> None:
-        """The observation is a user's message, or from a chat log a list of messages.
+        """A string is a user's message, and a list holds messages. Anything else replaces the whole conversation.
 
         It only rebinds attributes, so a shallow copy can look ahead.
         """
-        seen: Any = step.observation
-        messages = [{"role": "user", "content": seen}] if isinstance(seen, str) else seen
-        if self._opening and self._max_turns != 0:
-            self._turns = [*self._turns, [self._reply, *messages]][-(self._max_turns or UNCUT) :]
+        seen = step.observation
+        if self.chat.messages and isinstance(seen, str | list):
+            messages = read_observation(seen).messages if seen != [] else []
+            chat = self.chat.followed_by([self._reply, *messages])
         else:
-            self._opening = messages
+            chat = read_observation(seen)
+            messages = chat.messages
+        self.chat = chat if self._max_turns is None else _with_latest_turns(chat, self._max_turns)
+        wanted = step.info.get("sampling")  # by a server's client
+        self.sampling = wanted if isinstance(wanted, Sampling) else Sampling()
         self._tokenize()
         if self._model.tokenizer.has_unknown_words(self.tokens):  # the model itself may have written that token
-            text = as_text(messages)
+            text = as_text(list(messages))
             self._model.warn_of_unknown_words("observation", text, self._model.tokenizer.plain_tokens(text))
 
     def took(self, action: Action) -> None:
-        self._reply = {"role": "assistant", "content": str(action)}
+        self._reply = action.as_read() if isinstance(action, Completion) else self.message_of(str(action))
 
-    def state(self) -> list[list[Message]]:
-        return [self._opening, *self._turns]
+    def message_of(self, text: str) -> Message:
+        """Reads a reply that someone else wrote, as the model's own would be read."""
+        reply = Completion(self.tokens, text=text)
+        reply.read_message(self._model.tokenizer.template, self.chat)
+        return reply.message
+
+    def state(self) -> State:
+        return dataclasses.asdict(self.chat)
 
     def restore(self, stack: Stack, mask: np.ndarray, state: object) -> None:
-        self._opening, *self._turns = cast(list[list[Message]], state)
+        self.chat = Conversation(**cast(State, state))
         self._tokenize()
 
     def _tokenize(self) -> None:
         model = self._model
         limit = model.max_prompt_tokens
-        while len(tokens := model.tokenizer.whole(self.prompt)) > limit and len(self._turns) > 1:
+        while len(tokens := model.tokenizer.whole(self.prompt)) > limit and (turns := len(_starts(self.chat))) > 1:
             # Half go at once, so that the beginning stays the same for a while, and its cache is reused.
-            self._turns = self._turns[len(self._turns) // 2 :]
+            self.chat = _with_latest_turns(self.chat, turns - turns // 2)
             model.warn_once(f"A conversation over {limit} tokens loses its oldest turns. {model.limit.reason}")
         if len(tokens) > limit:
             model.warn_once(
                 f"The first message and the newest turn exceed {limit} tokens, so the model misses their middle. "
                 f"{model.limit.reason}"
             )
-        self.tokens = model.truncation.without_middle(model.tokenizer, self.prompt, tokens, limit)
+            tokens = model.truncation.without_middle(model.tokenizer, self.prompt, tokens, limit)
+        self.tokens = tokens
+
+
+def _starts(chat: Conversation) -> list[int]:
+    """Returns the places of the messages that begin a turn."""
+    whole = chat.messages[:-1] if chat.is_prefilled else chat.messages
+    return [index for index, message in enumerate(whole) if index and message["role"] == "assistant"]
+
+
+def _with_latest_turns(chat: Conversation, count: int) -> Conversation:
+    """With a `count` of 0, the system message and the newest observation stay."""
+    starts = _starts(chat)
+    messages = list(chat.messages)
+    if len(starts) <= count:
+        return chat
+    if count:
+        return chat.with_messages(messages[: starts[0]] + messages[starts[-count] :])
+    newest = messages[starts[-1] + 1 :]
+    keeps_system = _opens_with_system(messages) and not _opens_with_system(newest)
+    return chat.with_messages(messages[:1] + newest if keeps_system else newest)
+
+
+def _opens_with_system(messages: list[Message]) -> bool:
+    return bool(messages) and messages[0]["role"] in ("system", "developer")
 
 
 class TurnRecorder(Recorder):
@@ -103,8 +134,9 @@ class TurnRecorder(Recorder):
     refuses changes nothing, so the episode can still be cut, saved and restored.
     """
 
-    def __init__(self, replay: Replay, memories: Memories, clip_rewards: bool) -> None:
+    def __init__(self, replay: Replay, memories: Memories, clip_rewards: bool, has_critic: bool) -> None:
         super().__init__(replay, memories, clip_rewards)
+        self._has_critic = has_critic
         self._waiting: dict[int, tuple[float, bool]] = {}  # by lane: the newest reward, and whether it was terminal
         self._episodes = 0
 
@@ -125,10 +157,21 @@ class TurnRecorder(Recorder):
         elif step.last:
             self.cut(lane)
 
+    def add_replies(self, replies: Sequence[Completion], reward: float) -> None:
+        """Records a conversation that only its end pays for. Without a critic of turns, each reply gets that reward."""
+        end = TimeStep("", reward=reward, terminal=True, last=True)
+        for reply in replies[:-1]:
+            if self._has_critic:
+                self._store(0, Turn.of(reply.prompt, reply.tokens, reply.reading), last=False)
+                self._waiting[0] = (0.0, False)
+            else:
+                self.add(0, reply, end)
+        self.add(0, replies[-1], end)
+
     def cut(self, lane: int) -> None:
         """Only the value before the next turn's first token is read, so any token will do for that turn."""
         if lane in self._waiting:
-            self._store(lane, Turn.of(cast(Conversation, self.memories[lane]).tokens, [0]), last=True)
+            self._store(lane, Turn.of(cast(DialogueMemory, self.memories[lane]).tokens, [0]), last=True)
 
     def renew(self, lane: int, oldest: int) -> None:
         if lane in self._waiting:  # an episode has no rows before its first reward
@@ -141,7 +184,7 @@ class TurnRecorder(Recorder):
     def restore(self, state: State) -> None:
         self._episodes = state["episodes"]
         for lane, (messages, waiting) in enumerate(zip(state["memories"], state["waiting"], strict=True)):
-            self.memories.clear(lane).restore((), Conversation.allowed, messages)
+            self.memories.clear(lane).restore((), DialogueMemory.allowed, messages)
             if waiting is not None:
                 self._waiting[lane] = tuple(waiting)
 

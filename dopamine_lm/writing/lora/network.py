@@ -31,6 +31,8 @@ from dopamine_lm.writing.lora.store import EncodedTurn, Turn, blank_turn, encode
 from dopamine_lm.writing.reading import Reading, prompt_summary, turn_summary
 from dopamine_lm.writing.task import WritingNetwork
 
+SAVED_ADAPTERS = "backbone/adapters/"  # begins their names in a checkpoint
+DEFAULT_RANK = 8
 _DEFAULT_BLOCKS = 4
 _CACHE_BYTES = 2**30
 
@@ -64,7 +66,7 @@ class Lora(keras.layers.Layer):
         model: LanguageModel,
         jit_compile: bool,
         has_critic: bool,
-        rank: PositiveCount = 8,
+        rank: PositiveCount = DEFAULT_RANK,
         blocks: PositiveCount | Literal["all", "third"] | None = None,
         kl_weight: Positive | Auto = "auto",
     ) -> None:
@@ -72,9 +74,7 @@ class Lora(keras.layers.Layer):
         self.backbone: Any = model.backbone
         self.kl_weight = kl_weight
         total = self.backbone.num_layers
-        usual = min(total, _DEFAULT_BLOCKS)
-        named = {None: usual, "third": max(usual, total // 3), "all": total}
-        count = blocks if isinstance(blocks, int) else named[blocks]
+        count = count_blocks(blocks, total)
         if count > total:
             raise UserError(f"Lora.blocks is {count}, and {self.backbone.name} has {total}.")
         if rank > self.backbone.width:
@@ -120,14 +120,18 @@ class Lora(keras.layers.Layer):
         return self._set("reference")
 
     def start_from(self, adapters: Mapping[str, np.ndarray]) -> None:
-        """Makes these adapters both the start and the reference."""
+        """Makes these adapters both the start and the reference. Those of a lower rank fill the first places."""
         own = self.adapters
         reference = self.reference
         for name, value in adapters.items():
-            if name not in own or own[name].shape != value.shape:
-                raise UserError("its adapters do not fit. Use the same Lora.rank, and at least as many Lora.blocks")
-            own[name].assign(value)
-            reference[name].assign(value)
+            width_axis = 0 if name.endswith(".a") else 1
+            is_same_layer = name in own and own[name].shape[width_axis] == value.shape[width_axis]
+            if not is_same_layer or value.size > own[name].shape.num_elements():
+                raise UserError("its adapters do not fit. Use their model, and no less of Lora.rank and Lora.blocks")
+            filled = own[name].numpy()
+            filled[: value.shape[0], : value.shape[1]] = value
+            own[name].assign(filled)
+            reference[name].assign(filled)
 
     def encode(self, turn: Turn, shared: int = 0) -> EncodedTurn:
         """Returns what is frozen, with the first `shared` tokens as the opening.
@@ -275,9 +279,16 @@ class TurnNetwork(WritingNetwork):
         return self.encoder(states, training=training, unit=rewards.tensors()[0]), {}
 
 
+def count_blocks(blocks: int | str | None, total: int) -> int:
+    """Returns how many blocks a value of Lora.blocks stands for."""
+    usual = min(total, _DEFAULT_BLOCKS)
+    named = {None: usual, "third": max(usual, total // 3), "all": total}
+    return blocks if isinstance(blocks, int) else named[blocks]
+
+
 def saved_adapters(policy: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
     """Picks the adapters out of a checkpoint's weights. A run without Lora has none."""
-    return _under("backbone/adapters/", policy)
+    return _under(SAVED_ADAPTERS, policy)
 
 
 def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.errors import UserError, WarnOnce, warn
 from dopamine_lm.lm.backbone import open_backbone, recorded_model
-from dopamine_lm.lm.chats import Prompt, as_text
+from dopamine_lm.lm.chats import Conversation, PlainPrompt, as_text
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.model_files import SENTIMENT_MODEL
 from dopamine_lm.lm.truncation import configured_truncation
@@ -69,10 +69,10 @@ class ClassifierReward:
         self._truncation = configured_truncation()
         self._warn_once = WarnOnce()
 
-    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[float]:
+    def __call__(self, prompts: Sequence[PlainPrompt], completions: Sequence[PlainPrompt]) -> list[float]:
         return [scores[self._label] for scores in self.of_each_label(prompts, completions)]
 
-    def of_each_label(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[list[float]]:
+    def of_each_label(self, prompts: Sequence[PlainPrompt], completions: Sequence[PlainPrompt]) -> list[list[float]]:
         """Returns for each completion the scores of all the model's labels, in the model's order."""
         inputs = [self._tokenize(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
         most_tokens = max((each.shape[1] for each in inputs), default=1)
@@ -87,7 +87,7 @@ class ClassifierReward:
                 scores += self._scores(np.stack(padded)).numpy().tolist()
         return scores
 
-    def _tokenize(self, prompt: Prompt, completion: Prompt) -> np.ndarray:
+    def _tokenize(self, prompt: PlainPrompt, completion: PlainPrompt) -> np.ndarray:
         """Returns [2, length]: the token ids, and their types."""
         tokenizer = self._backbone.tokenizer
         limit = self._backbone.max_length
@@ -95,7 +95,9 @@ class ClassifierReward:
         if self._as_pair:
             tokens, types, truncated = tokenizer.tokenize_pair(as_text(prompt), as_text(completion))
         elif self._has_template and self._with_prompt and isinstance(prompt, list) and isinstance(completion, list):
-            tokens, truncated = self._truncation.fitted(tokenizer, prompt + completion, limit, to_reply=False)
+            tokens, truncated = self._truncation.fitted(
+                tokenizer, Conversation(prompt + completion), limit, to_reply=False
+            )
             lost_part = self._truncation.lost_part
             types = np.zeros_like(tokens)
         else:
@@ -124,7 +126,7 @@ def _is_trained_on_pairs(config: Any) -> bool:
     return bool(is_cross_encoder) or "entailment" in map(str.lower, config.id2label.values())
 
 
-def _joined(prompt: Prompt, completion: str) -> str:
+def _joined(prompt: PlainPrompt, completion: str) -> str:
     if not isinstance(prompt, str):
         return f"{as_text(prompt)}\n{completion}"
     # Only the tokenizer that wrote a completion knows whether it goes on with the prompt's last word.

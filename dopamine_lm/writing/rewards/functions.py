@@ -1,14 +1,11 @@
 """Calls the user's reward functions, which may be written for TRL, and checks what they return."""
 
-import asyncio
 import copy
-import functools
 import inspect
 import math
 import numbers
 import re
 import reprlib
-import threading
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -19,7 +16,8 @@ import numpy as np
 
 from dopamine_lm.envs.observations import LARGEST_FLOAT32
 from dopamine_lm.errors import EnvironmentCrash, UserError, described
-from dopamine_lm.lm.chats import as_completion, as_text
+from dopamine_lm.lm.chats import PlainPrompt, Prompt, as_plain, as_reply, as_text
+from dopamine_lm.utils import event_loop
 from dopamine_lm.utils.tally import Tally
 from dopamine_lm.writing.prompts import Row
 from dopamine_lm.writing.rewards.arguments import match_arguments
@@ -32,8 +30,9 @@ separators: ContextVar[Mapping[tuple[str, str], str]] = ContextVar("separators",
 class Reward:
     """Scores completions with one reward function, or with the sum of a list of them or of (weight, function) pairs."""
 
-    def __init__(self, reward_fn: Any, columns: Sequence[str]) -> None:
+    def __init__(self, reward_fn: Any, columns: Sequence[str], more: Sequence[Any] = ()) -> None:
         listed = reward_fn if isinstance(reward_fn, list | tuple) and reward_fn else [reward_fn]
+        listed = list(more) if more and reward_fn is None else [*listed, *more]
         pairs = [(1.0, each) if callable(each) else each for each in listed]
         if not all(_is_weighted_function(pair) for pair in pairs):
             raise UserError(
@@ -54,7 +53,7 @@ class Reward:
         self.extras: dict[str, list[Any]] = {}
 
     def __call__(
-        self, rows: Sequence[Row], completions: Sequence[str], tokens: Sequence[Sequence[int]] = ()
+        self, rows: Sequence[Row], completions: Sequence[PlainPrompt], tokens: Sequence[Sequence[int]] = ()
     ) -> list[float | None]:
         """A function's None adds nothing. Where all give None, so does this."""
         self.metrics = Tally()
@@ -82,7 +81,9 @@ class Reward:
     def _log_extra(self, column: str, values: Iterable[Any]) -> None:
         self.extras.setdefault(column, []).extend(values)
 
-    def _arguments(self, rows: Sequence[Row], texts: Sequence[str], tokens: Sequence[Sequence[int]]) -> dict[str, Any]:
+    def _arguments(
+        self, rows: Sequence[Row], texts: Sequence[PlainPrompt], tokens: Sequence[Sequence[int]]
+    ) -> dict[str, Any]:
         """Makes new lists for each function, because it may change them."""
         return {
             **{column: [row.get(column) for row in rows] for column in self._columns},
@@ -90,8 +91,8 @@ class Reward:
             "trainer_state": copy.copy(self.progress),
             "log_metric": self._log_metric,
             "log_extra": self._log_extra,
-            "prompts": [copy.deepcopy(row["prompt"]) for row in rows],
-            "completions": [as_completion(row["prompt"], text) for row, text in zip(rows, texts, strict=True)],
+            "prompts": [copy.deepcopy(as_plain(row["prompt"])) for row in rows],
+            "completions": [_as_completion(row["prompt"], text) for row, text in zip(rows, texts, strict=True)],
         }
 
 
@@ -119,7 +120,7 @@ class Term:
                 ) from None
             raise EnvironmentCrash(f"{self._name} raised {described(error)}") from error
         if inspect.iscoroutine(result):
-            return asyncio.run_coroutine_threadsafe(result, _event_loop())
+            return event_loop.started(result)
         returned: Future = Future()
         returned.set_result(result)
         return returned
@@ -130,7 +131,7 @@ class Term:
             **{keyword: arguments[name] for keyword, name in self._by_keyword.items()},
         )
 
-    def finish(self, started: Future, rows: Sequence[Row], completions: Sequence[str]) -> np.ndarray:
+    def finish(self, started: Future, rows: Sequence[Row], completions: Sequence[PlainPrompt]) -> np.ndarray:
         """Returns the rewards, with NaN for each None."""
         try:
             result = started.result()
@@ -169,6 +170,13 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def _as_completion(prompt: Prompt, written: PlainPrompt) -> PlainPrompt:
+    """The completion of a chat is a list of messages, as in TRL."""
+    if isinstance(prompt, str):
+        return written
+    return [as_reply(written)] if isinstance(written, str) else copy.deepcopy(written)
+
+
 def _is_weighted_function(pair: Any) -> bool:
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         return False
@@ -183,11 +191,3 @@ def _told_apart(names: list[str]) -> list[str]:
         number = names[:index].count(name) + 1
         distinct.append(f"{name}_{number}" if names.count(name) > 1 else name)
     return distinct
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop, because an async client is tied to its first. On a thread, because a notebook runs its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop

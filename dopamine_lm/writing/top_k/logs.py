@@ -10,7 +10,7 @@ import tensorflow as tf
 from dopamine_lm.core.agent import DQNAgent
 from dopamine_lm.core.memory import Recorder
 from dopamine_lm.errors import UserError, located, warn
-from dopamine_lm.lm.chats import Prompt
+from dopamine_lm.lm.chats import Prompt, as_reply
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.networks.distributions import Values
 from dopamine_lm.offline.dataset import Dataset, Subset
@@ -89,13 +89,12 @@ class TokenFiller(Filler):
 
     def _turns(self, episode: LoggedEpisode) -> list[tuple[list[int], bool]]:
         """Tokenizes each action. A cut dialogue gets one more, empty turn, whose first state is bootstrapped from."""
-        is_chat = episode.is_completion and not isinstance(episode.observations[0], str)
-        prompts: Iterable[Prompt] = episode.prompts() if is_chat else itertools.repeat("")
+        prompts: Iterable[Prompt] = episode.prompts() if episode.chat else itertools.repeat("")
         turns = []
         with located(episode.place):
-            for prompt, action in zip(prompts, episode.actions, strict=False):
-                text = action if episode.is_completion else action.rstrip("\n")
-                reply = LoggedReply.of(self._model, prompt, text, self._closing_tokens)
+            for prompt, logged in zip(prompts, episode.replies(), strict=False):
+                message = logged if episode.is_completion else as_reply(logged["content"].rstrip("\n"))
+                reply = LoggedReply.of(self._model, prompt, message, self._closing_tokens)
                 turns.append(reply.within(self._max_new_tokens))
         if _goes_on(episode):
             turns.append(([PADDING], False))

@@ -1,0 +1,99 @@
+"""SmolLM2-135M is cloned from logs in which a fifth of the episodes use a calculator, and then learns from reward.
+
+python benchmarks/calculator.py RUNS_FOLDER tools|served SEED [--split dev]
+
+It prints a line of JSON for each evaluation on unseen products. Both ways use the seed's one clone.
+"""
+
+import argparse
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from workers import calculator_task as task
+
+import dopamine_lm as dlm
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+CLONING = {"Runner.num_iterations": 1, "Dataset.held_out_fraction": 0.0}  # 128 updates
+SERVED_EPISODES = 512
+
+
+def cloned(runs: Path, seed: int) -> Path:
+    folder = runs / f"clone_{seed}"
+    logs = runs / f"logs_{seed}.jsonl"
+    runs.mkdir(parents=True, exist_ok=True)
+    logs.write_text("".join(json.dumps(record) + "\n" for record in task.logs(seed)))
+    dlm.train(folder, "generation/lora.gin", CLONING | {"Runner.dataset": str(logs)}, seed)
+    return folder
+
+
+def through_tools(runs: Path, seed: int, split: str) -> Iterator[dict]:
+    folder = runs / f"tools_{seed}"
+    settings = {
+        "Runner.init_from": str(cloned(runs, seed)),
+        "Runner.num_iterations": 2,
+        "Runner.evaluation_episodes": task.EVALUATED,
+    }
+    dlm.tune(
+        folder,
+        prompts=task.rows(task.TRAINING),
+        eval_prompts=task.rows(task.unseen(split)),
+        reward_fn=task.is_right,
+        tools=[task.multiply],
+        gin_files="generation/lora.gin",
+        gin_bindings=settings,
+        seed=seed,
+    )
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    yield {"episodes": 0, "right": rows[0]["untuned_return"], "calls": rows[0]["untuned_tool_calls"]}
+    seconds = 0.0
+    for row in rows:
+        seconds += rows[0]["steps"] / row["steps_per_second"]
+        figures = {"right": row["eval_return"], "calls": row["eval_tool_calls"]}
+        yield {"episodes": row["steps"], **figures, "seconds": round(seconds)}
+
+
+@contextlib.contextmanager
+def server(*flags: object) -> Iterator[str]:
+    command = [sys.executable, "-m", "dopamine_lm", "serve", "--port=0", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ThreadPoolExecutor(1) as pool:
+        try:
+            line = next(line for line in process.stderr if line.startswith("Listening"))
+            pool.submit(sys.stderr.writelines, process.stderr)
+            yield re.search(r"http://[\d.:]+", line)[0]
+        finally:
+            process.terminate()  # which saves
+
+
+def served(runs: Path, seed: int, split: str) -> Iterator[dict]:
+    sys.path.append(str(EXAMPLES))
+    import calculator_agent
+
+    folder = runs / f"served_{seed}"
+    start = f"--gin_bindings=Runner.init_from = {str(cloned(runs, seed))!r}"
+    with server(f"--base_dir={folder}", "--gin_files=dialogue/online.gin", start, f"--seed={seed}") as address:
+        began = time.time()
+        subprocess.run([sys.executable, EXAMPLES / "calculator_agent.py", address, str(SERVED_EPISODES)], check=True)
+        seconds = time.time() - began
+    with server(f"--base_dir={folder}", "--no_train") as address, ThreadPoolExecutor(16) as pool:
+        marks = list(pool.map(lambda pair: calculator_agent.play(address, *pair), task.unseen(split)))
+    yield {"episodes": SERVED_EPISODES, "right": sum(marks) / len(marks), "seconds": round(seconds)}
+
+
+if __name__ == "__main__":
+    ways = {"tools": through_tools, "served": served}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", type=Path)
+    parser.add_argument("way", choices=ways)
+    parser.add_argument("seed", type=int)
+    parser.add_argument("--split", choices=("dev", "test"), default="test")
+    options = parser.parse_args()
+    for result in ways[options.way](options.runs, options.seed, options.split):
+        print(json.dumps({"way": options.way, "seed": options.seed, **result}), flush=True)
