@@ -77,8 +77,9 @@ def served(runs: Path, seed: int, split: str) -> Iterator[dict]:
     import calculator_agent
 
     folder = runs / f"served_{seed}"
-    start = f"--gin_bindings=Runner.init_from = {str(cloned(runs, seed))!r}"
-    with server(f"--base_dir={folder}", "--gin_files=dialogue/online.gin", start, f"--seed={seed}") as address:
+    settings = [f"Runner.init_from = {str(cloned(runs, seed))!r}", "Runner.num_iterations = 100"]  # the agent ends it
+    flags = ["--gin_files=dialogue/online.gin", f"--seed={seed}", *(f"--gin_bindings={each}" for each in settings)]
+    with server(f"--base_dir={folder}", *flags) as address:
         began = time.time()
         subprocess.run([sys.executable, EXAMPLES / "calculator_agent.py", address, str(SERVED_EPISODES)], check=True)
         seconds = time.time() - began

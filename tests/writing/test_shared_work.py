@@ -7,6 +7,7 @@ from helpers import bindings, slow
 
 import dopamine_lm as dlm
 from dopamine_lm.envs.time_step import TimeStep
+from dopamine_lm.lm.chats import Conversation
 from dopamine_lm.lm.prefix_cache import CHUNK_LENGTH, Cuts
 from dopamine_lm.writing import generator
 from dopamine_lm.writing.lora.store import Turn, TurnStore
@@ -82,6 +83,6 @@ def test_a_chat_is_cut_after_its_first_message_and_before_each_reply(tiny_model)
     tokenizer = tuned_agent({"TransformerEncoder.model_name": tiny_model("llama")}).task.model.tokenizer
     roles = ["user", "assistant", "user", "assistant", "user"]
     messages = [{"role": role, "content": "red door"} for role in roles]
-    first_message = len(tokenizer.whole(messages[:1], to_reply=False))
-    prompts = [len(tokenizer.whole(messages[:count])) for count in (1, 3, 5)]
-    assert Cuts(tokenizer)(tokenizer.whole(messages)) == [first_message, *prompts]
+    first_message = len(tokenizer.whole(Conversation(messages[:1]), to_reply=False))
+    prompts = [len(tokenizer.whole(Conversation(messages[:count]))) for count in (1, 3, 5)]
+    assert Cuts(tokenizer)(tokenizer.whole(Conversation(messages))) == [first_message, *prompts]
