@@ -1,6 +1,6 @@
 """SmolLM2-135M is cloned from logs in which a fifth of the episodes use a calculator, and then learns from reward.
 
-python benchmarks/calculator.py RUNS_FOLDER tools|served SEED [--split dev]
+python benchmarks/calculator.py RUNS_FOLDER tools|served SEED EPISODES [--split dev]
 
 It prints a line of JSON for each evaluation on unseen products. Both ways use the seed's one clone.
 """
@@ -22,7 +22,6 @@ import dopamine_lm as dlm
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CLONING = {"Runner.num_iterations": 1, "Dataset.held_out_fraction": 0.0}  # 128 updates
-SERVED_EPISODES = 512
 
 
 def cloned(runs: Path, seed: int) -> Path:
@@ -34,11 +33,12 @@ def cloned(runs: Path, seed: int) -> Path:
     return folder
 
 
-def through_tools(runs: Path, seed: int, split: str) -> Iterator[dict]:
+def through_tools(runs: Path, seed: int, split: str, episodes: int) -> Iterator[dict]:
     folder = runs / f"tools_{seed}"
     settings = {
         "Runner.init_from": str(cloned(runs, seed)),
-        "Runner.num_iterations": 2,
+        "Runner.num_iterations": 1,
+        "Runner.training_steps": episodes,
         "Runner.evaluation_episodes": task.EVALUATED,
     }
     dlm.tune(
@@ -51,13 +51,10 @@ def through_tools(runs: Path, seed: int, split: str) -> Iterator[dict]:
         gin_bindings=settings,
         seed=seed,
     )
-    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    yield {"episodes": 0, "right": rows[0]["untuned_return"], "calls": rows[0]["untuned_tool_calls"]}
-    seconds = 0.0
-    for row in rows:
-        seconds += rows[0]["steps"] / row["steps_per_second"]
-        figures = {"right": row["eval_return"], "calls": row["eval_tool_calls"]}
-        yield {"episodes": row["steps"], **figures, "seconds": round(seconds)}
+    row = dlm.load_metrics(folder).iloc[-1]
+    yield {"episodes": 0, "right": row.untuned_return, "calls": row.untuned_tool_calls}
+    seconds = round(episodes / row.steps_per_second)
+    yield {"episodes": episodes, "right": row.eval_return, "calls": row.eval_tool_calls, "seconds": seconds}
 
 
 @contextlib.contextmanager
@@ -72,7 +69,7 @@ def server(*flags: object) -> Iterator[str]:
             process.terminate()  # which saves
 
 
-def served(runs: Path, seed: int, split: str) -> Iterator[dict]:
+def served(runs: Path, seed: int, split: str, episodes: int) -> Iterator[dict]:
     sys.path.append(str(EXAMPLES))
     import calculator_agent
 
@@ -81,11 +78,11 @@ def served(runs: Path, seed: int, split: str) -> Iterator[dict]:
     flags = ["--gin_files=dialogue/online.gin", f"--seed={seed}", *(f"--gin_bindings={each}" for each in settings)]
     with server(f"--base_dir={folder}", *flags) as address:
         began = time.time()
-        subprocess.run([sys.executable, EXAMPLES / "calculator_agent.py", address, str(SERVED_EPISODES)], check=True)
+        subprocess.run([sys.executable, EXAMPLES / "calculator_agent.py", address, str(episodes)], check=True)
         seconds = time.time() - began
     with server(f"--base_dir={folder}", "--no_train") as address, ThreadPoolExecutor(16) as pool:
         marks = list(pool.map(lambda pair: calculator_agent.play(address, *pair), task.unseen(split)))
-    yield {"episodes": SERVED_EPISODES, "right": sum(marks) / len(marks), "seconds": round(seconds)}
+    yield {"episodes": episodes, "right": sum(marks) / len(marks), "seconds": round(seconds)}
 
 
 if __name__ == "__main__":
@@ -94,7 +91,8 @@ if __name__ == "__main__":
     parser.add_argument("runs", type=Path)
     parser.add_argument("way", choices=ways)
     parser.add_argument("seed", type=int)
+    parser.add_argument("episodes", type=int)
     parser.add_argument("--split", choices=("dev", "test"), default="test")
     options = parser.parse_args()
-    for result in ways[options.way](options.runs, options.seed, options.split):
+    for result in ways[options.way](options.runs, options.seed, options.split, options.episodes):
         print(json.dumps({"way": options.way, "seed": options.seed, **result}), flush=True)

@@ -30,7 +30,7 @@ def scripted(monkeypatch, reply_to):
                 completion.tokens.append(token)
                 ending = generator.endings.read(completion.tokens)
                 completion.text, completion.has_ended, completion.stop = ending
-                if completion.has_ended:
+                if completion.has_ended or len(completion.tokens) == request.max_new_tokens:
                     break
             states = np.zeros((len(completion.tokens) - 1, 16), np.float32)
             completion.reading = Reading(states, 0.0, np.zeros((SUMMARY_PARTS, 16), np.float32))

@@ -96,6 +96,12 @@ def test_a_bad_call_goes_back_to_the_model_until_the_rounds_are_used_up(monkeypa
     assert source.pop_metrics()["train_tool_error_share"] == 1
 
 
+def test_a_reply_that_is_cut_ends_the_conversation(monkeypatch):
+    scripted(monkeypatch, uses_double)
+    _, sample = stepped(LORA, {"Decoding.max_new_tokens": 20}, prompts=PROMPTS, reward_fn=is_right, tools=[double])
+    assert [message["content"] for message in sample["messages"]] == ['<tool_call>{"name":']
+
+
 def test_a_tool_that_hangs_or_exits_is_an_error_and_async_ones_run_together():
     database = sqlite3.connect(":memory:")  # which only its own thread may use
     both = asyncio.Barrier(2)

@@ -37,6 +37,11 @@ class Rollout(Completion):
     def conversation(self) -> Conversation:
         return self.opening.followed_by(self.messages) if self.messages else self.opening
 
+    @property
+    def awaits_results(self) -> bool:
+        """A reply that is cut ends it, as in TRL. Otherwise a model that rambles would do so in every round."""
+        return self.has_ended and bool(self.replies[-1].fault or calls_of(self.messages[-1]))
+
     def add_reply(self, reply: Completion) -> None:
         self.replies.append(reply)
         self.messages.append(reply.as_read())
@@ -95,7 +100,7 @@ class ToolUse:
                 rollout.add_reply(reply)
                 if reply.truncated:
                     model.warn_once(model.cut_message("Long conversations with tools"))
-            going = [each for each in going if each.replies[-1].fault or calls_of(each.messages[-1])]
+            going = [rollout for rollout in going if rollout.awaits_results]
             if not (going and rounds_left):
                 break
             self._answer(going, trains=changes.get("for_replay", False))
