@@ -28,12 +28,13 @@ from dopamine_lm.writing.lora.conversation import TurnRecorder
 from dopamine_lm.writing.lora.task import TurnTask
 from dopamine_lm.writing.prompts import Row
 from dopamine_lm.writing.sampling import PromptSampler
-from dopamine_lm.writing.task import PROMPTS, WritingTask, leave_room_for_calls
+from dopamine_lm.writing.task import PROMPTS, WritingTask, raise_new_tokens
 from dopamine_lm.writing.tools.call_log import CallLog
 from dopamine_lm.writing.tools.rollouts import Rollout
 
 _MOST_TOKENIZED_AT_START = 4096
 _BATCHES_IN_A_POOL = 8
+_NEW_TOKENS_WITH_TOOLS = 128  # for each reply. One that rambles on holds up its whole batch.
 
 
 class PromptSource(AgentSource):
@@ -197,7 +198,7 @@ def _generation(run: Runner) -> Generation:
     run.users_code += generation.reward.functions
     if generation.tool_use:
         run.users_code += generation.tool_use.users_code
-        leave_room_for_calls()
+        raise_new_tokens(_NEW_TOKENS_WITH_TOOLS)
     if run.workers:
         generation.score_on(run.workers)
     generation.try_reward()  # before the wait for a model

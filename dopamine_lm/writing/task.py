@@ -35,7 +35,7 @@ from dopamine_lm.writing.logged_replies import new_tokens_for
 PROMPTS = EnvSpec({"kind": "text"}, num_actions=0, first_action=0, writes_actions=True)
 
 _MAX_NEW_TOKENS = "Decoding.max_new_tokens"
-_NEW_TOKENS_WITH_CALLS = 256
+_NEW_TOKENS_OF_A_SERVER = 256
 _AUTOMATIC_BETA = 10.0
 
 
@@ -67,7 +67,7 @@ class WritingTask(Task):
     def __init__(self, spec: EnvSpec, settings: TaskSettings, use: Use) -> None:
         self.in_dialogue = spec is not PROMPTS
         if spec is CHATS:
-            leave_room_for_calls()
+            raise_new_tokens(_NEW_TOKENS_OF_A_SERVER)
         set_chat_defaults(logs_of_the_run.get())
         self.decoding = _decoding()
         self.transformer = TransformerEncoder(use=use)
@@ -124,10 +124,10 @@ def with_overrides(settings: TaskSettings, **overrides: Any) -> TaskSettings:
     return dataclasses.replace(settings, **overrides)
 
 
-def leave_room_for_calls() -> None:
+def raise_new_tokens(count: int) -> None:
     """Raises the default of Decoding.max_new_tokens, because the configs' own would cut the shortest tool call."""
     if _MAX_NEW_TOKENS not in state.resumed:
-        _set_default_new_tokens(_NEW_TOKENS_WITH_CALLS)
+        _set_default_new_tokens(count)
 
 
 def _decoding() -> Decoding:

@@ -1,4 +1,6 @@
 import platform
+import subprocess
+import sys
 
 import pytest
 from helpers import python
@@ -22,6 +24,25 @@ with reusing_large_blocks():
     thread.start()
     thread.join()
 """
+
+
+GAPS = """
+import time, psutil
+from dopamine_lm.utils import allocator
+
+allocator._SECONDS_BETWEEN_TRIMS = 0.01
+with allocator.reusing_large_blocks():
+    blocks = [b"x" * (20 << 20) for _ in range(8)]
+    full = psutil.Process().memory_info().rss
+    del blocks[:-1]
+    while psutil.Process().memory_info().rss > full - (100 << 20):
+        time.sleep(0.01)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
+def test_the_gaps_between_blocks_go_back_to_the_system_during_a_run():
+    subprocess.run([sys.executable, "-c", GAPS], check=True, timeout=60)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")

@@ -75,7 +75,7 @@ def test_only_replies_are_learned_and_the_reward_reads_the_whole_conversation(mo
     prompts, replies, learned = zip(*turns_in(source.agent.replay, task.model.tokenizer)[:2], strict=True)
     assert replies == (calling("double", number=21) + "<|end|>", "42<|end|>") and list(learned) == rewards
     assert prompts[1] == prompts[0] + replies[0] + "[user]<tool_response>42</tool_response><|end|>[assistant]"
-    assert "Doubles a number." in prompts[0] and task.decoding.max_new_tokens == 256
+    assert "Doubles a number." in prompts[0] and task.decoding.max_new_tokens == 128
 
 
 @pytest.mark.parametrize(
