@@ -352,7 +352,7 @@ EXPERIMENTS = {
     "gotolocal/no_mission": replace(GO_TO_LOCAL, seeds=1, changes=LONGER | NO_MISSION),
     **{f"written_{task}/{name}": each for task, methods in WRITTEN.items() for name, each in methods.items()},
     **{f"waiter/{name}": each for name, each in beside_whole_returns(FOUR_QUESTIONS["waiter"], 8).items()},
-    "courier/online": FOUR_QUESTIONS["courier"],
+    "courier/online": replace(FOUR_QUESTIONS["courier"], seeds=1),
     "guess_the_number/online": GUESS_THE_NUMBER,
     "guess_the_number/untuned": replace(
         GUESS_THE_NUMBER, seeds=1, final_bindings={"Decoding.beta": "0"}, run_of="online"

@@ -20,6 +20,7 @@ from dopamine_lm.errors import UserError
 from dopamine_lm.replay.chunks import live_chunks
 from dopamine_lm.runs.checkpoint import Checkpoint, Snapshot, State
 from dopamine_lm.runs.metrics import Metrics
+from dopamine_lm.runs.progress import Display
 from dopamine_lm.runs.samples import SampleLine
 from dopamine_lm.runs.stopping import waiting_for
 from dopamine_lm.utils.seeding import derive_seed
@@ -250,6 +251,8 @@ class LaneSource(AgentSource):
         """Plays the open episodes again. If that is not exact, it begins new ones and returns why."""
         self._episodes_begun = state["episodes_begun"]
         episodes = [Episode(**episode) for episode in state["episodes"]]
+        if self.lanes.spec.writes_actions:  # where a step may well be a tool's call
+            Display().say("The open episodes are played again, and so is any side effect of their turns.")
         is_exact = (
             self.lanes.repeats_itself()
             and self.lanes.play_again(dict(enumerate(episodes)))

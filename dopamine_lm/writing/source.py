@@ -159,6 +159,8 @@ def _on_prompts(run: Runner) -> Source:
     source = PromptSource(DQNAgent(PROMPTS), generation, run.num_envs, run.clip_rewards)
     require_learns_by_playing(source.agent)
     _prepare_tools(run, generation, source.agent)
+    if all(isinstance(row["prompt"], str) for row in (*generation.train, *generation.evaluation)):
+        report_ignored("Chat", ["system_prompt", "template", "template_kwargs"], "the prompts are strings, not chats")
     task = source.sampler.task
     if task.decoding.temperature == 0:
         warn("Decoding.temperature is 0, so training writes one completion for each prompt, and never explores.")

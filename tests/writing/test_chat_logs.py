@@ -12,9 +12,10 @@ from lm.test_decoder import chat, user
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
 from dopamine_lm.envs.time_step import TimeStep
-from dopamine_lm.errors import UserError
+from dopamine_lm.errors import RunWarning, UserError
 from dopamine_lm.lm.chats import Conversation, as_reply
 from dopamine_lm.offline.dataset import Dataset
+from dopamine_lm.writing.generation import Generation
 from dopamine_lm.writing.prompts import read_prompts
 from writing.scripted import SMALL, scripted, turns_in
 from writing.test_dialogue import written
@@ -166,6 +167,12 @@ def test_a_text_file_that_looks_like_a_table_gets_a_message(tmp_path, content):
     (tmp_path / "a.txt").write_text(content)
     with pytest.raises(UserError, match="looks like a table"):
         read_prompts(tmp_path / "a.txt", "prompt")
+
+
+def test_a_system_prompt_that_no_chat_would_get_is_reported():
+    dlm.load_gin_configs("generation/lora.gin", bindings(SMALL | {"Chat.system_prompt": "Be brief."}))
+    with pytest.warns(RunWarning, match="Chat.(system_prompt|template) .* has no effect: the prompts are strings"):
+        source_of(generation=lambda: Generation(["a"], lambda prompts, completions: [0] * len(prompts)))
 
 
 def test_a_prompts_tools_and_arguments_are_its_chats():
