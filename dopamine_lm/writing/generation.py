@@ -23,8 +23,10 @@ from dopamine_lm.writing.rewards.functions import Reward, separators
 from dopamine_lm.writing.rewards.record import RewardRecord
 from dopamine_lm.writing.rewards.workers import WorkerTerm
 from dopamine_lm.writing.sampling import PromptSampler
+from dopamine_lm.writing.task import raise_new_tokens
 from dopamine_lm.writing.tools.rollouts import MOST_ROUNDS, TIMEOUT, Rollout, ToolUse
 
+_NEW_TOKENS_WITH_TOOLS = 128  # for each reply. One that rambles on holds up its whole batch.
 _ENVIRONMENTS = "environments"  # as a reward function's parameter
 _TRIAL_COMPLETIONS = (" a trial of the reward function.", "", " 2 + 2")
 _TRIAL_TOKENS = ((5, 6, 7, 8, 9, 10, 2), (2,), (4, 5, 4, 2))
@@ -60,6 +62,7 @@ class Generation:
         self.tool_use: ToolUse | None = None
         if tools or environment_factory:
             self.tool_use = ToolUse(tools, environment_factory, max_tool_calling_iterations, tool_timeout)
+            raise_new_tokens(_NEW_TOKENS_WITH_TOOLS)
         else:
             report_ignored("Generation", ["max_tool_calling_iterations", "tool_timeout"], "there are no tools")
         self._environments = self.tool_use.environments if self.tool_use else None

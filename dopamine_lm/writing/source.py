@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
+import gin
 import numpy as np
 
+from dopamine_lm.config.binding import inherit
 from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.core.agent import DQNAgent
 from dopamine_lm.core.evaluation import Evaluation, StopCheck
@@ -25,16 +27,21 @@ from dopamine_lm.writing.evaluation import evaluate_completions
 from dopamine_lm.writing.generation import Generation
 from dopamine_lm.writing.generator import padded_length
 from dopamine_lm.writing.lora.conversation import TurnRecorder
-from dopamine_lm.writing.lora.task import TurnTask
+from dopamine_lm.writing.lora.network import Lora
+from dopamine_lm.writing.lora.turn_critic import TurnCritic
 from dopamine_lm.writing.prompts import Row
 from dopamine_lm.writing.sampling import PromptSampler
-from dopamine_lm.writing.task import PROMPTS, WritingTask, raise_new_tokens
+from dopamine_lm.writing.task import PROMPTS, WritingTask
 from dopamine_lm.writing.tools.call_log import CallLog
 from dopamine_lm.writing.tools.rollouts import Rollout
 
 _MOST_TOKENIZED_AT_START = 4096
 _BATCHES_IN_A_POOL = 8
-_NEW_TOKENS_WITH_TOOLS = 128  # for each reply. One that rambles on holds up its whole batch.
+_WITH_A_CRITIC = {
+    "DQNAgent.head": "@TurnCritic",
+    "DQNAgent.loss": "@AdvantageWeightedLoss",
+    "DQNAgent.update_horizon": "8",
+}
 
 
 class PromptSource(AgentSource):
@@ -156,9 +163,11 @@ def build_source(run: Runner) -> Source:
 
 def _on_prompts(run: Runner) -> Source:
     generation = _generation(run)
+    if generation.tool_use:
+        _default_to_a_critic()
     source = PromptSource(DQNAgent(PROMPTS), generation, run.num_envs, run.clip_rewards)
     require_learns_by_playing(source.agent)
-    _prepare_tools(run, generation, source.agent)
+    _log_calls(run, generation, source.agent)
     if all(isinstance(row["prompt"], str) for row in (*generation.train, *generation.evaluation)):
         report_ignored("Chat", ["system_prompt", "template", "template_kwargs"], "the prompts are strings, not chats")
     task = source.sampler.task
@@ -178,20 +187,25 @@ def _on_logs(run: Runner, dataset: Dataset) -> Source:
     agent = agent_for_logs(dataset, lambda: DQNAgent(PROMPTS))
     if generation is None:
         return DatasetSource(run, agent, dataset, evaluate=None)
-    _prepare_tools(run, generation, agent)
+    _log_calls(run, generation, agent)
     sampler = PromptSampler(cast(WritingTask, agent.task), run.num_envs)
     return DatasetSource(
         run, agent, dataset, lambda seeds, _, check: evaluate_completions(generation, sampler, seeds, check)
     )
 
 
-def _prepare_tools(run: Runner, generation: Generation, agent: DQNAgent) -> None:
-    if generation.tool_use is None:
-        return
-    if not isinstance(agent.task, TurnTask):
-        raise UserError("Tools need a model with LoRA. Pass gin_files=['generation/lora.gin'].")
-    generation.tool_use.log = CallLog(run.folder, lambda: agent.steps)
-    generation.tool_use.log.warn_of_repeats(run.saved)
+def _default_to_a_critic() -> None:
+    """A conversation with calls has many turns, so it is learned as a dialogue is."""
+    with gin.unlock_config():
+        inherit(_WITH_A_CRITIC, "Generation.tools")
+    if gin.get_bindings(DQNAgent)["head"] is not TurnCritic:
+        raise UserError("With tools, a run learns with a critic of turns. Leave DQNAgent.head and loss unbound.")
+
+
+def _log_calls(run: Runner, generation: Generation, agent: DQNAgent) -> None:
+    if generation.tool_use:
+        generation.tool_use.log = CallLog(run.folder, lambda: agent.steps)
+        generation.tool_use.log.warn_of_repeats(run.saved)
 
 
 def _generation(run: Runner) -> Generation:
@@ -199,8 +213,9 @@ def _generation(run: Runner) -> Generation:
     generation = cast(Generation, run.generation())
     run.users_code += generation.reward.functions
     if generation.tool_use:
+        if gin.get_bindings(DQNAgent).get("encoder") is not Lora:
+            raise UserError("Tools need a model with LoRA. Pass gin_files=['generation/lora.gin'].")
         run.users_code += generation.tool_use.users_code
-        raise_new_tokens(_NEW_TOKENS_WITH_TOOLS)
     if run.workers:
         generation.score_on(run.workers)
     generation.try_reward()  # before the wait for a model

@@ -62,8 +62,8 @@ def stepped(files=LORA, changes=None, **generation):
     return source, source.pop_samples()[0]
 
 
-@pytest.mark.parametrize(("config", "rewards"), [("generation/lora.gin", [1, 1]), ("dialogue/online.gin", [0, 1])])
-def test_only_replies_are_learned_and_the_reward_reads_the_whole_conversation(monkeypatch, config, rewards):
+@pytest.mark.parametrize("config", ["generation/lora.gin", "dialogue/online.gin"])
+def test_only_replies_are_learned_and_the_reward_reads_the_whole_conversation(monkeypatch, config):
     scripted(monkeypatch, uses_double)
     source, sample = stepped(config, prompts=PROMPTS, reward_fn=is_right, tools=[double])
     assert sample["messages"] == [
@@ -73,7 +73,7 @@ def test_only_replies_are_learned_and_the_reward_reads_the_whole_conversation(mo
     ]
     task = source.agent.task
     prompts, replies, learned = zip(*turns_in(source.agent.replay, task.model.tokenizer)[:2], strict=True)
-    assert replies == (calling("double", number=21) + "<|end|>", "42<|end|>") and list(learned) == rewards
+    assert replies == (calling("double", number=21) + "<|end|>", "42<|end|>") and learned == (0, 1)
     assert prompts[1] == prompts[0] + replies[0] + "[user]<tool_response>42</tool_response><|end|>[assistant]"
     assert "Doubles a number." in prompts[0] and task.decoding.max_new_tokens == 128
 
@@ -237,7 +237,7 @@ def test_collected_conversations_give_the_tokens_and_rewards_that_playing_does(m
     names = {"Generation.tools": "[@scripted_double]", "Generation.reward_fn": "@scripted_is_right"}
     settings = bindings(SMALL | names | {"Generation.prompts": str(tmp_path / "prompts.jsonl")})
     collect(tmp_path / "logs.jsonl", 2, f"--gin_files={LORA[0]}", *(f"--gin_bindings={each}" for each in settings))
-    dlm.load_gin_configs(LORA, bindings(SMALL))
+    dlm.load_gin_configs("dialogue/online.gin", bindings(SMALL))
     logged = source_of(dataset=tmp_path / "logs.jsonl")
     tokenizer = played.agent.task.model.tokenizer
     assert turns_in(logged.agent.replay, tokenizer) == turns_in(played.agent.replay, tokenizer)

@@ -134,9 +134,8 @@ class TurnRecorder(Recorder):
     refuses changes nothing, so the episode can still be cut, saved and restored.
     """
 
-    def __init__(self, replay: Replay, memories: Memories, clip_rewards: bool, has_critic: bool) -> None:
+    def __init__(self, replay: Replay, memories: Memories, clip_rewards: bool) -> None:
         super().__init__(replay, memories, clip_rewards)
-        self._has_critic = has_critic
         self._waiting: dict[int, tuple[float, bool]] = {}  # by lane: the newest reward, and whether it was terminal
         self._episodes = 0
 
@@ -158,15 +157,11 @@ class TurnRecorder(Recorder):
             self.cut(lane)
 
     def add_replies(self, replies: Sequence[Completion], reward: float) -> None:
-        """Records a conversation that only its end pays for. Without a critic of turns, each reply gets that reward."""
-        end = TimeStep("", reward=reward, terminal=True, last=True)
+        """Records a conversation that only its end pays for."""
         for reply in replies[:-1]:
-            if self._has_critic:
-                self._store(0, Turn.of(reply.prompt, reply.tokens, reply.reading), last=False)
-                self._waiting[0] = (0.0, False)
-            else:
-                self.add(0, reply, end)
-        self.add(0, replies[-1], end)
+            self._store(0, Turn.of(reply.prompt, reply.tokens, reply.reading), last=False)
+            self._waiting[0] = (0.0, False)
+        self.add(0, replies[-1], TimeStep("", reward=reward, terminal=True, last=True))
 
     def cut(self, lane: int) -> None:
         """Only the value before the next turn's first token is read, so any token will do for that turn."""

@@ -8,13 +8,13 @@ from dopamine_lm.core.agent import DQNAgent
 from dopamine_lm.core.memory import Recorder
 from dopamine_lm.envs.time_step import TimeStep
 from dopamine_lm.errors import UserError, located, warn
-from dopamine_lm.lm.chats import Message, Prompt, has_calls
+from dopamine_lm.lm.chats import Message, Prompt
 from dopamine_lm.offline.dataset import Dataset, Subset
 from dopamine_lm.offline.episodes import LoggedEpisode
 from dopamine_lm.offline.fillers import Filler, filler_for
 from dopamine_lm.writing.decoding import Completion
 from dopamine_lm.writing.logged_replies import LoggedReply, lost_ends_message
-from dopamine_lm.writing.lora.conversation import DialogueMemory, TurnRecorder
+from dopamine_lm.writing.lora.conversation import DialogueMemory
 from dopamine_lm.writing.lora.policy import DialoguePolicy
 from dopamine_lm.writing.lora.task import TurnTask
 
@@ -80,11 +80,11 @@ class CompletionFiller(_TurnFiller):
         for episode in self._dataset.episodes(subset):
             with located(episode.place):
                 self._require_readable(episode)
-                read = list(map(self._completion, episode.prompts(), episode.replies()))
-                completions = [completion for completion, _ in read]
-                cast(TurnRecorder, recorder).add_replies(completions, sum(episode.rewards))
-                long_prompts += sum(completion.truncated for completion in completions)
-                long_completions += sum(is_cut for _, is_cut in read)
+                for prompt, reply, reward in zip(episode.prompts(), episode.replies(), episode.rewards, strict=True):
+                    completion, is_cut = self._completion(prompt, reply)
+                    recorder.add(0, completion, TimeStep("", reward=reward, terminal=True, last=True))
+                    long_prompts += completion.truncated
+                    long_completions += is_cut
         if long_prompts:
             fate = f"lose their {self._model.truncation.lost_part}, to fit beside their completions"
             warn(f"{long_prompts} logged prompts {fate}. {self._model.limit.reason}")
@@ -95,8 +95,7 @@ class CompletionFiller(_TurnFiller):
     def _require_readable(self, episode: LoggedEpisode) -> None:
         if not episode.is_completion:
             raise UserError("this is an episode, not a completion or a chat. The configs in dialogue/ learn from those")
-        is_one_answer = all(map(has_calls, episode.replies()[:-1])) and not any(episode.rewards[:-1])
-        if not (is_one_answer or self._is_supervised):
+        if len(episode.actions) > 1 and not self._is_supervised:
             raise UserError(
                 f"the reward could belong to any of {len(episode.actions)} replies. The configs in dialogue/ find out "
                 "which. Or give the messages before the rewarded reply as the prompt, and that reply as the completion"

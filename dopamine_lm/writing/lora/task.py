@@ -92,9 +92,7 @@ class TurnTask(WritingTask):
         return DialoguePolicy(self)
 
     def new_recorder(self, replay: Replay, clip_rewards: bool, novelty_bonus: float = 0.0) -> Recorder:
-        return TurnRecorder(
-            replay, Memories(self.new_memory, self.caches), clip_rewards, self.settings.head is TurnCritic
-        )
+        return TurnRecorder(replay, Memories(self.new_memory, self.caches), clip_rewards)
 
     def new_measure(self, gamma: float, clip_rewards: bool) -> Measure:
         return ReplyCheck(gamma, clip_rewards)
