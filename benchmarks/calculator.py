@@ -2,13 +2,14 @@
 
 python benchmarks/calculator.py RUNS_FOLDER tools|served SEED EPISODES [--split dev]
 
-It prints a line of JSON for each evaluation on unseen products. Both ways use the seed's one clone.
+It prints the share of unseen products that the result gets right. Both ways use the seed's one clone.
 """
 
 import argparse
 import contextlib
 import json
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 from workers import calculator_task as task
 
 import dopamine_lm as dlm
@@ -33,28 +35,25 @@ def cloned(runs: Path, seed: int) -> Path:
     return folder
 
 
-def through_tools(runs: Path, seed: int, split: str, episodes: int) -> Iterator[dict]:
+def through_tools(runs: Path, seed: int, split: str, episodes: int) -> dict:
     folder = runs / f"tools_{seed}"
     settings = {
         "Runner.init_from": str(cloned(runs, seed)),
         "Runner.num_iterations": 1,
         "Runner.training_steps": episodes,
-        "Runner.evaluation_episodes": task.EVALUATED,
+        "Runner.evaluation_episodes": 0,
     }
-    dlm.tune(
-        folder,
-        prompts=task.rows(task.TRAINING),
-        eval_prompts=task.rows(task.unseen(split)),
-        reward_fn=task.is_right,
-        tools=[task.multiply],
-        gin_files="generation/lora.gin",
-        gin_bindings=settings,
-        seed=seed,
-    )
-    row = dlm.load_metrics(folder).iloc[-1]
-    yield {"episodes": 0, "right": row.untuned_return, "calls": row.untuned_tool_calls}
-    seconds = round(episodes / row.steps_per_second)
-    yield {"episodes": episodes, "right": row.eval_return, "calls": row.eval_tool_calls, "seconds": seconds}
+    tools = [task.multiply]
+    prompts = task.rows(task.TRAINING)
+    model = dlm.tune(folder, None, prompts, task.is_right, settings, seed, "generation/lora.gin", tools=tools)
+    unseen = task.rows(task.unseen(split))
+    answers = model.generate(unseen, seed=seed, tools=tools)
+    samples = [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
+    return {
+        "right": statistics.fmean(answer == row["answer"] for answer, row in zip(answers, unseen, strict=True)),
+        "seconds": round(episodes / dlm.load_metrics(folder).steps_per_second.item()),
+        "by_batch": np.reshape([each["reward"] for each in samples], (-1, 16)).mean(axis=1).tolist(),
+    }
 
 
 @contextlib.contextmanager
@@ -69,7 +68,7 @@ def server(*flags: object) -> Iterator[str]:
             process.terminate()  # which saves
 
 
-def served(runs: Path, seed: int, split: str, episodes: int) -> Iterator[dict]:
+def served(runs: Path, seed: int, split: str, episodes: int) -> dict:
     sys.path.append(str(EXAMPLES))
     import calculator_agent
 
@@ -82,7 +81,7 @@ def served(runs: Path, seed: int, split: str, episodes: int) -> Iterator[dict]:
         seconds = time.time() - began
     with server(f"--base_dir={folder}", "--no_train") as address, ThreadPoolExecutor(16) as pool:
         marks = list(pool.map(lambda pair: calculator_agent.play(address, *pair), task.unseen(split)))
-    yield {"episodes": episodes, "right": sum(marks) / len(marks), "seconds": round(seconds)}
+    return {"right": statistics.fmean(marks), "seconds": round(seconds)}
 
 
 if __name__ == "__main__":
@@ -94,5 +93,5 @@ if __name__ == "__main__":
     parser.add_argument("episodes", type=int)
     parser.add_argument("--split", choices=("dev", "test"), default="test")
     options = parser.parse_args()
-    for result in ways[options.way](options.runs, options.seed, options.split, options.episodes):
-        print(json.dumps({"way": options.way, "seed": options.seed, **result}), flush=True)
+    result = ways[options.way](options.runs, options.seed, options.split, options.episodes)
+    print(json.dumps({"way": options.way, "seed": options.seed, "episodes": options.episodes, **result}))

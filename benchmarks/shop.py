@@ -73,7 +73,7 @@ def main(runs: Path, seed: int) -> None:
         prompts=[task(rng) for _ in range(1000)],
         environment_factory=Shop,
         gin_files="generation/lora.gin",
-        gin_bindings={"Runner.init_from": str(runs / f"clone_{seed}"), "Runner.num_iterations": 2},
+        gin_bindings={"Runner.init_from": str(runs / f"clone_{seed}"), "Runner.num_iterations": 1},
         seed=seed,
     )
 

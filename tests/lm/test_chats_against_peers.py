@@ -31,8 +31,8 @@ def pytorch(*arguments):
     subprocess.run([python, *arguments], check=True, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
 
 
-def lengths(prompts, completions):
-    return [len(str(each)) for each in completions]
+def varied(prompts, completions):
+    return list(range(len(completions)))
 
 
 def require_same_chats(tokenizer, name, expected):
@@ -87,9 +87,9 @@ def test_peft_gives_our_logits_from_an_adapter_also_after_init_from(tiny_model, 
     models = {}
     for name, source in sources.items():
         settings = BRIEF | {"Decoding.temperature": 0.7, "Lora.blocks": 1}
-        tune(tmp_path / f"first_{name}", source, settings, ["go north"], lengths)
+        tune(tmp_path / f"first_{name}", source, settings, ["go north"], varied)
         settings |= {"Lora.blocks": 2, "Runner.init_from": str(tmp_path / f"first_{name}")}
-        models[name] = tune(tmp_path / f"second_{name}", source, settings, ["go north"], lengths)
+        models[name] = tune(tmp_path / f"second_{name}", source, settings, ["go north"], varied)
         assert main(["export", f"--base_dir={tmp_path}/second_{name}", f"--output={tmp_path / name}", "--adapter"]) == 0
     pytorch(
         TESTS / "pytorch_chats.py", "read", *(each for name in sources for each in (sources[name], tmp_path / name))
@@ -112,7 +112,7 @@ def test_a_run_starts_from_an_adapter_that_peft_made(tiny_model, tmp_path, subte
     for source, adapter in pairs:
         with subtests.test(source):
             changes = {"Runner.init_from": str(adapter), "DQNAgent.min_replay_history": 99}
-            model = tune(adapter.with_suffix(".run"), source, BRIEF | changes, ["go north"], lengths)
+            model = tune(adapter.with_suffix(".run"), source, BRIEF | changes, ["go north"], varied)
             theirs = np.array(json.loads(adapter.with_suffix(".json").read_text())["logits"])
             for ours in adapted_logits(model, TOKENS):
                 assert ours[:, :999] == pytest.approx(theirs, abs=2e-3)
