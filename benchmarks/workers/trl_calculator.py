@@ -1,12 +1,11 @@
 """TRL's GRPO on benchmarks/calculator.py's task, from that clone's `export --adapter`. It needs torch, trl and peft.
 
-python benchmarks/workers/trl_calculator.py ADAPTER SPLIT RATE SEED EPISODES [EPISODES ...]
+python benchmarks/workers/trl_calculator.py ADAPTER SPLIT RATE SEED EPISODES
 """
 
 import json
 import sys
 import tempfile
-import time
 
 import calculator_task as task
 import datasets
@@ -14,33 +13,21 @@ import peft
 import transformers
 import trl
 from trl.chat_template_utils import qwen3_template
-from tuning_tasks import BATCH, MODEL
+from tuning_tasks import MODEL
+
+BATCH = 16  # as ours
 
 
-class Evaluate(transformers.TrainerCallback):
-    def __init__(self, trainer: trl.GRPOTrainer, at_episodes: list[int]) -> None:
-        self.trainer = trainer
-        self.at_episodes = at_episodes
-        self.clock_zero = time.time()
-
-    def on_step_end(self, args, state, control, model, **kwargs) -> None:
-        if (episodes := state.global_step * BATCH) not in self.at_episodes:
-            return
-        began = time.time()
-        model.eval()
-        right = 0.0
-        rows = self.trainer.eval_dataset
-        for start in range(0, len(rows), BATCH):
-            batch = rows[start : start + BATCH]
-            completions = self.trainer._generate(batch["prompt"])[3]  # with the calls run, and without a loss
-            right += sum(task.is_right(completions, batch["answer"]))
-        model.train()
-        print(json.dumps({"episodes": episodes, "right": right / len(rows), "seconds": round(began - self.clock_zero)}))
-        self.clock_zero += time.time() - began
+def share_right(trainer: trl.GRPOTrainer, rows: datasets.Dataset) -> float:
+    trainer.model.eval()
+    right = 0.0
+    for batch in rows.iter(BATCH):
+        completions = trainer._generate(batch["prompt"])[3]  # with the calls run, and without a loss
+        right += sum(task.is_right(completions, batch["answer"]))
+    return right / len(rows)
 
 
-def main(adapter: str, split: str, rate: str, seed: str, *episodes: str) -> None:
-    at_episodes = list(map(int, episodes))
+def main(adapter: str, split: str, rate: str, seed: str, episodes: str) -> None:
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     model = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(adapter, padding_side="left")
@@ -50,7 +37,7 @@ def main(adapter: str, split: str, rate: str, seed: str, *episodes: str) -> None
             scratch,
             learning_rate=float(rate),
             lr_scheduler_type="constant",
-            max_steps=at_episodes[-1] // BATCH,
+            max_steps=int(episodes) // BATCH,
             per_device_train_batch_size=BATCH,
             num_generations=8,
             max_completion_length=128,
@@ -64,9 +51,10 @@ def main(adapter: str, split: str, rate: str, seed: str, *episodes: str) -> None
             seed=int(seed),
         )
         training, unseen = (datasets.Dataset.from_list(task.rows(each)) for each in (task.TRAINING, task.unseen(split)))
-        trainer = trl.GRPOTrainer(model, task.is_right, settings, training, unseen, tokenizer, tools=[task.multiply])
-        trainer.add_callback(Evaluate(trainer, at_episodes))
-        trainer.train()
+        trainer = trl.GRPOTrainer(model, task.is_right, settings, training, None, tokenizer, tools=[task.multiply])
+        seconds = round(trainer.train().metrics["train_runtime"])
+        by_batch = [row["reward"] for row in trainer.state.log_history if "reward" in row]
+        print(json.dumps({"right": share_right(trainer, unseen), "seconds": seconds, "by_batch": by_batch}))
 
 
 if __name__ == "__main__":
