@@ -61,6 +61,7 @@ SCENARIOS = {
             "DQNAgent.batch_size": 2,
             "Runner.max_steps_per_episode": 5,
             "DQNAgent.epsilon_decay_period": None,
+            "DQNAgent.target_update_period": None,
         },
         8,
     ),

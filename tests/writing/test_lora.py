@@ -235,7 +235,10 @@ def test_a_supervised_run_learns_each_reply_and_becomes_the_next_runs_reference(
     supervised = adapted_logits(first, [4, 5])[0]
     tuned, reference = adapted_logits(second, [4, 5])
     assert (reference == supervised).all() and (tuned != supervised).any()
-    for model, changes, message in (("llama", {"Lora.rank": 2}, "same Lora.rank"), ("qwen2", {}, "adapters are for")):
+    for model, changes, message in (
+        ("llama", {"Lora.rank": 2}, "no less of Lora.rank"),
+        ("qwen2", {}, "adapters are for"),
+    ):
         with pytest.raises(UserError, match=message):
             tune(tmp_path / model, tiny_model(model), start | changes)
 
