@@ -93,7 +93,7 @@ class SavedPolicy:
             yield memory
 
     def _step(self, observation: Observation, valid_actions: object) -> TimeStep:
-        checked = self._task.spec.checked(observation)
+        checked = self._actions.checked_observation(self._task.spec.layout, observation)
         return TimeStep(checked, *self._actions.given_offer(observation, valid_actions))
 
 

@@ -251,7 +251,7 @@ class LaneSource(AgentSource):
         """Plays the open episodes again. If that is not exact, it begins new ones and returns why."""
         self._episodes_begun = state["episodes_begun"]
         episodes = [Episode(**episode) for episode in state["episodes"]]
-        if self.lanes.spec.writes_actions:  # where a step may well be a tool's call
+        if self.lanes.spec.actions.may_call_tools:
             Display().say("The open episodes are played again, and so is any side effect of their turns.")
         is_exact = (
             self.lanes.repeats_itself()

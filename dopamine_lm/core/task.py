@@ -56,6 +56,7 @@ class Task(abc.ABC):
     caches: Sequence[Cache] = ()  # of what the frozen part of the network has made of observations
     checks: Sequence[Check] = ()  # of a run's health, beside the general ones
     activations = 0  # the numbers that a transition needs in an update, where the weights do not show them
+    chat_model = ""  # the name of the language model, if its policy can answer a chat
     is_pretrained = False  # whether the policy is worth evaluating before any training
     logs_samples = False  # whether its actions are Replies, which go to samples.jsonl
     logs_transcripts = False  # whether TensorBoard gets an episode of each evaluation

@@ -17,7 +17,7 @@ from typing import TypeAlias, cast
 import gymnasium
 import numpy as np
 
-from dopamine_lm.envs.observations import Observation
+from dopamine_lm.envs.observations import Layout, Observation, checked_messages, checked_observation
 from dopamine_lm.envs.time_step import Info, TimeStep
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.utils.tally import Tally
@@ -54,6 +54,11 @@ class ActionSpace(abc.ABC):
 
     step_name = "step"  # for messages
     probe_steps = 32  # how many steps a resumed run may spend to find out whether the seed determines the episodes
+    may_call_tools = False  # whether a step is likely to have side effects
+
+    def checked_observation(self, layout: Layout, raw: Observation) -> Observation:
+        """Returns our own copy of an observation that these actions answer."""
+        return checked_observation(layout, raw)
 
     @abc.abstractmethod
     def offer(self, observation: Observation, info: Info, own_mask: object, terminated: bool, last: bool) -> Offer:
@@ -237,9 +242,13 @@ class WrittenActions(ActionSpace):
 
     step_name = "turn"
     probe_steps = 4  # a turn may be a paid call of a partner
+    may_call_tools = True
 
     def __init__(self, longest: int) -> None:
         self.longest = longest
+
+    def checked_observation(self, layout: Layout, raw: Observation) -> Observation:
+        return checked_messages(raw) if isinstance(raw, list | tuple | dict) else checked_observation(layout, raw)
 
     def offer(self, observation: Observation, info: Info, own_mask: object, terminated: bool, last: bool) -> Offer:
         return None, None

@@ -239,7 +239,7 @@ def checked_step(
     truncated = checked_flag("truncated", truncated)
     last = terminated or truncated or at_time_limit
     terminal = terminated or checked_flag('info["life_lost"]', info.get("life_lost"))
-    observation = spec.checked(raw_observation)
+    observation = spec.actions.checked_observation(spec.layout, raw_observation)
     mask = own_mask() if own_mask and not terminated else None  # sb3-contrib never asks a finished game
     action_mask, valid_actions = spec.actions.offer(raw_observation, info, mask, terminated, last)
     if last and offers_nothing(action_mask, valid_actions):

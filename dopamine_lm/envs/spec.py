@@ -12,10 +12,7 @@ from gymnasium import spaces
 from dopamine_lm.envs.actions import ActionSpace, ListedActions, NumberedActions, WrittenActions, written_version
 from dopamine_lm.envs.observations import (
     Layout,
-    Observation,
     can_read,
-    checked_messages,
-    checked_observation,
     layout_of,
 )
 from dopamine_lm.errors import UserError
@@ -67,12 +64,6 @@ class EnvSpec:
         if self.num_actions:
             return NumberedActions(self.num_actions, self.first_action, self.action_sizes, self.mask_key)
         return ListedActions()
-
-    def checked(self, raw: Observation) -> Observation:
-        """Returns our own copy of an observation. An agent that writes also reads chat messages."""
-        if self.writes_actions and isinstance(raw, list | tuple | dict):
-            return checked_messages(raw)
-        return checked_observation(self.layout, raw)
 
     def of_another(self, env: object) -> "EnvSpec":
         """Reads another environment's spaces for the same kind of agent."""

@@ -26,11 +26,6 @@ class Actor(abc.ABC):
         self.memories = memories
         self.lanes: set[int] = set()  # those in use
 
-    @property
-    def model_name(self) -> str:
-        """That of the language model that writes the actions, or ''."""
-        return str(self.task.network.encoder.description) if self.task.spec.writes_actions else ""
-
     def begin(self, name: str, first: TimeStep) -> int:
         """Returns the episode's lane."""
         lane = next(lane for lane in itertools.count() if lane not in self.lanes)

@@ -156,7 +156,7 @@ class Episodes:
         try:
             replies = player.act(list(by_lane)) if by_lane else []
             for call, reply in zip(by_lane.values(), replies, strict=True):
-                call.answer = chat_answers.completion(call.request, cast(Written, reply), player.model_name)
+                call.answer = chat_answers.completion(call.request, cast(Written, reply), player.task.chat_model)
         except UserError as error:
             for call in by_lane.values():
                 call.answer = Refusal(422, str(error))
@@ -189,7 +189,7 @@ class Episodes:
     def _cast(self, observation: Any, reward: float, terminated: bool, truncated: bool, info: Any) -> TimeStep:
         bounds.require_numbered_entries(self._spec, observation)
         step = checked_step(self._spec, (observation, reward, terminated, truncated, info))
-        if self._spec.writes_actions and not isinstance(step.observation, str):
+        if self._spec.layout["kind"] == "text" and not isinstance(step.observation, str):
             bounds.require_short_chat(step.observation, self._limits.max_text_length)
         else:
             bounds.require_bounded("the observation", step.observation, self._limits.max_text_length)
@@ -242,7 +242,7 @@ class Episodes:
 
     def _worded(self, episode: OpenEpisode, call: Call) -> dict[str, Any]:
         if episode.is_chat:
-            return chat_answers.completion(call.request, episode.action, episode.actor.model_name)
+            return chat_answers.completion(call.request, episode.action, episode.actor.task.chat_model)
         action = self._spec.actions.to_env(episode.action, episode.newest)
         return {"action": action.tolist() if isinstance(action, np.ndarray) else action}
 

@@ -74,7 +74,9 @@ def serve_policy(task: Task, listener: Listener) -> None:
     playing = Playing(task, epsilon=0.0, keeps_results=False)
     settings.report_idle_bindings()
     episodes = Episodes(task.spec, playing, playing, limits, ())
-    front = HttpFront(listener, limits, lambda: {"training": False, "open_episodes": len(episodes)}, playing.model_name)
+    front = HttpFront(
+        listener, limits, lambda: {"training": False, "open_episodes": len(episodes)}, playing.task.chat_model
+    )
     with StopSignals() as signals, front.running():
         _announce(listener, limits)
         while not signals.received:
@@ -101,7 +103,7 @@ def _build_source(listener: Listener, run: Runner) -> ClientSource:
             raise UserError(f"{reason}. Raise it.")
         settings.report_ignored("Server", ["max_episodes"], reason)
         limits.max_episodes = most_lanes
-    source.front = HttpFront(listener, limits, source.status, source.playing.model_name)
+    source.front = HttpFront(listener, limits, source.status, source.playing.task.chat_model)
     run.resources.enter_context(source.front.running())
     _announce(listener, limits)
     return source

@@ -65,6 +65,7 @@ def test_each_request_is_a_turn_with_its_own_reward_and_has_one_effect(served, m
 
 def test_a_call_is_sent_in_openais_form_and_read_back_as_it_was_written(served, monkeypatch):
     prompts = scripted(monkeypatch, lambda prompt: WRITTEN * 2)
+    served.agent.task.decoding.max_new_tokens = 200
     (choice,) = ask(served, tools=[ADD])["choices"]
     first, _ = choice["message"]["tool_calls"]
     assert choice["finish_reason"] == "tool_calls" and choice["message"]["content"] is None

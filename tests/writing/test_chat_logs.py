@@ -77,7 +77,7 @@ def test_logs_with_calls_and_an_environment_of_messages_give_the_same_tokens(tmp
     assert logged == logged_turns(tmp_path, records, "generation/lora.gin")
     scripted(monkeypatch, lambda prompt: "3" if "<tool_response>" in prompt else WRITTEN)
     monkeypatch.setattr(Desk, "first", {"messages": user("Add."), "tools": [ADD]})
-    assert played_turns({"Chat.system_prompt": SYSTEM["content"]}) == logged
+    assert played_turns({"Chat.system_prompt": SYSTEM["content"], "Decoding.max_new_tokens": 99}) == logged
 
 
 def test_a_run_from_a_clone_reads_its_system_prompt_and_its_own_stop_string(tmp_path, monkeypatch):

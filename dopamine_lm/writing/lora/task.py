@@ -52,6 +52,7 @@ class TurnTask(WritingTask):
         self._has_critic = settings.head is TokenCritic
         super().__init__(spec, settings, Use.ADAPT)
         self.num_actions = 1
+        self.chat_model = self.model.backbone.name
         logit_copies = _LOGIT_COPIES_WITH_CRITIC if self._has_critic else _LOGIT_COPIES
         self.model.fit_in(Update(settings.batch_size, self.network.encoder.num_blocks, logit_copies))
         if longest := self._fit_new_tokens_to(logs_of_the_run.get(), joins_prompt=not self.in_dialogue):
