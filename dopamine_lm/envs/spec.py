@@ -10,11 +10,7 @@ import gymnasium
 from gymnasium import spaces
 
 from dopamine_lm.envs.actions import ActionSpace, ListedActions, NumberedActions, WrittenActions, written_version
-from dopamine_lm.envs.observations import (
-    Layout,
-    can_read,
-    layout_of,
-)
+from dopamine_lm.envs.observations import Layout, can_read, layout_of
 from dopamine_lm.errors import UserError
 
 MOST_JOINT_ACTIONS = 10_000

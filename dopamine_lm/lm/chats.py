@@ -112,6 +112,10 @@ def read_messages(name: str, items: Any) -> list[Message]:
     return [_message(f"{name}[{index}]", item) for index, item in enumerate(items)]
 
 
+def is_system(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
+
+
 def has_calls(message: Message) -> bool:
     return bool(message.get("tool_calls") or message.get("function_call"))
 

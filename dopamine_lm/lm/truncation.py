@@ -11,7 +11,7 @@ import numpy as np
 from dopamine_lm.config.parts import configurable
 from dopamine_lm.config.values import PositiveCount
 from dopamine_lm.errors import UserError
-from dopamine_lm.lm.chats import Conversation, Prompt
+from dopamine_lm.lm.chats import Conversation, Prompt, is_system
 from dopamine_lm.lm.families import Use
 from dopamine_lm.lm.footprint import Footprint
 from dopamine_lm.lm.model_files import ModelFiles
@@ -116,7 +116,7 @@ def _without_old_turns(tokenizer: Tokenizer, chat: Conversation, limit: int, to_
 
 def _opening_length(tokenizer: Tokenizer, chat: Conversation, tokens: np.ndarray) -> int:
     """Counts the tokens before the first user's words: those that stay the same when that message is another."""
-    opening = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages)
+    opening = itertools.takewhile(is_system, chat.messages)
     other = tokenizer.whole(
         Conversation([*opening, {"role": "user", "content": "?"}], chat.tools, chat.template_kwargs)
     )

@@ -58,15 +58,18 @@ class Dataset:
         self._unread: set[str] = set()
         self._left_out = 0
         self._warn_once = WarnOnce()
-        self._has_chats = False
         self.has_rewards = False  # whether any episode has
         self.without_rewards: str | None = None  # the place of the first such episode
         digest = hashlib.sha256()
         observations_digest = hashlib.sha256()
         options_digest = hashlib.sha256()
         for episode in self._as_logged():
-            self._count(episode.as_learned())
-            options_digest.update(ascii(episode.chat and episode.chat.options()).encode())
+            if learned := episode.as_learned():
+                self._count(learned)
+            else:
+                self._left_out += 1
+            if episode.chat:
+                options_digest.update(ascii(episode.chat.options()).encode())
             digest.update(ascii((episode.actions, episode.rewards, episode.terminated)).encode())
             observations_digest.update(digest_of((episode.observations, episode.valid_actions)).encode())
         if not self._lengths:
@@ -74,9 +77,11 @@ class Dataset:
         if best_fraction < 1:
             self.require_rewards("Dataset.best_fraction")
         # A continued run must have the same.
-        self.digests = {"data": digest.hexdigest(), "observations": observations_digest.hexdigest()}
-        if self._has_chats:
-            self.digests["tools"] = options_digest.hexdigest()
+        self.digests = {
+            "data": digest.hexdigest(),
+            "observations": observations_digest.hexdigest(),
+            "tools": options_digest.hexdigest(),
+        }
 
     def __str__(self) -> str:
         counts = f"{len(self._lengths):,} episodes and {sum(self._lengths):,} transitions"
@@ -161,14 +166,9 @@ class Dataset:
             )
         return gymnasium.spaces.Discrete(max(numbers) - start + 1, start=start)
 
-    def _count(self, episode: LoggedEpisode | None) -> None:
-        if episode is None:
-            self._left_out += 1
-            return
-        if episode.chat:
-            self._has_chats = True
-            if not episode.chat.tools and any(map(has_calls, episode.replies())):
-                self._warn_once(f"{episode.place}: the chat has calls but no field tools, so it offers none.", "tools")
+    def _count(self, episode: LoggedEpisode) -> None:
+        if episode.chat and not episode.chat.tools and any(map(has_calls, episode.replies())):
+            self._warn_once(f"{episode.place}: the chat has calls but no field tools, so it offers none.", "tools")
         self._returns.append(sum(episode.rewards))
         self._lengths.append(len(episode.actions))
         self._unread.update(episode.unread_fields)

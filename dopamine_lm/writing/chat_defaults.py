@@ -6,7 +6,7 @@ import gin
 
 from dopamine_lm.config import state
 from dopamine_lm.config.binding import inherit
-from dopamine_lm.lm.chats import reasoning_of
+from dopamine_lm.lm.chats import is_system, reasoning_of
 from dopamine_lm.offline.dataset import Dataset
 from dopamine_lm.offline.episodes import LoggedEpisode
 
@@ -29,7 +29,7 @@ def _of_logs(episodes: Iterable[LoggedEpisode]) -> dict[str, str]:
             return defaults
         first = episode.chat.messages[0]
         if len(system_prompts) < 2:
-            system_prompts.add(first["content"] if first["role"] in ("system", "developer") else None)
+            system_prompts.add(first["content"] if is_system(first) else None)
         if any(map(reasoning_of, episode.replies())):
             defaults["Chat.separates_reasoning"] = "True"
     if len(system_prompts) == 1 and None not in system_prompts:

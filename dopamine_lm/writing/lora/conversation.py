@@ -11,7 +11,7 @@ from dopamine_lm.config.values import Count
 from dopamine_lm.core.memory import Memories, Memory, Recorder
 from dopamine_lm.envs.actions import Action
 from dopamine_lm.envs.time_step import TimeStep
-from dopamine_lm.lm.chats import Conversation, Message, Prompt, Sampling, as_text, read_observation
+from dopamine_lm.lm.chats import Conversation, Message, Prompt, Sampling, as_text, is_system, read_observation
 from dopamine_lm.lm.language_model import LanguageModel
 from dopamine_lm.replay.buffer import Replay
 from dopamine_lm.replay.stores import Stack
@@ -124,7 +124,7 @@ def _with_latest_turns(chat: Conversation, count: int) -> Conversation:
 
 
 def _opens_with_system(messages: list[Message]) -> bool:
-    return bool(messages) and messages[0]["role"] in ("system", "developer")
+    return bool(messages) and is_system(messages[0])
 
 
 class TurnRecorder(Recorder):
