@@ -345,7 +345,7 @@ class Experiment:
         score = None
         keep = False
         if finished and not is_again:  # a policy is kept, or is the best, once
-            score = finished["eval_return"]
+            score = finished.get(source.score_metric)
             keep = bool(keep_every and finished["iteration"] % keep_every == 0)
         with self._folder.writing():
             snapshot = source.snapshot(len(self._history) - 1, checkpoints.saved_chunks)

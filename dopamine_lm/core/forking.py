@@ -27,27 +27,40 @@ FIXED_IN_A_FORK = [  # plugins add theirs
 
 def fork(source: AgentSource, earlier: str | os.PathLike[str], now: Settings) -> None:
     """Gives a new run, whose settings are `now`, what the run in `earlier` has."""
+    agent = source.agent
+    with located(f"Runner.fork_from, {earlier}"):
+        checkpoint = opened_to_take_over(source, earlier, now)
+        state = checkpoint.training()["agent"]
+        agent.task.network.load(checkpoint.policy())
+        has_same_loss = checkpoint.manifest["settings"]["DQNAgent.loss"] == now["DQNAgent.loss"]
+        _take_learner(agent, state, has_same_loss)
+        # A data set has filled replay already, and a rollout is learned from once.
+        if not len(agent.replay) and not hasattr(agent.replay.sampler, "rollout"):
+            take_replay(source, checkpoint, state["replay"])
+
+
+def opened_to_take_over(source: AgentSource, earlier: str | os.PathLike[str], now: Settings) -> Checkpoint:
+    """Returns another run's newest checkpoint, if its replay and optimizer mean the same under the settings `now`."""
     folder = RunFolder.existing(earlier)
     checkpoint = migrate.checkpoint(folder.checkpoints.resume(), folder.began_in)
     then = checkpoint.manifest["settings"]
+    if checkpoint.manifest["foreign_agent"]:
+        raise UserError("that run has an agent of your own, which we cannot take over")
+    for name in sorted(then.keys() & now.keys()):
+        if name.rpartition("/")[2].startswith(tuple(FIXED_IN_A_FORK)) and then[name] != now[name]:
+            raise UserError(f"its replay and optimizer need {name} = {then[name]}. Runner.init_from alone does not")
+    if source.spec and checkpoint.manifest["environment"]:
+        source.spec.require_same(EnvSpec(**checkpoint.manifest["environment"]), "the environment", "that run's")
+    migrate.fit_to(checkpoint, source.agent)
+    return checkpoint
+
+
+def take_replay(source: AgentSource, checkpoint: Checkpoint, state: State) -> None:
+    """Adds the steps of a checkpoint's replay, whose `state` is given. The network has their statistics already."""
     agent = source.agent
-    with located(f"Runner.fork_from, {earlier}"):
-        if checkpoint.manifest["foreign_agent"]:
-            raise UserError("that run has an agent of your own, which we cannot take over")
-        for name in sorted(then.keys() & now.keys()):
-            if name.rpartition("/")[2].startswith(tuple(FIXED_IN_A_FORK)) and then[name] != now[name]:
-                raise UserError(f"its replay and optimizer need {name} = {then[name]}. Runner.init_from does not")
-        if source.spec and checkpoint.manifest["environment"]:
-            source.spec.require_same(EnvSpec(**checkpoint.manifest["environment"]), "the environment", "that run's")
-        migrate.fit_to(checkpoint, agent)
-        state = checkpoint.training()["agent"]
-        agent.task.network.load(checkpoint.policy())
-        _take_learner(agent, state, has_same_loss=then["DQNAgent.loss"] == now["DQNAgent.loss"])
-        # A data set has filled replay already, and a rollout is learned from once.
-        if not len(agent.replay) and not hasattr(agent.replay.sampler, "rollout"):
-            agent.replay.take_over(_stored_replay(agent, checkpoint, state["replay"]))
-            agent.scaler.skip_to_end()
-            source.start()  # again, because the lanes' first rows may have been overwritten
+    agent.replay.take_over(_stored_replay(agent, checkpoint, state))
+    agent.scaler.skip_to_end()
+    source.start()  # again, because the lanes' first rows may have been overwritten
 
 
 def _take_learner(agent: DQNAgent, state: State, has_same_loss: bool) -> None:

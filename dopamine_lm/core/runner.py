@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, Self, cast
 
 import gymnasium
+import pandas
 import tensorflow as tf
 
 from dopamine_lm.config import parts, settings, state
@@ -17,15 +18,16 @@ from dopamine_lm.config.values import Copies, Count, Positive, PositiveCount
 from dopamine_lm.context import set_to
 from dopamine_lm.core.agent import DQNAgent
 from dopamine_lm.core.experiment import Experiment
+from dopamine_lm.core.fine_tuning import fine_tune, inherit_agent
 from dopamine_lm.core.foreign_agent import DopamineAgent, ForeignSource
 from dopamine_lm.core.forking import fork
 from dopamine_lm.core.own_loop import DrivenAgent, OwnLoopSource
 from dopamine_lm.core.sources import AgentSource, LaneSource, Source, require_learns_by_playing
-from dopamine_lm.core.starting import as_stored, earlier_run, inherit_from, require_same_experiment
+from dopamine_lm.core.starting import as_stored, earlier_run, require_same_experiment, spec_in, starting_from
 from dopamine_lm.envs.external import ExternalEnv
 from dopamine_lm.envs.factory import Purpose, create_environment, purpose
 from dopamine_lm.envs.lanes import Lanes
-from dopamine_lm.envs.spec import EnvSpec
+from dopamine_lm.envs.spec import EnvSpec, stored_spec
 from dopamine_lm.envs.worker_lanes import WorkerLanes
 from dopamine_lm.envs.wrappers import layers_of
 from dopamine_lm.errors import UserError, warn
@@ -68,13 +70,14 @@ class Runner:
     keep_every: PositiveCount | None = None
     init_from: str | os.PathLike | None = None
     init_checkpoint: Literal["latest", "best"] | Count = "latest"
+    fine_tunes: bool = False
     fork_from: str | os.PathLike | None = None
     log_info_keys: Sequence[str] = ()
     log_samples_every: PositiveCount | None = 1
     callbacks: Sequence[object] = ()
     seed: Count | None = None
     generation: Callable[[], object] | None = None
-    dataset: str | os.PathLike | Sequence[str | os.PathLike] | None = None
+    dataset: str | os.PathLike | pandas.DataFrame | Sequence[str | os.PathLike | pandas.DataFrame] | None = None
     num_workers: Count = 0
     ray_address: str | None = None
     worker_timeout: Positive = 600.0
@@ -205,9 +208,13 @@ class Runner:
         self.saved = self.folder.resume()  # the checkpoint to continue from, if any
         self.workers: list[Worker] = []
         self.users_code: list[object] = [self.create_agent_fn, self.create_environment_fn]  # whose source is recorded
-        with as_stored(self.folder, self.saved.manifest if self.saved else None):
+        with contextlib.ExitStack() as inherited:
+            inherited.enter_context(as_stored(self.folder, self.saved.manifest if self.saved else None))
             if earlier := self.init_from or self.fork_from:
-                inherit_from(earlier, self.saved)
+                manifest = inherited.enter_context(starting_from(earlier, self.saved))
+                if self.fine_tunes:
+                    inherit_agent(manifest, earlier)
+                    inherited.enter_context(set_to(stored_spec, spec_in(manifest)))
             settings.forget_built_parts(but=("Runner", "create_runner"))
             self.run_seed: int = (parts.resumed_value("Runner", "seed") or 0) if self.seed is None else self.seed
             parts.record("Runner", "seed", self.run_seed)
@@ -269,12 +276,16 @@ class Runner:
             settings.report_ignored("Runner", ["log_samples_every"], "this run writes no text")
         settings.report_idle_bindings()
         effective = settings.effective()
+        source.is_pretrained |= self.fine_tunes
         if self.saved:
             require_same_experiment(self.folder, self.saved.manifest, effective, source.spec, source.foreign_agent)
         elif self.init_from is not None and isinstance(source, AgentSource):
-            learner = source.agent.learner
-            source.agent.task.start_from(earlier_run(self.init_from, self.init_checkpoint), learner.learns_values)
-            learner.sync_target()
+            earlier = earlier_run(self.init_from, self.init_checkpoint)
+            if self.fine_tunes:
+                fine_tune(source, earlier, effective)
+            else:
+                source.agent.task.start_from(earlier, source.agent.learner.learns_values)
+                source.agent.learner.sync_target()
         elif self.fork_from is not None and isinstance(source, AgentSource):
             fork(source, self.fork_from, effective)
         return effective
@@ -296,6 +307,8 @@ class Runner:
             raise UserError("Runner.ray_address says where the workers run. Set Runner.num_workers too.")
         if self.init_from is not None and self.fork_from is not None:
             raise UserError("Runner.fork_from takes the weights too. Set Runner.init_from to None.")
+        if self.fine_tunes and self.init_from is None:
+            raise UserError("Runner.fine_tunes, which offline/fine_tune.gin sets, needs a run in Runner.init_from.")
         if taken := {"return", "length", "episodes"}.intersection(self.log_info_keys):
             raise UserError(f"Runner.log_info_keys cannot hold {taken.pop()!r}, which names a metric of ours.")
         for callback in self.callbacks:

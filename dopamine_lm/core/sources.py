@@ -40,6 +40,7 @@ class Source(abc.ABC):
     foreign_agent: str | None = None  # the class of an agent that is not ours, which is saved between iterations only
     is_pretrained = False  # whether it is evaluated before any training too
     logs_samples = False
+    score_metric = "eval_return"  # by which the best checkpoint is chosen
 
     def __init__(self) -> None:
         self.episodes = Tally()  # the returns and lengths of the training episodes that have ended in this iteration

@@ -45,17 +45,25 @@ def earlier_run(path: str | os.PathLike[str], checkpoint: str | int = "latest") 
 @contextlib.contextmanager
 def as_stored(folder: RunFolder, manifest: State | None) -> Iterator[None]:
     """Runs a block that builds a run's parts. They get what the run inherits, and read by its stored spaces."""
-    spec = None
     if manifest:
         state.resumed.update(manifest["settings"])
         inherit(migrate.inherited(manifest["settings"], folder.began_in), str(folder.path))
-        spec = manifest["environment"] and EnvSpec(**manifest["environment"])
-    with set_to(stored_spec, spec), set_to(warned, set()):
+    with set_to(stored_spec, spec_in(manifest or {})), set_to(warned, set()):
         yield
 
 
-def inherit_from(earlier: str | os.PathLike[str], saved: Checkpoint | None) -> None:
-    """Gives a run the layer norms, motion gain and pooling of the one that it starts from, whose weights need them."""
+def spec_in(manifest: State) -> EnvSpec | None:
+    """Returns the spaces that a checkpoint stores, if it has any."""
+    spaces = manifest.get("environment")
+    return EnvSpec(**spaces) if spaces else None
+
+
+@contextlib.contextmanager
+def starting_from(earlier: str | os.PathLike[str], saved: Checkpoint | None) -> Iterator[State]:
+    """Gives a run what the weights that it starts from need: layer norms, motion gain, pooling, a table's columns.
+
+    Yields the manifest that says what those are: the earlier run's, or the run's own once it has been `saved`.
+    """
     manifest = saved.manifest if saved else earlier_run(earlier).manifest
     settings = manifest["settings"]
     if saved is None:
@@ -64,6 +72,9 @@ def inherit_from(earlier: str | os.PathLike[str], saved: Checkpoint | None) -> N
     gains = {name: value for name, value in settings.items() if name.endswith(".motion_gain") and value != "0.0"}
     poolings = {name: value for name, value in settings.items() if name.endswith(".pooling") and value == "'mean'"}
     inherit(norms | gains | poolings, os.fspath(earlier))
+    spec = spec_in(manifest)
+    with set_to(stored_spec, spec if spec and spec.action_names else stored_spec.get()):
+        yield manifest
 
 
 def start_from_weights(network: QNetwork, earlier: EarlierRun, learns_values: bool) -> None:

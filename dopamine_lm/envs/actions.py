@@ -18,6 +18,7 @@ import gymnasium
 import numpy as np
 
 from dopamine_lm.envs.observations import Layout, Observation, checked_messages, checked_observation
+from dopamine_lm.envs.rows import label
 from dopamine_lm.envs.time_step import Info, TimeStep
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.utils.tally import Tally
@@ -46,6 +47,7 @@ class Reply:
 
 Action = int | str | Reply  # as we hold it
 EnvAction: TypeAlias = Observation  # as `env.step` takes it: like an observation, whatever its space holds
+ActionName = int | float | str  # as a table has it
 Offer = tuple[np.ndarray | None, tuple[str, ...] | None]  # a TimeStep's `action_mask` and `valid_actions`
 
 
@@ -195,6 +197,24 @@ class NumberedActions(ActionSpace):
                 if mask.shape == (self.count,):
                     return mask.astype(bool)
         raise UserError(f"the action mask needs a 0 or 1 for each of {self.count} actions, and is {raw!r}")
+
+
+class NamedActions(NumberedActions):
+    """The values that a table's column of actions holds, sorted: names, or numbers in the user's units."""
+
+    def __init__(self, names: list[ActionName]) -> None:
+        super().__init__(len(names), first=0, sizes=None, mask_key=None)
+        self._names = names
+        self._numbers = {label(name): number for number, name in enumerate(names)}
+
+    def to_env(self, action: Action, step: TimeStep | None = None) -> EnvAction:
+        return self._names[cast(int, action)]
+
+    def number_of(self, env_action: object) -> int:
+        number = self._numbers.get(label(env_action))
+        if number is None:
+            raise UserError(f"{reprlib.repr(env_action)} is not among the logs' actions, {reprlib.repr(self._names)}")
+        return number
 
 
 class ListedActions(ActionSpace):

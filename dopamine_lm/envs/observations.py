@@ -10,13 +10,14 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 from gymnasium import spaces
 
+from dopamine_lm.envs.rows import grouped
 from dopamine_lm.errors import UserError
 
 # From an environment, whatever its space holds. Once checked: a float32 array, uint8 for images, a text, or a dict of
 # those by entry name. Once a memory has encoded it: whatever that task's store holds.
 Observation: TypeAlias = Any
 # Its "kind" is array, one_hot, text, joined (a Dict or Tuple of vectors, made one vector) or entries (any other Dict
-# or Tuple). A checkpoint holds it, so that a policy needs no environment.
+# or Tuple). That of a table's rows also has "columns". A checkpoint holds it, so that a policy needs no environment.
 Layout = dict[str, Any]
 
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
@@ -103,7 +104,7 @@ def blank_observation(layout: Layout) -> Observation:
 def checked_observation(layout: Layout, raw: Observation) -> Observation:
     """Returns our own copy of an observation, cast to its layout."""
     try:
-        return _converted(layout, raw)
+        return _converted(layout, grouped(layout["columns"], raw) if "columns" in layout else raw)
     except UserError:
         raise
     except (TypeError, ValueError, LookupError, OverflowError) as error:

@@ -9,7 +9,15 @@ from contextvars import ContextVar
 import gymnasium
 from gymnasium import spaces
 
-from dopamine_lm.envs.actions import ActionSpace, ListedActions, NumberedActions, WrittenActions, written_version
+from dopamine_lm.envs.actions import (
+    ActionName,
+    ActionSpace,
+    ListedActions,
+    NamedActions,
+    NumberedActions,
+    WrittenActions,
+    written_version,
+)
 from dopamine_lm.envs.observations import Layout, can_read, layout_of
 from dopamine_lm.errors import UserError
 
@@ -30,11 +38,16 @@ class EnvSpec:
     mask_key: str | None = None  # the entry of a Dict observation that is the action mask
     writes_actions: bool = False  # whether the agent writes any text, in place of choosing from a list
     calls_action_masks: bool = True  # whether the environment's method of that name gives a mask
+    action_names: list[ActionName] | None = None  # of a policy that learned from a table
     longest_action: int = dataclasses.field(default=0, compare=False, repr=False)  # of written ones, in characters
 
     @classmethod
     def of(cls, env: object) -> "EnvSpec":
         """Reads an environment's spaces, for an agent that chooses among actions."""
+        stored = stored_spec.get()
+        if stored and stored.action_names:  # a table's policy reads the observations as rows, and keeps its actions
+            _require_takes(env, stored.action_names)
+            return stored
         return _as_stored(_for_choosing(env), env)
 
     @classmethod
@@ -57,6 +70,8 @@ class EnvSpec:
         """What checks and translates the actions."""
         if self.writes_actions:
             return WrittenActions(self.longest_action)
+        if self.action_names:
+            return NamedActions(self.action_names)
         if self.num_actions:
             return NumberedActions(self.num_actions, self.first_action, self.action_sizes, self.mask_key)
         return ListedActions()
@@ -101,6 +116,19 @@ def _as_stored(declared: EnvSpec, env: object) -> EnvSpec:
     if not can_read(stored.layout, layout):
         return declared
     return dataclasses.replace(stored, longest_action=declared.longest_action)
+
+
+def _require_takes(env: object, names: list[ActionName]) -> None:
+    space = getattr(env, "action_space", None)
+    for name in names:
+        is_taken = isinstance(name, str) if isinstance(space, spaces.Text) else isinstance(name, int)
+        if isinstance(space, spaces.Discrete):
+            is_taken = is_taken and name in space
+        if isinstance(space, spaces.Text | spaces.Discrete) and not is_taken:
+            raise UserError(
+                f"The table's action {name!r} is not in the action space of {env_name(env)}, {space}. "
+                "A wrapper in create_environment.wrappers can translate the table's actions."
+            )
 
 
 def _actions_of(spec: EnvSpec) -> tuple[object, ...]:

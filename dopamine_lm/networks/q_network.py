@@ -124,6 +124,11 @@ class QNetwork:
         fields = Values._field_defaults | outputs  # a user's head has outputs of its own
         return cast(Values, types.SimpleNamespace(**fields))
 
+    def head_features(self, states: States) -> tf.Tensor:
+        """Returns what the head reads: [B, F], or [B, A, F] where each action has features of its own."""
+        features, others = self._head_inputs(states, None, False)
+        return others.get("pairs", features)
+
     def twin(self, seed: int) -> Self:
         """Returns a network of the same layers and scaling, with weights of its own."""
         twin = copy.copy(self)

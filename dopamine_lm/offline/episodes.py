@@ -31,6 +31,12 @@ class LoggedEpisode:
     # A chat up to its first reply. Each later observation holds a reply, and the messages that followed it.
     chat: Conversation | None = None
     is_rejected: bool = False  # its record has `"label": false`
+    unlearned_reward: float | None = None  # of one more action, of which the logs do not say where it led
+
+    @property
+    def logged_rewards(self) -> list[float]:
+        """All that make its return."""
+        return self.rewards if self.unlearned_reward is None else [*self.rewards, self.unlearned_reward]
 
     @property
     def is_of_text(self) -> bool:
@@ -51,7 +57,7 @@ class LoggedEpisode:
 
     def as_learned(self) -> "LoggedEpisode | None":
         """Makes context of the replies whose `weight` is 0. Returns None if that leaves nothing to learn."""
-        if self.is_rejected:
+        if self.is_rejected or not self.actions:
             return None
         if self.chat is None:
             return self

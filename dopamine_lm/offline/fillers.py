@@ -29,6 +29,8 @@ _canonical = functools.lru_cache(maxsize=16)(canonical_actions)  # a long offer 
 class Filler(abc.ABC):
     """Reads a data set for one kind of task."""
 
+    keeps_steps = False  # whether a step in replay is a step of the logs, so that a return can be estimated from them
+
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
 
@@ -67,6 +69,8 @@ def room_for(filler: Filler, subset: Subset) -> Iterator[int]:
 
 
 class _StepFiller(Filler):
+    keeps_steps = True
+
     def __init__(self, dataset: Dataset, spec: EnvSpec) -> None:
         super().__init__(dataset)
         self._spec = spec
@@ -125,7 +129,7 @@ class NumberedFiller(_StepFiller):
 
     def _action(self, episode: LoggedEpisode, index: int, step: TimeStep) -> int | None:
         logged = episode.actions[index]
-        action = self._actions.number_of(int(logged) if isinstance(logged, float) else logged)
+        action = self._actions.number_of(int(logged) if isinstance(logged, float) and logged.is_integer() else logged)
         return action if step.action_mask is None or step.action_mask[action] else None
 
 

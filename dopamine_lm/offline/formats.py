@@ -1,4 +1,4 @@
-"""Reads logged episodes from our files, LMRL-Gym's, or Minari."""
+"""Reads logged episodes from our files, LMRL-Gym's, arrays or Minari."""
 
 import dataclasses
 import itertools
@@ -13,6 +13,7 @@ from dopamine_lm.errors import UserError, import_extra, located
 from dopamine_lm.lm.chat_formats import public_chat
 from dopamine_lm.lm.chats import Conversation, Message, as_reply, read_conversation, read_messages, read_options
 from dopamine_lm.offline import lmrl
+from dopamine_lm.offline.arrays import read_arrays
 from dopamine_lm.offline.episodes import (
     ACTION,
     ANYTHING,
@@ -26,15 +27,14 @@ from dopamine_lm.offline.episodes import (
     list_of,
 )
 from dopamine_lm.utils.json_files import read_records
-from dopamine_lm.utils.tables import TABLE_SUFFIXES
-from dopamine_lm.utils.text_files import format_suffix, require_not_binary
+from dopamine_lm.utils.text_files import require_not_binary
 
 Source = str | os.PathLike[str]
 
 _MINARI = "minari:"
 _WHAT_WE_READ = (
-    "Runner.dataset reads JSON Lines or JSON, gzipped or not, and 'minari:ID'. Write a line for each episode, with "
-    "observations, actions, rewards and terminated (docs/reference/offline.md)."
+    "Runner.dataset reads CSV, Parquet, JSON Lines and JSON, gzipped or not, .npz, a DataFrame and 'minari:ID' "
+    "(docs/reference/offline.md)."
 )
 _TEXT_OR_LIST = Kind("a string or a list of messages", str | list)
 _OFFER = Kind(
@@ -43,6 +43,8 @@ _OFFER = Kind(
 
 
 def read_episodes(source: Source) -> Iterator[LoggedEpisode]:
+    if Path(source).suffix.lower() == ".npz":
+        return read_arrays(Path(source).expanduser()).episodes()
     minari = minari_dataset(source)
     records = _from_file(Path(source).expanduser()) if minari is None else _records(minari)
     return lmrl.whole_games(itertools.starmap(_placed_episode, records))
@@ -54,17 +56,18 @@ def _from_file(path: Path) -> Iterator[tuple[str, Any]]:
     try:
         first = list(itertools.islice(records, 1))
     except UserError:
-        _refuse_by_name(path)
+        require_not_binary(path, "data set", _WHAT_WE_READ)
         raise
-    if first and not isinstance(first[0][1], dict | list):  # a quoted or numbered header is a JSON value
-        _refuse_by_name(path)
     return itertools.chain(first, records)
 
 
-def _refuse_by_name(path: Path) -> None:
-    require_not_binary(path, "data set", _WHAT_WE_READ)
-    if format_suffix(path) in TABLE_SUFFIXES:
-        raise UserError(f"The data set {path} is a table. {_WHAT_WE_READ}") from None
+def begins_as_json(path: Path) -> bool:
+    """Whether the file's first record is an object or a list. A quoted or numbered header is a JSON value too."""
+    try:
+        _, record = next(read_records(path, "data set", lmrl.is_step))
+    except (UserError, StopIteration):
+        return False
+    return isinstance(record, dict | list)
 
 
 def _placed_episode(place: str, record: Any) -> LoggedEpisode:
@@ -99,7 +102,8 @@ def _episode(fields: Fields) -> LoggedEpisode:
         return _from_chat(read_options(fields.whole()), public.messages, fields)
     raise UserError(
         f"the fields {fields} are of no format that we read. An episode has observations, actions, rewards and "
-        "terminated; a completion has prompt, completion and reward; a chat has messages"
+        "terminated; a completion has prompt, completion and reward; a chat has messages. If each record is a "
+        "step, name what the policy may see in Dataset.observation_columns"
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dopamine_lm.core.health import Check, Evidence, Returns, curve_of, diverged, stays_far_below
+from dopamine_lm.offline.estimation import distrust
 
 
 def checks_of_logs(logged_returns: Sequence[float]) -> list[Check]:
@@ -14,6 +15,7 @@ def checks_of_logs(logged_returns: Sequence[float]) -> list[Check]:
     checks = [
         Check("diverged", functools.partial(diverged, remedy="offline/cloning.gin, which never bootstraps")),
         Check("equal", _equal_in_data),
+        Check("unsupported", _unsupported),
     ]
     if logged_returns:
         logged = Returns(len(logged_returns), statistics.fmean(logged_returns), float(np.std(logged_returns)))
@@ -31,6 +33,11 @@ def below_logs(run: Evidence, logged: Returns) -> str | None:
         f"The policy's return, {curve[-1].mean:.5g}, is far below its data set's {logged.mean:.5g}: "
         "check that the environment is the one that was logged, and try offline/cloning.gin or a higher cql_weight."
     )
+
+
+def _unsupported(run: Evidence) -> str | None:
+    support = run.rows[-1].get("eval_support")
+    return distrust(support) if run.has_ended and support is not None else None
 
 
 def _equal_in_data(run: Evidence) -> str | None:

@@ -3,8 +3,12 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 
+import pandas
+
+from dopamine_lm.config import parts
 from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.context import set_to
 from dopamine_lm.core.agent import DQNAgent
@@ -13,16 +17,20 @@ from dopamine_lm.core.policy import EPSILON_GREEDY_SETTINGS
 from dopamine_lm.core.runner import Runner
 from dopamine_lm.core.sources import AgentSource, Source, evaluate_on_lanes
 from dopamine_lm.core.starting import TO_CONTINUE
+from dopamine_lm.envs.spec import stored_spec
 from dopamine_lm.errors import Unbound, UserError
 from dopamine_lm.offline.dataset import Dataset, logs_of_the_run
 from dopamine_lm.offline.fillers import filler_for, room_for
 from dopamine_lm.offline.health import checks_of_logs
 from dopamine_lm.offline.held_out import HeldOutEvaluator
-from dopamine_lm.runs.checkpoint import State
+from dopamine_lm.runs.checkpoint import Snapshot, State
+from dopamine_lm.runs.files import replace_atomically
+from dopamine_lm.runs.metrics import Metrics
 from dopamine_lm.runs.progress import Display
 
 Evaluator = Callable[[range, int | None, StopCheck], Evaluation]  # as `Source.evaluate`
 
+_SAVED_TABLE = "dataset.parquet"
 _ONLY_ONLINE = (
     *EPSILON_GREEDY_SETTINGS,
     *("exploration", "novelty_bonus", "min_replay_history", "update_period", "updates_per_period"),
@@ -53,7 +61,19 @@ class DatasetSource(AgentSource):
             with room_for(filler, training) as observations:
                 agent.start_offline(observations, run.clip_rewards)
             filler.fill(agent.recorder, training, trains=True)
-        self._evaluate = evaluate or HeldOutEvaluator(agent, dataset, filler, run.clip_rewards)
+        self._of_the_logs: Metrics = {}
+        if evaluate is None:
+            evaluate = HeldOutEvaluator(agent, dataset, filler, run.clip_rewards)
+            if evaluate.estimator:
+                self._of_the_logs = {"logged_return": evaluate.estimator.logged_return}
+                self.score_metric = "eval_estimated_return"
+            elif filler.keeps_steps and not held_out.episodes:
+                Display().say("With no episode held out, there is no estimate of the policy's return.")
+        self._evaluate = evaluate
+        self._unsaved: tuple[pandas.DataFrame, Path] | None = None
+        if dataset.table and dataset.is_in_memory:  # so that `evaluate` and a later process find it
+            self._unsaved = (dataset.table.frame, run.folder.path / _SAVED_TABLE)
+            parts.record("Runner", "dataset", self._unsaved[1])
         self._updates_at_once = math.gcd(run.training_steps, agent.learner.updates_per_call)
         # A pretrained model may gain much from logs that it cannot match.
         self.checks = [*self.checks, *checks_of_logs(() if self.is_pretrained else dataset.returns)]
@@ -65,6 +85,16 @@ class DatasetSource(AgentSource):
     def evaluate(self, seeds: range, min_steps: int | None, check: StopCheck) -> Evaluation:
         return self._evaluate(seeds, min_steps, check)
 
+    def pop_metrics(self) -> Metrics:
+        return self._of_the_logs | super().pop_metrics()
+
+    def snapshot(self, iteration: int, saved_chunks: Iterable[str]) -> Snapshot:
+        if self._unsaved:
+            frame, path = self._unsaved
+            replace_atomically(path, frame.to_parquet(index=False))
+            self._unsaved = None
+        return super().snapshot(iteration, saved_chunks)
+
     def state(self) -> State:
         return dict(self._digests)
 
@@ -75,8 +105,10 @@ class DatasetSource(AgentSource):
 
 def build_source(run: Runner) -> Source:
     """Builds the source of a run with `Runner.dataset`. It evaluates in an environment, if one is named."""
-    dataset = Dataset(run.dataset or ())
+    dataset = Dataset(run.dataset)
     with contextlib.ExitStack() as until_lanes:
+        if dataset.table:  # an environment's observations are then read as its rows
+            until_lanes.enter_context(set_to(stored_spec, dataset.spaces()))
         try:
             env = until_lanes.enter_context(run.first_environment("evaluation"))
         except Unbound:

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from dopamine_lm.config.parts import configurable
-from dopamine_lm.config.values import Fraction
+from dopamine_lm.config.values import Fraction, PositiveCount
 from dopamine_lm.errors import UserError, warn
 from dopamine_lm.replay.sum_tree import SumTree
 from dopamine_lm.runs.checkpoint import State
@@ -60,6 +60,21 @@ class UniformSampler:
 
     def restore(self, state: State) -> None:
         """There is no state."""
+
+
+@configurable()
+class RecentSampler(UniformSampler):
+    """Draws half of each batch from the `newest` transitions, so that large logs in replay do not drown those."""
+
+    def __init__(self, newest: PositiveCount = 20_000) -> None:
+        self._newest = newest
+
+    def sample(self, live: range, shape: tuple[int, int], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Returns slots, and weights of 1, both [batches, B]."""
+        slots, weights = super().sample(live, shape, rng)
+        recent, _ = super().sample(live[-self._newest :], shape, rng)
+        slots[:, ::2] = recent[:, ::2]
+        return slots, weights
 
 
 @configurable()

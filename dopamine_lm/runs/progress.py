@@ -14,6 +14,7 @@ from dopamine_lm.runs.samples import SampleLine
 # An iteration's line has those of these that the run measures.
 _SHOWN = (
     *("train_return", "eval_return", "untuned_return", "train_kl", "eval_kl", "eval_cut_share"),
+    *("eval_estimated_return", "logged_return", "eval_support"),
     *("loss", "eval_loss", "untuned_loss", "eval_agreement", "steps_per_second"),
 )
 _UNTUNED_SHOWN = ("untuned_return", "untuned_cut_share", "untuned_loss", "untuned_agreement")

@@ -72,7 +72,8 @@ def require_numbered_entries(spec: EnvSpec, raw: Any) -> None:
     """Applies `require_numbers` to an observation's mask and its categories. Its arrays are cast straight to floats."""
     if spec.mask_key and isinstance(raw, dict):
         require_numbers("the action mask", raw.get(spec.mask_key))
-    _require_numbered_categories(spec.layout, raw)
+    if "columns" not in spec.layout:  # a row's categories are names
+        _require_numbered_categories(spec.layout, raw)
 
 
 def _require_numbered_categories(layout: Layout, raw: Any) -> None:

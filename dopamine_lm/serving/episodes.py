@@ -196,7 +196,7 @@ class Episodes:
         return step
 
     def _legal(self, action: Any, step: TimeStep) -> int | str:
-        if self._spec.num_actions:
+        if self._spec.num_actions and not self._spec.action_names:
             bounds.require_numbers("the action", action)
         ours = self._spec.actions.from_env(action, step)
         if isinstance(ours, str):

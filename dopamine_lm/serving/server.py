@@ -11,7 +11,7 @@ from dopamine_lm.core.evaluation import Evaluation, StopCheck
 from dopamine_lm.core.runner import ONLY_WITH_LANES, Runner
 from dopamine_lm.core.sources import AgentSource
 from dopamine_lm.core.task import NoTask, Task
-from dopamine_lm.envs.spec import CHATS
+from dopamine_lm.envs.spec import CHATS, stored_spec
 from dopamine_lm.errors import Unbound, UserError
 from dopamine_lm.runs.checkpoint import State
 from dopamine_lm.runs.metrics import Metrics
@@ -113,8 +113,10 @@ def _new_agent(run: Runner, limits: Server) -> DQNAgent:
     try:
         return DQNAgent(limits.declared_env() or run.resources.enter_context(run.create_environment_fn()))
     except Unbound:
-        with contextlib.suppress(NoTask):  # a model that writes needs no spaces, and every other agent does
-            return DQNAgent(CHATS)
+        with contextlib.suppress(
+            NoTask
+        ):  # an earlier run may have stored the spaces, and a model that writes needs none
+            return DQNAgent(stored_spec.get() or CHATS)
         raise
 
 

@@ -71,9 +71,9 @@ class StoredRun(abc.ABC):
         try:
             evaluation = self._play(runner, seeds, transcribe, video)
         except Unbound:
-            if video or runner.dataset is None:
+            if video or transcribe or runner.dataset is None:
                 raise
-            evaluation = self._on_held_out(runner, runner.dataset, seeds)
+            return {"mean_return": None, "returns": [], "lengths": [], **self._on_held_out(runner, seed)}
         evaluation.warn_of_copies(WarnOnce())
         returns = [outcome.score for outcome in evaluation.outcomes]
         result: dict[str, Any] = {
@@ -116,18 +116,18 @@ class StoredRun(abc.ABC):
         network.load(migrate.weights(self._weights, self._manifest, network))
         return agent
 
-    def _on_held_out(self, runner: Runner, source: Any, seeds: range) -> Evaluation:
+    def _on_held_out(self, runner: Runner, seed: int) -> dict[str, object]:
         from dopamine_lm.offline.dataset import Dataset
         from dopamine_lm.offline.fillers import filler_for
         from dopamine_lm.offline.held_out import HeldOutEvaluator
         from dopamine_lm.offline.source import agent_for_logs
 
         task = self.agent.task
-        dataset = Dataset(source)
+        dataset = Dataset(runner.dataset)
         agent = agent_for_logs(dataset, lambda: DQNAgent(task.spec))  # a whole one, because this needs its loss
         agent.task.network.load(task.network.weights())
         filler = filler_for(agent.task, agent, dataset, runner.num_envs)
-        return HeldOutEvaluator(agent, dataset, filler, runner.clip_rewards)(seeds, None, lambda: None)
+        return HeldOutEvaluator(agent, dataset, filler, runner.clip_rewards).in_full(seed)
 
 
 STORED_RUNS: list[type[StoredRun]] = []  # the kinds, of which a plugin puts its own first

@@ -2,14 +2,19 @@
 
 import contextlib
 import csv
+import gzip
+import io
 import itertools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dopamine_lm.errors import UserError, WarnOnce, warn
-from dopamine_lm.utils.text_files import format_suffix, read_text
+from dopamine_lm.utils.text_files import READ_ERRORS, format_suffix, read_text, unreadable
+
+if TYPE_CHECKING:
+    import pandas
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 LONGEST_CELL = 2**29  # characters
@@ -40,12 +45,7 @@ def read_table(
             the header is skipped.
     """
     lines = read_text(path, role).split("\n")
-    declared = delimiter
-    if sep_line := _SEP_LINE.fullmatch(lines[0]):
-        declared = sep_line[1]
-        lines[0] = ""
-    start = _header_index(lines, declared, path, is_header)
-    delimiter = declared or _delimiter(lines[start], path)
+    start, delimiter = below_the_title(lines, path, is_header, delimiter)
     with _allowing_long_cells():
         if delimiter == "\t":
             parsed = _tab_separated(lines, start, path)
@@ -66,6 +66,30 @@ def read_table(
     if len(set(names)) < len(names):
         raise UserError(f"{header_place}: the header names a column twice.")
     return [(place, _fitted(cells, width)) for place, cells in rows]
+
+
+def below_the_title(
+    lines: list[str], path: Path, is_header: Callable[[list[str]], bool], declared: str | None = None
+) -> tuple[int, str]:
+    """Returns the index of the header among a file's lines, and the delimiter."""
+    if sep_line := _SEP_LINE.fullmatch(lines[0]):
+        declared = sep_line[1]
+        lines = ["", *lines[1:]]
+    start = _header_index(lines, declared, path, is_header)
+    return start, declared or _delimiter(lines[start], path)
+
+
+def read_parquet(path: Path, role: str, **options: str) -> "pandas.DataFrame":
+    """A file whose name ends in .gz is decompressed, unless Parquet's own compression gave it that name."""
+    import pandas
+    import pyarrow
+
+    try:
+        content = path.read_bytes() if path.suffix.lower() == ".gz" else b""
+        source = io.BytesIO(gzip.decompress(content)) if content.startswith(b"\x1f\x8b") else path.absolute()
+        return pandas.read_parquet(source, **options)
+    except (*READ_ERRORS, pyarrow.ArrowException) as error:
+        raise unreadable(path, role, error) from None
 
 
 def _fitted(cells: list[str], width: int) -> list[str]:

@@ -14,8 +14,8 @@ from dopamine_lm.errors import UserError, located, warn
 from dopamine_lm.lm.chat_formats import public_chat
 from dopamine_lm.lm.chats import Conversation, Message, Prompt, as_text, is_message, parse_json, read_prompt
 from dopamine_lm.utils.json_files import read_records
-from dopamine_lm.utils.tables import TABLE_SUFFIXES, read_table
-from dopamine_lm.utils.text_files import JSON_SUFFIXES, format_suffix, read_text, require_not_binary, unreadable
+from dopamine_lm.utils.tables import TABLE_SUFFIXES, read_parquet, read_table
+from dopamine_lm.utils.text_files import JSON_SUFFIXES, format_suffix, read_text, require_not_binary
 
 Row = dict[str, Any]  # a "prompt" and any extra columns
 Placed = Iterator[tuple[str, Any]]  # records, each with its location for messages
@@ -106,14 +106,8 @@ def _is_chat(value: Any) -> bool:
 
 
 def _from_parquet(path: Path) -> Placed:
-    import pandas
-    import pyarrow
-
-    try:
-        # With Arrow's types, a chat is a list of dicts, and whole numbers stay whole beside a missing one.
-        frame = pandas.read_parquet(path.absolute(), dtype_backend="pyarrow")
-    except (OSError, pyarrow.ArrowException) as error:
-        raise unreadable(path, _ROLE, error) from None
+    # With Arrow's types, a chat is a list of dicts, and whole numbers stay whole beside a missing one.
+    frame = read_parquet(path, _ROLE, dtype_backend="pyarrow")
     if any(frame.index.names):
         frame = frame.reset_index()
     for number, record in enumerate(frame.to_dict("records"), start=1):
