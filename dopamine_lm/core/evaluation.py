@@ -53,6 +53,9 @@ class Players:
         for lane in range(lanes):
             self.begin_episode(lane)
 
+    def __len__(self) -> int:
+        return len(self._memories)
+
     def begin_episode(self, lane: int) -> None:
         """Forgets the lane's last episode."""
         self._memories.clear(lane)

@@ -12,7 +12,8 @@ from dopamine_lm.errors import UserError, located, warn
 from dopamine_lm.runs import migrate
 from dopamine_lm.runs.checkpoint import State
 
-_OF_THE_AGENT = {*POLICY_SETTINGS, "loss", "gamma", "update_horizon"} - {"batch_size", "jit_compile"}
+_NOT_IN_THE_WEIGHTS = {"batch_size", "jit_compile", "scale_rewards", "scale_observations"}
+_OF_THE_AGENT = {*POLICY_SETTINGS, "loss", "gamma", "update_horizon"} - _NOT_IN_THE_WEIGHTS
 # These parts say how a run gets its steps and how fast it learns. All others belong to its network or its loss.
 _OF_THE_RUN = (
     *("Runner", "create_runner", "create_environment", "Dataset", "Server"),

@@ -11,7 +11,7 @@ from dopamine_lm.core.memory import Cache
 from dopamine_lm.envs.observations import SMALLEST_SCREEN, Layout, are_measured, blank_observation, entries_of, is_image
 from dopamine_lm.errors import UserError, located, warn
 from dopamine_lm.networks.dict_encoder import DictEncoder
-from dopamine_lm.networks.encoders import MLP, ArrayEncoder, NatureCNN, stack_last, with_motion
+from dopamine_lm.networks.encoders import MLP, ArrayEncoder, NatureCNN, flattened, stack_last, with_motion
 from dopamine_lm.networks.q_network import Layer, reads_text
 from dopamine_lm.networks.scaling import ObservationScale
 from dopamine_lm.networks.small_cnn import SmallCNN
@@ -48,8 +48,8 @@ class Input(abc.ABC):
     def preprocess(self, states: States) -> States:
         """Maps a store's [batch, stack, ...] to the encoder's input, in the graph."""
 
-    def encode_tensors(self, observation: Observation) -> Observation:
-        """Does what `encode` does, in an exported graph."""
+    def encode_tensors(self, observations: States) -> States:
+        """Does what `encode` does, to a batch in an exported graph."""
         raise NotImplementedError
 
     def caches(self, entry: str | None = None) -> Sequence[Cache]:
@@ -127,10 +127,11 @@ class ArrayInput(Input):
             raise UserError(f"SmallCNN.categories is {self._categories}, and the image's channels reach {largest}.")
         return array
 
-    def encode_tensors(self, observation: tf.Tensor) -> tf.Tensor:
+    def encode_tensors(self, observations: tf.Tensor) -> tf.Tensor:
         if not self._moves_channels:
-            return observation
-        return tf.reshape(tf.experimental.numpy.moveaxis(observation, 0, -1), [*observation.shape[1:3], -1])
+            return observations
+        moved = tf.transpose(observations, [0, *range(2, observations.shape.rank), 1])
+        return tf.reshape(moved, [-1, *self._channels_last(self._blank).shape])
 
     def new_store(self) -> Store:
         return array_store(self._channels_last(self._blank))
@@ -207,8 +208,8 @@ class DictInput(Input):
     def encode(self, observation: Observation) -> Observation:
         return {name: entry.encode(observation[name]) for name, entry in self.entries.items()}
 
-    def encode_tensors(self, observation: Observation) -> Observation:
-        return {name: entry.encode_tensors(observation[name]) for name, entry in self.entries.items()}
+    def encode_tensors(self, observations: States) -> States:
+        return {name: entry.encode_tensors(observations[name]) for name, entry in self.entries.items()}
 
     def new_store(self) -> Store:
         return DictStore({name: entry.new_store() for name, entry in self.entries.items()})
@@ -239,8 +240,8 @@ class JoinedInput(ArrayInput):
     def encode(self, observation: Observation) -> np.ndarray:
         return np.concatenate([array.ravel() for array in observation.values()], dtype=np.float32)
 
-    def encode_tensors(self, observation: Observation) -> tf.Tensor:
-        return tf.concat([tf.cast(tf.reshape(array, [-1]), tf.float32) for array in observation.values()], axis=0)
+    def encode_tensors(self, observations: States) -> tf.Tensor:
+        return tf.concat([tf.cast(flattened(array), tf.float32) for array in observations.values()], axis=1)
 
 
 INPUTS: dict[str, Callable[[], Input]] = {}  # by a layout's kind, for those that are no arrays. A plugin adds text.

@@ -73,11 +73,11 @@ class Block(keras.layers.Layer):
         may_read = is_real[:, None, None] & (distances >= 0)
         weights = tf.nn.softmax(tf.where(may_read, scores, _HIDDEN))
         read = tf.einsum("bhqk,bkhd->bqhd", weights, values)
-        steps = steps[:, -count:] + self.merge(tf.reshape(read, [*read.shape[:2], -1]))
+        steps = steps[:, -count:] + self.merge(tf.reshape(read, [-1, count, steps.shape[2]]))
         return steps + self.contract(self.expand(self.dense_norm(steps)))
 
     def _by_head(self, steps: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(steps, [*steps.shape[:2], self.heads, -1])
+        return tf.reshape(steps, [-1, steps.shape[1], self.heads, steps.shape[2] // self.heads])
 
 
 class AttentionCore(keras.layers.Layer):
@@ -92,7 +92,7 @@ class AttentionCore(keras.layers.Layer):
 
     def call(self, features: tf.Tensor, previous_actions: tf.Tensor) -> tf.Tensor:
         """Maps the features [B * T, F] and actions [B, T] to the newest step's state, [B, W]."""
-        features = tf.reshape(features, [*previous_actions.shape, -1])
+        features = tf.reshape(features, [-1, previous_actions.shape[1], features.shape[1]])
         actions = tf.one_hot(previous_actions - EPISODE_START, 1 + self.num_actions)
         steps = self.embed(tf.concat([features, actions], axis=-1))
         is_real = previous_actions != PADDING

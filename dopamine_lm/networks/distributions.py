@@ -7,6 +7,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -117,7 +118,7 @@ class Quantiles:
 
     def values(self, quantiles: tf.Tensor) -> Values:
         """Maps quantiles [B, A, K] to their fractions [B, K] and Q-values [B, A]."""
-        fractions = _midpoints(quantiles.shape[0], self.width)
+        fractions = _midpoints(keras.ops.shape(quantiles)[0], self.width)
         return Values(tf.reduce_mean(quantiles, axis=-1), quantiles=quantiles, fractions=fractions)
 
 

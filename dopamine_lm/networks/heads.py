@@ -111,7 +111,8 @@ class QHead(keras.layers.Layer):
             outputs = self._outputs(features, pairs, offered, noises)
             return self.distribution.values(outputs) if self.distribution else Values(outputs[..., 0])
         fraction_seed = None if seed is None else fold_in(seed, 0)
-        mean_fractions, fractions = self.distribution.fractions(features.shape[0], fraction_seed, training)
+        batch_size = keras.ops.shape(features)[0]  # a tensor in an exported graph
+        mean_fractions, fractions = self.distribution.fractions(batch_size, fraction_seed, training)
         # TensorFlow prunes from the graph whichever of these two outputs the caller does not use.
         for_mean = self._quantiles_at(mean_fractions, features, pairs, offered, noises)
         quantiles = self._quantiles_at(fractions, features, pairs, offered, noises)
@@ -137,7 +138,7 @@ class QHead(keras.layers.Layer):
             offered = tf.repeat(offered, fractions.shape[1], axis=0)
         features = tf.reshape(features[:, None] * gains, [-1, features.shape[-1]])
         outputs = self._outputs(features, pairs, offered, noises)  # [B * K, A, 1]
-        outputs = tf.reshape(outputs, [*fractions.shape, outputs.shape[1]])
+        outputs = tf.reshape(outputs, [-1, fractions.shape[1], outputs.shape[1]])
         return tf.transpose(outputs, [0, 2, 1])
 
     def _outputs(

@@ -63,7 +63,7 @@ def numbers(cells: pandas.Series, decimal_commas: bool) -> np.ndarray:
         return _stacked(cells)
     written = cells
     if not is_numeric_dtype(cells):
-        written = texts(cells)
+        written = texts(cells).str.lower().replace({"true": "1", "false": "0"})
         if decimal_commas:  # then a point parts thousands, or is a slip
             written = written.str.replace(".", "?").str.replace(",", ".")
     values = pandas.to_numeric(written, errors="coerce").to_numpy(float, na_value=np.nan)

@@ -43,10 +43,11 @@ _OFFER = Kind(
 
 
 def read_episodes(source: Source) -> Iterator[LoggedEpisode]:
-    if Path(source).suffix.lower() == ".npz":
-        return read_arrays(Path(source).expanduser()).episodes()
+    path = Path(source).expanduser()
+    if path.suffix.lower() == ".npz" and not begins_as_json(path):
+        return read_arrays(path).episodes()
     minari = minari_dataset(source)
-    records = _from_file(Path(source).expanduser()) if minari is None else _records(minari)
+    records = _from_file(path) if minari is None else _records(minari)
     return lmrl.whole_games(itertools.starmap(_placed_episode, records))
 
 

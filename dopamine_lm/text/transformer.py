@@ -118,7 +118,8 @@ class TransformerEncoder(keras.layers.Layer):
         if self.reads_images:
             frames = tf.reshape(prepared, [-1, *prepared.shape[2:]])
             features = frames if self.frozen else self.backbone.features(frames)
-            return tf.reshape(self.standardize(features, training=training), [prepared.shape[0], -1])
+            standardized = self.standardize(features, training=training)
+            return tf.reshape(standardized, [-1, prepared.shape[1] * features.shape[1]])
         embeddings = prepared if self.frozen else self._embed(prepared[:, : self.backbone.max_length])
         return self.standardize(embeddings, training=training)
 

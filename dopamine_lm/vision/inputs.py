@@ -26,7 +26,7 @@ class FrameInput(ArrayInput):
         self._frame_shape = frame.shape
 
     def preprocess(self, states: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(states, [*states.shape[:2], *self._frame_shape])
+        return tf.reshape(states, [-1, states.shape[1], *self._frame_shape])
 
 
 class FrozenFrameInput(FrameInput):
@@ -36,7 +36,7 @@ class FrozenFrameInput(FrameInput):
         super().fit_to(encoder)
         self._backbone: ImageBackbone = encoder.backbone
         # A frame is encoded alone, so its features do not depend on the other lanes.
-        self._features = Compiled(lambda frame: [self.encode_tensors(frame)], jit_compile=False)
+        self._features = Compiled(lambda frame: [self.encode_tensors(frame[None])[0]], jit_compile=False)
 
     def encode(self, observation: np.ndarray) -> np.ndarray:
         (features,) = self._features(observation)
@@ -47,9 +47,9 @@ class FrozenFrameInput(FrameInput):
             )
         return features
 
-    def encode_tensors(self, observation: tf.Tensor) -> tf.Tensor:
-        frame = super().encode_tensors(observation)
-        return self._backbone.features(tf.reshape(frame, [1, *self._frame_shape]))[0]
+    def encode_tensors(self, observations: tf.Tensor) -> tf.Tensor:
+        frames = super().encode_tensors(observations)
+        return self._backbone.features(tf.reshape(frames, [-1, *self._frame_shape]))
 
     def new_store(self) -> Store:
         return ArrayStore(np.zeros(self._backbone.width, np.float32))

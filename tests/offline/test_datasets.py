@@ -86,20 +86,22 @@ def test_a_bad_record_is_named(tmp_path, content, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "kind"),
+    ("name", "content", "message"),
     [
-        ("a.csv", "episode,action\n0,1\n", "a table"),
-        ("a.tsv", '"episode"\t"action"\n', "a table"),
-        ("a.csv.gz", gzip.compress(b"episode,action\n", mtime=0), "a table"),
-        ("a.parquet", b"PAR1\x15\xff", "a Parquet table"),
-        ("a.npz", b"PK\3\4\xff", "a file of NumPy arrays"),
-        ("a.hdf5", b"\x89HDF", "an HDF5 file"),
+        ("a.csv", "episode,action\n0,1\n", "a.csv has the columns episode, action. Name those"),
+        ("a.tsv", '"episode"\t"action"\n0\t1', "a.tsv has the columns episode, action. Name those"),
+        ("a.csv.gz", gzip.compress(b"episode,action\n", mtime=0), "a.csv.gz has no rows"),
+        ("a.parquet", b"PAR1\x15\xff", "a.parquet cannot be read"),
+        ("a.npz", b"PK\3\4\xff", "a.npz cannot be read"),
+        ("a.hdf5", b"\x89HDF", "a.hdf5 is an HDF5 file. Runner.dataset reads CSV"),
     ],
 )
-def test_a_file_of_another_kind_is_named_unless_it_holds_json(tmp_path, name, content, kind):
-    with pytest.raises(UserError, match=f"{name} is {kind}. Runner.dataset reads JSON Lines"):
-        read(tmp_path, content, name)
-    assert len(read(tmp_path, LINE, name.removesuffix(".gz"))) == 1
+def test_a_file_is_read_as_its_name_says_unless_it_holds_json(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(UserError, match=message):
+        Dataset(tmp_path / name)
+    (tmp_path / name.removesuffix(".gz")).write_text(LINE, encoding="utf-8")
+    assert Dataset(tmp_path / name.removesuffix(".gz")).returns == [1]
 
 
 def test_a_cut_archive_an_empty_file_and_an_endless_record(tmp_path, monkeypatch):
