@@ -8,7 +8,6 @@ is skipped.
 """
 
 import argparse
-import functools
 import itertools
 import json
 import subprocess
@@ -33,6 +32,10 @@ SEARCHED = ("inventory", "cartpole")  # neither side has seen the bearing
 CQL_GRID = [
     {"alpha": alpha, "learning_rate": rate, "batch_size": 64, "target_update_interval": 160}
     for alpha, rate in [(1.0, 3e-4), (0.2, 3e-4), (0.05, 3e-4), (0.2, 1e-3)]
+]
+CQL_GRID += [  # with what helped ours
+    {**CQL_GRID[0], "alpha": alpha, "learning_rate": rate, "n_steps": 3, "layer_norm": layer_norm}
+    for alpha, rate, layer_norm in [(0.2, 3e-4, False), (0.05, 3e-4, False), (0.05, 3e-4, True), (0.05, 1e-3, True)]
 ]
 FQE_GRID = [
     {"learning_rate": rate, "target_update_interval": interval}
@@ -115,7 +118,6 @@ def fine_tuned(folder: Path, problem: str, seed: int) -> dict:
     return {"returns": np.round(curve).tolist(), "train_returns": metrics.train_return.dropna().round().tolist()}
 
 
-@functools.cache
 def best_settings() -> tuple[dict, dict]:
     """Returns d3rlpy's CQL with the highest mean share of the best return, and its FQE with the least mean error."""
     found = results()

@@ -23,8 +23,9 @@ def scalers(logs):
     }
 
 
-def dataset_of(logs):
-    return d3rlpy.dataset.MDPDataset(**logs, action_space=d3rlpy.ActionSpace.DISCRETE)
+def dataset_of(logs, n_steps=1):
+    picker = d3rlpy.dataset.MultiStepTransitionPicker(n_steps, GAMMA) if n_steps > 1 else None
+    return d3rlpy.dataset.MDPDataset(**logs, transition_picker=picker, action_space=d3rlpy.ActionSpace.DISCRETE)
 
 
 def estimate(logs, fqe_settings, policy_for):
@@ -42,8 +43,10 @@ def estimate(logs, fqe_settings, policy_for):
 
 def learn(problem, logs, cql_settings, fqe_settings=None):
     started = time.perf_counter()
-    cql = d3rlpy.algos.DiscreteCQLConfig(gamma=GAMMA, **scalers(logs), **cql_settings).create()
-    cql.fit(dataset_of(logs), UPDATES, UPDATES, **QUIET)
+    n_steps = cql_settings.pop("n_steps", 1)
+    encoder = d3rlpy.models.VectorEncoderFactory(use_layer_norm=cql_settings.pop("layer_norm", False))
+    cql = d3rlpy.algos.DiscreteCQLConfig(gamma=GAMMA, encoder_factory=encoder, **scalers(logs), **cql_settings).create()
+    cql.fit(dataset_of(logs, n_steps), UPDATES, UPDATES, **QUIET)
     result = {"learning_seconds": time.perf_counter() - started}
     if fqe_settings:
         result["estimate"] = estimate(logs, fqe_settings, lambda scaler: cql.impl)

@@ -61,6 +61,12 @@ def inherit(settings: Mapping[str, str], source: str) -> None:
             _bind_stored([dataclasses.replace(binding, origin=Origin(source))], [])
 
 
+def is_bound(name: str) -> bool:
+    """Whether any config or binding has given this 'Part.parameter' a value."""
+    part, _, parameter = name.rpartition(".")
+    return parameter in state.bindings.get(("", _find_part(part).selector), {})
+
+
 def run_imports(statements: Sequence[Statement], stored: Sequence[Statement]) -> None:
     """Imports the user's modules, and those of the stored ones that are trusted."""
     if "ipykernel" in sys.modules:

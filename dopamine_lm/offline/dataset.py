@@ -123,6 +123,14 @@ class Dataset:
         """Those of all its episodes, or none if an episode has no reward."""
         return () if self.without_rewards else self._returns
 
+    @property
+    def mean_length(self) -> float:
+        return statistics.fmean(self._lengths)
+
+    @property
+    def is_of_text(self) -> bool:
+        return next(self._episodes()).is_of_text
+
     def require_rewards(self, user: str) -> None:
         if self.without_rewards:
             raise UserError(f"{self.without_rewards}: the record has no reward, which {user} needs.")

@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import gin
 import pandas
 
-from dopamine_lm.config import parts
+from dopamine_lm.config import parts, state
+from dopamine_lm.config.binding import inherit, is_bound
 from dopamine_lm.config.settings import report_ignored
 from dopamine_lm.context import set_to
 from dopamine_lm.core.agent import DQNAgent
@@ -30,6 +32,8 @@ from dopamine_lm.runs.progress import Display
 
 Evaluator = Callable[[range, int | None, StopCheck], Evaluation]  # as `Source.evaluate`
 
+_LONG_EPISODE = 20  # steps
+_LONGER_HORIZON = 3
 _SAVED_TABLE = "dataset.parquet"
 _ONLY_ONLINE = (
     *EPSILON_GREEDY_SETTINGS,
@@ -106,6 +110,7 @@ class DatasetSource(AgentSource):
 def build_source(run: Runner) -> Source:
     """Builds the source of a run with `Runner.dataset`. It evaluates in an environment, if one is named."""
     dataset = Dataset(run.dataset)
+    _default_to_longer_returns(dataset)
     with contextlib.ExitStack() as until_lanes:
         if dataset.table:  # an environment's observations are then read as its rows
             until_lanes.enter_context(set_to(stored_spec, dataset.spaces()))
@@ -118,6 +123,18 @@ def build_source(run: Runner) -> Source:
         agent = agent_for_logs(dataset, lambda: run.new_dqn_agent(env, needed_by="Runner.dataset"))
         lanes = run.new_lanes("evaluation", env, agent.task.spec)
     return DatasetSource(run, agent, dataset, functools.partial(evaluate_on_lanes, agent, lanes))
+
+
+def _default_to_longer_returns(dataset: Dataset) -> None:
+    """In long episodes, single steps differ by less than the network's error, and the policy would be left to chance.
+
+    In short ones, the return of several steps is mostly the logged policy's, and would hide a better one.
+    """
+    setting = "DQNAgent.update_horizon"
+    if not is_bound(setting):
+        horizon = _LONGER_HORIZON if dataset.mean_length >= _LONG_EPISODE and not dataset.is_of_text else 1
+        with gin.unlock_config():
+            inherit({setting: state.resumed.get(setting, str(horizon))}, "Runner.dataset")
 
 
 def agent_for_logs(dataset: Dataset, new_agent: Callable[[], DQNAgent]) -> DQNAgent:

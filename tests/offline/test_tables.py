@@ -202,6 +202,15 @@ def test_bad_arrays_are_named(tmp_path, changes, message):
         Dataset(tmp_path / "a.npz")
 
 
+@pytest.mark.parametrize(
+    ("length", "settings", "horizon"), [(19, {}, 1), (20, {}, 3), (20, {"DQNAgent.update_horizon": 1}, 1)]
+)
+def test_long_episodes_learn_from_three_steps_by_default(length, settings, horizon):
+    frame = pandas.DataFrame({"x": 0, "action": 0, "reward": 1, "done": np.arange(length) == length - 1})
+    dlm.load_gin_configs((), {"Dataset.observation_columns": ["x"], "MLP.hidden_sizes": (2,), **settings})
+    assert source_of(dataset=frame).agent.learner.horizon == horizon
+
+
 def offers(count=600):
     """The best price depends on the customer's segment and on an amount in thousands."""
     rng = np.random.default_rng(0)
