@@ -29,7 +29,7 @@ from dopamine_lm.writing.tuned_model import TunedModel
 METHODS = {
     "Runner": (dlm.Runner, ["run_experiment", "open_agent"]),
     "ClassifierReward": (dlm.ClassifierReward, ["__call__", "of_each_label"]),
-    "policy": (SavedPolicy, ["reset", "act", "q_values", "inspect"]),
+    "policy": (SavedPolicy, ["reset", "act", "act_batch", "actions", "q_values", "inspect"]),
     "PolicyClient": (dlm.PolicyClient, ["start_episode", "get_action", "log_action", "log_returns", "end_episode"]),
     "tuned_model": (TunedModel, ["generate"]),
     "open_agent": (DrivenAgent, ["begin_episode", "step", "end_episode", "steps", "finished"]),

@@ -129,6 +129,9 @@ ARRAY_RECORDS = [
     {"observations": [[100 * n, 5], [7, n], [0, 0]], "actions": [n % 2, 1], "rewards": [30 * n, -5], "terminated": True}
     for n in range(10)
 ]
+HANDS = "episode,sum,dealer,ace,action,reward,done\n" + "".join(
+    f"{n // 2},{12 + n % 9},{1 + n % 10},{n % 3 % 2},{1 - n % 2},{n % 2 * (n % 3 - 1)},{n % 2}\n" for n in range(40)
+)
 SERVED = {
     "Server.observation_space": {"type": "Box", "shape": (2,)},
     "Server.action_space": {"type": "Discrete", "n": 2},
@@ -282,12 +285,52 @@ RUNS = {
         {**OFFLINE, **LORA, "TokenCritic.hidden_size": 4, "Runner.dataset": "turns.jsonl"},
         {"turns.jsonl": "".join(json.dumps(LMRL_RECORDS[-1] | {"rewards": [n, 9]}) + "\n" for n in range(10))},
     ),
+    "turn_critic": (
+        ["dialogue/online.gin"],
+        {
+            **{name: value for name, value in WRITING.items() if "target" not in name},
+            **LORA,
+            "create_environment.name": "dopamine_lm/WrittenMaze-v0",
+            "Runner.evaluation_episodes": 2,
+            "Runner.max_steps_per_episode": 5,
+            "Dialogue.max_turns": 1,
+        },
+        {},
+    ),
+    "reader": (
+        ["text/reader.gin"],
+        {**BRIEF, "TransformerEncoder.model_name": "MODELS/bert", "Reader.width": 4, "QHead.hidden_sizes": (4,)},
+        {},
+    ),
+    "attention": (
+        ["classic/transformer.gin"],
+        {**SMALL, "TransformerMemory.length": 4, "TransformerMemory.width": 4},
+        {},
+    ),
+    "table": (
+        ["offline/cql.gin"],
+        {
+            **OFFLINE,
+            "MLP.hidden_sizes": (4,),
+            "Runner.dataset": "hands.csv",
+            "Dataset.observation_columns": ["sum", "dealer", "ace"],
+            "Dataset.column_kinds": {"dealer": "category"},
+        },
+        {"hands.csv": HANDS},
+    ),
+    "fine_tuned": (
+        ["offline/fine_tune.gin"],
+        {**BRIEF, "create_environment.name": "Blackjack-v1", "Runner.init_from": "../table/run"},
+        {},
+    ),
     "ilql": (
         ["offline/ilql.gin"],
         {**OFFLINE, **TOKENS, "TransformerEncoder.model_name": "MODELS/gpt2", "Runner.dataset": "completions.jsonl"},
         {},
     ),
 }
+# Today's release opens these, and would refuse to make them.
+NO_LONGER_MADE = ("express", "dialogue", "idle_average", "normalized")
 # For each kind of data set: the flags of `collect`.
 DATA_SETS = {
     "masked.jsonl.gz": ["--gin_bindings=create_environment.name = 'Taxi-v4'"],
@@ -314,6 +357,8 @@ def behaviour(run):
     config = Path(run, "config.gin").read_text()
     if "'turns.jsonl'" in config:
         return [policy.act(text) for text in ("go", "the door", "open")]
+    if "'hands.csv'" in config:
+        return policy.q_values({"sum": 15, "dealer": 10, "ace": 0}).tolist()
     if "'arrays.jsonl'" in config or "Server." in config:
         return policy.q_values([300, 2]).tolist()
     dlm.load_gin_configs(Path(run, "config.gin"))
@@ -400,7 +445,8 @@ if __name__ == "__main__":
     root = Path(sys.argv[1]).absolute()
     models_folder = sys.argv[2]
     others = {"data_sets": make_data_sets, "served": make_served, "sweep": make_sweep}
-    for kind in sys.argv[3:] or [*list(RUNS)[:-1], *others, "ilql"]:
+    runs = [kind for kind in RUNS if kind not in (*NO_LONGER_MADE, "ilql")]
+    for kind in sys.argv[3:] or [*runs, *others, "ilql"]:
         (root / kind).mkdir(parents=True)
         with contextlib.chdir(root / kind):
             others[kind]() if kind in others else make_run(kind, models_folder)

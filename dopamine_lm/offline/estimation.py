@@ -41,6 +41,9 @@ class Lengths(NamedTuple):
     def at(self, chosen: np.ndarray) -> "Lengths":
         return Lengths(*(column[chosen] for column in self))
 
+    def longest(self) -> "Lengths":
+        return self.at(self.rewards == self.rewards.max())
+
 
 class ReturnEstimator:
     """Fits all episodes, also those that `best_fraction` drops, because a choice by return would flatter any policy."""
@@ -50,6 +53,8 @@ class ReturnEstimator:
         self._network = Compiled(self._outputs, agent.jit_compile)
         self.logged_return, lengths = _survey(dataset, agent.gamma)
         self._limit = time_limit(lengths)
+        # Where the longest episodes lose their last step to a cut, those that kept it all end there: an unfair sample.
+        self._fair_steps = int(lengths.longest().steps.min())
         self._horizons = horizons(lengths, agent.gamma)
         example = agent.task.example_states()
         width = self._read(example)[1].shape[-1]
@@ -114,7 +119,7 @@ class ReturnEstimator:
         starts = firsts[self._is_held_out[episodes]]
         is_final = places + 1 == self._limit
         if is_final.all() or not is_final.any():
-            return {"steps": steps, "final_steps": None, "starts": starts}
+            return {"steps": steps[places < self._fair_steps], "final_steps": None, "starts": starts}
         return {"steps": steps[~is_final], "final_steps": steps[is_final], "starts": starts}
 
     def _choices(
@@ -167,9 +172,9 @@ def time_limit(lengths: Lengths) -> int | None:
 
     Logs often mark a time limit so. An estimate that does not see the time would take it for a risk at every step.
     """
-    longest = int(lengths.rewards.max())
-    ends_there = lengths.terminated & (lengths.rewards == longest)
-    return longest if ends_there.sum() >= _FEWEST_AT_A_LIMIT else None
+    longest = lengths.longest()
+    is_limit = longest.terminated.all() and len(longest.steps) >= _FEWEST_AT_A_LIMIT
+    return int(longest.steps[0]) if is_limit else None
 
 
 def horizons(lengths: Lengths, gamma: float) -> np.ndarray:

@@ -148,7 +148,7 @@ def _metric(curves: Sequence[Curve], asked: str | None) -> str:
             logged[curve.method].update(name for name, value in row.items() if value is not None)
     methods_with = Counter(name for names in logged.values() for name in names)
     if asked is None:
-        return "train_return" if methods_with["train_return"] > methods_with["eval_return"] else "eval_return"
+        return max(("eval_return", "train_return", "eval_estimated_return"), key=methods_with.__getitem__)
     known = sorted(methods_with)
     if asked not in known:
         raise UserError(f"No run has logged {asked!r}.{did_you_mean(asked, known)} They have: {', '.join(known)}.")

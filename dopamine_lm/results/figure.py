@@ -26,7 +26,11 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _DASHES = ("-", "--", ":", "-.")
 _LINES = list(itertools.product(("", "s", "^", "x"), _DASHES, _COLOURS))
 _REFERENCE: dict[str, Any] = {"color": "0.35", "linewidth": 0.9, "linestyle": ":", "zorder": 1.8}  # under the curves
-_METRICS = {"eval_return": "Evaluation return", "train_return": "Training return"}
+_METRICS = {
+    "eval_return": "Evaluation return",
+    "train_return": "Training return",
+    "eval_estimated_return": "Estimated return",
+}
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 10,

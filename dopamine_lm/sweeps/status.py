@@ -58,7 +58,7 @@ class Status:
 
     def cells(self) -> list[str]:
         steps = self.newest.get("steps")
-        score = self.newest.get("eval_return")
+        score = self.newest.get("eval_estimated_return", self.newest.get("eval_return"))
         return [
             describe(self.job.point),
             str(self.job.seed),

@@ -104,6 +104,14 @@ def test_the_estimate_and_the_logged_return_are_of_episodes_as_long_as_the_logs(
 
 
 @pytest.mark.full
+def test_the_rows_that_a_cut_drops_do_not_make_endings_look_likelier(tmp_path):
+    frame = queue(episodes=4000, length=2).assign(reward=1.0, done=np.random.default_rng(1).random(8000) < 0.5)
+    frame = frame[~frame.groupby("episode").done.shift(fill_value=False)]
+    (last,) = dlm.train(tmp_path, "offline/cloning.gin", SETTINGS | {"Runner.dataset": frame}).itertuples()
+    assert (last.eval_estimated_return, last.logged_return) == pytest.approx([1 + 0.5 * 0.95] * 2, abs=0.03)
+
+
+@pytest.mark.full
 def test_best_follows_the_estimate_and_evaluate_gives_its_interval(tmp_path):
     noisy = queue().assign(reward=lambda frame: frame.reward + np.random.default_rng(1).normal(0, 500, len(frame)))
     settings = {"Runner.dataset": noisy, "Runner.num_iterations": 4, "Runner.training_steps": 32}

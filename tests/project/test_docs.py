@@ -152,6 +152,8 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path):
                     changes = flags({"Runner.num_iterations": 1, "Runner.training_steps": 20_000})
                 result = cli(*command, *changes, cwd=tmp_path)
                 assert result.returncode == 0 and "Warning: " not in result.stderr, (command, result.stderr)
+            for line in re.findall(r"^python (-m tf2onnx.*)", code, re.MULTILINE):
+                assert python(*shlex.split(line), cwd=tmp_path).returncode == 0
 
 
 def test_the_readme_lists_every_page():

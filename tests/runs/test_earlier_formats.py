@@ -8,7 +8,7 @@ import pytest
 from helpers import TESTS, files_in, rows, slow
 from public_surface import surface
 from run_contents import assert_same_run
-from stored_runs import DATA_SETS, RUNS, behaviour, command, serve
+from stored_runs import DATA_SETS, NO_LONGER_MADE, RUNS, behaviour, command, serve
 
 import dopamine_lm as dlm
 from dopamine_lm.cli import main
@@ -22,10 +22,13 @@ FIXTURES = TESTS / "fixtures"
 MODELS = str(FIXTURES / "models")
 NEW_IN_FORMAT_2 = ("dict_observations", "text_actions", "recurrent_with_hooks", "rollouts", "lora", "dialogue")
 NEW_IN_FORMAT_2 += ("rainbow", "normalized", "critic", "express")
-FORMAT_1_KINDS = [f"format_1_kinds/{kind}" for kind in RUNS if kind not in NEW_IN_FORMAT_2]
-KINDS = FORMAT_1_KINDS + [f"format_2_kinds/{kind}" for kind in RUNS if kind != "idle_average"]  # which 2 refused
-QUICK_KINDS = [kind for kind in FORMAT_1_KINDS if not kind.endswith(("logged_dialogues", "ilql", "idle_average"))]
-QUICK_KINDS += ["format_2_kinds/atari", "format_2_kinds/text", "format_2_kinds/lora", "format_2_kinds/own_modules"]
+NEW_IN_FORMAT_3 = ("turn_critic", "reader", "attention", "table", "fine_tuned")
+UP_TO_FORMAT_2 = [kind for kind in RUNS if kind not in NEW_IN_FORMAT_3]
+KINDS = [f"format_1_kinds/{kind}" for kind in UP_TO_FORMAT_2 if kind not in NEW_IN_FORMAT_2]
+KINDS += [f"format_2_kinds/{kind}" for kind in UP_TO_FORMAT_2 if kind != "idle_average"]  # which 2 refused
+KINDS += [f"format_3_kinds/{kind}" for kind in RUNS if kind not in NO_LONGER_MADE]
+QUICK_KINDS = [f"format_1_kinds/{kind}" for kind in ("atari", "dopamine_gin", "text", "own_modules", "logged_arrays")]
+QUICK_KINDS += ["format_2_kinds/atari", "format_2_kinds/lora", "format_3_kinds/table", "format_3_kinds/fine_tuned"]
 
 
 @pytest.fixture
@@ -146,16 +149,18 @@ def test_a_stored_dialogue_goes_on_with_a_critic_that_learns_from_its_old_replay
 
 
 @pytest.mark.full
-def test_a_stored_served_run_acts_as_it_did_and_continues(enter):
-    expected = enter("format_2_kinds/served")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_served_run_acts_as_it_did_and_continues(enter, version):
+    expected = enter(f"format_{version}_kinds/served")
     assert behaviour("run") == pytest.approx(expected["behaviour"], abs=1e-4)
     serve("run", *expected["flags"], "--gin_bindings=Runner.num_iterations = 2")
     assert_next_row(expected)
 
 
 @pytest.mark.full
-def test_a_stored_sweep_whose_shipped_config_has_changed_is_finished_and_goes_on(enter):
-    enter("format_2_kinds/sweep")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_sweep_whose_shipped_config_has_changed_is_finished_and_goes_on(enter, version):
+    enter(f"format_{version}_kinds/sweep")
     runs = sorted(Path().glob("runs/*/seed_0"))
     before = [files_in(run / "checkpoints") for run in runs]
     sweep = ["sweep", "--base_dir=runs", "--sweep_file=sweep.toml"]
@@ -176,7 +181,7 @@ def test_a_stored_run_that_was_converted_continues_exactly(enter, kind):
     assert_same_run("run", "whole")
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("name", DATA_SETS)
 def test_a_stored_data_set_is_read_whole(enter, name, version):
     expected = enter(f"format_{version}_kinds/data_sets")[name]
