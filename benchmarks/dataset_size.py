@@ -10,8 +10,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas
 
 EPISODE_STEPS = 50
+COLUMNS = ["x", "y", "z", "region"]
 
 
 def write(path: Path, kind: str, transitions: int) -> None:
@@ -30,6 +32,16 @@ def write(path: Path, kind: str, transitions: int) -> None:
         file.write("]" * is_array)
 
 
+def write_table(path: Path, rows: int) -> None:
+    """A thousand episodes at a time take turns."""
+    rng = np.random.default_rng(0)
+    numbers = np.arange(rows)
+    frame = pandas.DataFrame(rng.normal(size=(rows, 3)), columns=COLUMNS[:3])
+    frame[COLUMNS[3]] = rng.choice(["north", "south", "east"], rows)
+    frame["episode"] = numbers % 1000 + numbers // (1000 * EPISODE_STEPS) * 1000
+    frame.assign(action=rng.choice(["buy", "sell"], rows), reward=1, done=False).to_csv(path, index=False)
+
+
 def read(path: str, kind: str) -> None:
     import dopamine_lm as dlm
     from dopamine_lm.text.hashing import HashEncoder
@@ -40,6 +52,7 @@ def read(path: str, kind: str) -> None:
     def peak_megabytes() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
+    dlm.load_gin_configs((), {"Dataset.observation_columns": COLUMNS} if kind == "table" else {})
     runner = dlm.Runner(f"{path}.run", build, dataset=path)
     start = time.perf_counter()
     at_start = peak_megabytes()
@@ -50,10 +63,19 @@ def read(path: str, kind: str) -> None:
 if __name__ == "__main__":
     if sys.argv[1:]:
         sys.exit(read(*sys.argv[1:]))
-    for kind, name in (("arrays", "lines.jsonl.gz"), ("arrays", "array.json.gz"), ("text", "lines.jsonl.gz")):
+    files = [
+        ("arrays", "lines.jsonl.gz"),
+        ("arrays", "array.json.gz"),
+        ("text", "lines.jsonl.gz"),
+        ("table", "a.csv.gz"),
+    ]
+    for kind, name in files:
         for size in (100_000, 1_000_000):
             with tempfile.TemporaryDirectory() as scratch:
-                write(Path(scratch, name), kind, size)
+                if kind == "table":
+                    write_table(Path(scratch, name), size)
+                else:
+                    write(Path(scratch, name), kind, size)
                 command = [sys.executable, __file__, f"{scratch}/{name}", kind]
                 result = subprocess.run(command, capture_output=True, text=True, check=True)
             print(f"{kind}, {name}, {size:,} transitions: {result.stdout.strip()}", flush=True)

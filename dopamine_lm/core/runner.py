@@ -77,7 +77,7 @@ class Runner:
     callbacks: Sequence[object] = ()
     seed: Count | None = None
     generation: Callable[[], object] | None = None
-    dataset: str | os.PathLike | pandas.DataFrame | Sequence[str | os.PathLike | pandas.DataFrame] | None = None
+    dataset: str | os.PathLike | pandas.DataFrame | Sequence[str | os.PathLike] | None = None
     num_workers: Count = 0
     ray_address: str | None = None
     worker_timeout: Positive = 600.0

@@ -74,7 +74,7 @@ class SavedPolicy:
         if len(offers) != len(rows) or (starts is not None and len(starts) != len(rows)):
             raise UserError("act_batch needs as many valid_actions and starts as observations, where they are given.")
         steps = self._choices(rows, offers)
-        if self._remembers:
+        if self._remembers and rows:
             checked_steps = list(steps)  # a refusal must leave the episodes as they were
             return np.array(self._answers(self._continued(len(rows), starts), checked_steps))
         players = Players(self._task, min(self._task.policy.largest_batch, bucket(len(rows), 1)))

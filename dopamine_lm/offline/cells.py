@@ -118,9 +118,11 @@ def place_of(index: pandas.MultiIndex, row: int) -> str:
 
 
 def _mostly(cells: pandas.Series, pattern: str) -> bool:
-    written = texts(cells.dropna().head(_CELLS_THAT_DECIDE))
-    values = written[~written.str.lower().isin(_NO_VALUE)]
-    return 2 * values.str.fullmatch(pattern).sum() >= len(values)
+    if is_numeric_dtype(cells):
+        return True
+    written = texts(cells)
+    values = written[~written.str.lower().isin(_NO_VALUE)].head(_CELLS_THAT_DECIDE)
+    return 2 * values.str.fullmatch(pattern).sum() >= max(1, len(values))
 
 
 def _stacked(cells: pandas.Series) -> np.ndarray:

@@ -115,8 +115,8 @@ class Dataset:
 
     @property
     def is_in_memory(self) -> bool:
-        """Whether some of it is a DataFrame, which no later process could find."""
-        return any(isinstance(source, pandas.DataFrame) for source in self._sources)
+        """Whether it is a DataFrame, which no later process could find."""
+        return isinstance(self._sources[0], pandas.DataFrame)
 
     @property
     def returns(self) -> Sequence[float]:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas
 
+from dopamine_lm.envs.rows import label
 from dopamine_lm.errors import UserError
 from dopamine_lm.utils.json_files import read_records
 from dopamine_lm.utils.tables import TABLE_SUFFIXES, below_the_title, read_parquet
@@ -46,9 +47,14 @@ def read_frame(source: TableSource, known_names: set[str]) -> pandas.DataFrame:
 
 
 def with_plain_types(frame: pandas.DataFrame) -> pandas.DataFrame:
-    """Makes text of the columns of Python objects, which may be of several types, unless they hold lists."""
-    mixed = [name for name, cells in frame.items() if cells.dtype == object and not holds_lists(cells)]
-    return frame.astype(dict.fromkeys(mixed, TEXT))
+    """Returns columns that Parquet would keep as they are. Python objects may be of several types, and become text."""
+    plain = frame.copy()
+    for name, cells in frame.items():
+        if isinstance(cells.dtype, pandas.CategoricalDtype):
+            plain[name] = cells.map(label, na_action="ignore").astype("category")
+        elif cells.dtype == object and not holds_lists(cells):
+            plain[name] = cells.astype(TEXT)
+    return plain
 
 
 def holds_lists(cells: pandas.Series) -> bool:

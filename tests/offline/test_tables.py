@@ -125,6 +125,16 @@ def test_formatted_numbers_do_not_become_categories_unasked(cells):
     assert list(spec.layout["columns"][0]["categories"]) == sorted(cells) and spec.action_names == ["10%", "20%"]
 
 
+def test_a_dataframes_saved_copy_reads_the_same(saved):
+    frame = FRAME.assign(size=pandas.Categorical([1, 2, 2, 1, 3]), band=pandas.cut(FRAME.stock, 2), on=FRAME.stock > 15)
+    frame = frame.assign(mixed=[1, "2.5", 3.0, 4, 5], pair=[[1, 2]] * 5, usual=["none"] * 4 + ["rare"])
+    observed = ["size", "band", "on", "mixed", "pair", "usual"]
+    first = dataset(frame, observed)
+    again = dataset(saved(first.table.frame.to_parquet(index=False), "copy.parquet"), observed)
+    assert first.digests == again.digests and first.table.spec == again.table.spec
+    assert "mixed, pair as number; size, band, on, usual as category" in str(first)
+
+
 def test_what_the_policy_cannot_know_is_refused_as_an_observation():
     with pytest.raises(UserError, match="'reward', which is not known when the policy acts"):
         dataset(FRAME, ["stock", "Reward"])
