@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Literal, NotRequired, TypedDict, cast
 
@@ -64,7 +65,7 @@ def label(cell: object) -> str:
     """Names a category or an action alike, whether it comes as 3, 3.0 or '3', or as True or 'TRUE'."""
     if isinstance(cell, float | np.floating) and cell.is_integer():
         return str(int(cell))
-    text = str(cell).strip()
+    text = unicodedata.normalize("NFC", str(cell).strip())
     return text.lower() if text.lower() in ("true", "false") else text
 
 

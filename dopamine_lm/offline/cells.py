@@ -1,6 +1,7 @@
 """Reads a column's cells as numbers, flags, names or texts. A cell that does not fit is refused, with its row."""
 
 import reprlib
+import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -83,6 +84,17 @@ def names(cells: pandas.Series) -> np.ndarray:
     require_filled(cells)
     places, distinct = pandas.factorize(texts(cells) if holds_lists(cells) else cells)
     return np.array(list(map(label, distinct)), object)[places]
+
+
+def categories(cells: pandas.Series) -> np.ndarray:
+    """Like `names`, and refuses the rarer of two that look like spellings of one."""
+    values = names(cells)
+    usual: dict[str, str] = {}
+    for name in pandas.Series(values).value_counts().index:
+        spelling = usual.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if spelling != name:
+            require(cells, values != name, f"may be a spelling of {spelling!r}. Write them alike, or rename one")
+    return values
 
 
 def times(cells: pandas.Series) -> np.ndarray:

@@ -191,7 +191,7 @@ class Table:
     def _values(self, column: pandas.Series, kind: Kind) -> np.ndarray:
         if kind == "number":
             return cells.numbers(column, self._decimal_commas)
-        return cells.names(column) if kind == "category" else cells.texts(column).to_numpy(object)
+        return cells.categories(column) if kind == "category" else cells.texts(column).to_numpy(object)
 
     def _actions(self, has_action: np.ndarray) -> np.ndarray:
         name = self._roles["action"]

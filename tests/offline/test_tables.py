@@ -94,6 +94,8 @@ def test_a_dataframe_and_other_names_of_columns():
         ("buy,2,", "buy,,", "row 3: the cell of 'reward' is empty"),
         ("buy,2,0", "buy,2", "row 3: the cell of 'terminated' is empty"),
         ("Mon,buy", "Mon,", "row 3: the cell of 'action' is empty"),
+        ("Wed", "tue.", "row 6: the cell of 'day', 'tue.', may be a spelling of 'Tue'"),
+        ("sell", "Buy", "row 5: the cell of 'action', 'Buy', may be a spelling of 'buy'"),
         ("b,20", ",20", "row 3: the cell of 'episode' is empty"),
         ("Wed,hold", "Wed,", "row 6: the cell of 'reward', '5', has no action"),
         ("a,11,", "a,n/a,", "row 4: the cell of 'stock', 'n/a', is no finite number"),
@@ -101,18 +103,17 @@ def test_a_dataframe_and_other_names_of_columns():
         ("a,11,", 'a,"1,100",', "row 4: the cell of 'stock', '1,100', is no finite number"),
         ("a,11,", "a,inf,", "row 4: the cell of 'stock', 'inf', is no finite"),
         ("buy,2,", "buy,$2,", r"row 3: the cell of 'reward', '\$2', is no finite number"),
-        ("buy,2,", 'buy,"2,5",', r"row 2: the cell of 'stock'|row 5: the cell of 'stock', '21.25'"),
+        ("buy,2,", 'buy,"2,5",', "row 5: the cell of 'stock', '21.25'"),
         ("buy,2,0", "buy,2,maybe", "row 3: the cell of 'terminated', 'maybe', should be true or false"),
         ("buy,2,0", "buy,2,1", "row 3: the cell of 'terminated', '1', ends the episode, which has later rows"),
         ("buy,2,0", "buy,2,0,9", "Expected 6 fields in line 3, saw 7"),
         ("stock", "stocks", "names 'stock'. Did you mean 'stocks'"),
         ("action", "order", "Say which holds the action"),
-        ("terminated\n", "Reward\n", None),
         ("terminated\n", "reward\n", "two columns named 'reward'"),
     ],
 )
 def test_a_bad_cell_is_named_with_its_row(saved, old, new, message):
-    with pytest.raises(UserError if message else RunWarning, match=message or "no column terminated"):
+    with pytest.raises(UserError, match=message):
         dataset(saved(CLEAN.replace(old, new)))
 
 
@@ -158,7 +159,9 @@ def test_the_ways_in_which_logs_end_an_episode(saved, table, expected):
     assert [([x for (x,) in seen], rewards, ended) for seen, _, rewards, ended in found] == expected
 
 
-def test_a_table_without_endings_is_refused_where_that_would_lose_every_reward():
+def test_a_table_without_endings_counts_as_cut_unless_that_would_lose_every_reward():
+    with pytest.warns(RunWarning, match="no column terminated"):
+        assert [episode[3] for episode in episodes_of(dataset(FRAME.drop(columns="terminated")))] == [False, False]
     with pytest.raises(UserError, match="the only one, could not be learned"):
         dataset(FRAME.drop(columns="terminated").assign(reward=[0, 0, 1, 0, 1]))
     with pytest.raises(UserError, match="none says where an episode ends"):
