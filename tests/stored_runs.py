@@ -294,6 +294,7 @@ RUNS = {
             "Runner.evaluation_episodes": 2,
             "Runner.max_steps_per_episode": 5,
             "Dialogue.max_turns": 1,
+            "TurnCritic.hidden_size": 4,
         },
         {},
     ),

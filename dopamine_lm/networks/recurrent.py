@@ -48,7 +48,8 @@ class RecurrentCore(keras.layers.Layer):
     def call(self, features: tf.Tensor, hidden: tf.Tensor, previous_actions: tf.Tensor) -> tf.Tensor:
         """Maps the features [B * T, F], stored states [B, T, U] and actions [B, T] to the last state, [B, U]."""
         features = tf.reshape(features, [-1, previous_actions.shape[1], features.shape[1]])
-        actions = tf.one_hot(previous_actions - FIRST_ACTION, self.num_actions)
+        # ONNX would count a negative index from the end.
+        actions = tf.one_hot(previous_actions, FIRST_ACTION + self.num_actions)[:, :, FIRST_ACTION:]
         inputs = tf.concat([features, actions], axis=-1)
         state = hidden[:, 0]
         steps = previous_actions.shape[1]

@@ -133,7 +133,9 @@ class _Stacked:
         return tf.nest.map_structure(stacked, self._kept, parts, newest)
 
     def after(self, states: Any, values: Any, actions: tf.Tensor) -> tf.Tensor:
-        kept = [flattened(tf.cast(each, tf.float32)[:, 1:]) for each in tf.nest.flatten(states)]
+        # Flat first, because tf2onnx moves a transposition through a slice wrongly.
+        stacks = [flattened(tf.cast(each, tf.float32)) for each in tf.nest.flatten(states)]
+        kept = [stack[:, -size:] for stack, size in zip(stacks, self._sizes, strict=True)]
         return tf.concat(kept, axis=1)
 
 

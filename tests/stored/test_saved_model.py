@@ -26,6 +26,7 @@ CASES = {
     "discrete": (spaces.Dict(cell=spaces.Discrete(5), keys=spaces.MultiDiscrete([2, 3])), {}),
     "stacked": (VECTOR, {"DQNAgent.stack_size": 3, "QHead.noisy": True, "QHead.distribution": "@Categorical"}),
     "pixels": (PIXELS, {"DQNAgent.stack_size": 2, "QHead.distribution": "@ImplicitQuantiles"}),
+    "motion": (spaces.Box(0, 255, (40, 40), np.uint8), {"DQNAgent.stack_size": 4, "NatureCNN.motion_gain": 4.0}),
     "nested": (NESTED, {"DQNAgent.stack_size": 2}),
     "recurrent": (spaces.Dict(view=spaces.Discrete(4), speed=VECTOR), {"DQNAgent.memory": "@RecurrentMemory"}),
     "attention": (VECTOR, {"DQNAgent.memory": "@TransformerMemory", "TransformerMemory.length": 5}),
