@@ -200,6 +200,7 @@ def write_logs(path, rewards):
     return {"Runner.dataset": str(path), "Runner.num_iterations": 1, "Runner.training_steps": 64}
 
 
+@pytest.mark.full
 def test_logs_without_any_reward_are_named_and_the_line_has_the_held_out_figures(tmp_path, capsys):
     settings = write_logs(tmp_path / "logs.jsonl", [0] * 20) | {"MLP.hidden_sizes": (4,)}
     with pytest.warns(RunWarning, match="Every reward in the data set is 0"):

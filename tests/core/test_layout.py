@@ -10,7 +10,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from helpers import CARTPOLE, CHECKOUT, SHORT, flags, python, rows
+from helpers import CARTPOLE, CHECKOUT, SHORT, flags, python, rows, slow
 from run_contents import assert_same_run
 
 import dopamine_lm as dlm
@@ -117,7 +117,7 @@ assert main(["evaluate", "--base_dir=run", "--episodes=1"]) == 0
 """
 
 
-@pytest.mark.parametrize(("config", "settings"), [("classic/dqn.gin", CARTPOLE), ("atari/dqn.gin", SMALL_ATARI)])
+@pytest.mark.parametrize(("config", "settings"), [("classic/dqn.gin", CARTPOLE), slow("atari/dqn.gin", SMALL_ATARI)])
 def test_the_core_trains_and_resumes_with_every_plugin_deleted(tmp_path, config, settings):
     copy = shutil.copytree(PACKAGE, tmp_path / "dopamine_lm")
     for name in PLUGINS:

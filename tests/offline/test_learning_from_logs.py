@@ -107,7 +107,7 @@ FIRST_AND_SECOND_MOVE = dict(zip(METHODS, [(0, 0), (1, 1), (0, 1), (1, 1), (1, 1
         case
         for method in METHODS
         for case in (
-            slow(method, False) if method in ("implicit", "monte_carlo") else (method, False),
+            (method, False) if method in ("cql", "filtered_cloning") else slow(method, False),
             slow(method, True),
         )
     ],

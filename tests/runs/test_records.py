@@ -94,6 +94,7 @@ def samples(folder):
     return [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.full
 def test_each_sample_is_logged_once(tiny_model, tmp_path):
     def length(prompts, completions, trainer_state):
         if trainer_state.global_step in crashes:

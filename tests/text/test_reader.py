@@ -53,6 +53,7 @@ def test_a_value_depends_on_word_order_and_not_on_the_rest_of_the_batch(reading,
     assert np.abs(q_values(agent, state(agent, "blue door red", "go red", "go blue"))[0, :2] - alone).min() > 1e-4
 
 
+@pytest.mark.full
 def test_a_text_takes_the_stated_memory_and_too_much_is_refused_before_training(reading, monkeypatch):
     cues = ("red " * 30, "blue " * 30)
     (first,) = state(reading(), cues[0], "go")

@@ -37,6 +37,7 @@ def test_other_internal_errors_pass():
         raise tf.errors.InternalError(None, None, "libdevice not found at ./libdevice.10.bc")
 
 
+@pytest.mark.full
 def test_a_compiled_function_that_exhausts_memory_names_the_settings():
     one = tf.Variable(1.0)
     huge = Compiled(lambda size: [tf.fill(size, one)], jit_compile=False)

@@ -80,6 +80,7 @@ def test_logs_with_calls_and_an_environment_of_messages_give_the_same_tokens(tmp
     assert played_turns({"Chat.system_prompt": SYSTEM["content"], "Decoding.max_new_tokens": 99}) == logged
 
 
+@pytest.mark.full
 def test_a_run_from_a_clone_reads_its_system_prompt_and_its_own_stop_string(tmp_path, monkeypatch):
     messages = [SYSTEM, *user("Add."), as_reply("<calc>1+2 </calc>"), RESULT, as_reply("3")]
     stops = {"Decoding.stop_strings": ["</calc>"]}

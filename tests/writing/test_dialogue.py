@@ -182,7 +182,7 @@ def test_a_turn_reads_only_its_new_end_and_gives_what_a_whole_pass_does(monkeypa
     assert sum(tokens_read) < 0.6 * sum(len(memory.tokens) for memory in memories)
 
 
-@pytest.mark.parametrize(("limit", "discounts"), [(9, [0.99, 0.99, 0.99, 0]), (3, [0.99] * 3)])
+@pytest.mark.parametrize(("limit", "discounts"), [(9, [0.99, 0.99, 0.99, 0]), slow(3, [0.99] * 3)])
 def test_values_bootstrap_across_turns_and_a_time_limit(tiny_model, limit, discounts):
     dlm.load_gin_configs(ONLINE, bindings(PASSWORD | {"TransformerEncoder.model_name": tiny_model("llama")}))
     agent = dlm.DQNAgent(dlm.create_environment(), min_replay_history=99)
@@ -418,6 +418,7 @@ def test_a_full_gpu_in_a_token_loop_is_reported_as_such(monkeypatch, config):
             call()
 
 
+@pytest.mark.full
 def test_a_reply_fits_the_action_spaces_length():
     dlm.load_gin_configs(ONLINE, bindings(QUESTIONS | {"Decoding.max_new_tokens": 16}))
     env = dlm.create_environment()

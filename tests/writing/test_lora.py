@@ -269,6 +269,7 @@ def test_collected_chats_train_the_adapters_and_the_top_k_head(tiny_model, tmp_p
         assert rows(tmp_path / name)[-1]["eval_return"] > np.mean(logged) + 0.5 * np.std(logged)
 
 
+@pytest.mark.full
 def test_unscored_completions_are_left_out_and_a_curriculum_sees_the_batch(tiny_model, tmp_path):
     seen = []
 

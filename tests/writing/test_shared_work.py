@@ -63,6 +63,7 @@ def test_turns_that_share_an_opening_get_the_probabilities_of_a_whole_pass(is_sa
         assert encoded.summary[row] == pytest.approx(completion.reading.summary, abs=1e-4)
 
 
+@pytest.mark.full
 def test_rows_that_have_ended_leave_the_batch_and_change_no_text(monkeypatch):
     task = tuned_agent({"Decoding.max_new_tokens": 160, "Decoding.stop_strings": list("abcd")}).task
     sampler = PromptSampler(task, 8)

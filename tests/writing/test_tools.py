@@ -176,6 +176,7 @@ def counts(prompt):
     return "Done." if "<tool_response>" in prompt or "increment" not in prompt else calling("increment", step=2)
 
 
+@pytest.mark.full
 def test_each_conversation_has_an_environment_whose_reward_is_added(monkeypatch):
     scripted(monkeypatch, counts)
 
@@ -197,6 +198,7 @@ def test_an_environments_rows_are_held_out_although_they_have_one_prompt():
     assert (len(generation.train), len(generation.evaluation)) == (18, 2)
 
 
+@pytest.mark.full
 def test_a_resume_says_which_calls_may_run_again_and_is_exact(monkeypatch, tmp_path, recwarn):
     scripted(monkeypatch, uses_double)
     works = []
@@ -230,6 +232,7 @@ def test_a_resume_says_which_calls_may_run_again_and_is_exact(monkeypatch, tmp_p
         tune("cut", 3)
 
 
+@pytest.mark.full
 def test_collected_conversations_give_the_tokens_and_rewards_that_playing_does(monkeypatch, tmp_path):
     scripted(monkeypatch, uses_double)
     (tmp_path / "prompts.jsonl").write_text(json.dumps(PROMPTS[0]))

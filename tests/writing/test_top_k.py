@@ -136,6 +136,7 @@ def test_export_names_the_config_that_can_be_exported(tuned, tmp_path, capsys):
     assert "generation/lora.gin" in capsys.readouterr().err and not any(tmp_path.iterdir())
 
 
+@pytest.mark.full
 def test_a_long_prompt_is_cut_to_the_models_positions(tuned):
     with pytest.warns(RunWarning, match="lose their middle, to fit in 37 tokens .* has only 40 positions"):
         assert len(tuned[1].generate(["go " * 5000, "\ud800"])) == 2
