@@ -33,6 +33,7 @@ def test_every_shipped_config_makes_real_updates(tmp_path, config):
         "DQNAgent.updates_per_period": 1,
         "DQNAgent.target_update_period": 99,
         "DQNAgent.batch_size": 4,
+        "DQNAgent.replay_capacity": 200,  # holds a transformer's window in each lane
     }
     if config.endswith("pqn.gin"):
         del settings["DQNAgent.target_update_period"]
