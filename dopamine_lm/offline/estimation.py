@@ -1,7 +1,6 @@
 """Estimates a policy's discounted return from the logs alone, in episodes that may last as long as theirs."""
 
 import dataclasses
-import functools
 import math
 import statistics
 from typing import NamedTuple
@@ -51,7 +50,9 @@ class ReturnEstimator:
     def __init__(self, agent: DQNAgent, dataset: Dataset, filler: Filler, held_out: Subset) -> None:
         self._agent = agent
         self._network = Compiled(self._outputs, agent.jit_compile)
-        self.logged_return, lengths = _survey(dataset, agent.gamma)
+        returns, lengths = _survey(dataset, agent.gamma)
+        self.logged_return = statistics.fmean(returns)
+        self._worst_return = min(returns)
         self._limit = time_limit(lengths)
         # Where the longest episodes lose their last step to a cut, those that kept it all end there: an unfair sample.
         self._fair_steps = int(lengths.longest().steps.min())
@@ -103,11 +104,15 @@ class ReturnEstimator:
         rows = self._replay.steps(self._replay.live_rows("steps"))
         has_action = rows.previous != self._replay.capacity
         discounts = np.where(rows.terminals[has_action], 0, self._agent.gamma).astype(np.float32)
-        standardize = functools.partial(_standardized, like=logged.inputs)
-        steps = self._steps_of(np.arange(len(lasts)))
-        rewards = rows.rewards[has_action]
         return Problem(
-            standardize(logged), standardize(chosen), rewards, discounts, next_states, horizons=self._horizons, **steps
+            logged=_standardized(logged, like=logged.inputs),
+            chosen=_standardized(chosen, like=logged.inputs),
+            rewards=rows.rewards[has_action],
+            discounts=discounts,
+            next_states=next_states,
+            horizons=self._horizons,
+            worst_return=self._worst_return,
+            **self._steps_of(np.arange(len(lasts))),
         )
 
     def _steps_of(self, episodes: np.ndarray) -> dict:
@@ -191,8 +196,8 @@ def horizons(lengths: Lengths, gamma: float) -> np.ndarray:
     return np.trim_zeros(uncut * hazards, "b")
 
 
-def _survey(dataset: Dataset, gamma: float) -> tuple[float, Lengths]:
-    """Returns the mean discounted return of all the episodes, and their lengths."""
+def _survey(dataset: Dataset, gamma: float) -> tuple[list[float], Lengths]:
+    """Returns the discounted returns of all the episodes, and their lengths."""
     returns = []
     lengths = []
     for episode in dataset.episodes(dataset.subset(np.ones(len(dataset.returns), bool))):
@@ -200,7 +205,7 @@ def _survey(dataset: Dataset, gamma: float) -> tuple[float, Lengths]:
         returns.append(sum(gamma**step * reward for step, reward in enumerate(rewards)))
         lengths.append((len(episode.actions), len(rewards), episode.terminated))
     steps, rewarded, terminated = np.array(lengths).T
-    return statistics.fmean(returns), Lengths(steps, rewarded, terminated.astype(bool))
+    return returns, Lengths(steps, rewarded, terminated.astype(bool))
 
 
 def _sample(lengths: np.ndarray, is_held_out: np.ndarray, most_steps: int) -> np.ndarray:

@@ -5,7 +5,9 @@ A small network learns features from those targets. Each regression is then solv
 noise of gradient steps would add up over hundreds of them.
 
 Plain FQE is far too hopeful where a policy leaves the logs, and its error feeds on itself. So where the regression has
-too few logged steps to go by, the logged action is valued in place of the policy's, less a penalty.
+too few logged steps to go by, the logged action is valued in place of the policy's. That action leads back into the
+logs, which the policy's may never do. The logged steps that did take such a rare action show how long it stays outside,
+and that share of its time is valued like the worst logged episode.
 
 N is the number of logged steps, and M that of states: the N in which those begin, and then each cut episode's last.
 """
@@ -34,6 +36,9 @@ _RIDGE = 0.01  # for features of length 1
 # many as nine in ten of their own steps do, and at least 2.
 _SUPPORTED_LEVERAGES = (1 / 20, 1 / 2)
 _USUAL_SHARE = 0.9
+# Five sums are valued alike: of the rewards, of all steps, and of three kinds of step in which the policy's action is
+# rare. In an exit the logs took another, and in a probe the same. A stay is a probe after which it is rare again.
+_SUMS = _REWARDS, _STEPS, _EXITS, _PROBES, _STAYS = range(5)
 
 
 class Choices(NamedTuple):
@@ -59,6 +64,7 @@ class Problem:
     final_steps: np.ndarray | None  # if given, these alone stand for an episode's last step, and for no other
     starts: np.ndarray  # indices of the states whose value is wanted
     horizons: np.ndarray  # the probabilities that an episode may last 1, 2, ... steps at most
+    worst_return: float  # of a logged episode, discounted
 
 
 class Estimate(NamedTuple):
@@ -89,11 +95,12 @@ class FittedQ:
         rng = np.random.default_rng(seed)
         count = len(problem.horizons)
         period = max(1, count // _ROUNDS)
-        # Three sums are valued alike: of the rewards, of the unsupported steps, and of all steps.
-        gains = np.stack([problem.rewards, np.zeros_like(problem.rewards), np.ones_like(problem.rewards)], axis=1)
-        values = np.zeros((len(problem.chosen.actions), 3), np.float32)
+        gains = np.zeros((len(problem.rewards), len(_SUMS)), np.float32)
+        gains[:, _REWARDS] = problem.rewards
+        gains[:, _STEPS] = 1
+        values = np.zeros((len(problem.chosen.actions), len(_SUMS)), np.float32)
         bounds = np.zeros(2, np.float32)  # of any return of so many steps
-        at_starts = np.zeros(3)
+        at_starts = np.zeros(len(_SUMS))
         for index, probability in enumerate(problem.horizons):
             check()
             steps = problem.steps if index or problem.final_steps is None else problem.final_steps
@@ -101,17 +108,16 @@ class FittedQ:
             if index % period == 0 or index == 1:
                 rate = _LEARNING_RATE * (1 - 0.8 * index / count)
                 for _ in range(1 if index else _FIRST_ROUNDS):
-                    self._learn(problem.logged.at(steps), targets[:, 0], rate, rng)
-                backup = _Backup(self._encoded(problem.logged), self._encoded(problem.chosen), steps, targets)
+                    self._learn(problem.logged.at(steps), targets[:, _REWARDS], rate, rng)
+                backup = _Backup(problem, self._encoded(problem.logged), self._encoded(problem.chosen), steps)
             values = backup.values(targets)
             reachable = problem.rewards + problem.discounts * bounds[:, None]
             bounds = np.array([reachable[0].min(), reachable[1].max()])
-            values[:, 0] = values[:, 0].clip(*bounds)
-            values[:, 2] = values[:, 2].clip(1, index + 1)
-            values[:, 1] = values[:, 1].clip(0, values[:, 2])
+            values[:, _REWARDS] = values[:, _REWARDS].clip(*bounds)
+            values[:, _STEPS] = values[:, _STEPS].clip(1, index + 1)
+            values[:, _EXITS:] = values[:, _EXITS:].clip(0, values[:, _STEPS, None])
             at_starts += probability * values[problem.starts].mean(axis=0, dtype=float)
-        value, unsupported_steps, all_steps = at_starts.tolist()
-        return Estimate(value, 1 - unsupported_steps / all_steps)
+        return _with_time_outside(at_starts, problem)
 
     def _learn(self, logged: Choices, targets: np.ndarray, rate: float, rng: np.random.Generator) -> None:
         standardized = (targets - targets.mean()) / (targets.std(dtype=float).astype(np.float32) or 1)
@@ -142,27 +148,38 @@ def _block(bias_spread: float) -> list[keras.layers.Layer]:
     return [dense, keras.layers.LayerNormalization(center=False, scale=False), keras.layers.ReLU()]
 
 
+def _with_time_outside(sums: np.ndarray, problem: Problem) -> Estimate:
+    value, steps, exits, probes, stays = sums.tolist()
+    staying = min(stays / probes, float(problem.discounts.max())) if probes else 0.0
+    outside = exits * sum(staying**step for step in range(len(problem.horizons)))
+    inside = steps - exits
+    support = inside / (inside + outside)
+    return Estimate(support * value + (1 - support) * min(value, problem.worst_return), support)
+
+
 class _Backup:
     """On fixed features, maps the targets of some logged steps to the policy's values in all M states."""
 
-    def __init__(self, logged: Choices, chosen: Choices, steps: np.ndarray, targets: np.ndarray) -> None:
+    def __init__(self, problem: Problem, logged: Choices, chosen: Choices, steps: np.ndarray) -> None:
         self._regression = regression = Regression(logged.at(steps))
-        seen = regression.grouped(logged.at(steps))
-        errors = targets[:, 0] - regression.predict(targets, seen)[:, 0]
-        self._penalty = float(errors.std(dtype=float))
-        usual = np.quantile(regression.leverages(seen), _USUAL_SHARE)
-        is_uncertain = regression.leverages(regression.grouped(chosen)) > np.clip(usual, *_SUPPORTED_LEVERAGES)
+        usual = np.quantile(regression.leverages(regression.grouped(logged.at(steps))), _USUAL_SHARE)
+        is_rare = regression.leverages(regression.grouped(chosen)) > np.clip(usual, *_SUPPORTED_LEVERAGES)
         differs = (chosen.actions != logged.actions) | (chosen.inputs != logged.inputs).any(axis=1)
-        self._is_unsupported = is_uncertain & differs
-        inputs = np.where(self._is_unsupported[:, None], logged.inputs, chosen.inputs)
-        actions = np.where(self._is_unsupported, logged.actions, chosen.actions)
+        is_exit = is_rare & differs
+        inputs = np.where(is_exit[:, None], logged.inputs, chosen.inputs)
+        actions = np.where(is_exit, logged.actions, chosen.actions)
         self._valued = regression.grouped(Choices(inputs, actions))
 
+        going_on = np.flatnonzero(problem.discounts)
+        probes = going_on[(is_rare & ~differs)[going_on]]
+        self._counts = np.zeros((len(is_rare), len(_SUMS)), np.float32)
+        self._counts[:, _EXITS] = is_exit
+        self._counts[probes, _PROBES] = 1
+        self._counts[probes, _STAYS] = problem.discounts[probes] * is_rare[problem.next_states[probes]]
+
     def values(self, targets: np.ndarray) -> np.ndarray:
-        """Maps [steps, 3] to [M, 3]."""
-        values = self._regression.predict(targets, self._valued)
-        values[self._is_unsupported] += np.array([-self._penalty, 1, 0], np.float32)
-        return values
+        """Maps [steps, 5] to [M, 5]."""
+        return self._regression.predict(targets, self._valued) + self._counts
 
 
 Groups = dict[int, tuple[np.ndarray, np.ndarray]]  # by action: its rows, and their features

@@ -36,6 +36,7 @@ def two_states(policy, horizons):
         final_steps=None,
         starts=np.array([0]),
         horizons=np.array(horizons),
+        worst_return=0.5,
     )
 
 
@@ -51,8 +52,18 @@ def test_fitted_q_evaluation_on_paper(fitted_q, policy, horizons, expected):
     assert fitted_q.estimate(two_states(policy, horizons)) == pytest.approx((expected, 1), abs=0.005)
 
 
-def test_an_action_that_was_never_logged_has_no_support_and_gets_the_logged_ones_value(fitted_q):
-    assert fitted_q.estimate(two_states([1, 2], [0, 0, 1])) == pytest.approx((2.25, 1 / 1.75), abs=0.005)
+def test_the_time_in_an_action_that_was_never_logged_is_valued_like_the_worst_episode(fitted_q):
+    # With the logged action in its place the return is 2.25, in 1.75 steps of which the first is supported.
+    expected = ((1 * 2.25 + 0.75 * 0.5) / 1.75, 1 / 1.75)
+    assert fitted_q.estimate(two_states([1, 2], [0, 0, 1])) == pytest.approx(expected, abs=0.005)
+
+
+@pytest.mark.parametrize(("leads_to", "outside"), [(0, 0.75), (2, 0.75 * 1.75)])
+def test_a_rare_action_that_does_not_lead_back_into_the_logs_has_less_support(fitted_q, leads_to, outside):
+    problem = two_states([1, 2], [0, 0, 1])
+    problem.logged.actions[398] = 2
+    problem.next_states[397:399] = 398, leads_to
+    assert fitted_q.estimate(problem).support == pytest.approx(1 / (1 + outside), abs=0.01)
 
 
 @pytest.mark.parametrize(
