@@ -27,7 +27,7 @@ HERE = Path(__file__).parent
 RESULTS = HERE / "against_d3rlpy.json"
 SEEDS = (0, 1, 2)
 SEARCH_SEED = 100
-SEARCHED = ("inventory", "cartpole")  # neither side has seen the bearing
+SEARCHED = ("inventory", "cartpole")
 # Its default of 8,000 updates between copies of the target would leave no time to bootstrap.
 CQL_GRID = [
     {"alpha": alpha, "learning_rate": rate, "batch_size": 64, "target_update_interval": 160}

@@ -22,11 +22,16 @@ def _towards_the_pole(env, observation):
     return int(observation[2] + 0.3 * observation[3] > 0)
 
 
+def _with_the_swing(env, observation):
+    return 2 * int(observation[5] > 0)
+
+
 # For each: the environment, its rule, and the shares of random actions of which an episode has one.
 PROBLEMS = {
     "inventory": ("Inventory-v0", _scripted, [0.2]),
     "cartpole": ("CartPole-v1", _towards_the_pole, [0.4, 0.6, 0.8, 1.0]),
     "bearing": ("Bearing-v0", _scripted, [0.2]),
+    "acrobot": ("Acrobot-v1", _with_the_swing, [0.2, 0.4, 0.6, 0.8]),
 }
 
 
