@@ -16,8 +16,10 @@ PAGE = "docs/reference/pretrained.md"
 
 
 def wrapper(name, family, folder, **sizes):
+    import tf_keras
     import transformers
 
+    tf_keras.utils.set_random_seed(0)
     model = transformers.TFAutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes))
     model.build_in_name_scope()
     model.save_pretrained(folder, safe_serialization=True)
@@ -46,4 +48,4 @@ def test_a_wrapped_vision_model_learns(tmp_path):
 
     transformers.ConvNextImageProcessor().save_pretrained(tmp_path)
     encoder = wrapper("RegNet", "regnet", tmp_path, **tiny_models.VISION_SIZES["resnet"], groups_width=16)
-    images.assert_solves_the_bandit(*images.seeing(None, encoder=encoder))
+    images.assert_solves_the_bandit(*images.seeing(None, encoder=encoder), steps=1800)  # its random features are small

@@ -30,8 +30,8 @@ def seeing(model, observations=FRAMES, space=SCREEN, layers=0, dtype_policy="flo
     return collecting(lambda: Bandit(observations, space), lanes=2, **quick | parts | arguments)
 
 
-def assert_solves_the_bandit(agent, source, observations=FRAMES):
-    run_steps(agent, source, 600)
+def assert_solves_the_bandit(agent, source, observations=FRAMES, steps=600):
+    run_steps(agent, source, steps)
     policy = SavedPolicy(agent.task)
     assert np.array([policy.q_values(each) for each in observations]) == pytest.approx(np.eye(2), abs=0.3)
 
