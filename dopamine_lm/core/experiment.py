@@ -193,10 +193,11 @@ class Experiment:
     def say_ending(self, trouble: list[str]) -> None:
         """Prints the run's last line."""
         count = len(self._history)
+        iterations = "1 iteration" if count == 1 else f"{count} iterations"
         if trouble:
-            sentences = [f"{self._folder.path} has ended at {count} iterations, and it has gone wrong.", *trouble]
+            sentences = [f"{self._folder.path} has ended at {iterations}, and it has gone wrong.", *trouble]
         else:
-            sentences = [f"{self._folder.path} is complete, at {count} iterations."]
+            sentences = [f"{self._folder.path} is complete, at {iterations}."]
         if count < self._schedule.num_iterations and self.finished:
             sentences.append("A callback has stopped it. With another Runner.num_iterations, it goes on.")
         self._display.say(" ".join(sentences))
