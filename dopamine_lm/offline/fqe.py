@@ -170,7 +170,7 @@ class _Backup:
         actions = np.where(is_exit, logged.actions, chosen.actions)
         self._valued = regression.grouped(Choices(inputs, actions))
 
-        going_on = np.flatnonzero(problem.discounts)
+        going_on = steps[problem.discounts[steps] > 0]  # a final step cannot show how long the policy stays outside
         probes = going_on[(is_rare & ~differs)[going_on]]
         self._counts = np.zeros((len(is_rare), len(_SUMS)), np.float32)
         self._counts[:, _EXITS] = is_exit
