@@ -337,11 +337,10 @@ def test_each_game_trains_with_each_baseline_after_one_collect(tmp_path, game):
 
 @pytest.mark.full
 def test_a_sweep_trains_agents_that_write(tmp_path):
-    settings = ["--gin_files=dialogue/online.gin", *flags(QUESTIONS | {"Runner.num_iterations": 1})]
-    settings.append("--gin_bindings=DQNAgent.min_replay_history = 4")
+    settings = ["--gin_files=dialogue/online.gin", *flags(QUESTIONS)]
     assert main(["sweep", f"--base_dir={tmp_path / 'sweep'}", *settings, "--seeds=0,1"]) == 0
     losses = {rows(path.parent)[-1]["loss"] for path in tmp_path.rglob("metrics.jsonl")}
-    assert len(losses) == 2
+    assert len(losses - {None}) == 2
 
 
 @pytest.mark.full

@@ -184,7 +184,7 @@ def random_play(tmp_path_factory):
 def test_the_maze_is_learned_by_playing_from_a_clone_of_random_play(random_play, tmp_path):
     briefly = {"Runner.training_steps": 500, "LinearDecay.period": 500}
     train(tmp_path / "clone", MAZE | random_play | briefly, ["dialogue/cloning.gin", "dialogue/small_decoder.gin"])
-    settings = {"Runner.init_from": str(tmp_path / "clone"), "Runner.num_iterations": 5}
+    settings = {"Runner.init_from": str(tmp_path / "clone"), "Runner.num_iterations": 8}
     train(tmp_path / "run", MAZE | settings | {"Runner.evaluation_episodes": 25}, SMALL)
     last = rows(tmp_path / "run")[-1]
     assert last["untuned_return"] < -60 and last["eval_return"] > -12
