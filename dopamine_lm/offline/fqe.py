@@ -162,8 +162,9 @@ class _Backup:
 
     def __init__(self, problem: Problem, logged: Choices, chosen: Choices, steps: np.ndarray) -> None:
         self._regression = regression = Regression(logged.at(steps))
-        usual = np.quantile(regression.leverages(regression.grouped(logged.at(steps))), _USUAL_SHARE)
-        is_rare = regression.leverages(regression.grouped(chosen)) > np.clip(usual, *_SUPPORTED_LEVERAGES)
+        usual = np.quantile(regression.leverages(regression.groups), _USUAL_SHARE)
+        threshold = np.clip(usual, *_SUPPORTED_LEVERAGES)
+        is_rare = regression.leverages(regression.grouped(chosen)) > threshold
         differs = (chosen.actions != logged.actions) | (chosen.inputs != logged.inputs).any(axis=1)
         is_exit = is_rare & differs
         inputs = np.where(is_exit[:, None], logged.inputs, chosen.inputs)
@@ -191,9 +192,9 @@ class Regression:
     def __init__(self, logged: Choices) -> None:
         self._mean = logged.inputs.mean(axis=0)
         self._length = np.sqrt(logged.inputs.var(axis=0).sum()) + np.float32(1e-3)
-        self._groups = self.grouped(logged)
+        self.groups = self.grouped(logged)
         self._ridge = np.diag([*[_RIDGE] * len(self._mean), 1e-6])  # a constant passes unchanged
-        self._grams = {action: features.T.astype(float) @ features for action, (_, features) in self._groups.items()}
+        self._grams = {action: features.T.astype(float) @ features for action, (_, features) in self.groups.items()}
         self._inverses = {action: np.linalg.inv(gram + self._ridge) for action, gram in self._grams.items()}
         self._shared_inverse = np.linalg.inv(sum(self._grams.values()) + self._ridge)
 
@@ -207,7 +208,7 @@ class Regression:
     def predict(self, targets: np.ndarray, at: Groups) -> np.ndarray:
         """Fits each column of the logged steps' targets, and returns what that predicts for other choices."""
         mean = targets.mean(axis=0, dtype=float).astype(np.float32)
-        moments = {action: features.T @ (targets[rows] - mean) for action, (rows, features) in self._groups.items()}
+        moments = {action: features.T @ (targets[rows] - mean) for action, (rows, features) in self.groups.items()}
         shared = self._shared_inverse @ sum(moments.values())
         predictions = np.empty((_count(at), targets.shape[1]), np.float32)
         for action, (rows, features) in at.items():
